@@ -1,0 +1,15 @@
+"""OneFlow: a ResNet-50 of its own layers, eager and as an `nn.Graph`."""
+
+from conformance import Adapter, Target
+
+adapter = Adapter(
+    name="oneflow",
+    targets=(Target("dynamic"), Target("static", static=True)),
+    module="conformance_oneflow._build",
+    requires="oneflow",
+    install=(
+        'Run `pip install ".[oneflow]"` in a clone with Python 3.10 on Linux x86-64, or '
+        "`tox -e oneflow --notest`. OneFlow has no wheel for later Pythons or other platforms: "
+        "there, build it and pass --python oneflow=PATH."
+    ),
+)

@@ -1,0 +1,110 @@
+"""Training eagerly. The graph trainer shares the model, the passes and the state."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from conformance import Batch, Evaluation, Part, Setup, Taps
+from conformance_oneflow._libraries import flow
+from conformance_oneflow._model import ResNet50
+
+Results = dict[str, dict[str, Any]]
+
+
+def run_pass(model: Any, images: Any, labels: Any, training: bool, tapped: bool) -> Results:
+    """Forward, then backward or the accuracies. The same code runs in a graph's `build`."""
+    seen = {}
+
+    def tap(name: str, output: Any) -> Any:
+        if tapped:
+            seen[name] = output
+            if training:
+                output.retain_grad()
+        return output
+
+    logits = model(images, tap)
+    loss = flow.nn.functional.cross_entropy(logits, labels)
+    if training:
+        loss.backward()
+        gradients = {name: x.grad for name, x in seen.items() if x.grad is not None}
+        return {"main": {"loss": loss}, "outputs": seen, "output_gradients": gradients}
+    hits = (flow.topk(logits, 5, dim=1)[1] == labels.unsqueeze(1)).to(flow.float32)
+    top = {f"top{k}": hits[:, :k].sum(dim=1).mean() for k in (1, 5)}
+    return {"main": {"loss": loss, "logits": logits, **top}, "outputs": seen}
+
+
+class EagerTrainer:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._model = ResNet50(setup).to(setup.device)
+        if setup.dtype == "float64":
+            self._model.double()
+        self._tensors = dict(self._model.named_parameters()) | dict(self._model.named_buffers())
+        self._optimizer = flow.optim.SGD(
+            self._model.parameters(),
+            lr=setup.learning_rate,
+            momentum=setup.momentum,
+            weight_decay=setup.weight_decay,
+        )
+
+    def load(self, values: Mapping[str, NDArray[Any]], velocities: Mapping[str, Any]) -> None:
+        with flow.no_grad():
+            for name, value in values.items():
+                self._tensors[name].copy_(self._tensor(np.asarray(value, self._setup.dtype)))
+            for name, value in velocities.items():
+                self._set_velocity(name, self._tensor(np.asarray(value, self._setup.dtype)))
+
+    def read(self, name: str, part: Part = "value") -> NDArray[Any]:
+        tensor = found = self._tensors[name]
+        if part != "value":
+            found = self._gradient(name) if part == "gradient" else self._velocity(name)
+        array: NDArray[Any] = (flow.zeros_like(tensor) if found is None else found).numpy()
+        return array
+
+    def train_step(self, batch: Batch, taps: Taps | None = None) -> float:
+        return float(self._pass(batch, True, taps)["loss"])
+
+    def evaluate(self, batch: Batch, taps: Taps | None = None) -> Evaluation:
+        main = self._pass(batch, False, taps)
+        return Evaluation(
+            float(main["loss"]), main["logits"], float(main["top1"]), float(main["top5"])
+        )
+
+    def evidence(self) -> str:
+        return "eager"
+
+    def _pass(self, batch: Batch, training: bool, taps: Taps | None) -> dict[str, Any]:
+        self._model.train(training)
+        images, labels = (self._tensor(x) for x in batch)
+        results = self._execute(images, labels, training, taps is not None)
+        if taps is not None:
+            taps.outputs = _numpy(results["outputs"])
+            taps.gradients = _numpy(results.get("output_gradients", {}))
+        return _numpy(results["main"])
+
+    def _execute(self, images: Any, labels: Any, training: bool, tapped: bool) -> Results:
+        if not training:
+            with flow.no_grad():
+                return run_pass(self._model, images, labels, training, tapped)
+        self._optimizer.zero_grad()
+        results = run_pass(self._model, images, labels, training, tapped)
+        self._optimizer.step()
+        return results
+
+    def _gradient(self, name: str) -> Any:
+        return self._tensors[name].grad
+
+    def _velocity(self, name: str) -> Any:
+        return self._optimizer._state[self._tensors[name]].get("momentum_buf")
+
+    def _set_velocity(self, name: str, velocity: Any) -> None:
+        self._optimizer._state[self._tensors[name]]["momentum_buf"] = velocity
+
+    def _tensor(self, array: NDArray[Any]) -> Any:
+        return flow.from_numpy(np.array(array, order="C")).to(self._setup.device)
+
+
+def _numpy(tensors: dict[str, Any]) -> dict[str, Any]:
+    return {name: np.array(tensor.numpy()) for name, tensor in tensors.items()}

@@ -1,0 +1,91 @@
+"""Training as an `nn.Graph`, with the optimizer inside."""
+
+from typing import Any
+
+from conformance import Refused, Setup, Unavailable
+from conformance_oneflow._eager import EagerTrainer, Results, run_pass
+from conformance_oneflow._libraries import flow
+from conformance_oneflow._model import nn
+
+
+class _Graph(nn.Graph):
+    def __init__(self, model: Any, optimizer: Any, tapped: bool) -> None:
+        super().__init__()
+        self.model = model
+        self.trains, self.tapped = optimizer is not None, tapped
+        self.names = [name for name, _ in model.named_parameters()]
+        if self.trains:
+            self.add_optimizer(optimizer)
+
+    def build(self, images: Any, labels: Any) -> Results:
+        results = run_pass(self.model, images, labels, self.trains, self.tapped)
+        if not results["main"]["loss"].is_lazy:
+            raise Refused("nn.Graph fell back silently to eager.")
+        if self.trains:
+            results["gradients"] = {name: self._parameter(name).grad for name in self.names}
+        return results
+
+    def _parameter(self, name: str) -> Any:
+        found = self.model
+        for part in name.split("."):
+            found = getattr(found, part)
+        return found
+
+
+class GraphTrainer(EagerTrainer):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        # A graph runs backward only with an optimizer, so the rehearsal has one that stands still.
+        idle = flow.optim.SGD(self._model.parameters(), lr=0.0)
+        self._training = _Graph(self._model, self._optimizer, tapped=False)
+        self._graphs = {
+            (True, False): self._training,
+            (True, True): _Graph(self._model, idle, tapped=True),
+            (False, False): _Graph(self._model, None, tapped=False),
+            (False, True): _Graph(self._model, None, tapped=True),
+        }
+        self._gradients: dict[str, Any] = {}
+        self._velocities: dict[str, Any] = {}
+
+    def evidence(self) -> str:
+        compiled = [graph for graph in self._graphs.values() if graph._is_compiled]
+        sizes = ", ".join(str(len(graph._full_graph_proto.net.op)) for graph in compiled)
+        return f"graphs of {sizes} operators"
+
+    def _execute(self, images: Any, labels: Any, training: bool, tapped: bool) -> Results:
+        graph = self._graphs[training, tapped]
+        first = not graph._is_compiled
+        if first and graph is self._training and self._velocities:
+            graph.load_state_dict({_variable(k): v for k, v in self._velocities.items()})
+        try:
+            results: Results = graph(images, labels)
+        except RuntimeError as error:
+            if self._setup.dtype != "float64" or "kDouble" not in str(error):
+                raise
+            raise Unavailable(
+                f"OneFlow {flow.__version__} cannot build a float64 training graph."
+            ) from None
+        if not graph._is_compiled:
+            raise Refused("nn.Graph fell back silently: the graph was never compiled.")
+        if first and graph is self._training:
+            # The optimizer's own state_dict() holds none of these.
+            state = graph.state_dict()
+            self._velocities = {name: state.get(_variable(name)) for name in graph.names}
+        self._gradients = results.get("gradients", self._gradients)
+        return results
+
+    def _gradient(self, name: str) -> Any:
+        return self._gradients.get(name)
+
+    def _velocity(self, name: str) -> Any:
+        return self._velocities.get(name)
+
+    def _set_velocity(self, name: str, velocity: Any) -> None:
+        if not self._training._is_compiled:
+            self._velocities[name] = velocity
+        elif self._velocities[name] is not None:
+            self._velocities[name].copy_(velocity)
+
+
+def _variable(name: str) -> str:
+    return f"model.{name}-momentum"

@@ -1,0 +1,40 @@
+"""Importing OneFlow, whose wheel needs cuBLAS 11 and cuDNN 8 even without a GPU."""
+
+import ctypes
+import importlib
+import sys
+from pathlib import Path
+from typing import Any
+
+from conformance import Refused
+
+# In dependency order. cuDNN opens the last four by name at its first convolution on a GPU.
+_LIBRARIES = (
+    "cublas/lib/libcublasLt.so.11",
+    "cublas/lib/libcublas.so.11",
+    "cudnn/lib/libcudnn.so.8",
+    "cudnn/lib/libcudnn_ops_infer.so.8",
+    "cudnn/lib/libcudnn_ops_train.so.8",
+    "cudnn/lib/libcudnn_cnn_infer.so.8",
+    "cudnn/lib/libcudnn_cnn_train.so.8",
+)
+
+
+def import_oneflow() -> Any:
+    for library in _LIBRARIES:
+        candidates = (Path(folder, "nvidia", library) for folder in sys.path)
+        found = next((path for path in candidates if path.is_file()), None)
+        if found:
+            ctypes.CDLL(str(found))
+    try:
+        return importlib.import_module("oneflow")
+    except ImportError as error:
+        if "libcu" not in str(error):
+            raise
+        raise Refused(
+            f"OneFlow cannot load a CUDA library ({error}). Run `{sys.executable} -m pip install "
+            "nvidia-cudnn-cu11==8.5.0.96 nvidia-cublas-cu11==11.10.3.66`."
+        ) from None
+
+
+flow = import_oneflow()

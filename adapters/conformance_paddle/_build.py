@@ -1,0 +1,47 @@
+"""Choosing the device, the flags and the trainer for a mode."""
+
+import os
+
+import paddle
+
+from conformance import Environment, Refused, Setup, Trainer, Unavailable
+from conformance_paddle._dygraph import DygraphTrainer
+from conformance_paddle._program import ProgramTrainer
+
+
+def environment(mode: str, device: str) -> Environment:
+    _select(device)
+    if "cinn" in mode and not paddle.is_compiled_with_cinn():
+        raise Unavailable(f"Paddle {paddle.__version__} was built without CINN.")
+    if "cinn" in mode and device == "cpu":
+        raise Unavailable("Paddle applies CINN only on a GPU. Use --device cuda.")
+    versions = {"paddle": paddle.__version__, "paddle_commit": paddle.version.commit[:10]}
+    onednn = (os.environ.get(f"FLAGS_use_{name}") for name in ("onednn", "mkldnn"))
+    platform = {"onednn": flag for flag in onednn if flag}
+    if device.startswith("cuda"):
+        versions |= {"cuda": paddle.version.cuda(), "cudnn": str(paddle.get_cudnn_version())}
+        platform = {"gpu": paddle.device.cuda.get_device_name()}
+    return Environment(versions=versions, platform=platform)
+
+
+def build(setup: Setup) -> Trainer:
+    _select(setup.device)
+    paddle.base.core.set_num_threads(setup.threads)
+    paddle.set_default_dtype(setup.dtype)
+    # Every tensor is loaded next, and Paddle's random initialisers are slow.
+    paddle.nn.initializer.set_global_initializer(paddle.nn.initializer.Constant(0))
+    return ProgramTrainer(setup) if setup.mode == "program" else DygraphTrainer(setup)
+
+
+def _select(device: str) -> None:
+    if device.startswith("cuda"):
+        count = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
+        if int(device.partition(":")[2] or 0) >= count:
+            raise Refused(
+                f"--device {device}: Paddle {paddle.__version__} sees {count} GPUs. Install "
+                "paddlepaddle-gpu and check the driver, or use --device cpu."
+            )
+        paddle.set_flags({"FLAGS_cudnn_deterministic": True, "FLAGS_cudnn_exhaustive_search": False})
+        paddle.base.core.set_cublas_switch(False)
+        paddle.base.core.set_cudnn_switch(False)
+    paddle.set_device(device.replace("cuda", "gpu"))

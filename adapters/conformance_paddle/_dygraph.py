@@ -1,0 +1,100 @@
+"""Training a dygraph model: eagerly, or with its forward and backward under `to_static`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+
+from conformance import Batch, Evaluation, Part, Setup, Taps
+from conformance_paddle._model import (
+    loss_and_accuracy,
+    make_model,
+    make_optimizer,
+    named_tensors,
+    relayout,
+)
+from conformance_paddle._taps import Tapper, Tensors
+from conformance_paddle._to_static import StaticFunction
+
+
+class DygraphTrainer:
+    def __init__(self, setup: Setup) -> None:
+        self._dtype = setup.dtype
+        self._model = make_model(setup)
+        self._tensors = named_tensors(self._model)
+        self._optimizer = make_optimizer(setup, self._model)
+        self._tapper = Tapper(self._model)
+        forward = _forward_function(self._model, self._tapper)
+        self._static = None if setup.mode == "dynamic" else StaticFunction(forward, setup.mode)
+        self._forward = self._static or forward
+
+    def load(self, values: Mapping[str, NDArray[Any]], velocities: Mapping[str, Any]) -> None:
+        for source, find in ((values, self._tensors.__getitem__), (velocities, self._velocity)):
+            for name, value in source.items():
+                find(name).set_value(np.ascontiguousarray(relayout(name, value), self._dtype))
+
+    def read(self, name: str, part: Part = "value") -> NDArray[Any]:
+        tensor = found = self._tensors[name]
+        if part != "value":
+            found = tensor.grad if part == "gradient" else self._velocity(name)
+        return relayout(name, (paddle.zeros_like(tensor) if found is None else found).numpy())
+
+    def train_step(self, batch: Batch, taps: Taps | None = None) -> float:
+        images, labels = (paddle.to_tensor(x) for x in batch)
+        probes = None if taps is None else self._probes(images)
+        self._model.train()
+        self._optimizer.clear_grad(set_to_zero=False)
+        _, (loss, _, _, seen) = self._forward(True, images, labels, probes)
+        loss.backward()
+        if taps is not None and probes is not None:
+            taps.outputs = {name: x.numpy() for name, x in seen.items()}
+            taps.gradients = {k: x.grad.numpy() for k, x in probes.items() if x.grad is not None}
+        if taps is None or not self._static:
+            self._optimizer.step()
+        return float(loss)
+
+    def evaluate(self, batch: Batch, taps: Taps | None = None) -> Evaluation:
+        images, labels = (paddle.to_tensor(x) for x in batch)
+        self._model.eval()
+        with paddle.no_grad():
+            probes: Tensors | None = None if taps is None else {}
+            _, (loss, logits, top, seen) = self._forward(False, images, labels, probes)
+        if taps is not None:
+            taps.outputs = {name: x.numpy() for name, x in seen.items()}
+        return Evaluation(float(loss), logits.numpy(), float(top[0]), float(top[1]))
+
+    def evidence(self) -> str:
+        return self._static.evidence() if self._static else "eager"
+
+    def _velocity(self, name: str) -> Any:
+        # The optimizer would create it at its first step.
+        block = paddle.static.default_main_program().global_block()
+        if self._tensors[name].name not in self._optimizer._accumulators["velocity"]:
+            self._optimizer.helper = paddle.base.layer_helper.LayerHelper("Momentum")
+            self._optimizer._create_accumulators(block, [self._tensors[name]])
+        return self._optimizer._get_accumulator("velocity", self._tensors[name])
+
+    def _probes(self, images: Any) -> Tensors:
+        self._model.eval()
+        with paddle.no_grad():
+            probes = {k: paddle.zeros_like(x) for k, x in self._tapper.run(images, {})[1].items()}
+        for probe in probes.values():
+            probe.stop_gradient = False
+        return probes
+
+
+def _forward_function(model: Any, tapper: Tapper) -> Callable[..., Any]:
+    run_tapped = paddle.jit.not_to_static(lambda images, probes: tapper.run(images, probes))
+
+    def forward(training: bool, images: Any, labels: Any, probes: Tensors | None) -> Any:
+        if probes is None:
+            logits = model(images)
+            seen = {}
+        else:
+            logits, seen = run_tapped(images, probes)
+        loss, top = loss_and_accuracy(logits, labels, training)
+        return paddle.in_dynamic_mode(), (loss, logits, top, seen)
+
+    return forward

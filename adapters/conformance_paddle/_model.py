@@ -1,0 +1,54 @@
+"""Paddle's model, loss and optimizer, and the translation of its conventions."""
+
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+
+from conformance import Setup
+
+_DEFAULT_BN = {"_epsilon": 1e-5, "_momentum": 0.9}
+
+
+def make_model(setup: Setup) -> Any:
+    model = paddle.vision.models.resnet50(num_classes=setup.classes)
+    # The model takes no batch-norm settings. Where the recipe asks for Paddle's documented
+    # defaults the layers are left alone, so that a build with other defaults is noticed.
+    wanted = {"_epsilon": setup.bn_eps, "_momentum": 1 - setup.bn_momentum}
+    for key, value in wanted.items():
+        if np.float32(value) != np.float32(_DEFAULT_BN[key]):
+            for layer in model.sublayers():
+                if isinstance(layer, paddle.nn.BatchNorm2D):
+                    setattr(layer, key, value)
+    return model
+
+
+def make_optimizer(setup: Setup, model: Any) -> Any:
+    return paddle.optimizer.Momentum(
+        learning_rate=setup.learning_rate,
+        momentum=setup.momentum,
+        parameters=[p for p in model.parameters() if not p.stop_gradient],
+        weight_decay=paddle.regularizer.L2Decay(setup.weight_decay),
+    )
+
+
+def named_tensors(model: Any) -> dict[str, Any]:
+    """Parameters and buffers, under torchvision's names."""
+    return {
+        name.replace("._mean", ".running_mean").replace("._variance", ".running_var"): tensor
+        for name, tensor in model.named_parameters()
+    }
+
+
+def relayout(name: str, array: NDArray[Any]) -> NDArray[Any]:
+    """Between torchvision's layout and Paddle's, either way."""
+    return array.T if name == "fc.weight" else array
+
+
+def loss_and_accuracy(logits: Any, labels: Any, training: bool) -> tuple[Any, list[Any]]:
+    loss = paddle.nn.functional.cross_entropy(logits, labels)
+    if training:
+        return loss, []
+    column = labels.reshape([-1, 1])
+    return loss, [paddle.metric.accuracy(logits, column, k=k) for k in (1, 5)]

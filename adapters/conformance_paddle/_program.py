@@ -1,0 +1,109 @@
+"""Training with a hand-built `Program` and an `Executor`, the optimizer inside the program."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+
+from conformance import Batch, Evaluation, Part, Refused, Setup, Taps
+from conformance_paddle._model import (
+    loss_and_accuracy,
+    make_model,
+    make_optimizer,
+    named_tensors,
+    relayout,
+)
+from conformance_paddle._taps import Tapper
+
+
+class _Program:
+    """One program. All of them give their tensors the same names, and so share them."""
+
+    def __init__(self, setup: Setup, training: bool, tapped: bool) -> None:
+        self.main, self.startup = paddle.static.Program(), paddle.static.Program()
+        with paddle.static.program_guard(self.main, self.startup), paddle.utils.unique_name.guard():
+            size = setup.image_size
+            images = paddle.static.data("images", [-1, 3, size, size], setup.dtype)
+            labels = paddle.static.data("labels", [-1], "int64")
+            model = make_model(setup)
+            if not training:
+                model.eval()
+            logits, seen = Tapper(model).run(images, {}) if tapped else (model(images), {})
+            loss, top = loss_and_accuracy(logits, labels, training)
+            tensors = named_tensors(model)
+            self.variables = {name: tensor.name for name, tensor in tensors.items()}
+            self.fetches = {
+                "results": dict(enumerate([loss, logits, *top])),
+                "outputs": seen,
+            }
+            if training:
+                trained = {name: x for name, x in tensors.items() if not x.stop_gradient}
+                sources = trained | seen
+                found = paddle.static.gradients([loss], list(sources.values()))
+                gradients = dict(zip(sources, found, strict=True))
+                self.fetches["gradients"] = {name: gradients[name] for name in trained}
+                self.fetches["output_gradients"] = {name: gradients[name] for name in seen}
+                if not tapped:
+                    optimizer = make_optimizer(setup, model)
+                    optimizer.apply_gradients([(x, gradients[k]) for k, x in trained.items()])
+                    self.velocities = {
+                        name: optimizer._get_accumulator("velocity", x).name
+                        for name, x in trained.items()
+                    }
+
+    def run(self, executor: Any, batch: Batch) -> dict[str, dict[Any, Any]]:
+        wanted = [value for group in self.fetches.values() for value in group.values()]
+        arrays = iter(executor.run(self.main, feed=batch._asdict(), fetch_list=wanted))
+        return {kind: {key: next(arrays) for key in group} for kind, group in self.fetches.items()}
+
+
+class ProgramTrainer:
+    def __init__(self, setup: Setup) -> None:
+        paddle.enable_static()
+        if paddle.in_dynamic_mode():
+            raise Refused("paddle.enable_static() fell back silently to dygraph.")
+        self._setup = setup
+        self._executor = paddle.static.Executor(paddle.framework._current_expected_place())
+        self._training = _Program(setup, training=True, tapped=False)
+        self._programs = {(True, False): self._training}
+        self._executor.run(self._training.startup)
+        self._gradients: dict[str, NDArray[Any]] = {}
+
+    def load(self, values: Mapping[str, NDArray[Any]], velocities: Mapping[str, Any]) -> None:
+        for part, source in (("value", values), ("velocity", velocities)):
+            for name, value in source.items():
+                array = np.ascontiguousarray(relayout(name, value), self._setup.dtype)
+                self._stored(name, part).set(array, self._executor.place)
+
+    def read(self, name: str, part: Part = "value") -> NDArray[Any]:
+        found = self._gradients[name] if part == "gradient" else self._stored(name, part)
+        return relayout(name, np.asarray(found))
+
+    def train_step(self, batch: Batch, taps: Taps | None = None) -> float:
+        self._gradients = {}
+        fetched = self._run(True, batch, taps)
+        self._gradients = fetched["gradients"]
+        return float(fetched["results"][0])
+
+    def evaluate(self, batch: Batch, taps: Taps | None = None) -> Evaluation:
+        loss, logits, top1, top5 = self._run(False, batch, taps)["results"].values()
+        return Evaluation(float(loss), logits, float(top1), float(top5))
+
+    def evidence(self) -> str:
+        sizes = (str(len(program.main.global_block().ops)) for program in self._programs.values())
+        return f"Executor ran programs of {', '.join(sizes)} operators"
+
+    def _run(self, training: bool, batch: Batch, taps: Taps | None) -> dict[str, dict[Any, Any]]:
+        key = (training, taps is not None)
+        if key not in self._programs:
+            self._programs[key] = _Program(self._setup, *key)
+        fetched = self._programs[key].run(self._executor, batch)
+        if taps is not None:
+            taps.outputs, taps.gradients = fetched["outputs"], fetched.get("output_gradients", {})
+        return fetched
+
+    def _stored(self, name: str, part: str) -> Any:
+        names = self._training.variables if part == "value" else self._training.velocities
+        return paddle.static.global_scope().find_var(names[name]).get_tensor()

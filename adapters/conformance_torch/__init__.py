@@ -1,0 +1,15 @@
+"""PyTorch: torchvision's ResNet-50, eager and under ``torch.compile``."""
+
+from conformance import Adapter, Target
+
+adapter = Adapter(
+    name="torch",
+    targets=(
+        Target("dynamic"),
+        Target("static", static=True, slow=True),
+        Target("aot", static=True),
+    ),
+    module="conformance_torch._trainer",
+    requires="torch",
+    install='Run `pip install ".[torch]"` in a clone, or `pip install torch torchvision`.',
+)

@@ -1,0 +1,55 @@
+"""Choosing a device, and making its kernels repeatable and exact."""
+
+import os
+import subprocess
+
+import torch
+
+from conformance import Environment, Refused, Unavailable
+
+
+def environment(mode: str, device: str) -> Environment:
+    try:
+        import torchvision
+    except ModuleNotFoundError as error:
+        if error.name != "torchvision":
+            raise
+        raise Unavailable("torchvision is not installed. Run `pip install torchvision`.") from None
+    versions = {"torch": str(torch.__version__), "torchvision": torchvision.__version__}
+    platform = {
+        "kernels": torch.backends.cpu.get_cpu_capability(),
+        "onednn": str(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled),
+    }
+    if select(device).type == "cuda":
+        versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
+        platform = {"gpu": torch.cuda.get_device_name(device)}
+    elif mode == "static":
+        versions["compiler"] = _compiler_version()
+    return Environment(versions=versions, platform=platform)
+
+
+def select(name: str) -> torch.device:
+    device = torch.device(name)
+    if device.type == "cuda":
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        if (device.index or 0) >= torch.cuda.device_count():
+            raise Refused(
+                f"--device {name}: torch {torch.__version__} sees {torch.cuda.device_count()} "
+                "GPUs. Check the driver and CUDA_VISIBLE_DEVICES, or use --device cpu."
+            )
+        torch.use_deterministic_algorithms(True)
+        torch.backends.cudnn.benchmark = False
+        torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cuda.matmul.allow_tf32 = False
+    return device
+
+
+def _compiler_version() -> str:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+    from torch._inductor.exc import InvalidCxxCompiler
+
+    try:
+        compiler = get_cpp_compiler()
+    except InvalidCxxCompiler:
+        raise Unavailable("inductor needs a C++ compiler. Install g++, or set CXX.") from None
+    return subprocess.check_output([compiler, "--version"], text=True).splitlines()[0]

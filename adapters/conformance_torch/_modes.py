@@ -1,0 +1,58 @@
+"""Compiling a function for a mode, and proving that it ran compiled."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from conformance import Refused
+
+BACKENDS = {"static": "inductor", "aot": "aot_eager"}
+
+
+class Compiler:
+    def __init__(self, mode: str) -> None:
+        self.backend = BACKENDS.get(mode)
+        self._calls = 0
+        if self.backend:
+            from torch._functorch import config as functorch
+            from torch._inductor import config as inductor
+
+            # A cached graph would hide a change to the compiler. Generated kernels stay cached,
+            # under their source text.
+            inductor.fx_graph_cache = False
+            functorch.enable_autograd_cache = False
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function` returns `torch.compiler.is_compiling()`, the loss, and anything else."""
+        compiled = function
+        if self.backend:
+            compiled = torch.compile(function, backend=self.backend, fullgraph=True, dynamic=False)
+
+        def call(*arguments: Any) -> Any:
+            traced, loss, *rest = compiled(*arguments)
+            if self.backend:
+                self._confirm(traced, loss)
+            return loss, *rest
+
+        return call
+
+    def evidence(self) -> str:
+        if not self.backend:
+            return "eager"
+        proof = f"{self._calls} calls of whole graphs compiled by {self.backend}"
+        if self.backend != "inductor":
+            return proof
+        from torch._inductor import metrics
+
+        if not metrics.generated_kernel_count:
+            raise Refused("inductor generated no kernel: torch.compile fell back silently.")
+        return f"{proof}, {metrics.generated_kernel_count} kernels generated"
+
+    def _confirm(self, traced: bool, loss: torch.Tensor) -> None:
+        if not traced or (loss.requires_grad and "Compiled" not in loss.grad_fn.name()):
+            raise Refused(
+                f"torch.compile fell back silently to eager instead of {self.backend}. "
+                "Check TORCHDYNAMO_DISABLE, TORCH_COMPILE_DISABLE and suppress_errors."
+            )
+        self._calls += 1

@@ -1,0 +1,33 @@
+"""Tells whether frameworks train ResNet-50 the same way.
+
+The public API is the adapter contract below. Everything else is reached through pytest and the
+``conformance`` command.
+"""
+
+from conformance._contract import (
+    Adapter,
+    Batch,
+    Environment,
+    Evaluation,
+    Part,
+    Refused,
+    Setup,
+    Taps,
+    Target,
+    Trainer,
+    Unavailable,
+)
+
+__all__ = [
+    "Adapter",
+    "Batch",
+    "Environment",
+    "Evaluation",
+    "Part",
+    "Refused",
+    "Setup",
+    "Taps",
+    "Target",
+    "Trainer",
+    "Unavailable",
+]

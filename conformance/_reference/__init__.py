@@ -1,0 +1,11 @@
+"""The executable specification: ResNet-50 training in plain NumPy, itself an adapter."""
+
+from conformance._contract import Adapter, Target
+
+adapter = Adapter(
+    name="reference",
+    targets=(Target("reference"),),
+    module="conformance._reference.trainer",
+    requires="numpy",
+    install="Run `pip install numpy`.",
+)

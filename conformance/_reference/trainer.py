@@ -1,0 +1,101 @@
+"""The reference's side of the adapter contract."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from conformance._contract import Batch, Environment, Evaluation, Part, Setup, Taps
+from conformance._reference import operators
+from conformance._reference.network import IMAGES, LOGITS, PARAMETERS, Layer, resnet50
+from conformance._reference.noise import Noise
+from conformance._reference.optimizer import SGD
+
+if TYPE_CHECKING:
+    from conformance._contract import Array
+
+
+def environment(mode: str, device: str) -> Environment:
+    return Environment(versions={"reference": "1"})
+
+
+def build(
+    setup: Setup, conventions: Sequence[str] = (), noise: float = 0.0, seed: int = 0
+) -> ReferenceTrainer:
+    return ReferenceTrainer(setup, tuple(conventions), Noise(noise, seed) if noise else None)
+
+
+class ReferenceTrainer:
+    def __init__(self, setup: Setup, conventions: tuple[str, ...], noise: Noise | None) -> None:
+        self._dtype = setup.dtype
+        self._noise = noise
+        self._training = resnet50(setup, training=True, conventions=conventions)
+        self._inference = resnet50(setup, training=False, conventions=conventions)
+        self._optimizer = SGD(setup.learning_rate, setup.momentum, setup.weight_decay)
+        self._values: dict[str, Array] = {}
+        self._gradients: dict[str, Array] = {}
+        self._velocities: dict[str, Array] = {}
+
+    def load(self, values: Mapping[str, Array], velocities: Mapping[str, Array]) -> None:
+        for mine, given in ((self._values, values), (self._velocities, velocities)):
+            mine.update({name: np.array(x, self._dtype, order="C") for name, x in given.items()})
+
+    def read(self, name: str, part: Part = "value") -> Array:
+        parts = {"value": self._values, "gradient": self._gradients, "velocity": self._velocities}
+        return parts[part][name]
+
+    def train_step(self, batch: Batch, taps: Taps | None = None) -> float:
+        tensors = self._forward(self._training, batch, taps)
+        loss = operators.CrossEntropy().forward(tensors[LOGITS], batch.labels)
+        self._backward(tensors, batch, taps)
+        for name in PARAMETERS:
+            weight = self._values[name]
+            if name not in self._velocities:
+                self._velocities[name] = np.zeros_like(weight)
+            self._optimizer.update(weight, self._gradients[name], self._velocities[name])
+            if self._noise:
+                self._noise.on_weight(weight)
+        return float(loss)
+
+    def evaluate(self, batch: Batch, taps: Taps | None = None) -> Evaluation:
+        logits = self._forward(self._inference, batch, taps)[LOGITS]
+        loss = float(operators.CrossEntropy().forward(logits, batch.labels))
+        top1, top5 = (operators.accuracy_range(logits, batch.labels, k)[0] for k in (1, 5))
+        return Evaluation(loss, logits, top1, top5)
+
+    def evidence(self) -> str:
+        return "NumPy"
+
+    def _forward(self, layers: list[Layer], batch: Batch, taps: Taps | None) -> dict[str, Array]:
+        tensors = {IMAGES: batch.images, **self._values}
+        for layer in layers:
+            y = layer.operator.forward(*(tensors[name] for name in layer.arguments))
+            tensors[layer.name] = self._rounded(layer, y)
+            if isinstance(layer.operator, operators.BatchNorm):
+                tracked = layer.operator.track(
+                    *(tensors[name] for name in (*layer.inputs, *layer.buffers))
+                )
+                self._values.update(zip(layer.buffers, tracked, strict=True))
+            if taps is not None:
+                taps.outputs[layer.name] = tensors[layer.name]
+        return tensors
+
+    def _backward(self, tensors: dict[str, Array], batch: Batch, taps: Taps | None) -> None:
+        (dlogits,) = operators.CrossEntropy().backward(1.0, tensors[LOGITS], batch.labels)
+        pending = {LOGITS: dlogits}
+        for layer in reversed(self._training):
+            dy = self._rounded(layer, pending.pop(layer.name))
+            if taps is not None:
+                taps.gradients[layer.name] = dy
+            del tensors[layer.name]
+            gradients = layer.operator.backward(dy, *(tensors[name] for name in layer.arguments))
+            for name, gradient in zip(layer.arguments, gradients, strict=True):
+                if name in layer.parameters:
+                    self._gradients[name] = gradient
+                else:
+                    pending[name] = pending[name] + gradient if name in pending else gradient
+
+    def _rounded(self, layer: Layer, x: Array) -> Array:
+        return self._noise.on_result(x) if self._noise and layer.parameters else x
