@@ -1,8 +1,11 @@
 """Reading text as people save it, and writing files whole or not at all."""
 
 import codecs
+import fcntl
 import os
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -86,3 +89,18 @@ def write_atomically(path: Path, content: bytes) -> None:
         raise CannotJudge(
             f"cannot write {path}: {error.strerror}. Choose a folder that is writable and has room."
         ) from None
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Exclude other threads and processes. The lock is on the folder, so it leaves no file."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise CannotJudge(f"cannot use {folder} as a folder: {error.strerror}.") from None
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

@@ -19,7 +19,6 @@ def build(setup: Setup) -> Trainer:
 
 
 def _select(device: str) -> None:
-    """TF32 is off through NVIDIA_TF32_OVERRIDE, which every worker has."""
     if device.startswith("cuda"):
         count = flow.cuda.device_count() if flow.cuda.is_available() else 0
         if int(device.partition(":")[2] or 0) >= count:
@@ -27,4 +26,6 @@ def _select(device: str) -> None:
                 f"--device {device}: OneFlow {flow.__version__} sees {count} GPUs. "
                 "Check the driver and CUDA_VISIBLE_DEVICES, or use --device cpu."
             )
+        # OneFlow has no switch for deterministic cuDNN kernels. This one at least keeps timing
+        # out of their choice.
         flow.backends.cudnn.enable_conv_heuristic_search_algo(True)

@@ -13,7 +13,8 @@ class _Graph(nn.Graph):
         super().__init__()
         self.model = model
         self.trains, self.tapped = optimizer is not None, tapped
-        self.names = [name for name, _ in model.named_parameters()]
+        # Gradients land on the module's own parameters, not on the graph's proxies for them.
+        self.own_parameters = model.named_parameters
         if self.trains:
             self.add_optimizer(optimizer)
 
@@ -22,14 +23,8 @@ class _Graph(nn.Graph):
         if not results["main"]["loss"].is_lazy:
             raise Refused("nn.Graph fell back silently to eager.")
         if self.trains:
-            results["gradients"] = {name: self._parameter(name).grad for name in self.names}
+            results["gradients"] = {name: x.grad for name, x in self.own_parameters()}
         return results
-
-    def _parameter(self, name: str) -> Any:
-        found = self.model
-        for part in name.split("."):
-            found = getattr(found, part)
-        return found
 
 
 class GraphTrainer(EagerTrainer):
@@ -55,6 +50,9 @@ class GraphTrainer(EagerTrainer):
     def _execute(self, images: Any, labels: Any, training: bool, tapped: bool) -> Results:
         graph = self._graphs[training, tapped]
         first = not graph._is_compiled
+        if first:
+            # Another graph's gradients would be added to this one's.
+            self._model.zero_grad(set_to_none=True)
         if first and graph is self._training and self._velocities:
             graph.load_state_dict({_variable(k): v for k, v in self._velocities.items()})
         try:
@@ -70,7 +68,7 @@ class GraphTrainer(EagerTrainer):
         if first and graph is self._training:
             # The optimizer's own state_dict() holds none of these.
             state = graph.state_dict()
-            self._velocities = {name: state.get(_variable(name)) for name in graph.names}
+            self._velocities = {name: state.get(_variable(name)) for name in results["gradients"]}
         self._gradients = results.get("gradients", self._gradients)
         return results
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ _LIBRARIES = (
 
 
 def import_oneflow() -> Any:
+    os.environ["ONEFLOW_EP_CUDA_ENABLE_TF32_EXECUTION"] = "0"
     for library in _LIBRARIES:
         candidates = (Path(folder, "nvidia", library) for folder in sys.path)
         found = next((path for path in candidates if path.is_file()), None)

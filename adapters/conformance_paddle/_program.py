@@ -65,7 +65,7 @@ class ProgramTrainer:
         if paddle.in_dynamic_mode():
             raise Refused("paddle.enable_static() fell back silently to dygraph.")
         self._setup = setup
-        self._executor = paddle.static.Executor(paddle.framework._current_expected_place())
+        self._executor = paddle.static.Executor(setup.device.replace("cuda", "gpu"))
         self._training = _Program(setup, training=True, tapped=False)
         self._programs = {(True, False): self._training}
         self._executor.run(self._training.startup)

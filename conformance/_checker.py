@@ -1,0 +1,104 @@
+"""Fetches the runs that each check needs and hands them to the judge."""
+
+from collections.abc import Iterator
+
+from conformance._errors import CannotJudge, Skipped
+from conformance._goldens.pins import Pin, load_pin, pin_path, save_pin
+from conformance._goldens.store import Store
+from conformance._judge import pin as pins
+from conformance._judge.checks import check_golden, check_modes, new_verdict
+from conformance._judge.verdict import Verdict
+from conformance._recipes import Recipe
+from conformance._reports.text import describe_failure
+from conformance._runs.run import Run
+from conformance._targets import KnownTarget
+from conformance._workers.pool import Pool, Request
+
+DTYPES = ("float64", "float32")
+
+
+class Checker:
+    def __init__(self, pool: Pool, store: Store) -> None:
+        self.pool = pool
+        self.store = store
+
+    def run(self, target: KnownTarget, recipe: Recipe, dtype: str) -> Run:
+        return self.pool.run(Request(target, recipe, dtype))
+
+    def golden(self, target: KnownTarget, recipe: Recipe, dtype: str) -> Verdict:
+        """Meaning in float64, precision in float32."""
+        self.pool.settings.interpreter(target.adapter)
+        bounds = self.store.golden(recipe).envelopes[dtype].bounds
+        return check_golden(
+            self.run(target, recipe, dtype),
+            lambda conventions: self.store.expected(recipe, conventions),
+            bounds,
+            self.store.divergences,
+            recipe.data.image_size,
+        )
+
+    def modes(self, target: KnownTarget, recipe: Recipe, dtype: str) -> Verdict:
+        assert target.dynamic is not None
+        mine, theirs = (
+            self.store.expected(recipe, self.golden(side, recipe, dtype).conventions)
+            for side in (target, target.dynamic)
+        )
+        runs = (self.run(side, recipe, dtype) for side in (target, target.dynamic))
+        bounds = self.store.golden(recipe).envelopes[dtype].bounds
+        return check_modes(next(runs), next(runs), mine, theirs, bounds)
+
+    def pin(self, target: KnownTarget, recipe: Recipe, required: bool) -> Verdict:
+        run, folder = self.run(target, recipe, "float32").info, self.store.folder(recipe)
+        pin = load_pin(folder, run)
+        if pin is None:
+            absent = "no pin for this platform"
+            if required:
+                raise CannotJudge(f"{pin_path(folder, run)}: {absent}. Use --update-golden.")
+            raise Skipped(f"{absent}, so the other checks decide. --update-golden adds one.")
+        if pins.is_stale(pin, run):
+            raise CannotJudge(
+                f"the pin {pin_path(folder, run)} is stale: the recipe or its inputs have "
+                "changed. Rewrite it with --update-golden."
+            )
+        excusable = (
+            not required
+            and bool(pins.version_changes(pin, run) and pins.moves(pin, run))
+            and all(verdict.conforms for verdict in self._other_checks(target, recipe))
+        )
+        return pins.check_pin(run, pin, excusable)
+
+    def update_pin(self, target: KnownTarget, recipe: Recipe) -> Verdict:
+        """Pin a run only if it is finite, follows the reference and repeats."""
+        run, folder = self.run(target, recipe, "float32").info, self.store.folder(recipe)
+        path, old = pin_path(folder, run), load_pin(folder, run)
+        for other in self._other_checks(target, recipe):
+            if not other.conforms:
+                raise CannotJudge(f"refused to pin {path}, because\n{describe_failure(other)}")
+        verdict = new_verdict(run, "pin", "its pin")
+        if old is None or pins.is_stale(old, run):
+            change = "new for this platform" if old is None else "replaced a stale pin"
+        elif moved := pins.moves(old, run):
+            change = f"moved: {pins.describe_moves(moved)}"
+        elif versions := pins.version_changes(old, run):
+            change = f"the same losses, now under {versions}"
+        else:
+            verdict.summary = f"{path}: unchanged"
+            return verdict
+        again = self.pool.run(Request(target, recipe, "float32", attempt=1)).info
+        if moved := pins.moves(Pin.of(run), again):
+            raise CannotJudge(
+                f"refused to pin {path}: the run does not repeat. A second one differs in "
+                f"{pins.describe_moves(moved)}. Find the nondeterministic kernel; try --threads 1."
+            )
+        save_pin(folder, run)
+        verdict.summary = f"{path}: {change}"
+        return verdict
+
+    def _other_checks(self, target: KnownTarget, recipe: Recipe) -> Iterator[Verdict]:
+        for dtype in DTYPES:
+            try:
+                yield self.golden(target, recipe, dtype)
+                if target.dynamic:
+                    yield self.modes(target, recipe, dtype)
+            except Skipped:
+                continue

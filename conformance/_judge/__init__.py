@@ -1,0 +1,1 @@
+"""Judging: pure functions from runs, goldens and pins to verdicts."""

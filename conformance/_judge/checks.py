@@ -1,0 +1,73 @@
+"""Meaning, precision and modes: a run against the golden, and against its dynamic mode."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from conformance._goldens.divergences import Divergence
+from conformance._judge.envelope import Bounds, accuracy_findings, coverage, findings_outside
+from conformance._judge.verdict import Finding, Verdict
+from conformance._reference.conventions import Conventions, effective, subsets
+from conformance._runs.run import Run, RunInfo, Trajectory
+
+Expected = Callable[[Conventions], Trajectory]
+GOLDEN_CHECKS = {"float64": "meaning", "float32": "precision"}
+
+
+def new_verdict(run: RunInfo, check: str, against: str) -> Verdict:
+    return Verdict(
+        target=run.target, recipe=run.recipe, check=check, dtype=run.dtype, against=against
+    )
+
+
+def check_golden(
+    run: Run, expected: Expected, bounds: Bounds, listed: Sequence[Divergence], image_size: int
+) -> Verdict:
+    """Hold a run to the reference under its listed conventions, or under fewer if it fits those."""
+    verdict = new_verdict(run.info, GOLDEN_CHECKS[run.info.dtype], "the golden")
+    covering = [entry for entry in listed if entry.covers(run.info)]
+    assumed = effective((entry.convention for entry in covering), image_size)
+    trajectory = run.trajectory
+    attempts: dict[Conventions, list[Finding]] = {}
+    for conventions in subsets(assumed):
+        attempts[conventions] = findings_outside(trajectory, expected(conventions), bounds)
+        if not attempts[conventions]:
+            break
+    verdict.conventions = assumed if attempts[conventions] else conventions
+    verdict.findings = attempts[verdict.conventions] + accuracy_findings(run.info)
+    for entry in covering:
+        if entry.convention in verdict.conventions:
+            link = f" ({entry.upstream})" if entry.upstream else ""
+            verdict.divergences.append(f"{entry.framework}: {entry.summary}{link}")
+        elif entry.convention in assumed:
+            verdict.notices.append(
+                f"the listed divergence `{entry.convention}` no longer shows on "
+                f"{run.info.target} {run.info.versions[entry.framework]}"
+            )
+    verdict.summary = coverage(trajectory, expected(verdict.conventions), bounds)
+    return verdict
+
+
+def check_modes(
+    run: Run, dynamic: Run, expected: Trajectory, dynamic_expected: Trajectory, bounds: Bounds
+) -> Verdict:
+    """A listed divergence that only one mode has is allowed for, exactly."""
+    verdict = new_verdict(run.info, "modes", dynamic.info.target)
+    mine, theirs = run.trajectory, dynamic.trajectory
+    shifted = Trajectory(
+        **{
+            name: array + (vars(expected)[name] - vars(dynamic_expected)[name])
+            for name, array in vars(theirs).items()
+        }
+    )
+    verdict.findings = findings_outside(mine, shifted, bounds)
+    identical = run.info.state_checksum == dynamic.info.state_checksum and all(
+        np.array_equal(array, vars(theirs)[name]) for name, array in vars(mine).items()
+    )
+    verdict.summary = (
+        f"bit-identical to {dynamic.info.target}"
+        if identical
+        else f"not bit-identical to {dynamic.info.target}; "
+        + coverage(mine, shifted, bounds).partition(";")[0]
+    )
+    return verdict

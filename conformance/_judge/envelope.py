@@ -1,0 +1,105 @@
+"""Holding a trajectory inside measured bounds, and naming the first place where it leaves them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from conformance._judge.distance import EVALUATION, TRAINING, relative_errors
+from conformance._judge.verdict import Finding, Phase
+from conformance._reference.network import BUFFERS, PARAMETERS
+from conformance._runs.run import RunInfo, Trajectory
+
+if TYPE_CHECKING:
+    from conformance._contract import Array
+
+Bounds = Mapping[str, Sequence[float]]
+
+MEANINGFUL_LOSS_BOUND = 0.05
+MEANINGFUL_TENSOR_BOUND = 0.5
+NOT_FINITE = "the value is NaN or infinite"
+
+# Each quantity's phase and tensors, in the order in which a step computes them.
+_PLACES: dict[str, tuple[Phase, Sequence[str]]] = {
+    "buffers": ("buffers", BUFFERS),
+    "loss": ("forward", ["loss"]),
+    "gradients": ("backward", PARAMETERS),
+    "updates": ("update", PARAMETERS),
+    "eval_logits": ("eval", ["logits"]),
+    "eval_loss": ("eval", ["loss"]),
+}
+
+
+def findings_outside(found: Trajectory, expected: Trajectory, bounds: Bounds) -> list[Finding]:
+    """The first wrong tensor of each quantity at the first wrong step, then at the evals."""
+    errors = relative_errors(found, expected)
+    steps = len(expected.losses)
+
+    def at(quantities: Sequence[str], index: int, step: int) -> Iterator[Finding]:
+        for quantity in (name for name in _PLACES if name in quantities):
+            yield from _first_wrong(quantity, errors[quantity][index], bounds[quantity][index], step)
+
+    training = next(filter(None, (list(at(TRAINING, step, step)) for step in range(steps))), [])
+    return [*training, *at(EVALUATION, 0, 0), *at(EVALUATION, 1, steps)]
+
+
+def _first_wrong(quantity: str, errors: Array, bound: float, step: int) -> Iterator[Finding]:
+    phase, names = _PLACES[quantity]
+    # Unrelated tensors are about 1.4 apart, so past this point only NaN and infinity count.
+    judged = quantity.endswith("loss") or bound < MEANINGFUL_TENSOR_BOUND
+    wrong = np.flatnonzero(errors > bound if judged else np.isinf(errors))
+    if wrong.size:
+        index = wrong[-1 if phase == "backward" else 0]
+        before = len(names) - 1 - index if phase == "backward" else index
+        context = f"{wrong.size} of {len(names)} {quantity} differ; the {before} before it agree"
+        yield Finding(
+            step=step,
+            phase=phase,
+            where=names[index],
+            error=float(errors[index]),
+            allowed=bound,
+            cause=NOT_FINITE if np.isinf(errors[index]) else "",
+            context=context if len(names) > 1 else "",
+        )
+
+
+def accuracy_findings(run: RunInfo) -> list[Finding]:
+    """Top-1 and top-5 must follow from the run's own logits. Any order of ties is right."""
+    findings = []
+    for scores in run.evaluations:
+        for name, value, (low, high) in (
+            ("top-1", scores.top1, scores.top1_range),
+            ("top-5", scores.top5, scores.top5_range),
+        ):
+            allowed = float(np.finfo(np.float32).eps)
+            if np.isfinite(scores.loss) and not low - allowed <= value <= high + allowed:
+                findings.append(
+                    Finding(
+                        step=scores.step,
+                        phase="eval",
+                        where=name,
+                        error=abs(value - low),
+                        allowed=allowed,
+                        cause=f"it is {value:.4g}, but the target's own logits give {low:.4g}",
+                    )
+                )
+    return findings
+
+
+def coverage(found: Trajectory, expected: Trajectory, bounds: Bounds) -> str:
+    """How much of its bounds a passing run used, and where they are too wide to mean anything."""
+    errors = relative_errors(found, expected)
+    used, blind = 0.0, dict[str, list[str]]()
+    for quantity in (*TRAINING, *EVALUATION):
+        limit = MEANINGFUL_LOSS_BOUND if quantity.endswith("loss") else MEANINGFUL_TENSOR_BOUND
+        sharp = sum(bound < limit for bound in bounds[quantity])
+        for error, bound in zip(errors[quantity][:sharp], bounds[quantity], strict=False):
+            used = max(used, float(error.max()) / bound if bound else 0.0)
+        if sharp < len(bounds[quantity]):
+            evals = "the last eval" if sharp else "both evals"
+            span = evals if quantity in EVALUATION else f"steps from {sharp} on"
+            blind.setdefault(span, []).append(quantity.removeprefix("eval_"))
+    spans = ", ".join(f"{span} ({', '.join(names)})" for span, names in blind.items())
+    return f"uses {used:.1%} of its bounds" + (f"; these prove nothing: {spans}" if spans else "")

@@ -1,0 +1,39 @@
+"""What a check concludes."""
+
+from typing import Literal
+
+import msgspec
+
+Phase = Literal["forward", "backward", "update", "buffers", "eval"]
+
+
+class Finding(msgspec.Struct, frozen=True, kw_only=True):
+    """One place that is out of bounds. Steps count from 0; an eval's is the steps before it."""
+
+    step: int
+    phase: Phase
+    where: str
+    error: float
+    allowed: float
+    cause: str = ""
+    context: str = ""
+    """What helps to read `where`, such as how much agrees before it."""
+
+
+class Verdict(msgspec.Struct, kw_only=True):
+    target: str
+    recipe: str
+    check: str
+    dtype: str
+    against: str
+    findings: list[Finding] = []
+    """The likeliest source first."""
+    summary: str = ""
+    """What a pass covered, and what it did not."""
+    conventions: tuple[str, ...] = ()
+    divergences: list[str] = []
+    notices: list[str] = []
+
+    @property
+    def conforms(self) -> bool:
+        return not self.findings

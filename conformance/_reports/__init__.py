@@ -1,0 +1,1 @@
+"""Putting verdicts and progress in front of people."""

@@ -1,0 +1,33 @@
+"""Verdicts as plain text."""
+
+from conformance._judge.verdict import Finding, Verdict
+
+_MOST_OTHERS = 4
+
+
+def describe_failure(verdict: Verdict, again: str = "") -> str:
+    first, *others = verdict.findings
+    rows = [
+        ("where", _place(first) + (f" ({first.context})" if first.context else "")),
+        ("error", f"{first.error:.1e}, allowed {first.allowed:.1e}"),
+        ("cause", first.cause),
+        *(("also", f"{_place(x)}, step {x.step}: {x.error:.1e}") for x in others[:_MOST_OTHERS]),
+        *(("note", notice) for notice in verdict.notices),
+        ("again", again),
+    ]
+    title = (
+        f"{verdict.target} / {verdict.recipe} / {verdict.dtype}: "
+        f"differs from {verdict.against} at step {first.step}"
+    )
+    return "\n".join([title, *(f"  {label:<7} {text}" for label, text in rows if text)])
+
+
+def describe_briefly(verdict: Verdict) -> str:
+    if verdict.conforms:
+        return verdict.summary
+    first = verdict.findings[0]
+    return f"from {verdict.against} at step {first.step}: {_place(first)}"
+
+
+def _place(finding: Finding) -> str:
+    return f"{finding.where}, {finding.phase}"

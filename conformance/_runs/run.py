@@ -1,0 +1,107 @@
+"""The run folder: ``run.json`` and ``tensors.npz``."""
+
+from __future__ import annotations
+
+import io
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import numpy as np
+
+from conformance._files import read_json, write_atomically, write_json
+from conformance._runs.sketch import sketch
+
+if TYPE_CHECKING:
+    from conformance._contract import Array
+
+FORMAT = 1
+
+
+class Scores(msgspec.Struct, frozen=True):
+    """An evaluation after `step` training steps. The ranges follow from the run's own logits."""
+
+    step: int
+    loss: float
+    top1: float
+    top5: float
+    top1_range: tuple[float, float]
+    top5_range: tuple[float, float]
+
+
+class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    target: str
+    recipe: str
+    recipe_digest: str
+    inputs_digest: str
+    dtype: str
+    device: str
+    platform: dict[str, str]
+    versions: dict[str, str]
+    evidence: str
+    losses: list[float]
+    evaluations: list[Scores]
+    state_checksum: str
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """What runs and goldens are compared by. All but the losses are sketches."""
+
+    losses: Array
+    eval_losses: Array
+    parameters: Array
+    """[steps + 1, parameter, sketch], starting with the initial weights."""
+    gradients: Array
+    buffers: Array
+    logits: Array
+
+
+@dataclass(frozen=True)
+class Run:
+    info: RunInfo
+    tensors: Mapping[str, Array]
+
+    @property
+    def trajectory(self) -> Trajectory:
+        return Trajectory(
+            losses=np.array(self.info.losses),
+            eval_losses=np.array([scores.loss for scores in self.info.evaluations]),
+            parameters=self.tensors["parameters"],
+            gradients=self.tensors["gradients"],
+            buffers=self.tensors["buffers"],
+            logits=np.array([sketch(logits) for logits in self.tensors["logits"]]),
+        )
+
+
+def save_run(run: Run, folder: Path) -> None:
+    # Whatever stops this, no run.json is left beside another run's tensors.
+    (folder / "run.json").unlink(missing_ok=True)
+    write_atomically(folder / "tensors.npz", pack(run.tensors))
+    write_json(folder / "run.json", jsonable(run.info))
+
+
+def load_run(folder: Path) -> Run:
+    info = read_json(folder / "run.json", RunInfo, FORMAT, "Repeat the run.")
+    with np.load(folder / "tensors.npz") as tensors:
+        return Run(info, dict(tensors))
+
+
+def pack(arrays: Mapping[str, Array]) -> bytes:
+    buffer = io.BytesIO()
+    np.savez(buffer, **arrays)  # type: ignore[arg-type]
+    return buffer.getvalue()
+
+
+def jsonable(value: Any) -> Any:
+    """JSON has no NaN or infinity: they become the strings "nan", "inf" and "-inf"."""
+    value = msgspec.to_builtins(value)
+    if isinstance(value, dict):
+        return {key: jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [jsonable(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

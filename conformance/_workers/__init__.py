@@ -1,0 +1,1 @@
+"""Running each target in a process of its own, possibly in another environment."""

@@ -1,0 +1,169 @@
+"""One invocation's runs: each is made once, several at a time, and none outlives it."""
+
+import dataclasses
+import hashlib
+import shutil
+import tempfile
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from conformance._contract import Adapter, Environment
+from conformance._errors import CannotJudge
+from conformance._files import locked
+from conformance._inputs import make_inputs, make_setup
+from conformance._recipes import Recipe
+from conformance._reference.conventions import Conventions
+from conformance._reports.progress import Progress
+from conformance._runs.run import Run, RunInfo
+from conformance._targets import REFERENCE, KnownTarget
+from conformance._workers.machine import describe_platform
+from conformance._workers.process import run_worker, unwrap
+from conformance._workers.settings import Settings
+
+
+@dataclass(frozen=True)
+class Variation:
+    """How a reference run departs from the plain one."""
+
+    conventions: Conventions = ()
+    noise: float = 0.0
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Request:
+    target: KnownTarget
+    recipe: Recipe
+    dtype: str
+    variation: Variation = dataclasses.field(default_factory=Variation)
+    attempt: int = 0
+    """Another number asks for the same run again, in a fresh process."""
+
+    def __str__(self) -> str:
+        return f"{self.target.name} / {self.recipe.name} / {self.dtype}"
+
+
+def make_scratch() -> Path:
+    return Path(tempfile.mkdtemp(prefix="conformance-"))
+
+
+class Pool:
+    """Processes that are given the same `scratch` folder share their runs through it."""
+
+    def __init__(self, settings: Settings, progress: Progress, scratch: Path | None = None) -> None:
+        self.settings = settings
+        self.scratch = scratch or make_scratch()
+        self._owns_scratch = scratch is None
+        self._progress = progress
+        self._threads = ThreadPoolExecutor(settings.workers)
+        self._runs: dict[Request, Future[Run]] = {}
+        self._stages: dict[str, str] = {}
+        self._stop = threading.Event()
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._stop.set()
+        self._threads.shutdown(cancel_futures=True)
+        if self._owns_scratch:
+            shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def start(self, *requests: Request) -> None:
+        for request in requests:
+            if request not in self._runs:
+                self._runs[request] = self._threads.submit(self._train, request)
+
+    def run(self, request: Request) -> Run:
+        self.start(request)
+        try:
+            while wait([self._runs[request]], timeout=0.25).not_done:
+                stages = self._stages.copy().items()
+                self._progress.show("; ".join(f"{name}: {stage}" for name, stage in stages))
+        finally:
+            self._progress.clear()
+        return self._runs[request].result()
+
+    def probe(self, adapter: Adapter) -> dict[str, Environment | CannotJudge]:
+        """Import the framework, and ask what each of its modes would run on."""
+        modes = [target.mode for target in adapter.targets]
+        job = {"modes": modes, "device": self.settings.device}
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        try:
+            outcomes = run_worker(adapter, job, folder, self.settings, self._stop, lambda _: None)
+        except CannotJudge as error:
+            return dict.fromkeys(modes, error)
+        found: dict[str, Environment | CannotJudge] = {}
+        for mode, outcome in outcomes.items():
+            try:
+                found[mode] = Environment(**unwrap(outcome, adapter, folder, self.settings))
+            except CannotJudge as error:
+                found[mode] = error
+        return found
+
+    def inputs_digest(self, recipe: Recipe) -> str:
+        """Make the recipe's inputs, once."""
+        folder = self.scratch / recipe.digest
+        with locked(folder):
+            if not (folder / "digest").exists():
+                inputs = make_inputs(recipe)
+                try:
+                    inputs.save(folder)
+                except OSError as error:
+                    raise CannotJudge(
+                        f"cannot write to {folder}: {error.strerror}. Set TMPDIR to another place."
+                    ) from None
+                (folder / "digest").write_text(inputs.digest())
+            return (folder / "digest").read_text()
+
+    def _train(self, request: Request) -> Run:
+        target, recipe, settings = request.target, request.recipe, self.settings
+        settings.interpreter(target.adapter)
+        device = "cpu" if target is REFERENCE else settings.device
+        setup = make_setup(
+            recipe,
+            mode=target.spec.mode,
+            dtype=request.dtype,
+            device=device,
+            threads=settings.threads,
+        )
+        identity = {
+            "target": target.name,
+            "recipe": recipe.name,
+            "recipe_digest": recipe.digest,
+            "inputs_digest": self.inputs_digest(recipe),
+            "dtype": request.dtype,
+            "device": device,
+        }
+        job: dict[str, Any] = {
+            "setup": dataclasses.asdict(setup),
+            "inputs": str(self.scratch / recipe.digest),
+            "options": dataclasses.asdict(request.variation) if target is REFERENCE else {},
+        }
+        key = hashlib.sha256(repr((identity, job, request.attempt)).encode()).hexdigest()[:16]
+        folder = self.scratch / f"{target.name}-{key}"
+        label = f"{request}{' / perturbed' if request.variation.noise else ''}"
+        with locked(folder):
+            try:
+                result = run_worker(
+                    target.adapter,
+                    job,
+                    folder,
+                    settings,
+                    self._stop,
+                    lambda stage: self._stages.update({label: stage}),
+                )
+            finally:
+                self._stages.pop(label, None)
+        result["platform"] |= describe_platform(device, settings.threads, request.dtype)
+        with np.load(folder / "tensors.npz") as tensors:
+            return Run(msgspec.convert(identity | result, RunInfo), dict(tensors))

@@ -1,0 +1,89 @@
+"""What a worker does with its job. Needs only NumPy and the framework."""
+
+import dataclasses
+import importlib
+import importlib.util
+import json
+import os
+import platform
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from conformance._contract import Refused, Setup, Unavailable
+
+Job = dict[str, Any]
+
+
+def serve(job: Job, folder: Path) -> None:
+    def progress(text: str) -> None:
+        with (folder / "progress.txt").open("a", encoding="utf-8") as file:
+            print(text, file=file)
+
+    def perform() -> Job:
+        progress(f"importing {job['requires']}")
+        if not is_installed(job["requires"]):
+            return {"missing": job["requires"]}
+        adapter = importlib.import_module(job["module"])
+        if "modes" in job:
+            probe = {
+                mode: _outcome(_describe, adapter, mode, job["device"]) for mode in job["modes"]
+            }
+            return {"result": probe}
+        return _train(adapter, job, folder, progress)
+
+    partial = folder / "outcome.partial"
+    partial.write_text(json.dumps(_outcome(perform)), encoding="utf-8")
+    partial.replace(folder / "outcome.json")
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # Some frameworks take seconds to shut down, or abort while they do.
+    os._exit(0)
+
+
+def is_installed(module: str) -> bool:
+    """A mere folder of that name does not count."""
+    spec = importlib.util.find_spec(module)
+    return spec is not None and spec.origin is not None
+
+
+def _outcome(action: Callable[..., Job], *arguments: Any) -> Job:
+    try:
+        return action(*arguments)
+    except Unavailable as reason:
+        return {"unavailable": str(reason)}
+    except Refused as reason:
+        return {"refused": str(reason)}
+    except Exception as error:
+        traceback.print_exc()
+        first_line = next(iter(str(error).strip().splitlines()), "")
+        return {"raised": f"{type(error).__name__}: {first_line}"}
+
+
+def _describe(adapter: Any, mode: str, device: str) -> Job:
+    import numpy as np
+
+    found = dataclasses.asdict(adapter.environment(mode, device))
+    found["versions"] |= {"numpy": np.__version__, "python": platform.python_version()}
+    return {"result": found}
+
+
+def _train(adapter: Any, job: Job, folder: Path, progress: Callable[[str], None]) -> Job:
+    import numpy as np
+
+    from conformance._runs.record import record
+
+    setup = Setup(**job["setup"])
+    environment = _describe(adapter, setup.mode, setup.device)["result"]
+    progress("building")
+    trainer = adapter.build(setup, **job["options"])
+    with np.load(Path(job["inputs"], "weights.npz")) as weights:
+        trainer.load(weights, {})
+    if (found := trainer.read("conv1.weight").dtype) != setup.dtype:
+        raise Refused(f"the model was built in {found}, not in {setup.dtype}.")
+    with np.load(Path(job["inputs"], "batches.npz")) as batches, np.errstate(all="ignore"):
+        numbers, tensors = record(trainer, dict(batches), setup.dtype, progress)
+    np.savez(folder / "tensors.npz", **tensors)  # type: ignore[arg-type]
+    return {"result": environment | numbers}

@@ -1,0 +1,105 @@
+"""Where and how workers run."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from conformance._contract import Adapter
+from conformance._errors import CannotJudge, Skipped
+from conformance._locations import CHECKOUT
+from conformance._targets import all_adapters
+from conformance._toml import suggest
+from conformance._workers.serve import is_installed
+
+DEFAULT_TIMEOUT = 1200.0
+_WORKER_BYTES = 4 * 2**30
+_MOST_WORKERS = 4
+
+HELP = {
+    "--python": "the interpreter that has a framework (repeatable)",
+    "--device": "cpu (the default), cuda or cuda:N",
+    "--threads": "threads for each worker (default: OMP_NUM_THREADS, else half the cores, up to 4)",
+    "--worker-timeout": "seconds without progress after which a worker counts as hung",
+    "--golden-dir": "the folder of goldens and pins",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    pythons: Mapping[str, str]
+    device: str
+    threads: int
+    timeout: float
+
+    def interpreter(self, adapter: Adapter) -> str:
+        """The setting, else this interpreter if it has the framework, else tox's environment."""
+        if adapter.name in self.pythons:
+            return self.pythons[adapter.name]
+        if is_installed(adapter.requires):
+            return sys.executable
+        for root in filter(None, (CHECKOUT, Path.cwd())):
+            if (python := root / ".tox" / adapter.name / "bin" / "python").exists():
+                return str(python)
+        raise missing(adapter)
+
+    @property
+    def workers(self) -> int:
+        """As many as the cores and the free memory allow."""
+        import psutil
+
+        memory = psutil.virtual_memory().available // _WORKER_BYTES
+        return max(1, min(_MOST_WORKERS, _cores() // self.threads, memory))
+
+
+def missing(adapter: Adapter) -> Skipped:
+    return Skipped(f"{adapter.requires} is not installed. {adapter.install}")
+
+
+def make_settings(
+    pythons: Iterable[str] = (),
+    device: str = "cpu",
+    threads: int | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Settings:
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", device):
+        raise CannotJudge(f"--device {device}: use cpu, cuda or cuda:N.")
+    if threads is None:
+        inherited = os.environ.get("OMP_NUM_THREADS", "")
+        threads = (inherited.isdecimal() and int(inherited)) or max(1, min(4, _cores() // 2))
+    if threads < 1 or not timeout > 0:
+        raise CannotJudge("--threads and --worker-timeout must be above zero.")
+    return Settings(_interpreters(pythons), device, threads, timeout)
+
+
+def _interpreters(flags: Iterable[str]) -> dict[str, str]:
+    names = [adapter.name for adapter in all_adapters()]
+    chosen = {name: os.environ.get(f"CONFORMANCE_PYTHON_{name.upper()}", "") for name in names}
+    for flag in flags:
+        name, _, path = flag.partition("=")
+        if not path:
+            raise CannotJudge(f"--python {flag}: write it as FRAMEWORK=PATH.")
+        if name not in names:
+            raise CannotJudge(f"--python {flag}: no framework `{name}`. {suggest(name, names)}")
+        chosen[name] = path
+    return {name: _executable(name, path) for name, path in chosen.items() if path}
+
+
+def _executable(name: str, given: str) -> str:
+    path = Path(given).expanduser()
+    found = shutil.which(path / "bin" / "python" if path.is_dir() else os.path.expanduser(given))
+    if found is None:
+        raise CannotJudge(
+            f"the interpreter for {name}, {given}, is not an executable. "
+            f"Correct --python or CONFORMANCE_PYTHON_{name.upper()}."
+        )
+    # Not resolved: a virtual environment's python is a link out of it.
+    return os.path.abspath(found)
+
+
+def _cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1

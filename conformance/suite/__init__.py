@@ -1,0 +1,1 @@
+"""The tests that ``pytest conformance`` collects. Nothing here is public API."""

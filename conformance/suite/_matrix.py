@@ -1,0 +1,75 @@
+"""Which tests exist, how they are marked, and which runs each one needs."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from conformance._checker import DTYPES
+from conformance._errors import CannotJudge
+from conformance._recipes import BUILT_IN, Recipe
+from conformance._targets import REFERENCE, KnownTarget, all_adapters, all_targets
+from conformance._toml import suggest
+from conformance._workers.pool import Request
+
+OPT_IN = {"slow": "takes many minutes", "ops": "operator tests"}
+"""Tests with these markers run only when ``-m`` names the marker."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One test: a check of a target on a recipe."""
+
+    check: str
+    target: KnownTarget
+    recipe: Recipe
+    dtype: str
+
+    @property
+    def id(self) -> str:
+        suffix = f"-{self.dtype}" if self.check == "modes" else ""
+        return f"{self.target.name}-{self.recipe.name}{suffix}"
+
+    @property
+    def markers(self) -> list[str]:
+        if self.target is REFERENCE:
+            return [self.target.name]
+        spec = self.target.spec
+        slow = spec.slow and self.recipe.name in BUILT_IN and self.recipe.name != "smoke"
+        mode = "static" if spec.static else "dynamic"
+        return [self.target.name, self.target.adapter.name, mode, *(["slow"] if slow else [])]
+
+    @property
+    def requests(self) -> list[Request]:
+        sides = (self.target, self.target.dynamic if self.check == "modes" else None)
+        return [Request(side, self.recipe, self.dtype) for side in sides if side]
+
+
+def cells(check: str, recipes: Iterable[Recipe]) -> Iterator[Cell]:
+    dtypes = {"meaning": ("float64",), "modes": DTYPES}.get(check, ("float32",))
+    for recipe in recipes:
+        for target in all_targets():
+            if (target is not REFERENCE or check == "meaning") and (
+                target.dynamic or check != "modes"
+            ):
+                yield from (Cell(check, target, recipe, dtype) for dtype in dtypes)
+
+
+def markers() -> dict[str, str]:
+    return {
+        **{target.name: "a conformance target" for target in all_targets()},
+        **{adapter.name: "every target of this framework" for adapter in all_adapters()},
+        "static": "every static-graph target",
+        "dynamic": "every eager target",
+        **{name: f"{meaning}; runs only when -m names it" for name, meaning in OPT_IN.items()},
+    }
+
+
+def named_markers(expression: str) -> set[str]:
+    return set(re.findall(r"[^\s()]+", expression)) - {"and", "or", "not"}
+
+
+def reject_unknown_markers(expression: str) -> None:
+    """In ``-m "a or b"`` pytest would pass over a mistyped one in silence."""
+    known = list(markers())
+    for name in sorted(named_markers(expression) - set(known)):
+        raise CannotJudge(f"-m: there is no marker `{name}`. {suggest(name, known)}")

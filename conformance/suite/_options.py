@@ -1,0 +1,76 @@
+"""The suite's command-line options."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from conformance._errors import CannotJudge
+from conformance._goldens.store import check_writable, golden_root
+from conformance._recipes import BUILT_IN, Recipe, load_recipe
+from conformance._workers.settings import DEFAULT_TIMEOUT, HELP, Settings, make_settings
+
+
+@dataclass(frozen=True)
+class Options:
+    settings: Settings
+    recipes: dict[Recipe, str]
+    """Each with the name or path by which it was given."""
+    golden_root: Path
+    update: bool
+    require_pin: bool
+    strict_divergences: bool
+    flags: str
+    """The flags that a command needs in order to run a target the same way again."""
+
+
+def add_options(parser: pytest.Parser) -> None:
+    add = parser.getgroup("conformance", "training conformance").addoption
+    add(
+        "--recipe",
+        action="append",
+        default=[],
+        metavar="RECIPE",
+        help="a built-in name or a TOML file (repeatable; default: all that are built in)",
+    )
+    add("--update-golden", action="store_true", help="rewrite the selected goldens and pins")
+    add("--golden-dir", metavar="DIR", help=HELP["--golden-dir"])
+    add("--require-pin", action="store_true", help="fail on a missing pin or on any move")
+    add("--strict-divergences", action="store_true", help="fail if a divergence no longer shows")
+    add("--python", action="append", default=[], metavar="FRAMEWORK=PATH", help=HELP["--python"])
+    add("--device", default="cpu", help=HELP["--device"])
+    add("--threads", type=int, metavar="N", help=HELP["--threads"])
+    add(
+        "--worker-timeout",
+        type=float,
+        default=DEFAULT_TIMEOUT,
+        metavar="SECONDS",
+        help=HELP["--worker-timeout"],
+    )
+
+
+def read_options(config: pytest.Config) -> Options:
+    given = config.option
+    recipes = {load_recipe(source): source for source in given.recipe or BUILT_IN}
+    if len({recipe.name for recipe in recipes}) < len(recipes):
+        raise CannotJudge("two recipes have the same name. Set another `name` in one of them.")
+    root = golden_root(given.golden_dir)
+    if given.update_golden:
+        check_writable(root)
+    flags = [word for python in given.python for word in ("--python", python)]
+    for flag, value in (
+        ("--device", given.device != "cpu" and given.device),
+        ("--threads", given.threads),
+        ("--golden-dir", given.golden_dir),
+    ):
+        flags += [flag, str(value)] if value else []
+    return Options(
+        settings=make_settings(given.python, given.device, given.threads, given.worker_timeout),
+        recipes=recipes,
+        golden_root=root,
+        update=given.update_golden,
+        require_pin=given.require_pin,
+        strict_divergences=given.strict_divergences,
+        flags=shlex.join(flags),
+    )

@@ -1,0 +1,115 @@
+"""Wires the suite into pytest: its tests, their selection, and the workers behind them."""
+
+import os
+import shutil
+import signal
+import threading
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from conformance._checker import Checker
+from conformance._goldens.store import Store
+from conformance._reports.progress import Progress
+from conformance._targets import REFERENCE
+from conformance._workers.pool import Pool, make_scratch
+from conformance.suite import _matrix
+from conformance.suite._case import Case
+from conformance.suite._options import Options, read_options
+from conformance.suite._summary import Summary
+
+_SCRATCH = "conformance_scratch"
+
+
+def register(config: pytest.Config) -> None:
+    for name, meaning in _matrix.markers().items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+    _matrix.reject_unknown_markers(config.option.markexpr)
+    options = read_options(config)
+    config.pluginmanager.register(Suite(config, options))
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Summary(options.update))
+    if threading.current_thread() is threading.main_thread():
+        # So that a cancelled CI job cleans up as Ctrl-C does.
+        before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+        def restore() -> None:
+            signal.signal(signal.SIGTERM, before)
+
+        config.add_cleanup(restore)
+
+
+def _cell(item: pytest.Item) -> _matrix.Cell | None:
+    cell = item.callspec.params.get("case") if hasattr(item, "callspec") else None
+    return cell if isinstance(cell, _matrix.Cell) else None
+
+
+class Suite:
+    def __init__(self, config: pytest.Config, options: Options) -> None:
+        self._config = config
+        self._options = options
+        self._selected: list[_matrix.Cell] = []
+        # Duplicated now, while pytest is not capturing it.
+        self._stderr = os.fdopen(os.dup(2), "w")
+        config.add_cleanup(self._stderr.close)
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        if metafunc.module.__name__.startswith(f"{__package__}."):
+            check = metafunc.function.__name__.removeprefix("test_")
+            parameters = [
+                pytest.param(x, id=x.id, marks=[getattr(pytest.mark, name) for name in x.markers])
+                for x in _matrix.cells(check, self._options.recipes)
+            ]
+            metafunc.parametrize("case", parameters, indirect=True)
+
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        unnamed = set(_matrix.OPT_IN) - _matrix.named_markers(self._config.option.markexpr)
+        recipes = list(self._options.recipes)
+
+        def position(item: pytest.Item) -> tuple[int, bool, str]:
+            cell = _cell(item)
+            if cell is None:
+                return -1, False, ""
+            return recipes.index(cell.recipe), cell.target is not REFERENCE, cell.target.name
+
+        left_out = [x for x in items if (cell := _cell(x)) and unnamed & set(cell.markers)]
+        self._config.hook.pytest_deselected(items=left_out)
+        items[:] = sorted((item for item in items if item not in left_out), key=position)
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._selected = list(filter(None, map(_cell, session.items)))
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        """pytest-xdist's workers share one scratch folder, so no run is made twice."""
+        node.workerinput[_SCRATCH] = str(self._shared_scratch)
+
+    @pytest.fixture
+    def case(self, request: pytest.FixtureRequest) -> Case:
+        cell = request.param
+        reference = any(x.target is REFERENCE and x.recipe == cell.recipe for x in self._selected)
+        return Case(cell, self._options, request.node, lambda: self._checker, reference)
+
+    @cached_property
+    def _shared_scratch(self) -> Path:
+        scratch = make_scratch()
+        self._config.add_cleanup(lambda: shutil.rmtree(scratch, ignore_errors=True))
+        return scratch
+
+    @cached_property
+    def _pool(self) -> Pool:
+        shared = getattr(self._config, "workerinput", {}).get(_SCRATCH)
+        pool = Pool(self._options.settings, Progress(self._stderr), shared and Path(shared))
+        self._config.add_cleanup(pool.close)
+        return pool
+
+    @cached_property
+    def _checker(self) -> Checker:
+        store = Store(self._options.golden_root, self._pool)
+        # A pytest-xdist worker cannot know which of the tests will come to it.
+        if not hasattr(self._config, "workerinput"):
+            ready = (cell for cell in self._selected if store.has_golden(cell.recipe))
+            self._pool.start(*(request for cell in ready for request in cell.requests))
+        return Checker(self._pool, store)
