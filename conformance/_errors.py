@@ -1,4 +1,6 @@
-"""The errors that reach users as plain messages."""
+"""The errors that reach users as plain messages, and the exit statuses."""
+
+CONFORMS, DIFFERS, COULD_NOT_JUDGE = 0, 1, 2
 
 
 class CannotJudge(Exception):

@@ -1,6 +1,6 @@
 """Training a dygraph model: eagerly, or with its forward and backward under `to_static`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,25 @@ from conformance_paddle._model import (
     relayout,
 )
 from conformance_paddle._taps import Tapper, Tensors
-from conformance_paddle._to_static import StaticFunction
+from conformance_paddle._to_static import StaticLayer
+
+
+class _Pass(paddle.nn.Layer):
+    """The model with its loss and accuracies: the unit that `to_static` converts."""
+
+    def __init__(self, model: Any, tapper: Tapper) -> None:
+        super().__init__()
+        self.model = model
+        self.run_tapped = paddle.jit.not_to_static(lambda *arguments: tapper.run(*arguments))
+
+    def forward(self, images: Any, labels: Any, probes: Tensors | None) -> Any:
+        if probes is None:
+            logits = self.model(images)
+            seen = {}
+        else:
+            logits, seen = self.run_tapped(images, probes)
+        loss, top = loss_and_accuracy(logits, labels, self.training)
+        return paddle.in_dynamic_mode(), (loss, logits, top, seen)
 
 
 class DygraphTrainer:
@@ -26,9 +44,9 @@ class DygraphTrainer:
         self._tensors = named_tensors(self._model)
         self._optimizer = make_optimizer(setup, self._model)
         self._tapper = Tapper(self._model)
-        forward = _forward_function(self._model, self._tapper)
-        self._static = None if setup.mode == "dynamic" else StaticFunction(forward, setup.mode)
-        self._forward = self._static or forward
+        self._pass = _Pass(self._model, self._tapper)
+        self._static = None if setup.mode == "dynamic" else StaticLayer(self._pass, setup.mode)
+        self._forward = self._static or self._pass
 
     def load(self, values: Mapping[str, NDArray[Any]], velocities: Mapping[str, Any]) -> None:
         for source, find in ((values, self._tensors.__getitem__), (velocities, self._velocity)):
@@ -44,9 +62,9 @@ class DygraphTrainer:
     def train_step(self, batch: Batch, taps: Taps | None = None) -> float:
         images, labels = (paddle.to_tensor(x) for x in batch)
         probes = None if taps is None else self._probes(images)
-        self._model.train()
+        self._pass.train()
         self._optimizer.clear_grad(set_to_zero=False)
-        _, (loss, _, _, seen) = self._forward(True, images, labels, probes)
+        _, (loss, _, _, seen) = self._forward(images, labels, probes)
         loss.backward()
         if taps is not None and probes is not None:
             taps.outputs = {name: x.numpy() for name, x in seen.items()}
@@ -57,10 +75,10 @@ class DygraphTrainer:
 
     def evaluate(self, batch: Batch, taps: Taps | None = None) -> Evaluation:
         images, labels = (paddle.to_tensor(x) for x in batch)
-        self._model.eval()
+        self._pass.eval()
         with paddle.no_grad():
             probes: Tensors | None = None if taps is None else {}
-            _, (loss, logits, top, seen) = self._forward(False, images, labels, probes)
+            _, (loss, logits, top, seen) = self._forward(images, labels, probes)
         if taps is not None:
             taps.outputs = {name: x.numpy() for name, x in seen.items()}
         return Evaluation(float(loss), logits.numpy(), float(top[0]), float(top[1]))
@@ -77,24 +95,9 @@ class DygraphTrainer:
         return self._optimizer._get_accumulator("velocity", self._tensors[name])
 
     def _probes(self, images: Any) -> Tensors:
-        self._model.eval()
+        self._pass.eval()
         with paddle.no_grad():
             probes = {k: paddle.zeros_like(x) for k, x in self._tapper.run(images, {})[1].items()}
         for probe in probes.values():
             probe.stop_gradient = False
         return probes
-
-
-def _forward_function(model: Any, tapper: Tapper) -> Callable[..., Any]:
-    run_tapped = paddle.jit.not_to_static(lambda images, probes: tapper.run(images, probes))
-
-    def forward(training: bool, images: Any, labels: Any, probes: Tensors | None) -> Any:
-        if probes is None:
-            logits = model(images)
-            seen = {}
-        else:
-            logits, seen = run_tapped(images, probes)
-        loss, top = loss_and_accuracy(logits, labels, training)
-        return paddle.in_dynamic_mode(), (loss, logits, top, seen)
-
-    return forward

@@ -1,6 +1,5 @@
-"""Converting a function with `jit.to_static`, and proving what was applied to its program."""
+"""Converting a layer with `jit.to_static`, and proving what was applied to its program."""
 
-from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -8,26 +7,26 @@ import paddle
 from conformance import Refused
 
 
-class StaticFunction:
-    """`function` returns `paddle.in_dynamic_mode()` and its results."""
+class StaticLayer:
+    """`layer` returns `paddle.in_dynamic_mode()` and its results."""
 
-    def __init__(self, function: Callable[..., Any], mode: str) -> None:
+    def __init__(self, layer: Any, mode: str) -> None:
         self._prim, self._cinn = "prim" in mode, "cinn" in mode
         if self._prim:
             paddle.base.core._set_prim_all_enabled(True)
         backend = "CINN" if self._cinn else None
-        self._function = paddle.jit.to_static(function, full_graph=True, backend=backend)
+        self._layer = paddle.jit.to_static(layer, full_graph=True, backend=backend)
         self._operators: dict[int, list[str]] = {}
 
-    def __call__(self, training: bool, *arguments: Any) -> Any:
-        eager, results = self._function(training, *arguments)
+    def __call__(self, *arguments: Any) -> Any:
+        eager, results = self._layer(*arguments)
         if eager:
             raise Refused(
                 "jit.to_static fell back silently to dygraph. Check paddle.jit.enable_to_static."
             )
-        _, (_, layer) = self._function.program_cache.last()
-        if id(layer) not in self._operators:
-            self._operators[id(layer)] = self._confirm(_operator_names(layer))
+        _, (_, converted) = self._layer.forward.program_cache.last()
+        if id(converted) not in self._operators:
+            self._operators[id(converted)] = self._confirm(_operator_names(converted))
         return False, results
 
     def evidence(self) -> str:
@@ -43,9 +42,9 @@ class StaticFunction:
         return names
 
 
-def _operator_names(layer: Any) -> list[str]:
-    program = layer.program
+def _operator_names(converted: Any) -> list[str]:
+    program = converted.program
     if not hasattr(program, "forward_program"):  # Paddle 2
         return [operator.type for operator in program.global_block().ops]
-    parts = [program.forward_program, *([program.backward_program] if layer.training else [])]
+    parts = [program.forward_program, *([program.backward_program] if converted.training else [])]
     return [operator.name() for part in parts for operator in part.global_block().ops]

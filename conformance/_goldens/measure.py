@@ -26,7 +26,7 @@ class Method:
 
 METHODS = {
     # Mirrored pairs: a ReLU that lies within the noise flips in one run of the two for certain.
-    "float64": Method(2.0**-45, 16, ((0, 1), (0, -1), (1, 1), (1, -1))),
+    "float64": Method(2.0**-43, 16, ((0, 1), (0, -1), (1, 1), (1, -1))),
     # Enough noise to flip many ReLUs in every run, so that no run is a lucky one.
     "float32": Method(2.0**-17, 6, tuple((seed, 1) for seed in range(6))),
 }

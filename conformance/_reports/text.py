@@ -1,6 +1,7 @@
-"""Verdicts as plain text."""
+"""Verdicts and runs as plain text."""
 
 from conformance._judge.verdict import Finding, Verdict
+from conformance._runs.run import RunInfo
 
 _MOST_OTHERS = 4
 
@@ -20,6 +21,25 @@ def describe_failure(verdict: Verdict, again: str = "") -> str:
         f"differs from {verdict.against} at step {first.step}"
     )
     return "\n".join([title, *(f"  {label:<7} {text}" for label, text in rows if text)])
+
+
+def describe_verdict(verdict: Verdict) -> str:
+    if not verdict.conforms:
+        return describe_failure(verdict)
+    lines = [
+        f"{verdict.check}: conforms; {verdict.summary}",
+        *(f"known divergence: {text}" for text in verdict.divergences),
+        *(f"notice: {text}" for text in verdict.notices),
+    ]
+    return "\n".join(f"  {line}" for line in lines)
+
+
+def describe_run(run: RunInfo) -> str:
+    evaluations = (
+        f"  eval after {x.step} steps: loss {x.loss:.6f}, top-1 {x.top1:.1%}, top-5 {x.top5:.1%}"
+        for x in run.evaluations
+    )
+    return "\n".join([f"  losses: {' '.join(f'{x:.6f}' for x in run.losses)}", *evaluations])
 
 
 def describe_briefly(verdict: Verdict) -> str:

@@ -93,8 +93,11 @@ class Pool:
             self._progress.clear()
         return self._runs[request].result()
 
-    def probe(self, adapter: Adapter) -> dict[str, Environment | CannotJudge]:
-        """Import the framework, and ask what each of its modes would run on."""
+    def probe(self, adapters: set[Adapter]) -> dict[Adapter, dict[str, Environment | CannotJudge]]:
+        """Import each framework, and ask what each of its modes would run on."""
+        return dict(zip(adapters, self._threads.map(self._probe, adapters), strict=True))
+
+    def _probe(self, adapter: Adapter) -> dict[str, Environment | CannotJudge]:
         modes = [target.mode for target in adapter.targets]
         job = {"modes": modes, "device": self.settings.device}
         folder = Path(tempfile.mkdtemp(dir=self.scratch))

@@ -10,22 +10,14 @@ from pathlib import Path
 
 from conformance._contract import Adapter
 from conformance._errors import CannotJudge, Skipped
+from conformance._flags import DEFAULT_TIMEOUT
 from conformance._locations import CHECKOUT
 from conformance._targets import all_adapters
 from conformance._toml import suggest
 from conformance._workers.serve import is_installed
 
-DEFAULT_TIMEOUT = 1200.0
 _WORKER_BYTES = 4 * 2**30
 _MOST_WORKERS = 4
-
-HELP = {
-    "--python": "the interpreter that has a framework (repeatable)",
-    "--device": "cpu (the default), cuda or cuda:N",
-    "--threads": "threads for each worker (default: OMP_NUM_THREADS, else half the cores, up to 4)",
-    "--worker-timeout": "seconds without progress after which a worker counts as hung",
-    "--golden-dir": "the folder of goldens and pins",
-}
 
 
 @dataclass(frozen=True)

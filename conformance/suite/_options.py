@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 from conformance._errors import CannotJudge
+from conformance._flags import DEFAULT_TIMEOUT, HELP
 from conformance._goldens.store import check_writable, golden_root
 from conformance._recipes import BUILT_IN, Recipe, load_recipe
-from conformance._workers.settings import DEFAULT_TIMEOUT, HELP, Settings, make_settings
+from conformance._workers.settings import Settings, make_settings
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import Literal
 import msgspec
 import pytest
 
+from conformance._errors import COULD_NOT_JUDGE
 from conformance._targets import REFERENCE
 
 PROPERTY = "conformance"
-COULD_NOT_JUDGE = 2
 _COLOURS = {"ok": "green", "skipped": "yellow", "differs": "red", "error": "red"}
 _CHECKS = ("meaning", "precision", "modes", "pin")
 

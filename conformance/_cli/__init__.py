@@ -1,0 +1,38 @@
+"""The ``conformance`` command. Each command imports what it needs, so that --help is quick."""
+
+import signal
+import sys
+
+import click
+
+from conformance._cli.doctor import doctor
+from conformance._cli.export import export
+from conformance._cli.output import print_json
+from conformance._cli.run import run
+from conformance._cli.suite import test
+from conformance._errors import COULD_NOT_JUDGE, CannotJudge
+
+
+@click.group(commands=[test, doctor, export, run])
+@click.help_option("-h", "--help")
+@click.version_option(package_name="train-conformance")
+def cli() -> None:
+    """Tell whether PyTorch, PaddlePaddle and OneFlow train ResNet-50 the same way.
+
+    Exit status: 0 conforms, 1 differs, 2 could not judge.
+    """
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        sys.exit(cli.main(prog_name="conformance", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        message = error.format_message()
+    except (CannotJudge, OSError, click.Abort) as error:
+        message = str(error) or "interrupted."
+        click.echo(f"error: {message}", err=True)
+    if "--json" in sys.argv:
+        print_json({"error": message})
+    sys.exit(COULD_NOT_JUDGE)

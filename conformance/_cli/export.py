@@ -1,0 +1,40 @@
+"""``conformance export``."""
+
+from pathlib import Path
+
+import click
+
+from conformance._cli.options import json_option
+from conformance._cli.output import print_json
+from conformance._errors import CONFORMS
+
+
+@click.command()
+@click.argument("source", metavar="RECIPE")
+@click.option("--out", required=True, type=click.Path(file_okay=False, path_type=Path))
+@json_option
+def export(source: str, out: Path, as_json: bool) -> int:
+    """Write a recipe's weights, batches and settings for any trainer."""
+    from safetensors.numpy import save
+
+    from conformance._files import write_atomically
+    from conformance._inputs import make_inputs
+    from conformance._recipes import load_recipe
+
+    recipe = load_recipe(source)
+    inputs = make_inputs(recipe)
+    files = {
+        out / "weights.safetensors": save(inputs.weights),
+        out / "batches.safetensors": save(inputs.batches),
+    }
+    # The source may be this very file, with its author's comments.
+    if Path(source).resolve() != (out / "recipe.toml").resolve():
+        files[out / "recipe.toml"] = recipe.to_toml()
+    for path, content in files.items():
+        write_atomically(path, content)
+    if as_json:
+        digests = {"recipe_digest": recipe.digest, "inputs_digest": inputs.digest()}
+        print_json({"recipe": recipe.name, **digests, "files": [str(path) for path in files]})
+    else:
+        click.echo("\n".join(f"wrote {path}" for path in files))
+    return CONFORMS
