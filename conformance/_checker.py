@@ -1,12 +1,13 @@
 """Fetches the runs that each check needs and hands them to the judge."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from conformance._errors import CannotJudge, Skipped
 from conformance._goldens.pins import Pin, load_pin, pin_path, save_pin
 from conformance._goldens.store import Store
 from conformance._judge import pin as pins
 from conformance._judge.checks import check_golden, check_modes, new_verdict
+from conformance._judge.replay import check_replay
 from conformance._judge.verdict import Verdict
 from conformance._recipes import Recipe
 from conformance._reports.text import describe_failure
@@ -17,25 +18,60 @@ from conformance._workers.pool import Pool, Request
 DTYPES = ("float64", "float32")
 
 
+def every_step(target: KnownTarget, recipe: Recipe, dtype: str) -> Request:
+    return Request(target, recipe, dtype, replay=tuple(range(recipe.steps)))
+
+
+def _first_and_last(target: KnownTarget, recipe: Recipe) -> Request:
+    return Request(target, recipe, "float32", replay=tuple(sorted({0, recipe.steps - 1})))
+
+
 class Checker:
-    def __init__(self, pool: Pool, store: Store) -> None:
+    """The float32 runs of `replayed` pairs carry their replay, and serve every other check too."""
+
+    def __init__(
+        self, pool: Pool, store: Store, replayed: Container[tuple[KnownTarget, Recipe]] = ()
+    ) -> None:
         self.pool = pool
         self.store = store
+        self._replayed = replayed
+
+    def request(self, target: KnownTarget, recipe: Recipe, dtype: str) -> Request:
+        replays = dtype == "float32" and (target, recipe) in self._replayed
+        return _first_and_last(target, recipe) if replays else Request(target, recipe, dtype)
 
     def run(self, target: KnownTarget, recipe: Recipe, dtype: str) -> Run:
-        return self.pool.run(Request(target, recipe, dtype))
+        return self.pool.run(self.request(target, recipe, dtype))
 
     def golden(self, target: KnownTarget, recipe: Recipe, dtype: str) -> Verdict:
         """Meaning in float64, precision in float32."""
-        self.pool.settings.interpreter(target.adapter)
-        bounds = self.store.golden(recipe).envelopes[dtype].bounds
+        self._fail_early(target, recipe)
+        return self.judge_golden(self.run(target, recipe, dtype), recipe)
+
+    def judge_golden(self, run: Run, recipe: Recipe) -> Verdict:
         return check_golden(
-            self.run(target, recipe, dtype),
+            run,
             lambda conventions: self.store.expected(recipe, conventions),
-            bounds,
+            self.store.golden(recipe).envelopes[run.info.dtype].bounds,
             self.store.divergences,
             recipe.data.image_size,
         )
+
+    def replay(self, target: KnownTarget, recipe: Recipe) -> Verdict:
+        """The first step, the last step and eval; and the steps between, if the last is wrong."""
+        self._fail_early(target, recipe)
+        verdict = self.judge_replay(_first_and_last(target, recipe))
+        first = next(iter(verdict.findings), None)
+        if first and first.step == recipe.steps - 1 > 1:
+            earlier = self.judge_replay(every_step(target, recipe, "float32"))
+            return verdict if earlier.conforms else earlier
+        return verdict
+
+    def judge_replay(self, request: Request) -> Verdict:
+        bounds = None
+        if self.store.has_golden(request.recipe):
+            bounds = self.store.golden(request.recipe).envelopes[request.dtype].bounds
+        return check_replay(self.pool.run(request).info, bounds, self.store.divergences)
 
     def modes(self, target: KnownTarget, recipe: Recipe, dtype: str) -> Verdict:
         assert target.dynamic is not None
@@ -94,7 +130,13 @@ class Checker:
         verdict.summary = f"{path}: {change}"
         return verdict
 
+    def _fail_early(self, target: KnownTarget, recipe: Recipe) -> None:
+        """A missing framework or golden is reported without waiting for a run."""
+        self.pool.settings.interpreter(target.adapter)
+        self.store.golden(recipe)
+
     def _other_checks(self, target: KnownTarget, recipe: Recipe) -> Iterator[Verdict]:
+        yield self.replay(target, recipe)
         for dtype in DTYPES:
             try:
                 yield self.golden(target, recipe, dtype)

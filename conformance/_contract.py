@@ -48,6 +48,8 @@ class Adapter:
     """The framework's import name."""
     install: str
     """What to tell a user who lacks it."""
+    reproducer: str = ""
+    """A module with ``compute(case, arrays)``, which is copied into standalone reproducers."""
 
 
 @dataclass(frozen=True, kw_only=True)

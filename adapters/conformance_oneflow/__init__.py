@@ -6,6 +6,7 @@ adapter = Adapter(
     name="oneflow",
     targets=(Target("dynamic"), Target("static", static=True)),
     module="conformance_oneflow._build",
+    reproducer="conformance_oneflow._reproducer",
     requires="oneflow",
     install=(
         'Run `pip install ".[oneflow]"` in a clone with Python 3.10 on Linux x86-64, or '

@@ -13,6 +13,7 @@ adapter = Adapter(
         Target("prim_cinn", static=True),
     ),
     module="conformance_paddle._build",
+    reproducer="conformance_paddle._reproducer",
     requires="paddle",
     install='Run `pip install ".[paddle]"` in a clone, or `pip install paddlepaddle setuptools`.',
 )

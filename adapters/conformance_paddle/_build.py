@@ -41,7 +41,9 @@ def _select(device: str) -> None:
                 f"--device {device}: Paddle {paddle.__version__} sees {count} GPUs. Install "
                 "paddlepaddle-gpu and check the driver, or use --device cpu."
             )
-        paddle.set_flags({"FLAGS_cudnn_deterministic": True, "FLAGS_cudnn_exhaustive_search": False})
+        paddle.set_flags(
+            {"FLAGS_cudnn_deterministic": True, "FLAGS_cudnn_exhaustive_search": False}
+        )
         paddle.base.core.set_cublas_switch(False)
         paddle.base.core.set_cudnn_switch(False)
     paddle.set_device(device.replace("cuda", "gpu"))

@@ -41,8 +41,13 @@ class Tapper:
                 hook.remove()
 
     def _record(self, name: str, layer: Any, inputs: Any, output: Any) -> Any:
-        self._seen[name] = output
-        return output + self._probes[name] if self._probes else output
+        if not self._probes:
+            self._seen[name] = output
+            return output
+        # A copy, because to_static lets later operators overwrite a returned tensor in place.
+        self._seen[name] = output.clone()
+        self._seen[name].stop_gradient = True
+        return output + self._probes[name]
 
     def _sum(self, block: str, layer: Any, inputs: Any) -> Any:
         if next(reversed(self._seen)).endswith(("bn1", "bn2")):

@@ -10,6 +10,7 @@ adapter = Adapter(
         Target("aot", static=True),
     ),
     module="conformance_torch._trainer",
+    reproducer="conformance_torch._reproducer",
     requires="torch",
     install='Run `pip install ".[torch]"` in a clone, or `pip install torch torchvision`.',
 )

@@ -87,7 +87,9 @@ class TorchTrainer:
         self, images: torch.Tensor, labels: torch.Tensor, probes: Tensors | None
     ) -> tuple[Any, ...]:
         tapped = probes is not None
-        logits, seen = self._tapper.run(images, probes or {}) if tapped else (self._model(images), {})
+        logits, seen = (
+            self._tapper.run(images, probes or {}) if tapped else (self._model(images), {})
+        )
         top = []
         if not self._model.training:
             hits = logits.topk(5).indices == labels[:, None]

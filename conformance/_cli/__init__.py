@@ -5,6 +5,7 @@ import sys
 
 import click
 
+from conformance._cli.diagnose import diagnose
 from conformance._cli.doctor import doctor
 from conformance._cli.export import export
 from conformance._cli.output import print_json
@@ -13,7 +14,7 @@ from conformance._cli.suite import test
 from conformance._errors import COULD_NOT_JUDGE, CannotJudge
 
 
-@click.group(commands=[test, doctor, export, run])
+@click.group(commands=[test, doctor, export, run, diagnose])
 @click.help_option("-h", "--help")
 @click.version_option(package_name="train-conformance")
 def cli() -> None:

@@ -77,7 +77,7 @@ def run(
 def _train(
     checker: Checker, request: Request, out: Path, judged: bool, result: dict[str, Any]
 ) -> tuple[int, str]:
-    from conformance._reports.text import describe_run, describe_verdict
+    from conformance._reports.text import describe_failure, describe_passes, describe_run
     from conformance._runs.run import save_run
 
     run, folder = checker.pool.run(request), out / request.target.name
@@ -87,7 +87,9 @@ def _train(
     text = f"{request}: saved in {folder}\n{describe_run(info)}\n"
     if judged:
         verdict = result["verdict"] = checker.golden(request.target, request.recipe, request.dtype)
-        return CONFORMS if verdict.conforms else DIFFERS, text + describe_verdict(verdict)
+        if not verdict.conforms:
+            return DIFFERS, text + describe_failure(verdict)
+        return CONFORMS, text + describe_passes([verdict])
     if not all(map(math.isfinite, [*info.losses, *(x.loss for x in info.evaluations)])):
         return DIFFERS, text + "  a loss is NaN or infinite"
     return CONFORMS, text + "  not judged: the recipe has no golden"

@@ -33,6 +33,10 @@ class Divergence(msgspec.Struct, frozen=True, kw_only=True):
     prints: str
     should_print: str
 
+    @property
+    def line(self) -> str:
+        return f"{self.framework}: {self.summary}" + f" ({self.upstream})" * bool(self.upstream)
+
     def covers(self, run: RunInfo) -> bool:
         try:
             version = Version(run.versions.get(self.framework, "")).base_version

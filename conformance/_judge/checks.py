@@ -37,8 +37,7 @@ def check_golden(
     verdict.findings = attempts[verdict.conventions] + accuracy_findings(run.info)
     for entry in covering:
         if entry.convention in verdict.conventions:
-            link = f" ({entry.upstream})" if entry.upstream else ""
-            verdict.divergences.append(f"{entry.framework}: {entry.summary}{link}")
+            verdict.divergences.append(entry.line)
         elif entry.convention in assumed:
             verdict.notices.append(
                 f"the listed divergence `{entry.convention}` no longer shows on "

@@ -22,7 +22,7 @@ MEANINGFUL_TENSOR_BOUND = 0.5
 NOT_FINITE = "the value is NaN or infinite"
 
 # Each quantity's phase and tensors, in the order in which a step computes them.
-_PLACES: dict[str, tuple[Phase, Sequence[str]]] = {
+PLACES: dict[str, tuple[Phase, Sequence[str]]] = {
     "buffers": ("buffers", BUFFERS),
     "loss": ("forward", ["loss"]),
     "gradients": ("backward", PARAMETERS),
@@ -38,15 +38,17 @@ def findings_outside(found: Trajectory, expected: Trajectory, bounds: Bounds) ->
     steps = len(expected.losses)
 
     def at(quantities: Sequence[str], index: int, step: int) -> Iterator[Finding]:
-        for quantity in (name for name in _PLACES if name in quantities):
-            yield from _first_wrong(quantity, errors[quantity][index], bounds[quantity][index], step)
+        for quantity in (name for name in PLACES if name in quantities):
+            yield from _first_wrong(
+                quantity, errors[quantity][index], bounds[quantity][index], step
+            )
 
     training = next(filter(None, (list(at(TRAINING, step, step)) for step in range(steps))), [])
     return [*training, *at(EVALUATION, 0, 0), *at(EVALUATION, 1, steps)]
 
 
 def _first_wrong(quantity: str, errors: Array, bound: float, step: int) -> Iterator[Finding]:
-    phase, names = _PLACES[quantity]
+    phase, names = PLACES[quantity]
     # Unrelated tensors are about 1.4 apart, so past this point only NaN and infinity count.
     judged = quantity.endswith("loss") or bound < MEANINGFUL_TENSOR_BOUND
     wrong = np.flatnonzero(errors > bound if judged else np.isinf(errors))

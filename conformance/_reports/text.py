@@ -23,15 +23,23 @@ def describe_failure(verdict: Verdict, again: str = "") -> str:
     return "\n".join([title, *(f"  {label:<7} {text}" for label, text in rows if text)])
 
 
-def describe_verdict(verdict: Verdict) -> str:
-    if not verdict.conforms:
-        return describe_failure(verdict)
+def describe_passes(verdicts: list[Verdict]) -> str:
     lines = [
-        f"{verdict.check}: conforms; {verdict.summary}",
-        *(f"known divergence: {text}" for text in verdict.divergences),
-        *(f"notice: {text}" for text in verdict.notices),
+        *(f"{x.check}, {x.dtype}: conforms; {x.summary}" for x in verdicts),
+        *(f"known divergence: {text}" for x in verdicts for text in x.divergences),
+        *(f"notice: {text}" for x in verdicts for text in x.notices),
     ]
-    return "\n".join(f"  {line}" for line in lines)
+    return "\n".join(f"  {line}" for line in dict.fromkeys(lines))
+
+
+def describe_diagnosis(verdicts: list[Verdict], skipped: list[str]) -> str:
+    last = verdicts[-1]
+    if not last.conforms:
+        return describe_failure(last)
+    notes = (f"  skipped {text}" for text in skipped)
+    return "\n".join(
+        [f"{last.target} / {last.recipe}: conforms", describe_passes(verdicts), *notes]
+    )
 
 
 def describe_run(run: RunInfo) -> str:

@@ -15,12 +15,18 @@ from conformance._runs.sketch import sketch
 
 if TYPE_CHECKING:
     from conformance._contract import Array
+    from conformance._replay.replayer import Replayer
 
 
 def record(
-    trainer: Trainer, batches: Mapping[str, Array], dtype: str, progress: Callable[[str], None]
+    trainer: Trainer,
+    replayer: Replayer | None,
+    batches: Mapping[str, Array],
+    dtype: str,
+    progress: Callable[[str], None],
 ) -> tuple[dict[str, Any], dict[str, Array]]:
     """Evaluate, train every step, and evaluate again. Return the run's numbers and tensors."""
+    runner = replayer or trainer
     steps = len(batches["labels"])
     held_out = Batch(batches["eval_images"].astype(dtype), batches["eval_labels"])
 
@@ -28,17 +34,17 @@ def record(
         return np.array([sketch(trainer.read(name, part)) for name in names])
 
     progress("first eval")
-    evaluations = [trainer.evaluate(held_out)]
+    evaluations = [runner.evaluate(held_out)]
     losses, parameters, gradients, buffers = [], [sketches(PARAMETERS)], [], []
     for step in range(steps):
         progress(f"step {step + 1} of {steps}")
         batch = Batch(batches["images"][step].astype(dtype), batches["labels"][step])
-        losses.append(trainer.train_step(batch))
+        losses.append(runner.train_step(batch))
         gradients.append(sketches(PARAMETERS, "gradient"))
         parameters.append(sketches(PARAMETERS))
         buffers.append(sketches(BUFFERS))
     progress("last eval")
-    evaluations.append(trainer.evaluate(held_out))
+    evaluations.append(runner.evaluate(held_out))
 
     checksum = 0
     for name in (*PARAMETERS, *BUFFERS):

@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 
 from conformance._files import read_json, write_atomically, write_json
+from conformance._judge.verdict import Finding
 from conformance._runs.sketch import sketch
 
 if TYPE_CHECKING:
@@ -32,6 +33,35 @@ class Scores(msgspec.Struct, frozen=True):
     top5_range: tuple[float, float]
 
 
+class Gap(msgspec.Struct, frozen=True):
+    """A relative distance, and what is left of it after the best `scale`."""
+
+    error: float
+    scale: float
+    residual: float
+
+
+class Untapped(msgspec.Struct, frozen=True):
+    """The tensors in which a static target's real graph differs from its tapped one."""
+
+    step: int
+    quantity: str
+    gaps: dict[str, Gap]
+
+
+class Replay(msgspec.Struct, frozen=True):
+    """What the worker measured while it replayed; see `Ledger`."""
+
+    steps: list[int]
+    findings: list[Finding]
+    conventions: dict[str, Finding]
+    checked: dict[str, int]
+    used: tuple[float, str]
+    derived: list[str]
+    untapped: list[Untapped]
+    cases: dict[str, dict[str, Any]]
+
+
 class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     target: str
@@ -46,6 +76,7 @@ class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
     losses: list[float]
     evaluations: list[Scores]
     state_checksum: str
+    replay: Replay | None = None
 
 
 @dataclass(frozen=True)

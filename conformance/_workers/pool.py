@@ -42,6 +42,8 @@ class Request:
     recipe: Recipe
     dtype: str
     variation: Variation = dataclasses.field(default_factory=Variation)
+    replay: tuple[int, ...] = ()
+    """The steps to replay."""
     attempt: int = 0
     """Another number asks for the same run again, in a fresh process."""
 
@@ -150,6 +152,8 @@ class Pool:
         job: dict[str, Any] = {
             "setup": dataclasses.asdict(setup),
             "inputs": str(self.scratch / recipe.digest),
+            "static": target.spec.static,
+            "replay": request.replay,
             "options": dataclasses.asdict(request.variation) if target is REFERENCE else {},
         }
         key = hashlib.sha256(repr((identity, job, request.attempt)).encode()).hexdigest()[:16]

@@ -83,7 +83,15 @@ def _train(adapter: Any, job: Job, folder: Path, progress: Callable[[str], None]
         trainer.load(weights, {})
     if (found := trainer.read("conv1.weight").dtype) != setup.dtype:
         raise Refused(f"the model was built in {found}, not in {setup.dtype}.")
+    replayer = None
+    if job["replay"]:
+        from conformance._replay.replayer import Replayer
+
+        replayer = Replayer(trainer, setup, job["static"], job["replay"], progress)
     with np.load(Path(job["inputs"], "batches.npz")) as batches, np.errstate(all="ignore"):
-        numbers, tensors = record(trainer, dict(batches), setup.dtype, progress)
+        numbers, tensors = record(trainer, replayer, dict(batches), setup.dtype, progress)
+    if replayer:
+        numbers["replay"], cases = replayer.report()
+        tensors |= cases
     np.savez(folder / "tensors.npz", **tensors)  # type: ignore[arg-type]
     return {"result": environment | numbers}

@@ -78,6 +78,5 @@ class Case:
 
     def _again(self) -> str:
         recipe = shlex.quote(self.options.recipes[self.recipe])
-        marker = "'slow and " + self.target.name + "'" if "slow" in self.cell.markers else ""
-        command = f"conformance test -m {marker or self.target.name} --recipe {recipe}"
+        command = f"conformance diagnose {recipe} --target {self.target.name}"
         return f"{command} {self.options.flags}".strip()

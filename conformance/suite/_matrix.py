@@ -9,7 +9,6 @@ from conformance._errors import CannotJudge
 from conformance._recipes import BUILT_IN, Recipe
 from conformance._targets import REFERENCE, KnownTarget, all_adapters, all_targets
 from conformance._toml import suggest
-from conformance._workers.pool import Request
 
 OPT_IN = {"slow": "takes many minutes", "ops": "operator tests"}
 """Tests with these markers run only when ``-m`` names the marker."""
@@ -39,9 +38,10 @@ class Cell:
         return [self.target.name, self.target.adapter.name, mode, *(["slow"] if slow else [])]
 
     @property
-    def requests(self) -> list[Request]:
-        sides = (self.target, self.target.dynamic if self.check == "modes" else None)
-        return [Request(side, self.recipe, self.dtype) for side in sides if side]
+    def sides(self) -> list[KnownTarget]:
+        """The targets whose runs it needs."""
+        dynamic = self.target.dynamic if self.check == "modes" else None
+        return [self.target, *([dynamic] if dynamic else [])]
 
 
 def cells(check: str, recipes: Iterable[Recipe]) -> Iterator[Cell]:

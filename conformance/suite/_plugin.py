@@ -108,8 +108,11 @@ class Suite:
     @cached_property
     def _checker(self) -> Checker:
         store = Store(self._options.golden_root, self._pool)
+        replayed = {(x.target, x.recipe) for x in self._selected if x.check == "replay"}
+        checker = Checker(self._pool, store, replayed)
         # A pytest-xdist worker cannot know which of the tests will come to it.
         if not hasattr(self._config, "workerinput"):
             ready = (cell for cell in self._selected if store.has_golden(cell.recipe))
-            self._pool.start(*(request for cell in ready for request in cell.requests))
-        return Checker(self._pool, store)
+            needed = (checker.request(t, x.recipe, x.dtype) for x in ready for t in x.sides)
+            self._pool.start(*needed)
+        return checker

@@ -11,7 +11,7 @@ from conformance._targets import REFERENCE
 
 PROPERTY = "conformance"
 _COLOURS = {"ok": "green", "skipped": "yellow", "differs": "red", "error": "red"}
-_CHECKS = ("meaning", "precision", "modes", "pin")
+_CHECKS = ("meaning", "precision", "replay", "modes", "pin")
 
 
 class Row(msgspec.Struct):

@@ -13,6 +13,11 @@ def test_precision(case: Case) -> None:
     case.hold(lambda checker: checker.golden(case.target, case.recipe, "float32"))
 
 
+def test_replay(case: Case) -> None:
+    """From its own float32 tensors, every layer and the optimizer give what the reference gives."""
+    case.hold(lambda checker: checker.replay(case.target, case.recipe))
+
+
 def test_modes(case: Case) -> None:
     """A static mode agrees with its framework's dynamic mode."""
     case.hold(lambda checker: checker.modes(case.target, case.recipe, case.dtype))

@@ -1,0 +1,81 @@
+"""``conformance diagnose``."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from conformance._cli.options import golden_dir_option, json_option, with_pool
+from conformance._cli.output import print_json
+from conformance._errors import CONFORMS, DIFFERS, CannotJudge
+
+if TYPE_CHECKING:
+    from conformance._workers.pool import Pool
+
+
+@click.command()
+@click.argument("source", metavar="RECIPE")
+@click.option("--target", "name", required=True, help="the target to examine")
+@click.option(
+    "--dtype",
+    type=click.Choice(["float32", "float64"]),
+    help="default: float32, then float64 if that finds nothing",
+)
+@click.option(
+    "--reproducer",
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="write a standalone script that shows the first finding",
+)
+@golden_dir_option
+@with_pool
+@json_option
+def diagnose(
+    pool: Pool,
+    source: str,
+    name: str,
+    dtype: str | None,
+    reproducer: Path | None,
+    golden_dir: str | None,
+    as_json: bool,
+) -> int:
+    """Find the first wrong step, phase and layer, and the cause.
+
+    RECIPE is a built-in name or a TOML file. It needs no golden.
+    """
+    from conformance import _diagnose
+    from conformance._checker import Checker
+    from conformance._goldens.store import Store, golden_root
+    from conformance._recipes import load_recipe
+    from conformance._reports.reproducer import write_reproducer
+    from conformance._reports.text import describe_diagnosis
+    from conformance._targets import find_target
+
+    recipe, target = load_recipe(source), find_target(name)
+    checker = Checker(pool, Store(golden_root(golden_dir), pool))
+    diagnosis = _diagnose.diagnose(checker, target, recipe, dtype)
+    findings, script = diagnosis.verdicts[-1].findings, None
+    if reproducer and findings:
+        try:
+            script = str(write_reproducer(target, diagnosis.run, findings[0], reproducer))
+        except CannotJudge as reason:
+            click.echo(f"no reproducer: {reason}", err=True)
+    if as_json:
+        print_json(
+            {
+                "target": target.name,
+                "recipe": recipe.name,
+                "conforms": not findings,
+                "findings": findings,
+                "verdicts": diagnosis.verdicts,
+                "skipped": diagnosis.skipped,
+                "reproducer": script,
+            }
+        )
+    else:
+        click.echo(describe_diagnosis(diagnosis.verdicts, diagnosis.skipped))
+        if script:
+            click.echo(f"  script  {script}")
+    return DIFFERS if findings else CONFORMS

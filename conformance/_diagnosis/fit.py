@@ -1,0 +1,71 @@
+"""Testing hypotheses. One is accepted only if it brings every element back within its bound."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from conformance._replay.claim import Claim
+
+_ITERATIONS = 8
+
+
+@dataclass(frozen=True)
+class Guess:
+    """A cause, and the tensor that it would produce."""
+
+    text: str
+    predict: Callable[[], Any]
+
+    def confirm(self, claim: Claim) -> str | None:
+        return self.text if _fits(claim, self.predict()) else None
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A cause with one unknown number, which stands for ``{}`` in the text."""
+
+    text: str
+    predict: Callable[[float], Any]
+    start: float
+
+    def confirm(self, claim: Claim) -> str | None:
+        """Gauss-Newton, weighted by the bounds; then the shortest decimal that still fits."""
+        value = self.start
+        for _ in range(_ITERATIONS):
+            now = np.asarray(self.predict(value))
+            if now.shape != claim.found.shape:
+                return None
+            step = 1e-4 * (abs(value) or 1e-2)
+            slope = (self.predict(value + step) - now) / (step * claim.allowed)
+            move = float(np.sum(slope * (claim.found - now) / claim.allowed) / np.sum(slope**2))
+            if not np.isfinite(move):
+                return None
+            value += move
+            if abs(move) <= 1e-6 * abs(value):
+                break
+        if not _fits(claim, self.predict(value)):
+            return None
+        shortest = (0.0, *(float(f"{value:.{digits}g}") for digits in range(1, 10)))
+        value = next((x for x in shortest if _fits(claim, self.predict(x))), value)
+        return self.text.format(number(value, 9))
+
+
+Hypothesis = Guess | Fit
+
+
+def number(value: float, digits: int = 6) -> str:
+    """0.9, 1.001, 1e-3, 2.5e-4."""
+    if value == 0 or abs(value) >= 0.01:
+        return f"{value:.{digits}g}"
+    mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
+    return f"{mantissa.rstrip('0').rstrip('.')}e{int(exponent)}"
+
+
+def _fits(claim: Claim, predicted: Any) -> bool:
+    """The bounds were made for the right tensor, so they grow with a larger one."""
+    growth = np.abs(predicted).max() / (np.abs(claim.expected).max() or np.inf)
+    return bool(claim.excess(predicted) <= max(1.0, growth) < np.inf)

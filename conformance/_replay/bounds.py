@@ -1,0 +1,138 @@
+"""How far rounding can move each element of an operator's results.
+
+A sum of n terms is off by at most ``(16 + 2 sqrt(n)) u sum|terms|``, where u is the dtype's unit
+roundoff. The 16 covers the roundings inside a term. The square root holds because the
+roundings of a running sum do not all fall one way: for the worst order and signs, twice the root
+is six standard deviations. Everything here follows from that, to first order.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from conformance._reference import operators as ops
+from conformance._reference.operators import PER_CHANNEL, channel_dot, channels
+from conformance._reference.windows import fold
+
+if TYPE_CHECKING:
+    from conformance._contract import Array
+
+
+class Bounds:
+    def __init__(self, dtype: str) -> None:
+        self.unit = float(np.finfo(dtype).eps) / 2
+        self.few = 16 * self.unit
+        self.tiny = float(np.finfo(dtype).tiny) / self.unit
+        """Covers terms that a kernel flushes to zero."""
+
+    def of_sum(self, terms: int) -> float:
+        return self.few + 2 * math.sqrt(terms) * self.unit
+
+    def forward(self, operator: ops.Operator, x: Array, *rest: Array) -> Any:
+        match operator:
+            case ops.Conv() | ops.Linear():
+                sizes = operator.forward(*map(_size, (x, *rest)))
+                return self._of_products(sizes, rest[0][0].size)
+            case ops.BatchNorm():
+                z, std, shift, stretch = self._statistics(x, operator.eps)
+                gain = np.abs(rest[0])
+                z *= channels(gain * stretch)
+                return z + channels(gain * shift + self.few * np.abs(rest[1]))
+            case ops.FrozenBatchNorm():
+                weight, bias, mean, variance = rest
+                sizes = (np.abs(x), np.abs(weight), np.abs(bias), -np.abs(mean), variance)
+                return self.few * operator.forward(*sizes)
+            case ops.Add():
+                return self.few * (np.abs(x) + np.abs(rest[0]))
+            case ops.GlobalAveragePool():
+                return self.of_sum(x[0, 0].size) * operator.forward(np.abs(x))
+            case ops.CrossEntropy():
+                return self._of_log_softmax(x).max()
+            case ops.ReLU() | ops.MaxPool():
+                return 0.0
+        raise NotImplementedError(operator)
+
+    def backward(self, operator: ops.Operator, dy: Any, x: Array, *rest: Array) -> tuple[Any, ...]:
+        match operator:
+            case ops.Conv() | ops.Linear():
+                dx, *dparameters = operator.backward(*map(_size, (dy, x, *rest)))
+                uses, batch = rest[0][:, 0].size, dy[:, 0].size
+                return self._of_products(dx, uses), *(
+                    self._of_products(sizes, batch) for sizes in dparameters
+                )
+            case ops.BatchNorm():
+                return self._batch_norm_backward(operator, dy, x, rest[0])
+            case ops.CrossEntropy():
+                exact = np.abs(operator.backward(dy, x, rest[0])[0])
+                return (self._of_log_softmax(x) * (exact + np.exp(ops.log_softmax(x)) / len(x)),)
+            case ops.ReLU() | ops.Add() | ops.GlobalAveragePool() | ops.MaxPool():
+                return tuple(self.few * size for size in operator.backward(np.abs(dy), x, *rest))
+        raise NotImplementedError(operator)
+
+    def track(self, operator: ops.BatchNorm, x: Array, *running: Array) -> tuple[Any, ...]:
+        count = x[:, 0].size
+        square = channel_dot(x, x) / count
+        batch = (np.sqrt(square), 3 * square * count / (count - 1))
+        return tuple(
+            self.few * np.abs(old) + operator.momentum * self.of_sum(count) * size
+            for old, size in zip(running, batch, strict=True)
+        )
+
+    def _of_products(self, sizes: Array, terms: int) -> Any:
+        """The mean is added for algorithms such as Winograd's, whose errors are not local."""
+        sizes += sizes.mean()
+        sizes *= self.of_sum(terms)
+        return sizes
+
+    def _of_log_softmax(self, logits: Array) -> Any:
+        largest = np.abs(logits).max(axis=1, keepdims=True)
+        return self.of_sum(logits.shape[1]) + self.few * (2 * largest + math.log(logits.shape[1]))
+
+    def _statistics(self, x: Array, eps: float) -> tuple[Any, Any, Any, Any]:
+        """Return |z|, std, and (shift, stretch) such that z is off by shift + stretch |z|.
+
+        The variance may be taken in one pass, as mean(x^2) - mean(x)^2.
+        """
+        centred, mean, variance = ops.centre(x)
+        std, square = np.sqrt(variance + eps), variance + mean**2
+        of_sum = self.of_sum(x[:, 0].size)
+        shift = (of_sum + self.few) * np.sqrt(square) / std
+        stretch = self.few + 1.5 * of_sum * square / std**2
+        z = np.abs(centred, out=centred)
+        z /= channels(std)
+        return z, std, shift, stretch
+
+    def _batch_norm_backward(
+        self, operator: ops.BatchNorm, dy: Array, x: Array, weight: Array
+    ) -> tuple[Any, Any, Any]:
+        z, std, shift, stretch = self._statistics(x, operator.eps)
+        count, size = x[:, 0].size, np.abs(dy)
+        total, along = size.sum(PER_CHANNEL), channel_dot(size, z)
+        dbias = self.of_sum(count) * total
+        dweight = (self.of_sum(count) + stretch) * along + shift * total
+        gain = np.abs(weight) / std
+        size *= channels(gain * stretch)
+        z *= channels(gain * (dweight + 2 * stretch * along) / count)
+        size += z
+        size += channels(gain * (dbias + stretch * total + shift * along) / count)
+        return size, dweight, dbias
+
+
+def undecided(operator: ops.Operator, dy: Array, x: Array, slack: Any) -> Any:
+    """The gradient that may rightly go either way: at a ReLU's kink, or among a pool's ties."""
+    if isinstance(operator, ops.ReLU):
+        return np.abs(dy) * (np.abs(x) < slack)
+    if isinstance(operator, ops.MaxPool):
+        tied = operator.windows(x + slack) >= operator.windows(x - slack).max(1, keepdims=True)
+        tied &= tied.sum(axis=1, keepdims=True) > 1
+        shares = tied * np.abs(dy).swapaxes(0, 1)[:, None]
+        return fold(shares, x.shape, operator.kernel, operator.stride, operator.padding)
+    return 0.0
+
+
+def _size(x: Array) -> Any:
+    """A bound needs few digits, and float32 products take half the time."""
+    return np.abs(x, dtype=np.float32)

@@ -1,0 +1,77 @@
+"""Keeps count of the claims, and turns the wrong ones into findings."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from conformance._diagnosis.explain import explain
+from conformance._reference import operators as ops
+from conformance._reference.conventions import BIASED_RUNNING_VARIANCE, FLOAT32_POOL_GRADIENT
+from conformance._replay.claim import Claim
+
+_MOST_PER_PHASE = 5
+_CONVENTIONS = {
+    (ops.BatchNorm, "track"): (BIASED_RUNNING_VARIANCE, "biased_running_variance"),
+    (ops.GlobalAveragePool, "backward"): (FLOAT32_POOL_GRADIENT, "float32_gradient"),
+}
+
+Finding = dict[str, Any]
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.findings: list[Finding] = []
+        self.conventions: dict[str, Finding] = {}
+        """Each one that the target follows, with the finding that it is unless it is listed."""
+        self.checked: Counter[str] = Counter()
+        self.used = (0.0, "")
+        """The largest share of a bound that a right tensor took, and where."""
+        self.explained: list[Claim] = []
+
+    def enter(self, step: int, claims: Iterable[Claim | list[Claim]]) -> bool:
+        """Return False if a wrong shape or a NaN makes what follows meaningless."""
+        wrong: list[Finding] = []
+        count, usable = 0, True
+        for entry in claims:
+            count += 1
+            rivals = entry if isinstance(entry, list) else [entry]
+            claim = rivals[0]
+            self.checked[claim.phase] += 1
+            if (excess := claim.excess()) <= 1:
+                self.used = max(self.used, (excess, f"{claim.where}, {claim.what}"))
+            elif not self._follows_convention(step, claim):
+                if wrong:
+                    wrong.append(_finding(step, claim, "", claim.what))
+                else:
+                    claim, cause = explain(rivals)
+                    self.explained.append(claim)
+                    context = f"{claim.what}; the {count - 1} tensors before it agree"
+                    wrong.append(_finding(step, claim, cause, context if count > 1 else claim.what))
+                if claim.found.shape != claim.expected.shape or not np.isfinite(claim.found).all():
+                    usable = False
+                    break
+        if len(wrong) > 1:
+            wrong[0]["context"] += f"; {len(wrong)} of {count} are wrong"
+        self.findings += wrong[:_MOST_PER_PHASE]
+        return usable
+
+    def _follows_convention(self, step: int, claim: Claim) -> bool:
+        call = claim.call
+        if call is None or (type(call.operator), call.method) not in _CONVENTIONS:
+            return False
+        convention, switch = _CONVENTIONS[type(call.operator), call.method]
+        if claim.excess(replace(call, operator=replace(call.operator, **{switch: True}))()) > 1:
+            return False
+        if convention not in self.conventions:
+            self.explained.append(claim)
+            self.conventions[convention] = _finding(step, claim, explain([claim])[1], claim.what)
+        return True
+
+
+def _finding(step: int, claim: Claim, cause: str, context: str) -> Finding:
+    error, allowed = claim.worst_element()
+    place = {"step": step, "phase": claim.phase, "where": claim.where}
+    return place | {"error": error, "allowed": allowed, "cause": cause, "context": context}

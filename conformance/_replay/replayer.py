@@ -1,0 +1,136 @@
+"""Wraps a trainer, and replays chosen steps and the last eval as they pass through it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from conformance._contract import Batch, Evaluation, Part, Setup, Taps, Trainer
+from conformance._diagnosis.case import isolate
+from conformance._reference.network import BUFFERS, LOGITS, PARAMETERS, resnet50
+from conformance._reference.optimizer import SGD
+from conformance._replay.bounds import Bounds
+from conformance._replay.claim import Claim
+from conformance._replay.layers import NetworkReplay
+from conformance._replay.ledger import Ledger
+from conformance._replay.update import replay_update
+
+if TYPE_CHECKING:
+    from conformance._contract import Array
+
+
+class Replayer:
+    """Stops replaying at the first wrong step. Training goes on as if it were not there."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        setup: Setup,
+        static: bool,
+        steps: Iterable[int],
+        progress: Callable[[str], None],
+    ) -> None:
+        self._trainer, self._setup, self._static = trainer, setup, static
+        self._wanted, self._progress = set(steps), progress
+        self._bounds = Bounds(setup.dtype)
+        self._step = 0
+        self._replayed: list[int] = []
+        self._derived: set[str] = set()
+        self._untapped: list[dict[str, Any]] = []
+        self.ledger = Ledger()
+
+    def train_step(self, batch: Batch) -> float:
+        if self._step in self._wanted and not self.ledger.findings:
+            self._replayed.append(self._step)
+            loss = self._replay_step(batch)
+        else:
+            loss = self._trainer.train_step(batch)
+        self._step += 1
+        return loss
+
+    def evaluate(self, batch: Batch) -> Evaluation:
+        # Before training, the running statistics are 0 and 1, and would hide most faults.
+        if self._step == 0 or self.ledger.findings:
+            return self._trainer.evaluate(batch)
+        self._progress("replaying the last eval")
+        state, taps = self._copy((*PARAMETERS, *BUFFERS)), Taps()
+        result = tapped = self._trainer.evaluate(batch, taps)
+        if self._static:
+            result = self._trainer.evaluate(batch)
+            self._compare("eval_logits", {"logits": tapped.logits}, lambda _: result.logits)
+            self._compare("eval_loss", {"loss": tapped.loss}, lambda _: result.loss)
+        taps.outputs[LOGITS] = tapped.logits
+        replay = NetworkReplay(
+            resnet50(self._setup, training=False), self._bounds, state, batch, taps
+        )
+        if self.ledger.enter(self._step, replay.forward("eval")):
+            self.ledger.enter(self._step, [replay.loss("eval", tapped.loss)])
+        read, what = self._trainer.read, "value, which eval must not change"
+        unchanged = (Claim("eval", x, what, read(x), state[x], self._bounds.tiny) for x in BUFFERS)
+        self.ledger.enter(self._step, unchanged)
+        self._derived |= replay.derived
+        return result
+
+    def report(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        """What was measured, and the tensors that reproducers need."""
+        cases, tensors = isolate(self.ledger.explained, self._setup.dtype)
+        return {
+            "steps": self._replayed,
+            "findings": self.ledger.findings,
+            "conventions": self.ledger.conventions,
+            "checked": self.ledger.checked,
+            "used": self.ledger.used,
+            "derived": sorted(self._derived),
+            "untapped": self._untapped,
+            "cases": cases,
+        }, tensors
+
+    def _replay_step(self, batch: Batch) -> float:
+        trainer, setup, step = self._trainer, self._setup, self._step
+        state, velocities = self._copy((*PARAMETERS, *BUFFERS)), self._copy(PARAMETERS, "velocity")
+        previous = self._copy(PARAMETERS if step else (), "gradient")
+        gradient = partial(trainer.read, part="gradient")
+        taps = Taps()
+        self._progress(f"tapping step {step + 1}")
+        loss = trainer.train_step(batch, taps)
+        self._progress(f"replaying step {step + 1}")
+        replay = NetworkReplay(resnet50(setup, training=True), self._bounds, state, batch, taps)
+        usable = (
+            self.ledger.enter(step, replay.forward("forward"))
+            and self.ledger.enter(step, [replay.loss("forward", loss)])
+            and self.ledger.enter(step, replay.buffers(trainer.read))
+            and self.ledger.enter(step, replay.backward(gradient, previous))
+        )
+        self._derived |= replay.derived
+        del replay, taps, previous
+        if self._static:
+            rehearsed = (loss, self._copy(BUFFERS), self._copy(PARAMETERS, "gradient"))
+            trainer.load({name: state[name] for name in BUFFERS}, {})
+            self._progress(f"step {step + 1}, untapped")
+            loss = trainer.train_step(batch)
+            self._compare("buffers", rehearsed[1], trainer.read)
+            self._compare("loss", {"loss": rehearsed[0]}, lambda _: loss)
+            self._compare("gradients", rehearsed[2], gradient)
+        if usable:
+            sgd = SGD(setup.learning_rate, setup.momentum, setup.weight_decay)
+            self.ledger.enter(step, replay_update(trainer, sgd, self._bounds, state, velocities))
+        return loss
+
+    def _copy(self, names: Iterable[str], part: Part = "value") -> dict[str, Array]:
+        return {name: np.array(self._trainer.read(name, part), order="C") for name in names}
+
+    def _compare(
+        self, quantity: str, tapped: Mapping[str, Any], read: Callable[[str], Any]
+    ) -> None:
+        """Note each tensor that the untapped graph computes differently from the tapped one."""
+        gaps = {}
+        for name, theirs in tapped.items():
+            if not np.array_equal(mine := read(name), theirs):
+                a, b = (np.asarray(x, np.float64).ravel() for x in (mine, theirs))
+                length, scale = np.linalg.norm(b), (a @ b) / (b @ b)
+                error, rest = (np.linalg.norm(a - x * b) / length for x in (1, scale))
+                gaps[name] = {"error": error, "scale": scale, "residual": rest}
+        self._untapped.append({"step": self._step, "quantity": quantity, "gaps": gaps})
