@@ -67,8 +67,10 @@ class DygraphTrainer:
         _, (loss, _, _, seen) = self._forward(images, labels, probes)
         loss.backward()
         if taps is not None and probes is not None:
-            taps.outputs = {name: x.numpy() for name, x in seen.items()}
-            taps.gradients = {k: x.grad.numpy() for k, x in probes.items() if x.grad is not None}
+            gradients = {name: x.grad for name, x in probes.items() if x.grad is not None}
+            probes.clear()
+            taps.outputs = _drain(seen)
+            taps.gradients = _drain(gradients)
         if taps is None or not self._static:
             self._optimizer.step()
         return float(loss)
@@ -80,7 +82,7 @@ class DygraphTrainer:
             probes: Tensors | None = None if taps is None else {}
             _, (loss, logits, top, seen) = self._forward(images, labels, probes)
         if taps is not None:
-            taps.outputs = {name: x.numpy() for name, x in seen.items()}
+            taps.outputs = _drain(seen)
         return Evaluation(float(loss), logits.numpy(), float(top[0]), float(top[1]))
 
     def evidence(self) -> str:
@@ -101,3 +103,8 @@ class DygraphTrainer:
         for probe in probes.values():
             probe.stop_gradient = False
         return probes
+
+
+def _drain(tensors: Tensors) -> dict[str, NDArray[Any]]:
+    """Each tensor is freed as it is copied, so that the taps are not held twice."""
+    return {name: tensors.pop(name).numpy() for name in list(tensors)}

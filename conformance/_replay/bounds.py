@@ -31,6 +31,13 @@ class Bounds:
     def of_sum(self, terms: int) -> float:
         return self.few + 2 * math.sqrt(terms) * self.unit
 
+    def of_statistic(self, terms: int) -> float:
+        """Over a flat part of a picture the terms are equal, and so are their roundings.
+
+        A plain running sum then drifts in proportion to its length.
+        """
+        return self.of_sum(terms) + terms * self.unit / 4
+
     def forward(self, operator: ops.Operator, x: Array, *rest: Array) -> Any:
         match operator:
             case ops.Conv() | ops.Linear():
@@ -77,7 +84,7 @@ class Bounds:
         square = channel_dot(x, x) / count
         batch = (np.sqrt(square), 3 * square * count / (count - 1))
         return tuple(
-            self.few * np.abs(old) + operator.momentum * self.of_sum(count) * size
+            self.few * np.abs(old) + operator.momentum * self.of_statistic(count) * size
             for old, size in zip(running, batch, strict=True)
         )
 
@@ -98,7 +105,7 @@ class Bounds:
         """
         centred, mean, variance = ops.centre(x)
         std, square = np.sqrt(variance + eps), variance + mean**2
-        of_sum = self.of_sum(x[:, 0].size)
+        of_sum = self.of_statistic(x[:, 0].size)
         shift = (of_sum + self.few) * np.sqrt(square) / std
         stretch = self.few + 1.5 * of_sum * square / std**2
         z = np.abs(centred, out=centred)
@@ -124,7 +131,7 @@ class Bounds:
 def undecided(operator: ops.Operator, dy: Array, x: Array, slack: Any) -> Any:
     """The gradient that may rightly go either way: at a ReLU's kink, or among a pool's ties."""
     if isinstance(operator, ops.ReLU):
-        return np.abs(dy) * (np.abs(x) < slack)
+        return np.abs(dy) * (slack if slack.dtype == bool else np.abs(x) < slack)
     if isinstance(operator, ops.MaxPool):
         tied = operator.windows(x + slack) >= operator.windows(x - slack).max(1, keepdims=True)
         tied &= tied.sum(axis=1, keepdims=True) > 1

@@ -7,7 +7,7 @@ A tensor that the target hides is derived, and its uncertainty joins the next la
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -41,21 +41,25 @@ class NetworkReplay:
         self._layers, self._bounds, self._state, self._taps = layers, bounds, state, taps
         self._labels = batch.labels
         self._outputs = {IMAGES: batch.images, **taps.outputs}
-        self._slack: dict[str, Any] = {}
+        self._slack: dict[str, Any] = {IMAGES: 0.0}
         self.derived: set[str] = set()
 
     def forward(self, phase: str) -> Iterator[Claim]:
         recent: dict[str, Array] = {}
+        last_user = {name: layer for layer in self._layers for name in layer.inputs}
         for layer in self._layers:
             call = Call(layer.operator, "forward", self._arguments(layer))
             expected = call()
             allowed = self._bounds.forward(layer.operator, *call.arguments.values())
             allowed = allowed + self._bounds.tiny
             if isinstance(layer.operator, _FUSIBLE):
-                allowed = allowed + layer.operator.forward(*map(self._slack.get, layer.inputs))
+                allowed = allowed + layer.operator.forward(
+                    *map(self._slack.__getitem__, layer.inputs)
+                )
             else:
                 allowed = allowed + self._inherited(call, expected, self._hidden_slack(layer))
             self._slack[layer.name] = allowed.astype(np.float32)
+            self._release(layer, (name for name in layer.inputs if last_user[name] is layer))
             if layer.name in self._outputs:
                 found = self._outputs[layer.name]
                 own = {name: self._state[name] for name in layer.buffers}
@@ -113,7 +117,7 @@ class NetworkReplay:
                 if isinstance(layer.operator, _FUSIBLE):
                     size = np.abs(arguments["gradient"]) + slack.get("gradient", 0.0)
                     allowed = allowed + undecided(
-                        layer.operator, size, arguments[name], self._slack[name]
+                        layer.operator, size, arguments[name], self._slack.get(name)
                     )
                     if "gradient" in slack:
                         carried = arguments | {"gradient": slack["gradient"]}
@@ -131,6 +135,15 @@ class NetworkReplay:
                 ]
             if isinstance(layer.operator, ops.MaxPool) and not slack:
                 yield from self._conservation(layer, arguments["gradient"])
+
+    def _release(self, layer: Layer, names: Iterable[str]) -> None:
+        """Keep of a tensor's slack only what the backward pass needs."""
+        for name in names:
+            if name not in self.derived and not isinstance(layer.operator, ops.MaxPool):
+                slack = self._slack.pop(name)
+                if isinstance(layer.operator, ops.ReLU):
+                    # Which inputs lie within rounding of the kink, in a quarter of the memory.
+                    self._slack[name] = np.abs(self._outputs[name]) < slack
 
     def _rivals(self, found: Array, shares: list[Any], total: Array, allowed: Any) -> list[Claim]:
         # An addition only passes a gradient on, so it is the last suspect.

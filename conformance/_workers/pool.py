@@ -132,7 +132,7 @@ class Pool:
 
     def _train(self, request: Request) -> Run:
         target, recipe, settings = request.target, request.recipe, self.settings
-        settings.interpreter(target.adapter)
+        python = settings.interpreter(target.adapter)
         device = "cpu" if target is REFERENCE else settings.device
         setup = make_setup(
             recipe,
@@ -156,7 +156,9 @@ class Pool:
             "replay": request.replay,
             "options": dataclasses.asdict(request.variation) if target is REFERENCE else {},
         }
-        key = hashlib.sha256(repr((identity, job, request.attempt)).encode()).hexdigest()[:16]
+        key = hashlib.sha256(repr((python, identity, job, request.attempt)).encode()).hexdigest()[
+            :16
+        ]
         folder = self.scratch / f"{target.name}-{key}"
         label = f"{request}{' / perturbed' if request.variation.noise else ''}"
         with locked(folder):

@@ -1,0 +1,1 @@
+"""Plants faults and harmless changes in the real frameworks, and scores the verdicts."""

@@ -1,0 +1,109 @@
+"""``python -m benchmarks.detection``."""
+
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import click
+import msgspec
+
+from benchmarks.detection.controls import CONTROLS
+from benchmarks.detection.faults import FAULTS
+from benchmarks.detection.trial import Outcome, Trial, run_trial
+from conformance._errors import CannotJudge
+from conformance._goldens.store import Store
+from conformance._locations import SHIPPED_GOLDENS
+from conformance._recipes import load_recipe
+from conformance._reports.progress import Progress
+from conformance._targets import KnownTarget, find_target
+from conformance._workers.pool import Pool
+from conformance._workers.settings import make_settings
+
+TARGETS = ("torch_dynamic", "paddle_static", "oneflow_static")
+OTHER_SEEDS = (101, 102, 103)
+
+
+@click.command()
+@click.option("--target", "names", multiple=True, default=TARGETS, show_default=True)
+@click.option("--only", multiple=True, help="`faults`, `controls`, or the name of one of them")
+@click.option("--python", multiple=True, metavar="FRAMEWORK=PATH")
+def main(names: tuple[str, ...], only: tuple[str, ...], python: tuple[str, ...]) -> None:
+    """Print detection, localisation and false-alarm rates. Exit 1 on a miss or a false alarm."""
+    outcomes, errors = [], 0
+    with Pool(make_settings(python, threads=1), Progress(None)) as pool:
+        trials = [x for name in names for x in _trials(find_target(name), only, pool)]
+        if not trials:
+            raise click.UsageError("--only matches no fault or control of these targets.")
+        threads = ThreadPoolExecutor(pool.settings.workers)
+        try:
+            futures = [threads.submit(run_trial, trial, pool) for trial in trials]
+            for trial, future in zip(trials, futures, strict=True):
+                try:
+                    outcomes.append(future.result())
+                    text = _describe(outcomes[-1])
+                except CannotJudge as error:
+                    errors, text = errors + 1, f"ERROR {error}"
+                click.echo(
+                    f"{trial.target.name} {trial.recipe.name} {trial.name}: {text}", err=True
+                )
+        finally:
+            threads.shutdown(cancel_futures=True)
+    click.echo(_table(outcomes))
+    sys.exit(errors > 0 or any(bool(x.finding) != (x.trial.name in FAULTS) for x in outcomes))
+
+
+def _trials(target: KnownTarget, only: tuple[str, ...], pool: Pool) -> Iterator[Trial]:
+    for name, fault in FAULTS.items():
+        if (not only or {"faults", name} & set(only)) and not target.name.startswith(fault.not_on):
+            yield Trial(target, load_recipe(fault.recipe), name, SHIPPED_GOLDENS)
+    controls = [
+        name
+        for name, control in CONTROLS.items()
+        if (not only or {"controls", name} & set(only))
+        and target.adapter.name in control.frameworks
+    ]
+    smoke, store = load_recipe("smoke"), Store(pool.scratch / "golden", pool)
+    yield from (Trial(target, smoke, name, SHIPPED_GOLDENS) for name in controls)
+    for seed in OTHER_SEEDS if not only or "controls" in only else ():
+        recipe = msgspec.structs.replace(smoke, name=f"seed{seed}", seed=seed)
+        store.update_golden(recipe, reference_selected=False)
+        yield from (Trial(target, recipe, name, store.root) for name in controls)
+
+
+def _describe(outcome: Outcome) -> str:
+    found, faulty = outcome.finding, outcome.trial.name in FAULTS
+    if found is None:
+        share, where = outcome.used
+        return "MISSED" if faulty else f"passes; replay uses {share:.0%} ({where})"
+    text = f"step {found.step}, {found.phase}, {found.where}: {found.cause}"
+    if not faulty:
+        return f"FALSE ALARM {text}"
+    return (
+        "WRONG PLACE " * (not outcome.placed) + "CAUSE NOT NAMED " * (not outcome.explained) + text
+    )
+
+
+def _table(outcomes: list[Outcome]) -> str:
+    lines = [
+        "| target | judge | faults caught | exact place | cause | false alarms |",
+        "|---|---|---|---|---|---|",
+    ]
+    for target in dict.fromkeys(x.trial.target.name for x in outcomes):
+        own = [x for x in outcomes if x.trial.target.name == target]
+        faults = [x for x in own if x.trial.name in FAULTS]
+        controls = [x for x in own if x.trial.name not in FAULTS]
+        caught, alarms = ([bool(x.finding) for x in group] for group in (faults, controls))
+        named = ([x.placed for x in faults], [x.explained for x in faults])
+        rows = [["this suite", *map(_rate, (caught, *named, alarms))]]
+        for index, label in enumerate(("losses at rtol 1e-5", "losses at 5%")):
+            caught, alarms = ([x.baselines[index] for x in group] for group in (faults, controls))
+            rows.append([label, _rate(caught), "", "", _rate(alarms)])
+        lines += (f"| `{target}` | {' | '.join(row)} |" for row in rows)
+    return "\n".join(lines)
+
+
+def _rate(flags: list[bool]) -> str:
+    return f"{sum(flags)} of {len(flags)}" if flags else ""
+
+
+main()

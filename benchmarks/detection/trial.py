@@ -1,0 +1,69 @@
+"""One tampered float32 run, judged by the suite and by the two baselines."""
+
+import dataclasses
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.detection.controls import CONTROLS
+from benchmarks.detection.faults import FAULTS
+from benchmarks.detection.tampered import make_interpreter
+from conformance._checker import Checker
+from conformance._goldens.store import Store
+from conformance._judge.verdict import Finding
+from conformance._recipes import Recipe
+from conformance._reports.progress import Progress
+from conformance._targets import KnownTarget
+from conformance._workers.pool import Pool, Request
+
+BASELINES = (1e-5, 0.05)
+
+
+@dataclass(frozen=True)
+class Trial:
+    target: KnownTarget
+    recipe: Recipe
+    name: str
+    golden_root: Path
+
+
+@dataclass(frozen=True)
+class Outcome:
+    trial: Trial
+    finding: Finding | None
+    baselines: tuple[bool, ...]
+    """Whether the losses left the untampered run's, at each baseline's tolerance."""
+    used: tuple[float, str]
+
+    @property
+    def placed(self) -> bool:
+        fault, found = FAULTS[self.trial.name], self.finding
+        expected = (fault.step, fault.phase, fault.where)
+        return found is not None and (found.step, found.phase, found.where) == expected
+
+    @property
+    def explained(self) -> bool:
+        cause = FAULTS[self.trial.name].cause
+        return self.finding is not None and cause is not None and cause in self.finding.cause
+
+
+def run_trial(trial: Trial, clean: Pool) -> Outcome:
+    """Neither float64 nor a pin helps: this is the suite at its weakest."""
+    target, recipe, adapter = trial.target, trial.recipe, trial.target.adapter
+    folder = Path(tempfile.mkdtemp(dir=clean.scratch))
+    python = make_interpreter(folder, clean.settings.interpreter(adapter), adapter.name, trial.name)
+    threads = CONTROLS[trial.name].threads if trial.name in CONTROLS else 1
+    settings = dataclasses.replace(
+        clean.settings, pythons={adapter.name: str(python)}, threads=threads
+    )
+    with Pool(settings, Progress(None), clean.scratch) as pool:
+        checker = Checker(pool, Store(trial.golden_root, pool), {(target, recipe)})
+        findings = checker.replay(target, recipe).findings
+        findings += checker.golden(target, recipe, "float32").findings
+        run = checker.run(target, recipe, "float32").info
+    pinned = clean.run(Request(target, recipe, "float32")).info.losses
+    baselines = tuple(not np.allclose(run.losses, pinned, rtol=x, atol=0) for x in BASELINES)
+    assert run.replay is not None
+    return Outcome(trial, next(iter(findings), None), baselines, run.replay.used)
