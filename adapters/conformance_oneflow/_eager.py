@@ -107,4 +107,4 @@ class EagerTrainer:
 
 
 def _numpy(tensors: dict[str, Any]) -> dict[str, Any]:
-    return {name: np.array(tensor.numpy()) for name, tensor in tensors.items()}
+    return {name: tensor.numpy() for name, tensor in tensors.items()}

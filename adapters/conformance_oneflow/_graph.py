@@ -1,5 +1,6 @@
 """Training as an `nn.Graph`, with the optimizer inside."""
 
+import gc
 from typing import Any
 
 from conformance import Refused, Setup, Unavailable
@@ -12,6 +13,7 @@ class _Graph(nn.Graph):
     def __init__(self, model: Any, optimizer: Any, tapped: bool) -> None:
         super().__init__()
         self.model = model
+        self.config.set_outputs_buffer_size(1)
         self.trains, self.tapped = optimizer is not None, tapped
         # Gradients land on the module's own parameters, not on the graph's proxies for them.
         self.own_parameters = model.named_parameters
@@ -30,15 +32,8 @@ class _Graph(nn.Graph):
 class GraphTrainer(EagerTrainer):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        # A graph runs backward only with an optimizer, so the rehearsal has one that stands still.
-        idle = flow.optim.SGD(self._model.parameters(), lr=0.0)
         self._training = _Graph(self._model, self._optimizer, tapped=False)
-        self._graphs = {
-            (True, False): self._training,
-            (True, True): _Graph(self._model, idle, tapped=True),
-            (False, False): _Graph(self._model, None, tapped=False),
-            (False, True): _Graph(self._model, None, tapped=True),
-        }
+        self._graphs = {(True, False): self._training}
         self._gradients: dict[str, Any] = {}
         self._velocities: dict[str, Any] = {}
 
@@ -48,7 +43,7 @@ class GraphTrainer(EagerTrainer):
         return f"graphs of {sizes} operators"
 
     def _execute(self, images: Any, labels: Any, training: bool, tapped: bool) -> Results:
-        graph = self._graphs[training, tapped]
+        graph = self._graph(training, tapped)
         first = not graph._is_compiled
         if first:
             # Another graph's gradients would be added to this one's.
@@ -71,6 +66,18 @@ class GraphTrainer(EagerTrainer):
             self._velocities = {name: state.get(_variable(name)) for name in results["gradients"]}
         self._gradients = results.get("gradients", self._gradients)
         return results
+
+    def _graph(self, training: bool, tapped: bool) -> _Graph:
+        if (training, tapped) not in self._graphs:
+            # A tapped graph holds every activation several times over, so only one is kept.
+            if tapped and (not training, True) in self._graphs:
+                del self._graphs[not training, True]
+                self._model.zero_grad(set_to_none=True)
+                gc.collect()
+            # A graph runs backward only with an optimizer: a rehearsal's stands still.
+            idle = flow.optim.SGD(self._model.parameters(), lr=0.0) if training else None
+            self._graphs[training, tapped] = _Graph(self._model, idle, tapped)
+        return self._graphs[training, tapped]
 
     def _gradient(self, name: str) -> Any:
         return self._gradients.get(name)

@@ -16,8 +16,8 @@ def environment(mode: str, device: str) -> Environment:
     if "cinn" in mode and device == "cpu":
         raise Unavailable("Paddle applies CINN only on a GPU. Use --device cuda.")
     versions = {"paddle": paddle.__version__, "paddle_commit": paddle.version.commit[:10]}
-    onednn = (os.environ.get(f"FLAGS_use_{name}") for name in ("onednn", "mkldnn"))
-    platform = {"onednn": flag for flag in onednn if flag}
+    switches = ("FLAGS_use_onednn", "FLAGS_use_mkldnn")
+    platform = {name: os.environ[name] for name in switches if name in os.environ}
     if device.startswith("cuda"):
         versions |= {"cuda": paddle.version.cuda(), "cudnn": str(paddle.get_cudnn_version())}
         platform = {"gpu": paddle.device.cuda.get_device_name()}

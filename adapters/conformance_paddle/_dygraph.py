@@ -67,10 +67,8 @@ class DygraphTrainer:
         _, (loss, _, _, seen) = self._forward(images, labels, probes)
         loss.backward()
         if taps is not None and probes is not None:
-            gradients = {name: x.grad for name, x in probes.items() if x.grad is not None}
-            probes.clear()
-            taps.outputs = _drain(seen)
-            taps.gradients = _drain(gradients)
+            taps.outputs = _views(seen)
+            taps.gradients = _views({name: x.grad for name, x in probes.items()})
         if taps is None or not self._static:
             self._optimizer.step()
         return float(loss)
@@ -82,7 +80,7 @@ class DygraphTrainer:
             probes: Tensors | None = None if taps is None else {}
             _, (loss, logits, top, seen) = self._forward(images, labels, probes)
         if taps is not None:
-            taps.outputs = _drain(seen)
+            taps.outputs = _views(seen)
         return Evaluation(float(loss), logits.numpy(), float(top[0]), float(top[1]))
 
     def evidence(self) -> str:
@@ -105,6 +103,6 @@ class DygraphTrainer:
         return probes
 
 
-def _drain(tensors: Tensors) -> dict[str, NDArray[Any]]:
-    """Each tensor is freed as it is copied, so that the taps are not held twice."""
-    return {name: tensors.pop(name).numpy() for name in list(tensors)}
+def _views(tensors: Tensors) -> dict[str, NDArray[Any]]:
+    """Unlike `numpy()`, this makes no copy on a CPU, and the taps are most of the memory."""
+    return {name: np.asarray(x.get_tensor()) for name, x in tensors.items() if x is not None}

@@ -34,7 +34,7 @@ class _Program:
             loss, top = loss_and_accuracy(logits, labels, training)
             tensors = named_tensors(model)
             self.variables = {name: tensor.name for name, tensor in tensors.items()}
-            self.fetches = {
+            self.fetches: dict[str, dict[Any, Any]] = {
                 "results": dict(enumerate([loss, logits, *top])),
                 "outputs": seen,
             }
@@ -55,7 +55,8 @@ class _Program:
 
     def run(self, executor: Any, batch: Batch) -> dict[str, dict[Any, Any]]:
         wanted = [value for group in self.fetches.values() for value in group.values()]
-        arrays = iter(executor.run(self.main, feed=batch._asdict(), fetch_list=wanted))
+        found = executor.run(self.main, batch._asdict(), wanted, return_numpy=False)
+        arrays = map(np.asarray, found)
         return {kind: {key: next(arrays) for key in group} for kind, group in self.fetches.items()}
 
 

@@ -57,7 +57,7 @@ FAULTS = {
         layer("layer2.2.conv2", plants.flipped_in_backward),
         "backward", "layer2.2.conv2", "kernel is flipped"),
     "tf32_inputs": Fault(
-        layer("layer2.1.conv3", lambda kit, _, c, x: kit.conv(rounded(x, 13), rounded(c.weight, 13))),
+        layer("layer2.1.conv3", lambda k, _, c, x: k.conv(rounded(x, 13), rounded(c.weight, 13))),
         "forward", "layer2.1.conv3", "inputs rounded to TF32"),
     "bfloat16_output": Fault(
         layer("layer4.0.conv1", lambda kit, run, _, x: rounded(run(x), 16)),
@@ -79,7 +79,8 @@ FAULTS = {
         layer("maxpool", lambda kit, run, _, x: kit.functional.avg_pool2d(x, 3, 2, 1)),
         "forward", "maxpool", "average"),
     "linear_without_bias": Fault(
-        layer("fc", lambda kit, run, fc, x: run(x) - fc.bias), "forward", "fc", "fc.bias is left out"),
+        layer("fc", lambda kit, run, fc, x: run(x) - fc.bias),
+        "forward", "fc", "fc.bias is left out"),
     "weight_gradient_1.001": Fault(
         plants.weight_gradient("layer3.1.conv2", 1.001),
         "backward", "layer3.1.conv2.weight", "scaled by 1.001"),

@@ -32,11 +32,11 @@ class Bounds:
         return self.few + 2 * math.sqrt(terms) * self.unit
 
     def of_statistic(self, terms: int) -> float:
-        """Over a flat part of a picture the terms are equal, and so are their roundings.
+        """Batch norm often sums equal terms: a flat part of a picture, an average's gradient.
 
-        A plain running sum then drifts in proportion to its length.
+        Their roundings are equal too, and a plain running sum drifts by up to n u / 2.
         """
-        return self.of_sum(terms) + terms * self.unit / 4
+        return self.of_sum(terms) + terms * self.unit / 2
 
     def forward(self, operator: ops.Operator, x: Array, *rest: Array) -> Any:
         match operator:
@@ -44,7 +44,7 @@ class Bounds:
                 sizes = operator.forward(*map(_size, (x, *rest)))
                 return self._of_products(sizes, rest[0][0].size)
             case ops.BatchNorm():
-                z, std, shift, stretch = self._statistics(x, operator.eps)
+                z, _, shift, stretch = self._statistics(x, operator.eps)
                 gain = np.abs(rest[0])
                 z *= channels(gain * stretch)
                 return z + channels(gain * shift + self.few * np.abs(rest[1]))
@@ -55,7 +55,7 @@ class Bounds:
             case ops.Add():
                 return self.few * (np.abs(x) + np.abs(rest[0]))
             case ops.GlobalAveragePool():
-                return self.of_sum(x[0, 0].size) * operator.forward(np.abs(x))
+                return self.of_statistic(x[0, 0].size) * operator.forward(np.abs(x))
             case ops.CrossEntropy():
                 return self._of_log_softmax(x).max()
             case ops.ReLU() | ops.MaxPool():
@@ -118,8 +118,8 @@ class Bounds:
         z, std, shift, stretch = self._statistics(x, operator.eps)
         count, size = x[:, 0].size, np.abs(dy)
         total, along = size.sum(PER_CHANNEL), channel_dot(size, z)
-        dbias = self.of_sum(count) * total
-        dweight = (self.of_sum(count) + stretch) * along + shift * total
+        dbias = self.of_statistic(count) * total
+        dweight = (self.of_statistic(count) + stretch) * along + shift * total
         gain = np.abs(weight) / std
         size *= channels(gain * stretch)
         z *= channels(gain * (dweight + 2 * stretch * along) / count)
@@ -128,16 +128,20 @@ class Bounds:
         return size, dweight, dbias
 
 
-def undecided(operator: ops.Operator, dy: Array, x: Array, slack: Any) -> Any:
-    """The gradient that may rightly go either way: at a ReLU's kink, or among a pool's ties."""
+def open_choices(operator: ops.ReLU | ops.MaxPool, x: Array, slack: Any) -> Any:
+    """Where rounding leaves the gradient's way open: at a ReLU's kink, or among a pool's ties."""
     if isinstance(operator, ops.ReLU):
-        return np.abs(dy) * (slack if slack.dtype == bool else np.abs(x) < slack)
-    if isinstance(operator, ops.MaxPool):
-        tied = operator.windows(x + slack) >= operator.windows(x - slack).max(1, keepdims=True)
-        tied &= tied.sum(axis=1, keepdims=True) > 1
-        shares = tied * np.abs(dy).swapaxes(0, 1)[:, None]
-        return fold(shares, x.shape, operator.kernel, operator.stride, operator.padding)
-    return 0.0
+        return np.abs(x) < slack
+    tied = operator.windows(x + slack) >= operator.windows(x - slack).max(1, keepdims=True)
+    return tied & (tied.sum(axis=1, keepdims=True) > 1)
+
+
+def undecided(operator: ops.Operator, size: Array, shape: tuple[int, ...], choices: Array) -> Any:
+    """How much of a gradient of this `size` each input may or may not get."""
+    if not isinstance(operator, ops.MaxPool):
+        return size * choices
+    shares = choices * size.swapaxes(0, 1)[:, None]
+    return fold(shares, shape, operator.kernel, operator.stride, operator.padding)
 
 
 def _size(x: Array) -> Any:

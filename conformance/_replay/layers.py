@@ -7,7 +7,7 @@ A tensor that the target hides is derived, and its uncertainty joins the next la
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ import numpy as np
 from conformance._contract import Batch, Taps
 from conformance._reference import operators as ops
 from conformance._reference.network import IMAGES, LOGITS, Layer
-from conformance._replay.bounds import Bounds, undecided
+from conformance._replay.bounds import Bounds, open_choices, undecided
 from conformance._replay.claim import Call, Claim
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ class NetworkReplay:
         self._labels = batch.labels
         self._outputs = {IMAGES: batch.images, **taps.outputs}
         self._slack: dict[str, Any] = {IMAGES: 0.0}
+        self._open: dict[str, Array] = {}
         self.derived: set[str] = set()
 
     def forward(self, phase: str) -> Iterator[Claim]:
@@ -59,7 +60,10 @@ class NetworkReplay:
             else:
                 allowed = allowed + self._inherited(call, expected, self._hidden_slack(layer))
             self._slack[layer.name] = allowed.astype(np.float32)
-            self._release(layer, (name for name in layer.inputs if last_user[name] is layer))
+            self._note_choices(layer)
+            for name in layer.inputs:
+                if last_user[name] is layer and name not in self.derived:
+                    del self._slack[name]
             if layer.name in self._outputs:
                 found = self._outputs[layer.name]
                 own = {name: self._state[name] for name in layer.buffers}
@@ -99,7 +103,7 @@ class NetworkReplay:
         shares = defaultdict(list, {LOGITS: [("loss", call, expected, allowed)]})
         for layer in reversed(self._layers):
             own = shares.pop(layer.name)
-            expected = sum(share[2] for share in own)
+            expected = np.asarray(sum(share[2] for share in own))
             allowed = sum(share[3] for share in own) + self._bounds.tiny
             slack = self._hidden_slack(layer)
             if layer.name in self._taps.gradients:
@@ -114,11 +118,11 @@ class NetworkReplay:
             for index, name in enumerate(layer.arguments):
                 call, expected = Call(layer.operator, "backward", arguments, index), results[index]
                 allowed = bounds[index]
-                if isinstance(layer.operator, _FUSIBLE):
+                if layer.name in self._open:
                     size = np.abs(arguments["gradient"]) + slack.get("gradient", 0.0)
-                    allowed = allowed + undecided(
-                        layer.operator, size, arguments[name], self._slack.get(name)
-                    )
+                    choices = self._open[layer.name]
+                    allowed = allowed + undecided(layer.operator, size, expected.shape, choices)
+                if isinstance(layer.operator, _FUSIBLE):
                     if "gradient" in slack:
                         carried = arguments | {"gradient": slack["gradient"]}
                         allowed = allowed + replace(call, arguments=carried)()
@@ -136,14 +140,13 @@ class NetworkReplay:
             if isinstance(layer.operator, ops.MaxPool) and not slack:
                 yield from self._conservation(layer, arguments["gradient"])
 
-    def _release(self, layer: Layer, names: Iterable[str]) -> None:
-        """Keep of a tensor's slack only what the backward pass needs."""
-        for name in names:
-            if name not in self.derived and not isinstance(layer.operator, ops.MaxPool):
-                slack = self._slack.pop(name)
-                if isinstance(layer.operator, ops.ReLU):
-                    # Which inputs lie within rounding of the kink, in a quarter of the memory.
-                    self._slack[name] = np.abs(self._outputs[name]) < slack
+    def _note_choices(self, layer: Layer) -> None:
+        """Keep what the backward pass needs of the inputs' slack, so that the rest can go."""
+        name = layer.inputs[0]
+        if isinstance(layer.operator, ops.ReLU | ops.MaxPool):
+            self._open[layer.name] = open_choices(
+                layer.operator, self._tensor(name), self._slack[name]
+            )
 
     def _rivals(self, found: Array, shares: list[Any], total: Array, allowed: Any) -> list[Claim]:
         # An addition only passes a gradient on, so it is the last suspect.

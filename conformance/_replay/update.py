@@ -42,11 +42,13 @@ def replay_update(
         after = [trainer.read(name)]
         after += [trainer.read(name, "velocity")] if optimizer.momentum else []
         before = (weights[name], trainer.read(name, "gradient"), velocities[name])
-        claims = (_claim(name, optimizer, bounds, *block) for block in blocks(*before, *after))
+        claims = (
+            update_claim(name, optimizer, bounds, *block) for block in blocks(*before, *after)
+        )
         yield max(claims, key=Claim.excess)
 
 
-def _claim(
+def update_claim(
     name: str, sgd: SGD, bounds: Bounds, w: Array, g: Array, v: Array, *after: Array
 ) -> Claim:
     call = Call(Update(sgd), "apply", {"weight": w, "gradient": g, "velocity": v})

@@ -1,0 +1,48 @@
+import shutil
+
+import pytest
+
+from conformance._goldens.golden import load_golden
+from conformance._locations import SHIPPED_GOLDENS
+from conformance._reports.progress import Progress
+from conformance._targets import REFERENCE
+from conformance._workers.pool import Pool, Request
+from conformance._workers.settings import make_settings
+from support import SMOKE
+
+
+def pytest_collection_modifyitems(config, items):
+    if "slow" not in config.option.markexpr:
+        slow = [item for item in items if item.get_closest_marker("slow")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if item not in slow]
+
+
+@pytest.fixture(scope="session")
+def pool():
+    with Pool(make_settings(threads=1), Progress(None)) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="session")
+def golden(pool):
+    return load_golden(SHIPPED_GOLDENS / "smoke", SMOKE, pool.inputs_digest(SMOKE))
+
+
+@pytest.fixture(scope="session")
+def run64(pool):
+    return pool.run(Request(REFERENCE, SMOKE, "float64"))
+
+
+@pytest.fixture(scope="session")
+def run32(pool):
+    return pool.run(Request(REFERENCE, SMOKE, "float32", replay=(0, 2)))
+
+
+@pytest.fixture
+def golden_dir(tmp_path):
+    """A copy of smoke's golden, without pins."""
+    root = tmp_path / "my goldens"
+    pins = shutil.ignore_patterns("*_*.json")
+    shutil.copytree(SHIPPED_GOLDENS / "smoke", root / "smoke", ignore=pins)
+    return root

@@ -1,0 +1,204 @@
+"""The adapters on the real frameworks, outside the suite's own checks."""
+
+import json
+import subprocess
+
+import numpy as np
+import pytest
+
+from conformance._diagnosis.case import isolate
+from conformance._goldens.divergences import load_divergences
+from conformance._locations import SHIPPED_GOLDENS
+from conformance._reference import operators as ops
+from conformance._reference.optimizer import SGD
+from conformance._replay.bounds import Bounds
+from conformance._replay.claim import Call, Claim
+from conformance._replay.update import update_claim
+from operator_cases import CASES, RUNNING, X, draw
+from support import CLONE, TINY, conformance, python_for, shell_script
+
+FRAMEWORKS = ("torch", "paddle", "oneflow")
+SLOW = pytest.mark.slow
+
+
+def in_framework(framework, script, *arguments):
+    prelude = f"import sys; sys.path[:0] = [{str(CLONE)!r}, {str(CLONE / 'adapters')!r}]\n"
+    command = [python_for(framework), "-c", prelude + script, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return result.stdout.splitlines()[-1]
+
+
+def operator_claims(bounds, biased):
+    for name, (operator, *arguments) in CASES.items():
+        named = dict(zip("abcde", arguments, strict=False))
+        if name == "cross entropy":
+            named["labels"] = named.pop("b")
+        call = Call(operator, "forward", named)
+        yield name, call, bounds.forward(operator, *arguments)
+        if not isinstance(operator, ops.FrozenBatchNorm):
+            dy = draw(*np.shape(call()), seed=5) if np.ndim(call()) else 1.0
+            for index, allowed in enumerate(bounds.backward(operator, dy, *arguments)):
+                backward = Call(operator, "backward", {"gradient": dy} | named, index)
+                yield f"{name}, gradient {index}", backward, allowed
+    norm = ops.BatchNorm(1e-5, 0.125, biased)
+    for index, allowed in enumerate(bounds.track(norm, X, *RUNNING)):
+        arguments = {"x": X, "mean": RUNNING[0], "variance": RUNNING[1]}
+        yield f"buffer {index}", Call(norm, "track", arguments, index), allowed
+
+
+COMPUTE_ALL = """
+import importlib, json, numpy as np
+framework, mode, folder = sys.argv[1:]
+compute = importlib.import_module(f"conformance_{framework}._reproducer").compute
+tensors, wrong = np.load(f"{folder}/tensors.npz"), []
+for key, case in json.load(open(f"{folder}/cases.json")).items():
+    arrays = [np.array(tensors[f"{key}/{name}"], order="C") for name in case["arguments"]]
+    found = compute(case | {"mode": mode, "device": "cpu"}, arrays)
+    expected, allowed = tensors[f"{key}/expected"], tensors[f"{key}/allowed"]
+    if found.shape != expected.shape or not (abs(found - expected) <= allowed).all():
+        wrong.append(key)
+print(wrong)
+"""
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype"),
+    [
+        ("torch_dynamic", "float64"),
+        ("paddle_static", "float32"),
+        ("oneflow_dynamic", "float32"),
+        pytest.param("oneflow_static", "float32", marks=SLOW),
+        pytest.param("paddle_prim", "float32", marks=SLOW),
+    ],
+)
+def test_each_reference_operator_agrees_with_the_frameworks(tmp_path, target, dtype):
+    bounds, (framework, mode) = Bounds(dtype), target.split("_")
+    claims = [
+        Claim("", name, "", None, np.asarray(call()), allowed + bounds.tiny, call)
+        for name, call, allowed in operator_claims(bounds, biased=framework == "paddle")
+    ]
+    state = [draw(50, seed=seed) for seed in range(3)]
+    claims.append(update_claim("sgd", SGD(0.125, 0.5, 0.25), bounds, *state, *state[:2]))
+    cases, tensors = isolate(claims, dtype)
+    (tmp_path / "cases.json").write_text(json.dumps(cases))
+    np.savez(tmp_path / "tensors.npz", **tensors)
+    assert in_framework(framework, COMPUTE_ALL, framework, mode, tmp_path) == "[]"
+
+
+RESUME = """
+import importlib, numpy as np
+from conformance import Batch, Setup
+from conformance._reference import network, trainer as reference
+framework, mode = sys.argv[1:]
+setup = Setup(mode=mode, dtype="float32", device="cpu", threads=1, classes=10, image_size=33,
+    bn_eps=0.5, bn_momentum=0.25, learning_rate=0.125, momentum=0.5, weight_decay=0.25)
+random = np.random.RandomState(0)
+values = {k: (random.rand(*s) + 0.5 if len(s) == 1 else random.randn(*s) / 64).astype("f4")
+    for k, s in network.tensor_shapes(10).items()}
+velocities = {k: -values[k] for k in network.PARAMETERS}
+batch = Batch(random.randn(2, 3, 33, 33).astype("f4"), np.array([1, 7]))
+module = importlib.import_module(f"conformance_{framework}").adapter.module
+seen = []
+for trainer in (importlib.import_module(module).build(setup), reference.build(setup)):
+    for _ in range(2):
+        trainer.load(values, velocities)
+        seen += [trainer.evaluate(batch).logits.copy(), trainer.train_step(batch)]
+        seen += [trainer.read("fc.weight", x).copy() for x in ("value", "gradient", "velocity")]
+        seen.append(trainer.read("bn1.running_mean").copy())
+print(max(np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(seen[:12], seen[12:])))
+"""
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "torch_dynamic",
+        "paddle_dynamic",
+        "oneflow_dynamic",
+        *(
+            pytest.param(x, marks=SLOW)
+            for x in ("paddle_static", "paddle_program", "oneflow_static")
+        ),
+    ],
+)
+def test_loaded_state_and_unusual_settings_take_effect(target):
+    framework, mode = target.split("_")
+    assert float(in_framework(framework, RESUME, framework, mode)) < 1e-3
+
+
+@pytest.mark.parametrize("entry", load_divergences(SHIPPED_GOLDENS), ids=lambda x: x.convention)
+def test_each_divergence_reproduces(entry):
+    assert in_framework(entry.framework, entry.reproduction) == entry.prints != entry.should_print
+
+
+def run_tiny(tmp_path, target, *flags, **variables):
+    (tmp_path / "tiny.toml").write_text(TINY)
+    arguments = (tmp_path / "tiny.toml", "--target", target, "--out", tmp_path / "out", *flags)
+    result = conformance("run", *arguments, **variables)
+    assert result.returncode == 2
+    assert not list((tmp_path / "out").iterdir())
+    return result.stderr
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_a_gpu_that_is_not_there_is_an_error(tmp_path, framework):
+    python_for(framework)
+    message = run_tiny(tmp_path, f"{framework}_dynamic", "--device=cuda", CUDA_VISIBLE_DEVICES="")
+    assert "sees 0 GPUs" in message
+
+
+@pytest.mark.parametrize(
+    ("target", "sabotage", "message"),
+    [
+        ("torch_aot", "import torch; torch.compile = lambda f, **_: f", "fell back silently"),
+        (
+            "paddle_static",
+            "import paddle; paddle.jit.enable_to_static(False)",
+            "fell back silently",
+        ),
+        (
+            "paddle_prim",
+            "import paddle; paddle.base.core._set_prim_all_enabled = lambda _: None",
+            "prim was not applied",
+        ),
+        (
+            "oneflow_static",
+            "from conformance_oneflow._libraries import flow;"
+            "flow.nn.Graph.__call__ = lambda self, *x: self.build(*x)",
+            "fell back silently",
+        ),
+    ],
+)
+def test_a_silent_fallback_is_an_error(tmp_path, target, sabotage, message):
+    framework = target.split("_")[0]
+    (tmp_path / "sabotage.py").write_text(
+        f"import runpy, sys\nsys.path[:1] = [{str(CLONE)!r}, {str(CLONE / 'adapters')!r}]\n"
+        f"{sabotage}\ndel sys.argv[:2]\nrunpy.run_path(sys.argv[0], run_name='__main__')\n"
+    )
+    body = f'exec "{python_for(framework)}" "{tmp_path}/sabotage.py" "$@"'
+    python = shell_script(tmp_path / "python", body)
+    assert message in run_tiny(tmp_path, target, f"--python={framework}={python}")
+
+
+def test_cinn_without_cinn_is_a_skip_with_the_reason():
+    python_for("paddle")
+    result = conformance("test", "-m", "paddle_cinn", "-k", "smoke and precision")
+    assert result.returncode == 2
+    assert "paddle_cinn: skipped: Paddle" in result.stdout
+
+
+def test_cinn_that_falls_back_is_an_error():
+    script = """
+import paddle
+from conformance import Refused
+from conformance_paddle._to_static import StaticLayer
+class Layer(paddle.nn.Layer):
+    def forward(self, x):
+        return paddle.in_dynamic_mode(), x * x
+try:
+    StaticLayer(Layer(), "cinn")(paddle.ones([2]))
+except Refused as error:
+    print(error)
+"""
+    assert "CINN was not applied" in in_framework("paddle", script)
