@@ -26,7 +26,7 @@ def explain(rivals: list[Claim]) -> tuple[Claim, str]:
         )
         for hypothesis in hypotheses:
             # A hypothesis whose shapes do not work out is a wrong one.
-            with contextlib.suppress(ValueError):
+            with contextlib.suppress(ValueError), np.errstate(all="ignore"):
                 if cause := hypothesis.confirm(claim):
                     return claim, cause
     others = "".join(f"; {claim.where} adds to the same gradient" for claim in rivals[1:])

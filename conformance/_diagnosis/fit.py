@@ -1,4 +1,4 @@
-"""Testing hypotheses. One is accepted only if it brings every element back within its bound."""
+"""Testing hypotheses. One is accepted only if it explains every element."""
 
 from __future__ import annotations
 
@@ -47,10 +47,11 @@ class Fit:
             value += move
             if abs(move) <= 1e-6 * abs(value):
                 break
-        if not _fits(claim, self.predict(value)):
+        if not _fits(claim, best := self.predict(value)):
             return None
+        enough = max(1.0, 2 * claim.excess(best))
         shortest = (0.0, *(float(f"{value:.{digits}g}") for digits in range(1, 10)))
-        value = next((x for x in shortest if _fits(claim, self.predict(x))), value)
+        value = next((x for x in shortest if claim.excess(self.predict(x)) <= enough), value)
         return self.text.format(number(value, 9))
 
 
@@ -66,6 +67,14 @@ def number(value: float, digits: int = 6) -> str:
 
 
 def _fits(claim: Claim, predicted: Any) -> bool:
-    """The bounds were made for the right tensor, so they grow with a larger one."""
-    growth = np.abs(predicted).max() / (np.abs(claim.expected).max() or np.inf)
-    return bool(claim.excess(predicted) <= max(1.0, growth) < np.inf)
+    """The bounds were made for the right computation, and the guessed one rounds differently.
+
+    So a guess also fits if it comes close to them and leaves under a thousandth of the gap.
+    """
+    if np.shape(predicted) != claim.found.shape:
+        return False
+    left, widest = np.abs(claim.found - predicted).max(), np.max(claim.allowed)
+    if claim.found.shape != claim.expected.shape:
+        return bool(left <= widest)
+    gap = np.abs(claim.found - claim.expected).max()
+    return claim.excess(predicted) <= 1 or bool(left <= min(gap / 1000, 100 * widest))

@@ -41,6 +41,8 @@ class ReferenceTrainer:
     def load(self, values: Mapping[str, Array], velocities: Mapping[str, Array]) -> None:
         for mine, given in ((self._values, values), (self._velocities, velocities)):
             mine.update({name: np.array(x, self._dtype, order="C") for name, x in given.items()})
+        for name in set(PARAMETERS) - set(self._velocities):
+            self._velocities[name] = np.zeros_like(self._values[name])
 
     def read(self, name: str, part: Part = "value") -> Array:
         parts = {"value": self._values, "gradient": self._gradients, "velocity": self._velocities}
@@ -52,8 +54,6 @@ class ReferenceTrainer:
         self._backward(tensors, batch, taps)
         for name in PARAMETERS:
             weight = self._values[name]
-            if name not in self._velocities:
-                self._velocities[name] = np.zeros_like(weight)
             self._optimizer.update(weight, self._gradients[name], self._velocities[name])
             if self._noise:
                 self._noise.on_weight(weight)
