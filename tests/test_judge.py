@@ -100,6 +100,12 @@ def test_a_divergence_holds_only_in_its_scope(biased, golden):
         assert place(judge(run, golden)) == (0, "buffers", "bn1.running_var")
 
 
+def test_a_divergence_can_be_limited_to_targets(biased):
+    entry = msgspec.structs.replace(LISTED[0], targets=("paddle_prim",))
+    assert not entry.covers(as_paddle(biased).info)
+    assert entry.covers(changed(as_paddle(biased), target="paddle_prim").info)
+
+
 def test_a_divergence_that_no_longer_shows_is_a_notice(run64, golden):
     verdict = judge(as_paddle(run64), golden)
     assert verdict.conforms

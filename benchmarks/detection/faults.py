@@ -114,6 +114,7 @@ FAULTS = {
         lambda kit: kit.optimizer(momentum=1.1),
         "update", "conv1.weight", "momentum is 0.99", step=1),
     "from_step_five": Fault(
-        plants.from_step_five, "update", "fc.weight", "shrinks", step=5, recipe="standard"),
+        plants.from_step_five, "update", "fc.weight", "scaled by 0.999", step=5,
+        recipe="standard"),
 }
 # fmt: on

@@ -57,8 +57,9 @@ def batch_norm(name: str, flaw: str) -> Plant:
             mean, variance = (getattr(norm, key).reshape([1, -1, 1, 1]) for key in kit.running)
             variance = variance + (1e-3 - 1e-5)
         std = variance.sqrt() + 1e-5 if flaw == "eps_outside" else (variance + 1e-5).sqrt()
-        # The real layer still runs, for its buffers.
-        return _affine(norm, (x - mean) / std) + 0 * original(tracked)
+        y = _affine(norm, (x - mean) / std)
+        # In training the real layer still runs, for its buffers.
+        return y + 0 * original(tracked) if norm.training else y
 
     return layer(name, forward)
 

@@ -60,7 +60,7 @@ Hypothesis = Guess | Fit
 
 def number(value: float, digits: int = 6) -> str:
     """0.9, 1.001, 1e-3, 2.5e-4."""
-    if value == 0 or abs(value) >= 0.01:
+    if value == 0 or abs(value) > 0.0099:
         return f"{value:.{digits}g}"
     mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
     return f"{mantissa.rstrip('0').rstrip('.')}e{int(exponent)}"

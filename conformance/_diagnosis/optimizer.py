@@ -48,6 +48,8 @@ def optimizer_hypotheses(claim: Claim) -> Iterator[Hypothesis]:
     yield Fit("momentum has a dampening of {}", lambda x: step(dampening=x), 0.0)
     yield Fit("the optimizer takes the gradient scaled by {}", lambda x: step(gradient=x * g), 1.0)
     yield Fit("the weight also shrinks by a share of {}", lambda x: step(shrink=x), 0.0)
+    rows = np.array([[1.0], [0.0]][: len(claim.found)])
+    yield Fit("the new weight is scaled by {}", lambda x: step() * (1 + (x - 1) * rows), 1.0)
     for text, rounding in ROUNDINGS:
         rounded = step(gradient=rounding(g))
         yield Guess(f"the optimizer takes the gradient {text}", rounded.copy)

@@ -70,13 +70,16 @@ class _File(msgspec.Struct, kw_only=True):
 
 def load_golden(folder: Path, recipe: Recipe, inputs_digest: str) -> Golden:
     path = folder / FILE_NAME
-    fix = "Restore it, or write it with `conformance test -m reference --update-golden`."
+    fix = "Restore it, or rewrite it: run the suite with `-m reference --update-golden`."
     if not path.exists():
         raise CannotJudge(f"the golden {path} is missing. {fix}")
     with locked(folder):
         file = read_json(path, _File, FORMAT, fix)
         if file.recipe_digest != recipe.digest:
-            raise CannotJudge(f"the golden {path} is stale: the recipe has changed. {fix}")
+            raise CannotJudge(
+                f"the golden {path} is stale: the recipe has changed. {fix} "
+                "If this is another recipe, give it a `name` of its own."
+            )
         if file.inputs_digest != inputs_digest:
             raise CannotJudge(f"the golden {path} is stale: the inputs have changed. {fix}")
         sketches = _read_sketches(folder, file.sketches, fix)

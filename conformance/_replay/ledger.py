@@ -48,7 +48,7 @@ class Ledger:
                 else:
                     claim, cause = explain(rivals)
                     self.explained.append(claim)
-                    context = f"{claim.what}; the {count - 1} tensors before it agree"
+                    context = f"{claim.what}; {count - 1} before it agree"
                     wrong.append(_finding(step, claim, cause, context if count > 1 else claim.what))
                 if claim.found.shape != claim.expected.shape or not np.isfinite(claim.found).all():
                     usable = False
