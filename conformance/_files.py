@@ -38,7 +38,8 @@ def read_text(path: Path) -> str:
 
 def read_document(path: Path, supported: int, fix: str, *, toml: bool = False) -> dict[str, Any]:
     """Parse a JSON or TOML table whose ``format`` this release can read."""
-    text = read_text(path)
+    # Settings pasted from a web page bring no-break spaces with them.
+    text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")
     try:
         document = msgspec.toml.decode(text) if toml else msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError) as error:

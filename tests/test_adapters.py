@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import tempfile
 
 import numpy as np
 import pytest
@@ -19,12 +20,15 @@ from support import CLONE, TINY, conformance, python_for, shell_script
 
 FRAMEWORKS = ("torch", "paddle", "oneflow")
 SLOW = pytest.mark.slow
+PRELUDE = f"import runpy, sys\nsys.path[:1] = [{str(CLONE)!r}, {str(CLONE / 'adapters')!r}]\n"
 
 
 def in_framework(framework, script, *arguments):
-    prelude = f"import sys; sys.path[:0] = [{str(CLONE)!r}, {str(CLONE / 'adapters')!r}]\n"
-    command = [python_for(framework), "-c", prelude + script, *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True)
+    # A file, because to_static reads the source.
+    with tempfile.NamedTemporaryFile("w", suffix=".py") as file:
+        print(PRELUDE + script, file=file, flush=True)
+        command = [python_for(framework), file.name, *map(str, arguments)]
+        result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     return result.stdout.splitlines()[-1]
 
@@ -173,8 +177,7 @@ def test_a_gpu_that_is_not_there_is_an_error(tmp_path, framework):
 def test_a_silent_fallback_is_an_error(tmp_path, target, sabotage, message):
     framework = target.split("_")[0]
     (tmp_path / "sabotage.py").write_text(
-        f"import runpy, sys\nsys.path[:1] = [{str(CLONE)!r}, {str(CLONE / 'adapters')!r}]\n"
-        f"{sabotage}\ndel sys.argv[:2]\nrunpy.run_path(sys.argv[0], run_name='__main__')\n"
+        f"{PRELUDE}{sabotage}\ndel sys.argv[:2]\nrunpy.run_path(sys.argv[0], run_name='__main__')\n"
     )
     body = f'exec "{python_for(framework)}" "{tmp_path}/sabotage.py" "$@"'
     python = shell_script(tmp_path / "python", body)

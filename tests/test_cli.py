@@ -39,7 +39,7 @@ def test_run_saves_each_target_and_goes_on_after_a_crash(tmp_path, run64):
 
 
 def test_a_nan_loss_is_a_difference_and_stays_valid_json(tmp_path):
-    wild = TINY.replace("0.01", "1e6").replace("steps = 2", "steps = 4")
+    wild = TINY.replace("0.01", "1e6").replace("steps = 2", "steps = 7")
     (tmp_path / "wild.toml").write_text(wild)
     flags = ("--target", "reference", "--dtype", "float32", "--out", tmp_path, "--json")
     result = conformance("run", tmp_path / "wild.toml", *flags)

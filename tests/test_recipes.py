@@ -23,6 +23,7 @@ def load(tmp_path, content, name="mine.toml"):
     [
         TINY.encode("utf-8-sig"),
         TINY.encode("utf-16"),
+        TINY.replace(" ", "\N{NO-BREAK SPACE}"),
         TINY.replace("\n", "\r\n"),
         "# 注释\n\n" + TINY.replace(" = ", "\t=\t").rstrip(),
         "format = 1\nseed = 0\n" + TINY + "[init]\nlast_bn_scale = 1\n",
@@ -61,7 +62,8 @@ def test_a_mistyped_name_gets_a_suggestion():
 
 
 def test_a_recipe_survives_export(tmp_path):
-    assert load(tmp_path, SMOKE.to_toml()) == SMOKE
+    exported = load(tmp_path, SMOKE.to_toml())
+    assert (exported, exported.digest) == (SMOKE, SMOKE.digest)
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from support import CLONE, conformance, python_for
+from support import conformance, python_for
 
 needs_no_paddle = pytest.mark.skipif(
     importlib.util.find_spec("paddle") is not None, reason="needs an interpreter without Paddle"
@@ -33,14 +33,12 @@ def test_slow_tests_run_only_when_named():
     assert {"smoke" in name for name in collected("-m", "torch_static and slow")} == {False}
 
 
-def test_collection_imports_no_framework():
-    script = (
-        "import sys, pytest; pytest.main(['conformance', '--collect-only', '-qq']);"
-        "sys.exit(any(name in sys.modules for name in ('torch', 'paddle', 'oneflow')))"
-    )
-    result = subprocess.run([python_for("paddle"), "-c", "import conformance, pytest"], cwd="/")
-    python = python_for("paddle") if result.returncode == 0 else sys.executable
-    assert subprocess.run([python, "-c", script], cwd=CLONE).returncode == 0
+def test_collection_imports_no_framework(tmp_path):
+    for name in ("torch", "paddle", "oneflow"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('imported')")
+    result = conformance("test", "--collect-only", "-q", PYTHONPATH=tmp_path)
+    assert result.returncode == 0
+    assert "test_meaning[torch_dynamic-smoke]" in result.stdout
 
 
 def test_a_mistyped_marker_is_an_error():

@@ -55,7 +55,8 @@ def compute(case: dict[str, Any], arrays: list[Any]) -> Any:
         paddle.base.core._set_prim_all_enabled("prim" in mode)
         backend = "CINN" if "cinn" in mode else None
         run = paddle.jit.to_static(operator, full_graph=True, backend=backend)
-    x[case["index"] if dy is not None else 0].stop_gradient = False
+    for tensor in x[:3]:
+        tensor.stop_gradient = not tensor.is_floating_point()
     result = run(name, settings, x)
     if dy is not None:
         (result * dy).sum().backward()

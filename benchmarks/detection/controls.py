@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks.detection.kit import Kit
 from benchmarks.detection.plants import Plant
 
-NOISE_SEEDS = 12
+NOISE_SEEDS = 13
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,15 @@ MAX_IMAGE_BYTES = 2**29
 MAX_BATCH_PIXELS = 32 * 224 * 224
 
 
-class _Table(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Defaults are left out of the digest, so a new optional key makes no golden stale."""
+class _Table(msgspec.Struct, frozen=True):
+    def choices(self) -> dict[str, object]:
+        """Defaults are left out, so that a new optional key makes no golden stale."""
+        values = {x.name: (getattr(self, x.name), x.default) for x in msgspec.structs.fields(self)}
+        return {
+            key: value.choices() if isinstance(value, _Table) else value
+            for key, (value, default) in values.items()
+            if value != default
+        }
 
 
 class Model(_Table, frozen=True):
@@ -57,17 +64,12 @@ class Recipe(_Table, frozen=True):
     @property
     def digest(self) -> str:
         """Covers the settings, not the name, comments or layout of the file."""
-        settings = msgspec.to_builtins(msgspec.structs.replace(self, name=""))
-        settings = {key: value for key, value in settings.items() if value != {}}
+        settings = msgspec.structs.replace(self, name="").choices()
         return hashlib.sha256(msgspec.json.encode(settings, order="sorted")).hexdigest()[:16]
 
     def to_toml(self) -> bytes:
         """Every setting, defaults included."""
-        document = {
-            key: msgspec.structs.asdict(value) if isinstance(value, _Table) else value
-            for key, value in msgspec.structs.asdict(self).items()
-        }
-        return msgspec.toml.encode(document)
+        return msgspec.toml.encode(self)
 
 
 def load_recipe(source: str) -> Recipe:
