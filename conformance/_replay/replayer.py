@@ -130,7 +130,9 @@ class Replayer:
         for name, theirs in tapped.items():
             if not np.array_equal(mine := read(name), theirs):
                 a, b = (np.asarray(x, np.float64).ravel() for x in (mine, theirs))
-                length, scale = np.linalg.norm(b), (a @ b) / (b @ b)
+                # A loss near zero is still only as exact as the logits behind it.
+                length = max(float(np.linalg.norm(b)), float(name == "loss"))
+                scale = (a @ b) / (b @ b)
                 error, rest = (np.linalg.norm(a - x * b) / length for x in (1, scale))
                 gaps[name] = {"error": error, "scale": scale, "residual": rest}
         self._untapped.append({"step": self._step, "quantity": quantity, "gaps": gaps})
