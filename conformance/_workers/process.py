@@ -74,6 +74,8 @@ def _supervise(
 ) -> str:
     environment = os.environ | dict.fromkeys(_THREAD_VARIABLES, str(settings.threads))
     environment |= {"NVIDIA_TF32_OVERRIDE": "0", "PYTHONFAULTHANDLER": "1", "PYTHONUNBUFFERED": "1"}
+    # With an arena for each of an executor's threads, glibc keeps gigabytes that were freed.
+    environment.setdefault("MALLOC_ARENA_MAX", "1")
     if "PYTHONPATH" in environment:
         entries = environment["PYTHONPATH"].split(os.pathsep)
         environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(x) for x in entries if x)
