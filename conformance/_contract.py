@@ -48,8 +48,11 @@ class Adapter:
     """The framework's import name."""
     install: str
     """What to tell a user who lacks it."""
+    operators: tuple[str, ...] = ()
+    """Modules that run single operators. Each has ``OPERATORS``, the names that it knows, and
+    ``prepare(call)``, which returns a function from named arrays to named arrays. They are copied
+    into standalone reproducers, so they import only the framework, NumPy and each other."""
     reproducer: str = ""
-    """A module with ``compute(case, arrays)``, which is copied into standalone reproducers."""
 
 
 @dataclass(frozen=True, kw_only=True)
