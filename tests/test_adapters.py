@@ -131,7 +131,7 @@ def test_loaded_state_and_unusual_settings_take_effect(target):
     assert float(in_framework(framework, RESUME, framework, mode)) < 1e-3
 
 
-@pytest.mark.parametrize("entry", load_divergences(SHIPPED_GOLDENS), ids=lambda x: x.convention)
+@pytest.mark.parametrize("entry", load_divergences(SHIPPED_GOLDENS), ids=lambda x: x.name)
 def test_each_divergence_reproduces(entry):
     assert in_framework(entry.framework, entry.reproduction) == entry.prints != entry.should_print
 

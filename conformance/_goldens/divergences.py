@@ -1,5 +1,6 @@
-"""``divergences.toml``: where each framework is known to follow another convention."""
+"""``divergences.toml``: where each framework is known to depart from the reference."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -16,18 +17,34 @@ from conformance._toml import read_toml, suggest
 FORMAT = 1
 FILE_NAME = "divergences.toml"
 
+Value = bool | int | float | str
+Condition = dict[str, Value | list[Value]]
+"""Holds if each option or fact has that value, one of those, or is in a range such as ">= 16"."""
+
 
 class Divergence(msgspec.Struct, frozen=True, kw_only=True):
-    convention: str
+    name: str
+    """Unless there are `excuses`, a convention that the reference can follow."""
     framework: str
     versions: str
     devices: tuple[Literal["cpu", "cuda"], ...]
     targets: tuple[str, ...] = ()
     """None named means all of the framework's."""
-    dtypes: tuple[Literal["float32", "float64"], ...] = ("float32", "float64")
+    dtypes: tuple[Literal["float32", "float64", "bfloat16", "float16"], ...] = ()
+    """None named means all."""
     kind: Literal["convention", "defect"]
     summary: str
     upstream: str = ""
+    operators: tuple[str, ...] = ()
+    """The operator tests that it concerns."""
+    when: tuple[Condition, ...] = ()
+    """It applies if any of these holds, or if there are none."""
+    excuses: tuple[str, ...] = ()
+    """The results that may be wrong, "error" if the framework may raise, or "crash"."""
+    message: str = ""
+    """Part of the error's text."""
+    case: dict[str, Value] | None = None
+    """The first operator's minimal case: the options that differ from their simplest."""
     reproduction: str
     """A script for people to run. The suite never does."""
     prints: str
@@ -37,16 +54,24 @@ class Divergence(msgspec.Struct, frozen=True, kw_only=True):
     def line(self) -> str:
         return f"{self.framework}: {self.summary}" + f" ({self.upstream})" * bool(self.upstream)
 
-    def covers(self, run: RunInfo) -> bool:
+    def concerns(self, target: str, versions: Mapping[str, str], device: str) -> bool:
         try:
-            version = Version(run.versions.get(self.framework, "")).base_version
+            version = Version(versions.get(self.framework, "")).base_version
         except InvalidVersion:
             return False
         return (
             version in SpecifierSet(self.versions)
-            and run.device.partition(":")[0] in self.devices
-            and run.dtype in self.dtypes
-            and (not self.targets or run.target in self.targets)
+            and device.partition(":")[0] in self.devices
+            and (not self.targets or target in self.targets)
+        )
+
+    def covers(self, run: RunInfo) -> bool:
+        """Whether a training run may follow it. No excuse reaches that far."""
+        return (
+            self.name in CONVENTIONS
+            and not self.excuses
+            and self.concerns(run.target, run.versions, run.device)
+            and (not self.dtypes or run.dtype in self.dtypes)
         )
 
 
@@ -55,15 +80,19 @@ class _File(msgspec.Struct):
     divergence: list[Divergence] = []
 
 
-def load_divergences(golden_dir: Path) -> list[Divergence]:
+def divergences_path(golden_dir: Path) -> Path:
     """The folder's own list, or else the shipped one."""
     path = golden_dir / FILE_NAME
-    path = path if path.exists() else SHIPPED_GOLDENS / FILE_NAME
+    return path if path.exists() else SHIPPED_GOLDENS / FILE_NAME
+
+
+def load_divergences(golden_dir: Path) -> list[Divergence]:
+    path = divergences_path(golden_dir)
     divergences = read_toml(path, _File, FORMAT).divergence
     for entry in divergences:
-        if entry.convention not in CONVENTIONS:
-            hint = suggest(entry.convention, list(CONVENTIONS))
-            raise CannotJudge(f"{path}: unknown convention `{entry.convention}`. {hint}")
+        if not entry.operators and entry.name not in CONVENTIONS:
+            hint = suggest(entry.name, list(CONVENTIONS))
+            raise CannotJudge(f"{path}: unknown convention `{entry.name}`. {hint}")
         try:
             SpecifierSet(entry.versions)
         except InvalidSpecifier:

@@ -26,7 +26,7 @@ def check_golden(
     """Hold a run to the reference under its listed conventions, or under fewer if it fits those."""
     verdict = new_verdict(run.info, GOLDEN_CHECKS[run.info.dtype], "the golden")
     covering = [entry for entry in listed if entry.covers(run.info)]
-    assumed = effective((entry.convention for entry in covering), image_size)
+    assumed = effective((entry.name for entry in covering), image_size)
     trajectory = run.trajectory
     attempts: dict[Conventions, list[Finding]] = {}
     for conventions in subsets(assumed):
@@ -36,11 +36,11 @@ def check_golden(
     verdict.conventions = assumed if attempts[conventions] else conventions
     verdict.findings = attempts[verdict.conventions] + accuracy_findings(run.info)
     for entry in covering:
-        if entry.convention in verdict.conventions:
+        if entry.name in verdict.conventions:
             verdict.divergences.append(entry.line)
-        elif entry.convention in assumed:
+        elif entry.name in assumed:
             verdict.notices.append(
-                f"the listed divergence `{entry.convention}` no longer shows on "
+                f"the listed divergence `{entry.name}` no longer shows on "
                 f"{run.info.target} {run.info.versions[entry.framework]}"
             )
     verdict.summary = coverage(trajectory, expected(verdict.conventions), bounds)

@@ -20,7 +20,7 @@ def check_replay(run: RunInfo, bounds: Bounds | None, listed: Sequence[Divergenc
     replay = run.replay
     assert replay is not None
     verdict = new_verdict(run, "replay", "the reference")
-    covering = {entry.convention: entry for entry in listed if entry.covers(run)}
+    covering = {entry.name: entry for entry in listed if entry.covers(run)}
     verdict.divergences = [covering[name].line for name in replay.conventions if name in covering]
     findings = replay.findings + [x for k, x in replay.conventions.items() if k not in covering]
     findings.sort(key=lambda finding: (finding.step, _PHASES.index(finding.phase)))
