@@ -3,8 +3,10 @@
 from collections.abc import Container, Iterator
 
 from conformance._errors import CannotJudge, Skipped
+from conformance._goldens.measure import relevant_conventions
 from conformance._goldens.pins import Pin, load_pin, pin_path, save_pin
 from conformance._goldens.store import Store
+from conformance._inputs import scheduled_rates
 from conformance._judge import pin as pins
 from conformance._judge.checks import check_golden, check_modes, new_verdict
 from conformance._judge.replay import check_replay
@@ -22,8 +24,12 @@ def every_step(target: KnownTarget, recipe: Recipe, dtype: str) -> Request:
     return Request(target, recipe, dtype, replay=tuple(range(recipe.steps)))
 
 
-def _first_and_last(target: KnownTarget, recipe: Recipe) -> Request:
-    return Request(target, recipe, "float32", replay=tuple(sorted({0, recipe.steps - 1})))
+def _chosen_steps(target: KnownTarget, recipe: Recipe) -> Request:
+    """The first and the last, and the two around a schedule's first change, where a shift shows."""
+    rates = scheduled_rates(recipe)
+    changes = ((x - 1, x) for x in range(1, len(rates)) if rates[x - 1] != rates[x])
+    steps = {0, *next(changes, ()), recipe.steps - 1}
+    return Request(target, recipe, "float32", replay=tuple(sorted(steps)))
 
 
 class Checker:
@@ -38,7 +44,7 @@ class Checker:
 
     def request(self, target: KnownTarget, recipe: Recipe, dtype: str) -> Request:
         replays = dtype == "float32" and (target, recipe) in self._replayed
-        return _first_and_last(target, recipe) if replays else Request(target, recipe, dtype)
+        return _chosen_steps(target, recipe) if replays else Request(target, recipe, dtype)
 
     def run(self, target: KnownTarget, recipe: Recipe, dtype: str) -> Run:
         return self.pool.run(self.request(target, recipe, dtype))
@@ -54,15 +60,16 @@ class Checker:
             lambda conventions: self.store.expected(recipe, conventions),
             self.store.golden(recipe).envelopes[run.info.dtype].bounds,
             self.store.divergences,
-            recipe.data.image_size,
+            relevant_conventions(recipe),
         )
 
     def replay(self, target: KnownTarget, recipe: Recipe) -> Verdict:
-        """The first step, the last step and eval; and the steps between, if the last is wrong."""
+        """A few steps and eval; and every step, if one was left out before a wrong one."""
         self._fail_early(target, recipe)
-        verdict = self.judge_replay(_first_and_last(target, recipe))
+        request = _chosen_steps(target, recipe)
+        verdict = self.judge_replay(request)
         first = next(iter(verdict.findings), None)
-        if first and first.step == recipe.steps - 1 > 1:
+        if first and first.step in request.replay and request.replay.index(first.step) < first.step:
             earlier = self.judge_replay(every_step(target, recipe, "float32"))
             return verdict if earlier.conforms else earlier
         return verdict

@@ -15,11 +15,12 @@ if TYPE_CHECKING:
 
     Array = NDArray[Any]
 
-Part = Literal["value", "gradient", "velocity"]
+Part = Literal["value", "gradient", "velocity", "mean", "square"]
+"""SGD keeps a velocity. Adam keeps running averages of the gradient and of its square."""
 
 
 class Unavailable(Exception):
-    """This build of the framework lacks the mode or the dtype: a skip, with this reason."""
+    """This build of the framework lacks the mode, dtype or setting: a skip, with this reason."""
 
 
 class Refused(Exception):
@@ -67,7 +68,11 @@ class Environment:
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """What to build: ResNet-50 v1.5, mean cross entropy, and SGD with momentum and L2 decay."""
+    """What to build: ResNet-50 v1.5, mean cross entropy, and an optimizer as torch defines it.
+
+    Every float is exact in float32. An adapter raises `Unavailable` for a setting that its
+    framework lacks or would ignore.
+    """
 
     mode: str
     dtype: str
@@ -81,6 +86,27 @@ class Setup:
     learning_rate: float
     momentum: float
     weight_decay: float
+    """On every parameter: added to the clipped gradient, or decoupled for "adamw"."""
+    optimizer: str = "sgd"
+    """Or "adam" or "adamw", which take `beta1`, `beta2` and `eps` in place of momentum."""
+    dampening: float = 0.0
+    nesterov: bool = False
+    beta1: float = 0.8999999761581421
+    beta2: float = 0.9990000128746033
+    eps: float = 9.99999993922529e-09
+    implementation: str = "default"
+    """The framework's own choice of kernels, or "plain", "multi_tensor" or "fused"."""
+    clip_norm: float | None = None
+    """The limit on the joint L2 norm of all gradients."""
+    clip_value: float | None = None
+    """The limit on the size of each element of a gradient. At most one limit is set."""
+    schedule: tuple[float, ...] = ()
+    """Each step's learning rate, or nothing if it is always `learning_rate`."""
+
+    def rate(self, count: int) -> float:
+        """The learning rate after `count` updates. A schedule's last rate holds from then on."""
+        rates = self.schedule or (self.learning_rate,)
+        return rates[min(count, len(rates) - 1)]
 
 
 class Batch(NamedTuple):
@@ -114,13 +140,18 @@ class Trainer(Protocol):
         """Overwrite the named parameters and buffers, and the named parameters' velocities."""
 
     def read(self, name: str, part: Part = "value") -> Array:
-        """Return a tensor, its last gradient or its velocity. A later step may overwrite it."""
+        """Return a tensor, its last gradient before clipping, or the optimizer's state for it.
+
+        State is zero before the first step, and has no bias correction. Only the parts that the
+        setup's optimizer keeps are asked for. A later step may overwrite the array.
+        """
 
     def train_step(self, batch: Batch, taps: Taps | None = None) -> float:
         """Run forward, backward and the update; return the loss. Fill ``taps`` if given.
 
         In a static mode a tapped step is a rehearsal in a second graph: it leaves gradients
-        and buffers to be read, and changes neither parameters nor velocities.
+        and buffers to be read, and changes neither parameters nor the optimizer's state. It
+        does not count as a step for the schedule or for Adam.
         """
 
     def evaluate(self, batch: Batch, taps: Taps | None = None) -> Evaluation:

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from conformance._goldens.divergences import load_divergences
-from conformance._goldens.measure import reference_request
+from conformance._goldens.measure import reference_request, relevant_conventions
 from conformance._judge.checks import check_golden, check_modes
 from conformance._judge.envelope import coverage
 from conformance._locations import SHIPPED_GOLDENS
@@ -17,7 +17,9 @@ BIASED = ("biased_running_variance",)
 
 def judge(run, golden):
     bounds = golden.envelopes[run.info.dtype].bounds
-    return check_golden(run, golden.trajectories.__getitem__, bounds, LISTED, 40)
+    return check_golden(
+        run, golden.trajectories.__getitem__, bounds, LISTED, relevant_conventions(SMOKE)
+    )
 
 
 def place(verdict):

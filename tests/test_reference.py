@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 from conformance import Batch
+from conformance._goldens.measure import relevant_conventions
 from conformance._inputs import make_inputs, make_setup
+from conformance._recipes import load_recipe
 from conformance._reference import operators as ops
-from conformance._reference.conventions import CONVENTIONS, effective
 from conformance._reference.network import BUFFERS, PARAMETERS, tensor_shapes
 from conformance._reference.optimizer import SGD
 from conformance._reference.trainer import build
@@ -54,9 +55,7 @@ def test_running_statistics(biased, variance):
 
 
 def test_sgd():
-    weight, velocity = np.array([2.0]), np.array([1.0])
-    SGD(0.5, 0.25, 0.125).update(weight, np.array([3.0]), velocity)
-    assert (velocity[0], weight[0]) == (3.5, 0.25)
+    assert SGD(0.5, 0.25, 0.125).step(0, 2.0, 3.0, 1.0) == (0.25, 3.5)
 
 
 def test_tied_logits_allow_either_accuracy():
@@ -65,5 +64,5 @@ def test_tied_logits_allow_either_accuracy():
 
 
 def test_a_float32_reciprocal_matters_only_where_it_is_inexact():
-    assert effective(CONVENTIONS, 64) == ("biased_running_variance",)
-    assert effective(CONVENTIONS, 224) == CONVENTIONS
+    assert relevant_conventions(load_recipe("standard")) == ("biased_running_variance",)
+    assert relevant_conventions(load_recipe("classic"))[1:] == ("float32_pool_gradient",)

@@ -9,8 +9,11 @@ from numpy.typing import NDArray
 from conformance import Batch, Evaluation, Part, Setup, Taps
 from conformance_oneflow._libraries import flow
 from conformance_oneflow._model import ResNet50
+from conformance_oneflow._optimizer import make_optimizer, make_scheduler
 
 Results = dict[str, dict[str, Any]]
+
+_STATE = {"velocity": "momentum_buf", "mean": "exp_avg", "square": "exp_avg_sq"}
 
 
 def run_pass(model: Any, images: Any, labels: Any, training: bool, tapped: bool) -> Results:
@@ -42,24 +45,22 @@ class EagerTrainer:
         if setup.dtype == "float64":
             self._model.double()
         self._tensors = dict(self._model.named_parameters()) | dict(self._model.named_buffers())
-        self._optimizer = flow.optim.SGD(
-            self._model.parameters(),
-            lr=setup.learning_rate,
-            momentum=setup.momentum,
-            weight_decay=setup.weight_decay,
-        )
+        self._optimizer = make_optimizer(setup, self._model)
+        self._scheduler = make_scheduler(setup, self._optimizer)
+        self._gradients: dict[str, Any] = {}
 
     def load(self, values: Mapping[str, NDArray[Any]], velocities: Mapping[str, Any]) -> None:
         with flow.no_grad():
             for name, value in values.items():
                 self._tensors[name].copy_(self._tensor(np.asarray(value, self._setup.dtype)))
             for name, value in velocities.items():
-                self._set_velocity(name, self._tensor(np.asarray(value, self._setup.dtype)))
+                velocity = self._tensor(np.asarray(value, self._setup.dtype))
+                self._set_state(name, "velocity", velocity)
 
     def read(self, name: str, part: Part = "value") -> NDArray[Any]:
         tensor = found = self._tensors[name]
         if part != "value":
-            found = self._gradient(name) if part == "gradient" else self._velocity(name)
+            found = self._gradients.get(name) if part == "gradient" else self._state(name, part)
         array: NDArray[Any] = (flow.zeros_like(tensor) if found is None else found).numpy()
         return array
 
@@ -90,17 +91,28 @@ class EagerTrainer:
                 return run_pass(self._model, images, labels, training, tapped)
         self._optimizer.zero_grad()
         results = run_pass(self._model, images, labels, training, tapped)
-        self._optimizer.step()
+        self._update()
         return results
 
-    def _gradient(self, name: str) -> Any:
-        return self._tensors[name].grad
+    def _update(self) -> None:
+        setup, parameters = self._setup, dict(self._model.named_parameters())
+        self._gradients = {name: x.grad for name, x in parameters.items() if x.grad is not None}
+        if setup.clip_norm or setup.clip_value:
+            # Clipping works in place.
+            self._gradients = {name: x.detach().clone() for name, x in self._gradients.items()}
+        if setup.clip_norm:
+            self._optimizer.clip_grad()
+        if setup.clip_value:
+            flow.nn.utils.clip_grad_value_(parameters.values(), setup.clip_value)
+        self._optimizer.step()
+        if self._scheduler:
+            self._scheduler.step()
 
-    def _velocity(self, name: str) -> Any:
-        return self._optimizer._state[self._tensors[name]].get("momentum_buf")
+    def _state(self, name: str, part: Part) -> Any:
+        return self._optimizer._state[self._tensors[name]].get(_STATE[part])
 
-    def _set_velocity(self, name: str, velocity: Any) -> None:
-        self._optimizer._state[self._tensors[name]]["momentum_buf"] = velocity
+    def _set_state(self, name: str, part: Part, value: Any) -> None:
+        self._optimizer._state[self._tensors[name]][_STATE[part]] = value
 
     def _tensor(self, array: NDArray[Any]) -> Any:
         return flow.from_numpy(np.array(array, order="C")).to(self._setup.device)

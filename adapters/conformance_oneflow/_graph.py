@@ -3,14 +3,17 @@
 import gc
 from typing import Any
 
-from conformance import Refused, Setup, Unavailable
+from conformance import Part, Refused, Setup
 from conformance_oneflow._eager import EagerTrainer, Results, run_pass
 from conformance_oneflow._libraries import flow
 from conformance_oneflow._model import nn
+from conformance_oneflow._optimizer import lacking
+
+_STATE = {"velocity": "momentum", "mean": "m", "square": "v"}
 
 
 class _Graph(nn.Graph):
-    def __init__(self, model: Any, optimizer: Any, tapped: bool) -> None:
+    def __init__(self, model: Any, optimizer: Any, tapped: bool, scheduler: Any = None) -> None:
         super().__init__()
         self.model = model
         self.config.set_outputs_buffer_size(1)
@@ -18,7 +21,7 @@ class _Graph(nn.Graph):
         # Gradients land on the module's own parameters, not on the graph's proxies for them.
         self.own_parameters = model.named_parameters
         if self.trains:
-            self.add_optimizer(optimizer)
+            self.add_optimizer(optimizer, lr_sch=scheduler)
 
     def build(self, images: Any, labels: Any) -> Results:
         results = run_pass(self.model, images, labels, self.trains, self.tapped)
@@ -31,11 +34,18 @@ class _Graph(nn.Graph):
 
 class GraphTrainer(EagerTrainer):
     def __init__(self, setup: Setup) -> None:
+        if setup.clip_value:
+            raise lacking("clips only by norm in a graph")
+        if setup.implementation == "multi_tensor" and setup.device == "cpu":
+            raise lacking("ignores a graph's enable_multi_tensor_update on a CPU")
         super().__init__(setup)
-        self._training = _Graph(self._model, self._optimizer, tapped=False)
+        self._training = _Graph(self._model, self._optimizer, False, self._scheduler)
+        if setup.implementation != "default":
+            self._training.config.allow_fuse_model_update_ops(setup.implementation == "fused")
+            self._training.config.enable_multi_tensor_update(setup.implementation == "multi_tensor")
         self._graphs = {(True, False): self._training}
-        self._gradients: dict[str, Any] = {}
-        self._velocities: dict[str, Any] = {}
+        self._variables: dict[str, Any] = {}
+        """The optimizer's state, which the graph keeps."""
 
     def evidence(self) -> str:
         compiled = [graph for graph in self._graphs.values() if graph._is_compiled]
@@ -48,22 +58,20 @@ class GraphTrainer(EagerTrainer):
         if first:
             # Another graph's gradients would be added to this one's.
             self._model.zero_grad(set_to_none=True)
-        if first and graph is self._training and self._velocities:
-            graph.load_state_dict({_variable(k): v for k, v in self._velocities.items()})
+        if first and graph is self._training and self._variables:
+            graph.load_state_dict(self._variables)
         try:
             results: Results = graph(images, labels)
         except RuntimeError as error:
             if self._setup.dtype != "float64" or "kDouble" not in str(error):
                 raise
-            raise Unavailable(
-                f"OneFlow {flow.__version__} cannot build a float64 training graph."
-            ) from None
+            raise lacking("cannot build a float64 training graph") from None
         if not graph._is_compiled:
             raise Refused("nn.Graph fell back silently: the graph was never compiled.")
         if first and graph is self._training:
             # The optimizer's own state_dict() holds none of these.
-            state = graph.state_dict()
-            self._velocities = {name: state.get(_variable(name)) for name in results["gradients"]}
+            self._variables = graph.state_dict()
+            self._confirm_implementation()
         self._gradients = results.get("gradients", self._gradients)
         return results
 
@@ -79,18 +87,27 @@ class GraphTrainer(EagerTrainer):
             self._graphs[training, tapped] = _Graph(self._model, idle, tapped)
         return self._graphs[training, tapped]
 
-    def _gradient(self, name: str) -> Any:
-        return self._gradients.get(name)
+    def _confirm_implementation(self) -> None:
+        setup, operators = self._setup, self._training._full_graph_proto.net.op
+        kinds = {operator.user_conf.op_type_name for operator in operators}
+        if setup.implementation == "multi_tensor" and not any("multi_tensor" in x for x in kinds):
+            raise lacking("has no multi-tensor form of this update in a graph")
+        if setup.implementation == "fused":
+            updates = [
+                x.user_conf for x in operators if x.user_conf.op_type_name.endswith("_update")
+            ]
+            if not any(x.attr["l2"].at_float or "scale_by_tensor" in x.input for x in updates):
+                raise lacking("fuses only L2 decay and clipping into an update, and fused neither")
 
-    def _velocity(self, name: str) -> Any:
-        return self._velocities.get(name)
+    def _state(self, name: str, part: Part) -> Any:
+        return self._variables.get(_variable(name, part))
 
-    def _set_velocity(self, name: str, velocity: Any) -> None:
+    def _set_state(self, name: str, part: Part, value: Any) -> None:
         if not self._training._is_compiled:
-            self._velocities[name] = velocity
-        elif self._velocities[name] is not None:
-            self._velocities[name].copy_(velocity)
+            self._variables[_variable(name, part)] = value
+        elif (kept := self._state(name, part)) is not None:
+            kept.copy_(value)
 
 
-def _variable(name: str) -> str:
-    return f"model.{name}-momentum"
+def _variable(name: str, part: Part) -> str:
+    return f"model.{name}-{_STATE[part]}"

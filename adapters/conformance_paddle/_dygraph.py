@@ -8,13 +8,8 @@ import paddle
 from numpy.typing import NDArray
 
 from conformance import Batch, Evaluation, Part, Setup, Taps
-from conformance_paddle._model import (
-    loss_and_accuracy,
-    make_model,
-    make_optimizer,
-    named_tensors,
-    relayout,
-)
+from conformance_paddle._model import loss_and_accuracy, make_model, named_tensors, relayout
+from conformance_paddle._optimizer import Optimizer
 from conformance_paddle._taps import Tapper, Tensors
 from conformance_paddle._to_static import StaticLayer
 
@@ -42,35 +37,38 @@ class DygraphTrainer:
         self._dtype = setup.dtype
         self._model = make_model(setup)
         self._tensors = named_tensors(self._model)
-        self._optimizer = make_optimizer(setup, self._model)
+        self._optimizer = Optimizer(setup, self._model)
+        self._clips_in_place = setup.clip_norm is not None
+        self._unclipped: Tensors = {}
         self._tapper = Tapper(self._model)
         self._pass = _Pass(self._model, self._tapper)
         self._static = None if setup.mode == "dynamic" else StaticLayer(self._pass, setup.mode)
         self._forward = self._static or self._pass
 
     def load(self, values: Mapping[str, NDArray[Any]], velocities: Mapping[str, Any]) -> None:
-        for source, find in ((values, self._tensors.__getitem__), (velocities, self._velocity)):
-            for name, value in source.items():
-                find(name).set_value(np.ascontiguousarray(relayout(name, value), self._dtype))
+        for name, value in values.items():
+            self._set(name, "value", value)
+        for name, value in velocities.items():
+            self._set(name, "velocity", value)
 
     def read(self, name: str, part: Part = "value") -> NDArray[Any]:
-        tensor = found = self._tensors[name]
-        if part != "value":
-            found = tensor.grad if part == "gradient" else self._velocity(name)
-        return relayout(name, (paddle.zeros_like(tensor) if found is None else found).numpy())
+        found = self._find(name, part)
+        found = paddle.zeros_like(self._tensors[name]) if found is None else found
+        return relayout(name, found.numpy())
 
     def train_step(self, batch: Batch, taps: Taps | None = None) -> float:
         images, labels = (paddle.to_tensor(x) for x in batch)
         probes = None if taps is None else self._probes(images)
         self._pass.train()
-        self._optimizer.clear_grad(set_to_zero=False)
+        self._unclipped = {}
+        self._optimizer.own.clear_grad(set_to_zero=False)
         _, (loss, _, _, seen) = self._forward(images, labels, probes)
         loss.backward()
         if taps is not None and probes is not None:
             taps.outputs = _views(seen)
             taps.gradients = _views({name: x.grad for name, x in probes.items()})
         if taps is None or not self._static:
-            self._optimizer.step()
+            self._update()
         return float(loss)
 
     def evaluate(self, batch: Batch, taps: Taps | None = None) -> Evaluation:
@@ -86,13 +84,21 @@ class DygraphTrainer:
     def evidence(self) -> str:
         return self._static.evidence() if self._static else "eager"
 
-    def _velocity(self, name: str) -> Any:
-        # The optimizer would create it at its first step.
-        block = paddle.static.default_main_program().global_block()
-        if self._tensors[name].name not in self._optimizer._accumulators["velocity"]:
-            self._optimizer.helper = paddle.base.layer_helper.LayerHelper("Momentum")
-            self._optimizer._create_accumulators(block, [self._tensors[name]])
-        return self._optimizer._get_accumulator("velocity", self._tensors[name])
+    def _update(self) -> None:
+        if self._clips_in_place:
+            tensors = self._tensors.items()
+            self._unclipped = {k: x.grad.detach().clone() for k, x in tensors if x.grad is not None}
+        self._optimizer.own.step()
+        self._optimizer.count_step()
+
+    def _find(self, name: str, part: Part) -> Any:
+        tensor = self._tensors[name]
+        if part == "gradient":
+            return self._unclipped.get(name, tensor.grad)
+        return tensor if part == "value" else self._optimizer.state(tensor, part)
+
+    def _set(self, name: str, part: Part, value: NDArray[Any]) -> None:
+        self._find(name, part).set_value(np.ascontiguousarray(relayout(name, value), self._dtype))
 
     def _probes(self, images: Any) -> Tensors:
         self._pass.eval()

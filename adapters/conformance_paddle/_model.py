@@ -1,4 +1,4 @@
-"""Paddle's model, loss and optimizer, and the translation of its conventions."""
+"""Paddle's model and loss, and the translation of its conventions."""
 
 from typing import Any
 
@@ -22,15 +22,6 @@ def make_model(setup: Setup) -> Any:
                 if isinstance(layer, paddle.nn.BatchNorm2D):
                     setattr(layer, key, value)
     return model
-
-
-def make_optimizer(setup: Setup, model: Any) -> Any:
-    return paddle.optimizer.Momentum(
-        learning_rate=setup.learning_rate,
-        momentum=setup.momentum,
-        parameters=[p for p in model.parameters() if not p.stop_gradient],
-        weight_decay=paddle.regularizer.L2Decay(setup.weight_decay),
-    )
 
 
 def named_tensors(model: Any) -> dict[str, Any]:

@@ -8,13 +8,8 @@ import paddle
 from numpy.typing import NDArray
 
 from conformance import Batch, Evaluation, Part, Refused, Setup, Taps
-from conformance_paddle._model import (
-    loss_and_accuracy,
-    make_model,
-    make_optimizer,
-    named_tensors,
-    relayout,
-)
+from conformance_paddle._model import loss_and_accuracy, make_model, named_tensors, relayout
+from conformance_paddle._optimizer import Optimizer
 from conformance_paddle._taps import Tapper
 
 
@@ -33,7 +28,7 @@ class _Program:
             logits, seen = Tapper(model).run(images, {}) if tapped else (model(images), {})
             loss, top = loss_and_accuracy(logits, labels, training)
             tensors = named_tensors(model)
-            self.variables = {name: tensor.name for name, tensor in tensors.items()}
+            self.variables = {"value": {name: tensor.name for name, tensor in tensors.items()}}
             self.fetches: dict[str, dict[Any, Any]] = {
                 "results": dict(enumerate([loss, logits, *top])),
                 "outputs": seen,
@@ -46,12 +41,13 @@ class _Program:
                 self.fetches["gradients"] = {name: gradients[name] for name in trained}
                 self.fetches["output_gradients"] = {name: gradients[name] for name in seen}
                 if not tapped:
-                    optimizer = make_optimizer(setup, model)
-                    optimizer.apply_gradients([(x, gradients[k]) for k, x in trained.items()])
-                    self.velocities = {
-                        name: optimizer._get_accumulator("velocity", x).name
-                        for name, x in trained.items()
-                    }
+                    self._add_update(Optimizer(setup, model), trained)
+
+    def _add_update(self, optimizer: Optimizer, trained: dict[str, Any]) -> None:
+        self.optimizer, gradients = optimizer, self.fetches["gradients"]
+        optimizer.own.apply_gradients([(x, gradients[name]) for name, x in trained.items()])
+        for part in optimizer.parts:
+            self.variables[part] = {k: optimizer.state(x, part).name for k, x in trained.items()}
 
     def run(self, executor: Any, batch: Batch) -> dict[str, dict[Any, Any]]:
         wanted = [value for group in self.fetches.values() for value in group.values()]
@@ -86,6 +82,8 @@ class ProgramTrainer:
         self._gradients = {}
         fetched = self._run(True, batch, taps)
         self._gradients = fetched["gradients"]
+        if taps is None:
+            self._training.optimizer.count_step()
         return float(fetched["results"][0])
 
     def evaluate(self, batch: Batch, taps: Taps | None = None) -> Evaluation:
@@ -106,5 +104,5 @@ class ProgramTrainer:
         return fetched
 
     def _stored(self, name: str, part: str) -> Any:
-        names = self._training.variables if part == "value" else self._training.velocities
-        return paddle.static.global_scope().find_var(names[name]).get_tensor()
+        variable = self._training.variables[part][name]
+        return paddle.static.global_scope().find_var(variable).get_tensor()

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from conformance import Batch, Evaluation, Part, Setup, Taps
 from conformance_torch._device import environment, select
 from conformance_torch._modes import Compiler
+from conformance_torch._optimizer import Optimizer
 from conformance_torch._taps import Tapper, Tensors
 
 __all__ = ["build", "environment"]
@@ -30,12 +31,7 @@ class TorchTrainer:
         self._model = model.to(self._device, getattr(torch, setup.dtype))
         self._tensors = self._model.state_dict(keep_vars=True)
         self._criterion = torch.nn.CrossEntropyLoss()
-        self._optimizer = torch.optim.SGD(
-            self._model.parameters(),
-            lr=setup.learning_rate,
-            momentum=setup.momentum,
-            weight_decay=setup.weight_decay,
-        )
+        self._optimizer = Optimizer(setup, dict(self._model.named_parameters()))
         self._tapper = Tapper(self._model)
         self._compiler = Compiler(setup.mode)
         self._forward = self._compiler.compile(self._loss_and_accuracy)
@@ -45,23 +41,20 @@ class TorchTrainer:
             for name, value in values.items():
                 self._tensors[name].copy_(torch.from_numpy(value))
             for name, value in velocities.items():
-                tensor = self._tensors[name]
-                velocity = torch.empty_like(tensor).copy_(torch.from_numpy(value))
-                self._optimizer.state[tensor]["momentum_buffer"] = velocity
+                velocity = torch.empty_like(self._tensors[name]).copy_(torch.from_numpy(value))
+                self._optimizer.set_state(name, "velocity", velocity)
 
     def read(self, name: str, part: Part = "value") -> NDArray[Any]:
         tensor = found = self._tensors[name]
-        if part == "gradient":
-            found = tensor.grad
-        elif part == "velocity":
-            found = self._optimizer.state.get(tensor, {}).get("momentum_buffer")
+        if part != "value":
+            found = tensor.grad if part == "gradient" else self._optimizer.state(name, part)
         return _numpy(torch.zeros_like(tensor) if found is None else found)
 
     def train_step(self, batch: Batch, taps: Taps | None = None) -> float:
         images, labels = (torch.from_numpy(x).to(self._device) for x in batch)
         probes = None if taps is None else self._tapper.probes(images)
         self._model.train()
-        self._optimizer.zero_grad()
+        self._optimizer.clear_gradients()
         loss, _, _, seen = self._forward(images, labels, probes)
         loss.backward()
         if taps is not None and probes is not None:

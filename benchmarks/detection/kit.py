@@ -58,8 +58,8 @@ class Kit:
 
         def create(original: Any, optimizer: Any, parameters: Any, **given: Any) -> None:
             factors = {"lr": lr, "momentum": momentum, "weight_decay": decay}
-            scaled = {key: value * factors.get(key, 1) for key, value in given.items()}
-            original(optimizer, parameters, **scaled, **(own if given["lr"] else {}))
+            given |= {key: given[key] * factor for key, factor in factors.items() if key in given}
+            original(optimizer, parameters, **given | (own if given["lr"] else {}))
 
         patch(self._sgd(), "__init__", create)
 
@@ -118,7 +118,7 @@ class PaddleKit(Kit):
             given["learning_rate"] *= lr
             given["momentum"] *= momentum
             given["weight_decay"] = given["weight_decay"]._coeff * decay
-            original(optimizer, **given, **{f"use_{key}": value for key, value in own.items()})
+            original(optimizer, **given | {f"use_{key}": value for key, value in own.items()})
 
         patch(self._sgd(), "__init__", create)
 

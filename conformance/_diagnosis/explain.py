@@ -29,7 +29,8 @@ def explain(rivals: list[Claim]) -> tuple[Claim, str]:
             with contextlib.suppress(ValueError), np.errstate(all="ignore"):
                 if cause := hypothesis.confirm(claim):
                     return claim, cause
-    others = "".join(f"; {claim.where} adds to the same gradient" for claim in rivals[1:])
+    places = (claim.where for claim in rivals[1:] if claim.phase != "update")
+    others = "".join(f"; {place} adds to the same gradient" for place in places)
     return first, f"{NO_CAUSE}: {_extent(first)}{others}"
 
 

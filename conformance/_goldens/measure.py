@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 
 from conformance._errors import CannotJudge
+from conformance._goldens.divergences import load_divergences
 from conformance._goldens.golden import Envelope, Golden
+from conformance._inputs import make_setup
 from conformance._judge.distance import QUANTITIES, relative_errors
+from conformance._locations import SHIPPED_GOLDENS
 from conformance._recipes import Recipe
 from conformance._reference.conventions import CONVENTIONS, Conventions, effective, subsets
 from conformance._runs.run import Trajectory
@@ -36,12 +40,25 @@ def reference_request(recipe: Recipe, conventions: Conventions = ()) -> Request:
     return Request(REFERENCE, recipe, "float64", Variation(conventions))
 
 
+def relevant_conventions(recipe: Recipe) -> Conventions:
+    setup = make_setup(recipe, mode="", dtype="float64", device="cpu", threads=1)
+    return effective(CONVENTIONS, setup)
+
+
 def variant_requests(recipe: Recipe) -> dict[Conventions, Request]:
-    variants = reversed(subsets(effective(CONVENTIONS, recipe.data.image_size)))
-    return {conventions: reference_request(recipe, conventions) for conventions in variants}
+    """The combinations that matter to the recipe and that one framework is known to have."""
+    known: dict[str, set[str]] = {"": set()}
+    for entry in load_divergences(SHIPPED_GOLDENS):
+        known.setdefault(entry.framework, set()).add(entry.name)
+    return {
+        conventions: reference_request(recipe, conventions)
+        for conventions in reversed(subsets(relevant_conventions(recipe)))
+        if any(names.issuperset(conventions) for names in known.values())
+    }
 
 
 def measure_golden(recipe: Recipe, pool: Pool) -> Golden:
+    _require_clipping_to_matter(recipe, pool)
     variants = variant_requests(recipe)
     perturbed = {
         dtype: [
@@ -69,6 +86,21 @@ def measure_golden(recipe: Recipe, pool: Pool) -> Golden:
     info = pool.run(variants[()]).info
     made_on = {key: info.platform[key] for key in ("system", "cpu", "threads")} | info.versions
     return Golden(info.recipe_digest, info.inputs_digest, made_on, trajectories, envelopes)
+
+
+def _require_clipping_to_matter(recipe: Recipe, pool: Pool) -> None:
+    for key in ("clip_norm", "clip_value"):
+        if getattr(recipe.optimizer, key):
+            optimizer = msgspec.structs.replace(recipe.optimizer, **{key: None})
+            unclipped = msgspec.structs.replace(recipe, optimizer=optimizer)
+            requests = [reference_request(x) for x in (recipe, unclipped)]
+            pool.start(*requests)
+            clipped, free = (pool.run(x).trajectory.parameters for x in requests)
+            if np.array_equal(clipped, free):
+                raise CannotJudge(
+                    f"no golden was written: no gradient of {recipe.name} reaches "
+                    f"`optimizer.{key}`, so clipping would go untested. Lower it, or remove it."
+                )
 
 
 def envelope(perturbed: list[Trajectory], plain: Trajectory, method: Method) -> Envelope:

@@ -7,7 +7,7 @@ import numpy as np
 from conformance._goldens.divergences import Divergence
 from conformance._judge.envelope import Bounds, accuracy_findings, coverage, findings_outside
 from conformance._judge.verdict import Finding, Verdict
-from conformance._reference.conventions import Conventions, effective, subsets
+from conformance._reference.conventions import Conventions, subsets
 from conformance._runs.run import Run, RunInfo, Trajectory
 
 Expected = Callable[[Conventions], Trajectory]
@@ -21,12 +21,16 @@ def new_verdict(run: RunInfo, check: str, against: str) -> Verdict:
 
 
 def check_golden(
-    run: Run, expected: Expected, bounds: Bounds, listed: Sequence[Divergence], image_size: int
+    run: Run,
+    expected: Expected,
+    bounds: Bounds,
+    listed: Sequence[Divergence],
+    relevant: Conventions,
 ) -> Verdict:
     """Hold a run to the reference under its listed conventions, or under fewer if it fits those."""
     verdict = new_verdict(run.info, GOLDEN_CHECKS[run.info.dtype], "the golden")
     covering = [entry for entry in listed if entry.covers(run.info)]
-    assumed = effective((entry.name for entry in covering), image_size)
+    assumed = tuple(name for name in relevant if any(entry.name == name for entry in covering))
     trajectory = run.trajectory
     attempts: dict[Conventions, list[Finding]] = {}
     for conventions in subsets(assumed):

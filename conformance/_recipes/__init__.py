@@ -9,6 +9,8 @@ import msgspec
 from msgspec import Meta
 
 from conformance._errors import CannotJudge
+from conformance._files import read_document
+from conformance._recipes.rules import idle_keys, problems
 from conformance._toml import read_toml, suggest
 
 FORMAT = 1
@@ -46,9 +48,26 @@ class Data(_Table, frozen=True):
 
 class Optimizer(_Table, frozen=True):
     learning_rate: Annotated[float, Meta(ge=1e-12, le=1e6)]
-    name: Literal["sgd"] = "sgd"
+    name: str = "sgd"
     momentum: Annotated[float, Meta(ge=0, lt=1)] = 0.0
     weight_decay: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    dampening: Annotated[float, Meta(ge=0, le=0.999999)] = 0.0
+    nesterov: bool = False
+    beta1: Annotated[float, Meta(ge=0, le=0.999999)] = 0.9
+    beta2: Annotated[float, Meta(ge=0, le=0.999999)] = 0.999
+    eps: Annotated[float, Meta(ge=1e-12, le=1)] = 1e-8
+    implementation: str = "default"
+    clip_norm: Annotated[float, Meta(ge=1e-6, le=1e6)] | None = None
+    clip_value: Annotated[float, Meta(ge=1e-12, le=1e6)] | None = None
+
+
+class Schedule(_Table, frozen=True):
+    name: str = "constant"
+    period: Annotated[int, Meta(ge=1, le=10**9)] | None = None
+    factor: Annotated[float, Meta(gt=0, lt=1)] = 0.1
+    minimum: Annotated[float, Meta(ge=0, le=1e6)] = 0.0
+    warm_up_steps: Annotated[int, Meta(ge=0, le=10**9)] = 0
+    warm_up_start: Annotated[float, Meta(ge=0, lt=1)] = 0.1
 
 
 class Recipe(_Table, frozen=True):
@@ -60,6 +79,7 @@ class Recipe(_Table, frozen=True):
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     model: Model = Model()
     init: Init = Init()
+    schedule: Schedule = Schedule()
 
     @property
     def digest(self) -> str:
@@ -68,8 +88,13 @@ class Recipe(_Table, frozen=True):
         return hashlib.sha256(msgspec.json.encode(settings, order="sorted")).hexdigest()[:16]
 
     def to_toml(self) -> bytes:
-        """Every setting, defaults included."""
-        return msgspec.toml.encode(self)
+        """Every setting that has an effect, defaults included."""
+        document = msgspec.to_builtins(self)
+        for table, key, _ in idle_keys(self):
+            del document[table][key]
+        for table in ("optimizer", "schedule"):
+            document[table] = {key: x for key, x in document[table].items() if x is not None}
+        return msgspec.toml.encode(document)
 
 
 def load_recipe(source: str) -> Recipe:
@@ -85,6 +110,8 @@ def load_recipe(source: str) -> Recipe:
             f"{path}: the name {recipe.name!r} cannot name a golden's folder. Set `name` to at "
             "most 64 letters, digits, spaces, dots, dashes and underscores."
         )
+    if problem := next(problems(recipe, read_document(path, FORMAT, "", toml=True)), None):
+        raise CannotJudge(f"{path}: {problem}")
     pixels = recipe.data.batch_size * recipe.data.image_size**2
     if pixels > MAX_BATCH_PIXELS:
         raise CannotJudge(

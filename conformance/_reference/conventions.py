@@ -3,22 +3,40 @@
 from collections.abc import Iterable
 from itertools import combinations
 
+from conformance._contract import Setup
+
 BIASED_RUNNING_VARIANCE = "biased_running_variance"
 """Batch norm's running variance takes the batch variance over n, not over n - 1."""
 
 FLOAT32_POOL_GRADIENT = "float32_pool_gradient"
 """The average pool's gradient is scaled by 1 / area rounded to float32."""
 
-CONVENTIONS = (BIASED_RUNNING_VARIANCE, FLOAT32_POOL_GRADIENT)
+DAMPED_FIRST_STEP = "damped_first_step"
+"""SGD's dampening applies to the first step too, where torch takes the whole gradient."""
+
+EXACT_CLIP_NORM = "exact_clip_norm"
+"""Clipping divides by the gradients' norm itself, where torch adds 1e-6 to it."""
+
+FLOAT32_ADAM_SCALARS = "float32_adam_scalars"
+"""Adam's bias corrections, step size and decay factor are worked out in float32."""
+
+OF_UPDATES = (DAMPED_FIRST_STEP, EXACT_CLIP_NORM, FLOAT32_ADAM_SCALARS)
+CONVENTIONS = (BIASED_RUNNING_VARIANCE, FLOAT32_POOL_GRADIENT, *OF_UPDATES)
 
 Conventions = tuple[str, ...]
 
 
-def effective(conventions: Iterable[str], image_size: int) -> Conventions:
-    """Those that change any number at this image size, sorted."""
-    pooled = -(-image_size // 32)
-    exact = {FLOAT32_POOL_GRADIENT} if pooled.bit_count() == 1 else set()
-    return tuple(sorted(set(conventions) - exact))
+def effective(conventions: Iterable[str], setup: Setup) -> Conventions:
+    """Those that change any number under this setup, sorted."""
+    pooled = -(-setup.image_size // 32)
+    matters = {
+        BIASED_RUNNING_VARIANCE: True,
+        FLOAT32_POOL_GRADIENT: pooled.bit_count() > 1,
+        DAMPED_FIRST_STEP: setup.dampening > 0,
+        EXACT_CLIP_NORM: setup.clip_norm is not None,
+        FLOAT32_ADAM_SCALARS: setup.optimizer != "sgd",
+    }
+    return tuple(sorted({name for name in conventions if matters[name]}))
 
 
 def subsets(conventions: Conventions) -> list[Conventions]:

@@ -37,13 +37,6 @@ class SGD:
         direction = gradient + self.momentum * velocity if self.nesterov else velocity
         return weight - self.learning_rate * direction, velocity
 
-    def update(self, weight: Array, gradient: Array, velocity: Array) -> None:
-        """Change `weight` and `velocity`, which are contiguous, in place."""
-        for w, g, v in blocks(weight, gradient, velocity):
-            v *= self.momentum
-            v += g + self.weight_decay * w
-            w -= self.learning_rate * v
-
 
 @dataclass(frozen=True)
 class Adam:

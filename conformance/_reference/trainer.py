@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -9,9 +10,16 @@ import numpy as np
 
 from conformance._contract import Batch, Environment, Evaluation, Part, Setup, Taps
 from conformance._reference import operators
+from conformance._reference.conventions import EXACT_CLIP_NORM
 from conformance._reference.network import IMAGES, LOGITS, PARAMETERS, Layer, resnet50
 from conformance._reference.noise import Noise
-from conformance._reference.optimizer import SGD
+from conformance._reference.optimizer import blocks
+from conformance._reference.update import (
+    choose_clipping,
+    optimizer_at,
+    state_parts,
+    sum_of_squares,
+)
 
 if TYPE_CHECKING:
     from conformance._contract import Array
@@ -29,34 +37,33 @@ def build(
 
 class ReferenceTrainer:
     def __init__(self, setup: Setup, conventions: tuple[str, ...], noise: Noise | None) -> None:
-        self._dtype = setup.dtype
+        self._setup, self._conventions = setup, conventions
         self._noise = noise
         self._training = resnet50(setup, training=True, conventions=conventions)
         self._inference = resnet50(setup, training=False, conventions=conventions)
-        self._optimizer = SGD(setup.learning_rate, setup.momentum, setup.weight_decay)
+        self._count = 0
         self._values: dict[str, Array] = {}
         self._gradients: dict[str, Array] = {}
-        self._velocities: dict[str, Array] = {}
+        self._state: dict[Part, dict[str, Array]] = {
+            part: {} for part in state_parts(optimizer_at(setup, 0))
+        }
 
     def load(self, values: Mapping[str, Array], velocities: Mapping[str, Array]) -> None:
-        for mine, given in ((self._values, values), (self._velocities, velocities)):
-            mine.update({name: np.array(x, self._dtype, order="C") for name, x in given.items()})
-        for name in set(PARAMETERS) - set(self._velocities):
-            self._velocities[name] = np.zeros_like(self._values[name])
+        dtype = self._setup.dtype
+        self._values |= {name: np.array(x, dtype, order="C") for name, x in values.items()}
+        for name, velocity in velocities.items():
+            self._state["velocity"][name] = np.array(velocity, dtype, order="C")
+        for state in self._state.values():
+            state |= {x: np.zeros_like(self._values[x]) for x in PARAMETERS if x not in state}
 
     def read(self, name: str, part: Part = "value") -> Array:
-        parts = {"value": self._values, "gradient": self._gradients, "velocity": self._velocities}
-        return parts[part][name]
+        return {"value": self._values, "gradient": self._gradients, **self._state}[part][name]
 
     def train_step(self, batch: Batch, taps: Taps | None = None) -> float:
         tensors = self._forward(self._training, batch, taps)
         loss = operators.CrossEntropy().forward(tensors[LOGITS], batch.labels)
         self._backward(tensors, batch, taps)
-        for name in PARAMETERS:
-            weight = self._values[name]
-            self._optimizer.update(weight, self._gradients[name], self._velocities[name])
-            if self._noise:
-                self._noise.on_weight(weight)
+        self._update()
         return float(loss)
 
     def evaluate(self, batch: Batch, taps: Taps | None = None) -> Evaluation:
@@ -96,6 +103,21 @@ class ReferenceTrainer:
                     self._gradients[name] = gradient
                 else:
                     pending[name] = pending[name] + gradient if name in pending else gradient
+
+    def _update(self) -> None:
+        setup, gradients = self._setup, self._gradients
+        optimizer = optimizer_at(setup, self._count, self._conventions)
+        norm = math.sqrt(sum(map(sum_of_squares, gradients.values()))) if setup.clip_norm else 0.0
+        clip = choose_clipping(setup, norm, exact=EXACT_CLIP_NORM in self._conventions)
+        for name in PARAMETERS:
+            kept = [self._values[name], *(state[name] for state in self._state.values())]
+            for g, *old in blocks(gradients[name], *kept):
+                new = optimizer.step(self._count, old[0], clip(g) if clip else g, *old[1:])
+                for block, result in zip(old, new, strict=True):
+                    block[:] = result
+            if self._noise:
+                self._noise.on_weight(kept[0])
+        self._count += 1
 
     def _rounded(self, layer: Layer, x: Array) -> Array:
         return self._noise.on_result(x) if self._noise and layer.parameters else x

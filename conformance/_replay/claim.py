@@ -43,6 +43,8 @@ class Claim:
     call: Call | None = None
     neighbours: Mapping[str, Array] = field(default_factory=dict)
     """Other tensors that a fault may have mixed in or mixed up."""
+    right_under: tuple[str, ...] = ()
+    """Conventions under which this wrong tensor has been found right."""
 
     def excess(self, expected: Any = None) -> float:
         """The worst element's error in units of its bound: above 1 is wrong."""

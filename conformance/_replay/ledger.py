@@ -59,16 +59,22 @@ class Ledger:
         return usable
 
     def _follows_convention(self, step: int, claim: Claim) -> bool:
-        call = claim.call
-        if call is None or (type(call.operator), call.method) not in _CONVENTIONS:
-            return False
-        convention, switch = _CONVENTIONS[type(call.operator), call.method]
-        if claim.excess(replace(call, operator=replace(call.operator, **{switch: True}))()) > 1:
-            return False
-        if convention not in self.conventions:
-            self.explained.append(claim)
-            self.conventions[convention] = _finding(step, claim, explain([claim])[1], claim.what)
-        return True
+        followed = claim.right_under or _operator_convention(claim)
+        for convention in followed:
+            if convention not in self.conventions:
+                self.explained.append(claim)
+                cause = explain([claim])[1]
+                self.conventions[convention] = _finding(step, claim, cause, claim.what)
+        return bool(followed)
+
+
+def _operator_convention(claim: Claim) -> tuple[str, ...]:
+    call = claim.call
+    if call is None or (type(call.operator), call.method) not in _CONVENTIONS:
+        return ()
+    convention, switch = _CONVENTIONS[type(call.operator), call.method]
+    switched = replace(call, operator=replace(call.operator, **{switch: True}))
+    return (convention,) if claim.excess(switched()) <= 1 else ()
 
 
 def _finding(step: int, claim: Claim, cause: str, context: str) -> Finding:

@@ -11,12 +11,11 @@ import numpy as np
 from conformance._contract import Batch, Evaluation, Part, Setup, Taps, Trainer
 from conformance._diagnosis.case import isolate
 from conformance._reference.network import BUFFERS, LOGITS, PARAMETERS, resnet50
-from conformance._reference.optimizer import SGD
 from conformance._replay.bounds import Bounds
 from conformance._replay.claim import Claim
 from conformance._replay.layers import NetworkReplay
 from conformance._replay.ledger import Ledger
-from conformance._replay.update import replay_update
+from conformance._replay.update import UpdateReplay
 
 if TYPE_CHECKING:
     from conformance._contract import Array
@@ -90,7 +89,8 @@ class Replayer:
 
     def _replay_step(self, batch: Batch) -> float:
         trainer, setup, step = self._trainer, self._setup, self._step
-        state, velocities = self._copy((*PARAMETERS, *BUFFERS)), self._copy(PARAMETERS, "velocity")
+        state = self._copy((*PARAMETERS, *BUFFERS))
+        update = UpdateReplay(trainer, setup, self._bounds, step)
         previous = self._copy(PARAMETERS if step else (), "gradient")
         gradient = partial(trainer.read, part="gradient")
         taps = Taps()
@@ -115,8 +115,7 @@ class Replayer:
             self._compare("loss", {"loss": rehearsed[0]}, lambda _: loss)
             self._compare("gradients", rehearsed[2], gradient)
         if usable:
-            sgd = SGD(setup.learning_rate, setup.momentum, setup.weight_decay)
-            self.ledger.enter(step, replay_update(trainer, sgd, self._bounds, state, velocities))
+            self.ledger.enter(step, update.claims(state))
         return loss
 
     def _copy(self, names: Iterable[str], part: Part = "value") -> dict[str, Array]:

@@ -75,7 +75,7 @@ def _train(adapter: Any, job: Job, folder: Path, progress: Callable[[str], None]
 
     from conformance._runs.record import record
 
-    setup = Setup(**job["setup"])
+    setup = Setup(**job["setup"] | {"schedule": tuple(job["setup"]["schedule"])})
     environment = _describe(adapter, setup.mode, setup.device)["result"]
     progress("building")
     trainer = adapter.build(setup, **job["options"])

@@ -1,0 +1,48 @@
+"""OneFlow's optimizers, and the setup's learning rates in a form that a graph takes too."""
+
+import math
+from typing import Any
+
+from conformance import Setup, Unavailable
+from conformance_oneflow._libraries import flow
+
+_FOR_EVER = 2**31 - 1
+
+
+def lacking(what: str) -> Unavailable:
+    return Unavailable(f"OneFlow {flow.__version__} {what}.")
+
+
+def make_optimizer(setup: Setup, model: Any) -> Any:
+    group: dict[str, Any] = {"params": list(model.parameters())}
+    if setup.clip_norm:
+        group |= {"clip_grad_max_norm": setup.clip_norm, "clip_grad_norm_type": 2.0}
+    shared = {"lr": _base_rate(setup), "weight_decay": setup.weight_decay}
+    # A graph ignores the optimizer's flag, and has switches of its own.
+    if setup.mode == "dynamic" and setup.implementation == "multi_tensor":
+        raise lacking('has no eager multi-tensor optimizers other than the "fused" ones')
+    if setup.mode == "dynamic" and setup.implementation == "fused":
+        if setup.device == "cpu":
+            raise lacking("ignores an eager optimizer's fused=True on a CPU")
+        shared["fused"] = True
+    if setup.optimizer == "sgd":
+        shared |= {"dampening": setup.dampening, "nesterov": setup.nesterov}
+        return flow.optim.SGD([group], momentum=setup.momentum, **shared)
+    adam = flow.optim.AdamW if setup.optimizer == "adamw" else flow.optim.Adam
+    return adam([group], betas=(setup.beta1, setup.beta2), eps=setup.eps, **shared)
+
+
+def make_scheduler(setup: Setup, optimizer: Any) -> Any:
+    """A graph cannot be told a rate, so the table becomes one constant scheduler for each step."""
+    if not setup.schedule:
+        return None
+    schedulers, base = flow.optim.lr_scheduler, _base_rate(setup)
+    steps = [schedulers.ConstantLR(optimizer, rate / base, _FOR_EVER) for rate in setup.schedule]
+    return schedulers.SequentialLR(optimizer, steps, list(range(1, len(steps))))
+
+
+def _base_rate(setup: Setup) -> float:
+    """Schedulers scale it by at most 1. A power of two keeps their products exact."""
+    if not setup.schedule:
+        return setup.learning_rate
+    return math.ldexp(1, math.frexp(max(setup.schedule))[1])

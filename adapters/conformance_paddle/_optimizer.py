@@ -1,0 +1,84 @@
+"""Paddle's optimizers and clipping, stepping through the setup's learning rates."""
+
+from typing import Any
+
+import paddle
+
+from conformance import Part, Refused, Setup, Unavailable
+
+_STATE = {"velocity": "velocity", "mean": "moment1", "square": "moment2"}
+
+
+class _Rates(paddle.optimizer.lr.LRScheduler):
+    def __init__(self, setup: Setup) -> None:
+        self._rate = setup.rate
+        super().__init__(setup.learning_rate)
+
+    def get_lr(self) -> float:
+        return self._rate(self.last_epoch)
+
+
+class Optimizer:
+    def __init__(self, setup: Setup, model: Any) -> None:
+        if lack := _lack(setup):
+            raise Unavailable(f"Paddle {paddle.__version__} {lack}.")
+        self._multi_tensor = setup.implementation == "multi_tensor"
+        self._rates = _Rates(setup) if setup.schedule else None
+        self.parts: tuple[Part, ...] = (
+            ("velocity",) if setup.optimizer == "sgd" else ("mean", "square")
+        )
+        self.own = _make(
+            setup,
+            learning_rate=self._rates or setup.learning_rate,
+            parameters=[p for p in model.parameters() if not p.stop_gradient],
+            grad_clip=_clipping(setup),
+            **({"use_multi_tensor": True} if self._multi_tensor else {}),
+        )
+
+    def count_step(self) -> None:
+        """After each update, whether `own.step()` or a program made it."""
+        if self._multi_tensor and not any(self.own._param_dict["FP32_DenseTensor"]):
+            raise Refused("use_multi_tensor fell back silently: no parameters were grouped.")
+        if self._rates:
+            self._rates.step()
+
+    def state(self, parameter: Any, part: Part) -> Any:
+        # In dygraph, the optimizer would create it at its first step.
+        if parameter.name not in self.own._accumulators[_STATE[part]]:
+            self.own.helper = paddle.base.layer_helper.LayerHelper(type(self.own).__name__)
+            block = paddle.static.default_main_program().global_block()
+            self.own._create_accumulators(block, [parameter])
+        return self.own._get_accumulator(_STATE[part], parameter)
+
+
+def _lack(setup: Setup) -> str | None:
+    if setup.dampening:
+        return "has no dampening in Momentum"
+    if setup.implementation == "fused":
+        return "has no fused form of Momentum, Adam or AdamW"
+    if setup.implementation == "multi_tensor":
+        if setup.optimizer == "adamw":
+            return "has no multi-tensor AdamW"
+        if setup.mode == "program":
+            return "ignores use_multi_tensor in a Program"
+        if setup.dtype == "float64":
+            return "has no multi-tensor optimizers in float64"
+    return None
+
+
+def _clipping(setup: Setup) -> Any:
+    if setup.clip_norm:
+        return paddle.nn.ClipGradByGlobalNorm(setup.clip_norm)
+    return paddle.nn.ClipGradByValue(setup.clip_value) if setup.clip_value else None
+
+
+def _make(setup: Setup, **shared: Any) -> Any:
+    decay = paddle.regularizer.L2Decay(setup.weight_decay)
+    if setup.optimizer == "sgd":
+        return paddle.optimizer.Momentum(
+            momentum=setup.momentum, use_nesterov=setup.nesterov, weight_decay=decay, **shared
+        )
+    shared |= {"beta1": setup.beta1, "beta2": setup.beta2, "epsilon": setup.eps}
+    if setup.optimizer == "adamw":
+        return paddle.optimizer.AdamW(weight_decay=setup.weight_decay, **shared)
+    return paddle.optimizer.Adam(weight_decay=decay, **shared)

@@ -1,0 +1,65 @@
+"""PyTorch's optimizers and clipping, stepping through the setup's learning rates."""
+
+from typing import Any
+
+import torch
+
+from conformance import Part, Setup
+from conformance_torch._taps import Tensors
+
+_STATE = {"velocity": "momentum_buffer", "mean": "exp_avg", "square": "exp_avg_sq"}
+_IMPLEMENTATIONS = {
+    "default": {},
+    "plain": {"foreach": False, "fused": False},
+    "multi_tensor": {"foreach": True},
+    "fused": {"fused": True},
+}
+
+
+class Optimizer:
+    def __init__(self, setup: Setup, parameters: Tensors) -> None:
+        self._setup, self._parameters = setup, parameters
+        self._own = _make(setup, list(parameters.values()))
+        self._count = 0
+
+    def clear_gradients(self) -> None:
+        self._own.zero_grad()
+
+    def step(self) -> None:
+        setup, parameters = self._setup, list(self._parameters.values())
+        gradients = [parameter.grad for parameter in parameters]
+        # Clipping works in place, and so does the multi-tensor form of Nesterov's momentum.
+        if setup.clip_norm or setup.clip_value or setup.nesterov:
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.grad = None if gradient is None else gradient.clone()
+        if setup.clip_norm:
+            torch.nn.utils.clip_grad_norm_(parameters, setup.clip_norm)
+        if setup.clip_value:
+            torch.nn.utils.clip_grad_value_(parameters, setup.clip_value)
+        if setup.schedule:
+            self._own.param_groups[0]["lr"] = setup.rate(self._count)
+        self._own.step()
+        self._count += 1
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
+
+    def state(self, name: str, part: Part) -> torch.Tensor | None:
+        return self._own.state.get(self._parameters[name], {}).get(_STATE[part])
+
+    def set_state(self, name: str, part: Part, value: torch.Tensor) -> None:
+        self._own.state[self._parameters[name]][_STATE[part]] = value
+
+
+def _make(setup: Setup, parameters: list[torch.Tensor]) -> Any:
+    shared = {"lr": setup.learning_rate, "weight_decay": setup.weight_decay}
+    shared |= _IMPLEMENTATIONS[setup.implementation]
+    if setup.optimizer == "sgd":
+        return torch.optim.SGD(
+            parameters,
+            momentum=setup.momentum,
+            dampening=setup.dampening,
+            nesterov=setup.nesterov,
+            **shared,
+        )
+    adam = torch.optim.AdamW if setup.optimizer == "adamw" else torch.optim.Adam
+    return adam(parameters, betas=(setup.beta1, setup.beta2), eps=setup.eps, **shared)
