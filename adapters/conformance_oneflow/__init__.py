@@ -6,6 +6,11 @@ adapter = Adapter(
     name="oneflow",
     targets=(Target("dynamic"), Target("static", static=True)),
     module="conformance_oneflow._build",
+    operators=(
+        "conformance_oneflow._ops_layers",
+        "conformance_oneflow._ops_optimizers",
+        "conformance_oneflow._ops_initialisers",
+    ),
     reproducer="conformance_oneflow._reproducer",
     requires="oneflow",
     install=(

@@ -13,6 +13,11 @@ adapter = Adapter(
         Target("prim_cinn", static=True),
     ),
     module="conformance_paddle._build",
+    operators=(
+        "conformance_paddle._ops_layers",
+        "conformance_paddle._ops_optimizers",
+        "conformance_paddle._ops_initialisers",
+    ),
     reproducer="conformance_paddle._reproducer",
     requires="paddle",
     install='Run `pip install ".[paddle]"` in a clone, or `pip install paddlepaddle setuptools`.',

@@ -10,6 +10,11 @@ adapter = Adapter(
         Target("aot", static=True),
     ),
     module="conformance_torch._trainer",
+    operators=(
+        "conformance_torch._ops_layers",
+        "conformance_torch._ops_optimizers",
+        "conformance_torch._ops_initialisers",
+    ),
     reproducer="conformance_torch._reproducer",
     requires="torch",
     install='Run `pip install ".[torch]"` in a clone, or `pip install torch torchvision`.',

@@ -18,7 +18,7 @@ FORMAT = 1
 FILE_NAME = "divergences.toml"
 
 Value = bool | int | float | str
-Condition = dict[str, Value | list[Value]]
+Condition = dict[str, Value | list[Value | list[int]]]
 """Holds if each option or fact has that value, one of those, or is in a range such as ">= 16"."""
 
 
@@ -43,7 +43,7 @@ class Divergence(msgspec.Struct, frozen=True, kw_only=True):
     """The results that may be wrong, "error" if the framework may raise, or "crash"."""
     message: str = ""
     """Part of the error's text."""
-    case: dict[str, Value] | None = None
+    case: dict[str, Value | list[int]] | None = None
     """The first operator's minimal case: the options that differ from their simplest."""
     reproduction: str
     """A script for people to run. The suite never does."""

@@ -39,9 +39,14 @@ def main() -> None:
     job = json.loads((folder / "job.json").read_text(encoding="utf-8"))
     sys.path[:] = [entry for entry in sys.path if entry != str(Path(__file__).resolve().parent)]
     sys.meta_path.insert(0, _ByLocation(job["packages"]))
-    from conformance._workers.serve import serve
+    if "channel" in job:
+        from conformance._workers.answer import answer
 
-    serve(job, folder)
+        answer(job)
+    else:
+        from conformance._workers.serve import serve
+
+        serve(job, folder)
 
 
 if __name__ == "__main__":

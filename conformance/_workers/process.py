@@ -33,13 +33,18 @@ def run_worker(
     """Return the job's result. A folder that already holds an outcome is not run again."""
     outcome = folder / "outcome.json"
     if not outcome.exists():
-        packages = {name: _location(name) for name in ("conformance", adapter.module.split(".")[0])}
-        job = job | {"module": adapter.module, "requires": adapter.requires, "packages": packages}
-        (folder / "job.json").write_text(json.dumps(job), encoding="utf-8")
+        write_job(adapter, job, folder)
         ending = _supervise(settings.interpreter(adapter), folder, settings, stop, report)
         if not outcome.exists():
             outcome.write_text(json.dumps({"died": ending}), encoding="utf-8")
     return unwrap(json.loads(outcome.read_text(encoding="utf-8")), adapter, folder, settings)
+
+
+def write_job(adapter: Adapter, job: Job, folder: Path) -> None:
+    modules = ("conformance", adapter.module, *adapter.operators)
+    packages = {name: _location(name) for name in (module.split(".")[0] for module in modules)}
+    job = job | {"module": adapter.module, "requires": adapter.requires, "packages": packages}
+    (folder / "job.json").write_text(json.dumps(job), encoding="utf-8")
 
 
 def unwrap(outcome: Job, adapter: Adapter, folder: Path, settings: Settings) -> Any:
@@ -58,10 +63,49 @@ def unwrap(outcome: Job, adapter: Adapter, folder: Path, settings: Settings) -> 
         case {"refused": reason}:
             raise CannotJudge(reason)
     what = f"raised {outcome['raised']}" if "raised" in outcome else outcome["died"]
-    log = "".join(f"\n  | {line}" for line in _tail(folder / "log.txt", _LOG_LINES))
+    log = "".join(f"\n  | {line}" for line in tail(folder / "log.txt", _LOG_LINES))
     raise WorkerFailed(
         f"the worker {what}\n  during  {_stage(folder)}\n  python  {settings.interpreter(adapter)}"
         + (f"\n  its last output:{log}" if log else "")
+    )
+
+
+def start_process(
+    python: str, folder: Path, settings: Settings, descriptors: tuple[int, ...] = ()
+) -> subprocess.Popen[bytes]:
+    environment = os.environ | dict.fromkeys(_THREAD_VARIABLES, str(settings.threads))
+    environment |= {"NVIDIA_TF32_OVERRIDE": "0", "PYTHONFAULTHANDLER": "1", "PYTHONUNBUFFERED": "1"}
+    # With an arena for each of an executor's threads, glibc keeps gigabytes that were freed.
+    environment.setdefault("MALLOC_ARENA_MAX", "1")
+    if "PYTHONPATH" in environment:
+        entries = environment["PYTHONPATH"].split(os.pathsep)
+        environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(x) for x in entries if x)
+    with (folder / "log.txt").open("wb") as log:
+        return subprocess.Popen(
+            [python, "-B", str(Path(__file__).with_name("boot.py")), str(folder)],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            cwd=folder,
+            env=environment,
+            pass_fds=descriptors,
+            start_new_session=True,
+        )
+
+
+def kill_group(process: subprocess.Popen[bytes]) -> None:
+    """The group holds the worker's own children too, such as compilers."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def describe_start_failure(error: OSError) -> str:
+    return f"could not start: {error.strerror}. Correct --python."
+
+
+def describe_hang(settings: Settings) -> str:
+    return (
+        f"hung: no progress for {settings.timeout:g} s. If it is only slow, raise --worker-timeout."
     )
 
 
@@ -72,26 +116,10 @@ def _supervise(
     stop: threading.Event,
     report: Callable[[str], None],
 ) -> str:
-    environment = os.environ | dict.fromkeys(_THREAD_VARIABLES, str(settings.threads))
-    environment |= {"NVIDIA_TF32_OVERRIDE": "0", "PYTHONFAULTHANDLER": "1", "PYTHONUNBUFFERED": "1"}
-    # With an arena for each of an executor's threads, glibc keeps gigabytes that were freed.
-    environment.setdefault("MALLOC_ARENA_MAX", "1")
-    if "PYTHONPATH" in environment:
-        entries = environment["PYTHONPATH"].split(os.pathsep)
-        environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(x) for x in entries if x)
-    with (folder / "log.txt").open("wb") as log:
-        try:
-            process = subprocess.Popen(
-                [python, "-B", str(Path(__file__).with_name("boot.py")), str(folder)],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                cwd=folder,
-                env=environment,
-                start_new_session=True,
-            )
-        except OSError as error:
-            return f"could not start: {error.strerror}. Correct --python."
+    try:
+        process = start_process(python, folder, settings)
+    except OSError as error:
+        return describe_start_failure(error)
     with process:
         try:
             stage, since = "", time.monotonic()
@@ -102,18 +130,13 @@ def _supervise(
                     stage, since = now, time.monotonic()
                     report(stage)
                 if time.monotonic() - since > settings.timeout:
-                    return (
-                        f"hung: no progress for {settings.timeout:g} s. "
-                        "If it is only slow, raise --worker-timeout."
-                    )
-            return _ending(process.returncode)
+                    return describe_hang(settings)
+            return describe_ending(process.returncode)
         finally:
-            # The group holds the worker's own children too, such as compilers.
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
+            kill_group(process)
 
 
-def _ending(status: int) -> str:
+def describe_ending(status: int) -> str:
     if status == -signal.SIGKILL:
         return "was killed (SIGKILL). If nobody killed it, it ran out of memory."
     if status == -signal.SIGTERM:
@@ -129,10 +152,10 @@ def _location(package: str) -> str | None:
 
 
 def _stage(folder: Path) -> str:
-    return "".join(_tail(folder / "progress.txt", 1)) or "start-up"
+    return "".join(tail(folder / "progress.txt", 1)) or "start-up"
 
 
-def _tail(path: Path, lines: int) -> list[str]:
+def tail(path: Path, lines: int) -> list[str]:
     if not path.exists():
         return []
     with path.open("rb") as file:

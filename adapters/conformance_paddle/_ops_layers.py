@@ -1,0 +1,188 @@
+"""Layers, losses and subgraphs in Paddle, one call at a time."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import paddle
+import paddle.nn.functional as F
+
+from conformance import Unavailable
+from conformance_paddle._ops_calls import (
+    Table,
+    converted,
+    decode,
+    encode,
+    new_program,
+    optional_kernels,
+    select,
+    strategy,
+)
+
+_ONLY_NCHW = ("adaptive_max_pool", "nll_loss")
+_KERNELS = ("weight", "dweight", "scaled", "dscaled")
+
+
+def _batch_norm(o: Any, t: Table, training: bool, momentum: float = 0.125) -> Any:
+    vectors = (t.get(name) for name in ("running_mean", "running_var", "weight", "bias"))
+    return F.batch_norm(t["x"], *vectors, training, 1 - momentum, o.eps, o.format)
+
+
+def _indexed(result: Any) -> Any:
+    return {"y": result[0], "indices": result[1]} if isinstance(result, tuple) else result
+
+
+def _axis(o: Any, axis: int) -> int:
+    return (0, 3, 1, 2)[axis] if o.format == "NHWC" else axis
+
+
+def _cross_entropy(o: Any, t: Table) -> Any:
+    options = {"soft_label": o.labels != "index", "axis": _axis(o, 1)}
+    # Classes on the last axis are the only form that is documented for every option.
+    options |= {"axis": -1} if options["axis"] == o.rank - 1 else {}
+    loss = F.cross_entropy(
+        t["x"],
+        t["labels"],
+        t.get("class_weight"),
+        o.ignore_index,
+        o.reduction,
+        label_smoothing=o.smoothing,
+        **options,
+    )
+    return loss.squeeze(options["axis"]) if len(loss.shape) == o.rank else loss
+
+
+# Each takes the options and the tensors, and returns `y` or its named outputs.
+OPERATORS: dict[str, Callable[[Any, Table], Any]] = {
+    "conv2d": lambda o, t: F.conv2d(
+        t["x"], t["weight"], t.get("bias"), o.stride, o.padding, o.dilation, o.groups, o.format
+    ),
+    "batch_norm": lambda o, t: _batch_norm(o, t, o.training, o.momentum),
+    "relu": lambda o, t: F.relu_(t["x"].clone()) if o.in_place else F.relu(t["x"]),
+    "add": lambda o, t: t["x"] + t["other"],
+    "max_pool": lambda o, t: _indexed(
+        F.max_pool2d(t["x"], o.kernel, o.stride, o.padding, o.indices, o.ceil_mode, o.format)
+    ),
+    "avg_pool": lambda o, t: F.avg_pool2d(
+        *(t["x"], o.kernel, o.stride, o.padding, o.ceil_mode),
+        *(not o.count_padding, o.divisor or None, o.format),
+    ),
+    "adaptive_max_pool": lambda o, t: _indexed(F.adaptive_max_pool2d(t["x"], o.output, o.indices)),
+    "adaptive_avg_pool": lambda o, t: F.adaptive_avg_pool2d(t["x"], o.output, o.format),
+    "linear": lambda o, t: F.linear(t["x"], t["weight"], t.get("bias")),
+    "softmax": lambda o, t: F.softmax(t["x"], _axis(o, o.axis)),
+    "log_softmax": lambda o, t: F.log_softmax(t["x"], _axis(o, o.axis)),
+    "cross_entropy": _cross_entropy,
+    "nll_loss": lambda o, t: F.nll_loss(
+        t["x"], t["labels"], t.get("class_weight"), o.ignore_index, o.reduction
+    ),
+    "accuracy": lambda o, t: paddle.metric.accuracy(t["x"], t["labels"].reshape([-1, 1]), o.k),
+    "subgraph_conv": lambda o, t: F.conv2d(t["x"], t["weight"], data_format=o.format),
+    "subgraph_weight_update": lambda o, t: {
+        "y": F.conv2d(t["x"], t["weight"], data_format=o.format),
+        "scaled": o.momentum * t["weight"],
+    },
+    "subgraph_input_gradient": lambda o, t: F.conv2d(
+        F.relu(t["x"]), t["weight"], None, 2, 1, data_format=o.format
+    ),
+    "subgraph_norm_inference": lambda o, t: _batch_norm(o, t, False),
+    "subgraph_norm_gradients": lambda o, t: _batch_norm(o, t, True),
+}
+
+
+def _check_offered(name: str, o: Any) -> None:
+    layout = getattr(o, "layout", "nchw")
+    if layout == "mixed" or (layout == "nhwc" and name in _ONLY_NCHW):
+        raise Unavailable(f"the layout {layout}", "layout")
+    if name == "max_pool" and list(o.dilation) != [1, 1]:
+        raise Unavailable("dilation", "dilation")
+    if name == "max_pool" and o.indices and layout == "nhwc":
+        raise Unavailable("indices in nhwc", "indices", "layout")
+
+
+def _relayout(call: Table, name: str, array: Any, order: tuple[int, ...]) -> Any:
+    if call["operator"] == "linear" and name in _KERNELS:
+        return array.T
+    last = call["options"].get("layout") == "nhwc" and array.ndim == 4 and name not in _KERNELS
+    return array.transpose(order) if last else array
+
+
+def _in_dygraph(call: Table, function: Callable[[Table], Table]) -> Callable[[Table], Table]:
+    forward = converted(call, function)
+
+    def run(arrays: Table) -> Table:
+        sources = call["gradients"]
+        tensors = {
+            k: paddle.to_tensor(x, stop_gradient=k not in sources) for k, x in arrays.items()
+        }
+        with paddle.set_grad_enabled(bool(sources)):
+            outputs = forward(tensors)
+        if sources:
+            ends = [name for name in outputs if f"d{name}" in tensors]
+            paddle.autograd.backward([outputs[x] for x in ends], [tensors[f"d{x}"] for x in ends])
+        outputs |= {f"d{x}": tensors[x].grad for x in sources if tensors[x].grad is not None}
+        return {
+            k: x.numpy() for k, x in (outputs | {k: tensors[k] for k in call["buffers"]}).items()
+        }
+
+    return run
+
+
+def _in_program(call: Table, function: Callable[[Table], Table]) -> Callable[[Table], Table]:
+    executor, scope = paddle.static.Executor(select(call)), paddle.static.Scope()
+    built: list[Any] = []
+
+    def build(arrays: Table) -> None:
+        with new_program() as (main, _):
+            tensors = {}
+            for name, x in arrays.items():
+                if name in call["buffers"]:
+                    tensors[name] = paddle.create_parameter(x.shape, x.dtype.name, name)
+                else:
+                    tensors[name] = paddle.static.data(name, x.shape, x.dtype.name)
+                tensors[name].stop_gradient = name not in call["gradients"]
+            outputs = function(tensors)
+            if call["gradients"]:
+                ends = [name for name in outputs if f"d{name}" in tensors]
+                gradients = paddle.static.gradients(
+                    [outputs[name] for name in ends],
+                    [tensors[name] for name in call["gradients"]],
+                    [tensors[f"d{name}"] for name in ends],
+                )
+                outputs |= {f"d{k}": x for k, x in zip(call["gradients"], gradients, strict=True)}
+        program = paddle.static.CompiledProgram(main, strategy(call))
+        built[:] = program if call["options"].get("fused") else main, outputs
+
+    def run(arrays: Table) -> Table:
+        if not built:
+            build(arrays)
+        program, outputs = built
+        stored = {name: scope.var(name).get_tensor() for name in call["buffers"]}
+        for name, tensor in stored.items():
+            tensor.set(arrays[name], executor.place)
+        feed = {name: x for name, x in arrays.items() if name not in stored}
+        found = executor.run(program, feed, list(outputs.values()), scope=scope)
+        return dict(zip(outputs, found, strict=True)) | stored
+
+    return run
+
+
+def prepare(call: Table) -> Callable[[Table], Table]:
+    options = SimpleNamespace(**call["options"])
+    options.format = "NHWC" if call["options"].get("layout") == "nhwc" else "NCHW"
+    _check_offered(call["operator"], options)
+    select(call)
+
+    def function(tensors: Table) -> Table:
+        outputs = OPERATORS[call["operator"]](options, tensors)
+        return outputs if isinstance(outputs, dict) else {"y": outputs}
+
+    execute = (_in_program if call["mode"] == "program" else _in_dygraph)(call, function)
+
+    def run(arrays: Table) -> Table:
+        given = {k: encode(call, _relayout(call, k, x, (0, 2, 3, 1))) for k, x in arrays.items()}
+        with optional_kernels(call):
+            found = execute(given)
+        return {k: _relayout(call, k, decode(x), (0, 3, 1, 2)) for k, x in found.items()}
+
+    return run

@@ -1,0 +1,134 @@
+"""loss = -sum over classes c of target[c] class_weight[c] log p[c], and 0 in an ignored row.
+
+Cross entropy takes logits and NLL takes log p. Smoothing moves a share of the target to all
+classes evenly. With index labels the mean divides by the total weight of the labels that count;
+with probabilities it divides by the number of rows.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from conformance._operators._rounded import Rounded
+from conformance._operators._spec import (
+    BOOLEAN,
+    CHANNELS,
+    DTYPES,
+    LAYOUTS,
+    Case,
+    Operator,
+    Results,
+)
+from conformance._operators._values import Draw
+from conformance._operators.softmax import log_softmax
+
+MEAN_COUNTS_IGNORED = "mean_counts_ignored"
+"""The mean divides by the number of rows, ignored or not."""
+MEAN_OF_WEIGHTED_PROBABILITIES = "mean_of_weighted_probabilities"
+"""With probabilities too, the mean divides by the total weight."""
+
+
+def _valid(case: Case) -> bool:
+    indexed = case.get("labels", "index") == "index"
+    return (
+        (indexed or (case.ignored == "none" and case.ignore_index == -100))
+        and (case.rank == 4 or case.layout == "nchw")
+        and (case.ignore_index < 0 or case.channels > 1)
+        and (case.ignored != "some" or case.batch > 1)
+    )
+
+
+def _one_hot(labels: Any, classes: int) -> Any:
+    return np.moveaxis(labels[..., None] == np.arange(classes), -1, 1)
+
+
+def _inputs(case: Case, draw: Draw) -> dict[str, Any]:
+    shape = case.image[: case.rank]
+    rows = (shape[0], *shape[2:])
+    # Class 0 is kept out where it is the one to ignore.
+    lowest = int(case.ignore_index == 0)
+    labels = lowest + draw.labels(case.channels - lowest, *rows)
+    if case.ignored != "none":
+        labels[:: 2 if case.ignored == "some" else 1] = case.ignore_index
+    if case.get("labels", "index") != "index":
+        other = _one_hot(draw.labels(case.channels, *rows), case.channels)
+        share = 0.25 if case.labels == "soft" else 0.0
+        labels = (1 - share) * _one_hot(labels, case.channels) + share * other
+    dy = draw.plain(*(rows if case.reduction == "none" else ()))
+    weight = {"class_weight": draw.positive(case.channels)} if case.weighted else {}
+    return {"x": draw.values(*shape), "labels": labels, "dy": dy, **weight}
+
+
+def _negative_log_likelihood(
+    case: Case, log_p: Rounded, labels: Any, dy: Rounded, class_weight: Rounded | None
+) -> tuple[Rounded, Rounded]:
+    """Return the loss, and its gradient with respect to log p."""
+    weight = class_weight or Rounded(np.ones(case.channels), 0, log_p.precision)
+    weight = weight[(slice(None), *[None] * (case.rank - 2))]
+    indexed, smoothing = not isinstance(labels, Rounded), case.get("smoothing", 0)
+    counted = (labels != case.ignore_index)[:, None] if indexed else np.array(True)
+    target = _one_hot(labels, case.channels) & counted if indexed else labels
+    shares = (weight * (target * (1 - smoothing) + smoothing / case.channels)).only(counted)
+    terms = shares * log_p
+    # A class that an index does not name is never read; a probability of zero may be multiplied.
+    unused = shares.value == 0
+    terms = terms.only(~unused).undefined(unused & ~np.isfinite(log_p.value) & (not indexed))
+    loss = -terms.sum(1)
+    if case.reduction == "none":
+        return loss, -shares * dy[:, None]
+    divisor: Any = 1 if case.reduction == "sum" else loss.value.size
+    if case.reduction == "mean" and MEAN_COUNTS_IGNORED not in case.conventions:
+        if indexed:
+            divisor = (weight * target).sum()
+        elif MEAN_OF_WEIGHTED_PROBABILITIES in case.conventions:
+            divisor = shares.sum()
+    return loss.sum() / divisor, -shares * (dy / divisor)
+
+
+def _nll_loss(
+    case: Case, x: Rounded, labels: Any, dy: Rounded, class_weight: Rounded | None = None
+) -> Results:
+    y, dx = _negative_log_likelihood(case, x, labels, dy, class_weight)
+    return {"y": y, "dx": dx}
+
+
+def _cross_entropy(
+    case: Case, x: Rounded, labels: Any, dy: Rounded, class_weight: Rounded | None = None
+) -> Results:
+    log_p = log_softmax(x, 1)
+    y, dlog_p = _negative_log_likelihood(case, log_p, labels, dy, class_weight)
+    total = dlog_p.sum(1, keepdims=True)
+    # An ignored row that holds NaN may get a gradient of zero or of NaN.
+    unread = (total.value == 0) & np.isnan(log_p.value)
+    return {"y": y, "dx": (dlog_p - log_p.exp() * total).undefined(unread)}
+
+
+_OPTIONS = {
+    "dtype": DTYPES,
+    "layout": LAYOUTS[:2],
+    "rank": (2, 4),
+    "reduction": ("mean", "sum", "none"),
+    "ignored": ("none", "some", "all"),
+    "ignore_index": (-100, 0),
+    "weighted": BOOLEAN,
+    "gradients": ("all", "none"),
+}
+_SIZES = {
+    "batch": (1, 2, 3, 4, 9, 33),
+    "channels": CHANNELS,
+    "height": (1, 2, 3),
+    "width": (1, 2, 5),
+}
+
+NLL_LOSS = Operator(
+    name="nll_loss", options=_OPTIONS, sizes=_SIZES, inputs=_inputs, expect=_nll_loss, valid=_valid
+)
+CROSS_ENTROPY = Operator(
+    name="cross_entropy",
+    options=_OPTIONS | {"labels": ("index", "one_hot", "soft"), "smoothing": (0.0, 0.125)},
+    sizes=_SIZES,
+    inputs=_inputs,
+    expect=_cross_entropy,
+    valid=_valid,
+    conventions=(MEAN_COUNTS_IGNORED, MEAN_OF_WEIGHTED_PROBABILITIES),
+)

@@ -1,0 +1,101 @@
+"""Running examples on a target, and judging them under the divergence list."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from conformance._errors import CannotJudge
+from conformance._goldens.divergences import Divergence
+from conformance._operators._spec import Case, Operator
+from conformance._search.example import Example
+from conformance._search.expectation import compare
+from conformance._search.known import CRASH, ERROR, applying, excuses
+from conformance._workers.resident import Resident
+
+_TELLING = re.compile(r"Error\b|Check failed|\((Invalid|Not|Unimpl|Precond|OutOf)\w+\)")
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_HEADLINE_CHARACTERS = 300
+
+
+@dataclass
+class Outcome:
+    faults: dict[str, str] = field(default_factory=dict)
+    """What is wrong with each wrong result, or how the framework raised or crashed."""
+    judged: bool = False
+    """There were results to compare."""
+    lack: str = ""
+    """What the target does not offer, with the options that ask for it, if it knows them."""
+    blamed: tuple[str, ...] = ()
+    conventions: tuple[str, ...] = ()
+
+    @property
+    def marks(self) -> set[str]:
+        """What makes two failures alike: the wrong result, or the error but for its numbers."""
+        return {
+            re.sub(r"[\d,\[\]() ]+", " ", headline(text))[:80] if name == ERROR else name
+            for name, text in self.faults.items()
+        }
+
+
+def headline(text: str) -> str:
+    """The line of a long error that says what went wrong."""
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    telling = [line for line in lines if _TELLING.search(line) and len(line.split()) > 4]
+    return (telling or [" ".join(lines[:2])])[0][:_HEADLINE_CHARACTERS]
+
+
+class Trials:
+    def __init__(self, worker: Resident, operator: Operator, listed: Sequence[Divergence]) -> None:
+        self.worker, self.operator = worker, operator
+        where = (worker.target.name, worker.versions, worker.settings.device)
+        self.listed = [x for x in listed if operator.name in x.operators and x.concerns(*where)]
+        self.judged = 0
+        self.excused: Counter[str] = Counter()
+
+    def is_blocked(self, case: Case, by: tuple[str, ...] = (ERROR, CRASH)) -> bool:
+        """A listed divergence says that there would be no result."""
+        entries = applying(self.listed, self.operator, case)
+        return any(fault in entry.excuses for entry in entries for fault in by)
+
+    def run(self, case: Case, *, without: Divergence | None = None) -> Outcome:
+        """What the list does not explain, or would not `without` one entry."""
+        entries = [x for x in applying(self.listed, self.operator, case) if x is not without]
+        # It might not die at once, and spoil a later example.
+        if any(CRASH in entry.excuses for entry in entries):
+            return Outcome()
+        example = Example(self.operator, case)
+        call = example.call(self.worker.target.spec.mode, self.worker.settings.device)
+        message, found = self.worker.ask(call, example.inputs)
+        if "refused" in message:
+            raise CannotJudge(message["refused"])
+        if "unavailable" in message:
+            return Outcome(lack=message["unavailable"], blamed=tuple(message["options"]))
+        if message:
+            return Outcome(self._unexcused(_failure(message), entries))
+        self.judged += 1
+        conventions = tuple(entry.name for entry in entries if not entry.excuses)
+        faults = self._unexcused(compare(example.expected(conventions), found), entries)
+        # A convention that a build has dropped is no fault.
+        if (
+            faults
+            and conventions
+            and not self._unexcused(compare(example.expected(), found), entries)
+        ):
+            return Outcome(judged=True)
+        return Outcome(faults, judged=True, conventions=conventions)
+
+    def _unexcused(self, faults: dict[str, str], entries: list[Divergence]) -> dict[str, str]:
+        reasons = {
+            k: [x.name for x in entries if excuses(x, k, text)] for k, text in faults.items()
+        }
+        self.excused.update({name for names in reasons.values() for name in names})
+        return {name: text for name, text in faults.items() if not reasons[name]}
+
+
+def _failure(message: dict[str, Any]) -> dict[str, str]:
+    if "raised" in message:
+        return {ERROR: _COLOUR.sub("", message["raised"])}
+    last_words = [line for line in message["log"] if "Check failed" in line or line[:2] == "F2"]
+    return {CRASH: " ".join([f"the worker {message['died']}", *last_words[-1:]])}

@@ -1,0 +1,38 @@
+"""Messages between a resident worker and its parent: a line of JSON, then the arrays' bytes."""
+
+import json
+import math
+import socket
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._incoming = connection.makefile("rb")
+
+    def send(self, message: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
+        shapes = {name: (x.dtype.str, x.shape) for name, x in arrays.items()}
+        header = json.dumps([message, shapes]).encode() + b"\n"
+        self._connection.sendall(b"".join([header, *(x.tobytes() for x in arrays.values())]))
+
+    def receive(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Raises `EOFError` if the other side has ended."""
+        header = self._incoming.readline()
+        if not header.endswith(b"\n"):
+            raise EOFError
+        message, shapes = json.loads(header)
+        arrays = {}
+        for name, (dtype, shape) in shapes.items():
+            buffer = bytearray(np.dtype(dtype).itemsize * math.prod(shape))
+            if self._incoming.readinto(buffer) < len(buffer):
+                raise EOFError
+            arrays[name] = np.frombuffer(buffer, dtype).reshape(shape)
+        return message, arrays
+
+    def close(self) -> None:
+        self._incoming.close()
+        self._connection.close()
