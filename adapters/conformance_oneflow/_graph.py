@@ -36,8 +36,6 @@ class GraphTrainer(EagerTrainer):
     def __init__(self, setup: Setup) -> None:
         if setup.clip_value:
             raise lacking("clips only by norm in a graph")
-        if setup.implementation == "multi_tensor" and setup.device == "cpu":
-            raise lacking("ignores a graph's enable_multi_tensor_update on a CPU")
         super().__init__(setup)
         self._training = _Graph(self._model, self._optimizer, False, self._scheduler)
         if setup.implementation != "default":
@@ -91,7 +89,7 @@ class GraphTrainer(EagerTrainer):
         setup, operators = self._setup, self._training._full_graph_proto.net.op
         kinds = {operator.user_conf.op_type_name for operator in operators}
         if setup.implementation == "multi_tensor" and not any("multi_tensor" in x for x in kinds):
-            raise lacking("has no multi-tensor form of this update in a graph")
+            raise lacking(f"has no multi-tensor form of this update in a graph on {setup.device}")
         if setup.implementation == "fused":
             updates = [
                 x.user_conf for x in operators if x.user_conf.op_type_name.endswith("_update")
