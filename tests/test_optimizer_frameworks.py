@@ -60,7 +60,10 @@ def test_the_second_step_replays(tmp_path, pool, target, name, implementation):
         ("torch_aot", "adam", "fused"),
         ("torch_aot", "adamw", "multi_tensor"),
         *((x, "nesterov", "plain" if "program" in x else "multi_tensor") for x in PADDLE),
-        *((x, "adam", "multi_tensor" if "static" in x else "plain") for x in PADDLE),
+        ("paddle_dynamic", "adam", "plain"),
+        ("paddle_static", "adam", "multi_tensor"),
+        ("paddle_program", "graph adam", "plain"),
+        ("paddle_prim", "adam", "plain"),
         *((x, "adamw", "default") for x in PADDLE),
         *(("oneflow_dynamic", name, "default") for name in SETTINGS),
         ("oneflow_static", "graph damped", "plain"),
@@ -104,6 +107,7 @@ def test_a_oneflow_graph_loses_part_of_the_norm(tmp_path, pool):
             pytest.param(*case, marks=SLOW)
             for case in (
                 ("paddle_program", SGD, "multi_tensor", "ignores use_multi_tensor"),
+                ("paddle_program", SETTINGS["adam"], "default", "no ClipGradByValue"),
                 ("paddle_dynamic", ADAMW, "multi_tensor", "no multi-tensor AdamW"),
                 ("paddle_dynamic", ADAM, "fused", "no fused form"),
                 ("oneflow_dynamic", SGD, "multi_tensor", "no eager multi-tensor"),

@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 
-from conformance import Batch, Evaluation, Part, Refused, Setup, Taps
+from conformance import Batch, Evaluation, Part, Refused, Setup, Taps, Unavailable
 from conformance_paddle._model import loss_and_accuracy, make_model, named_tensors, relayout
 from conformance_paddle._optimizer import Optimizer
 from conformance_paddle._taps import Tapper
@@ -45,7 +45,14 @@ class _Program:
 
     def _add_update(self, optimizer: Optimizer, trained: dict[str, Any]) -> None:
         self.optimizer, gradients = optimizer, self.fetches["gradients"]
-        optimizer.own.apply_gradients([(x, gradients[name]) for name, x in trained.items()])
+        try:
+            optimizer.own.apply_gradients([(x, gradients[name]) for name, x in trained.items()])
+        except NotImplementedError:
+            if not isinstance(optimizer.own._grad_clip, paddle.nn.ClipGradByValue):
+                raise
+            raise Unavailable(
+                f"Paddle {paddle.__version__} has no ClipGradByValue in a Program."
+            ) from None
         for part in optimizer.parts:
             self.variables[part] = {k: optimizer.state(x, part).name for k, x in trained.items()}
 

@@ -83,7 +83,7 @@ class UpdateReplay:
             rivals = [self._worst_block(name, weights[name], followed)]
             for variant in (x for x in variants if x != followed and rivals[0].excess() > 1):
                 rivals.append(self._worst_block(name, weights[name], variant))
-                # One variant must hold for the whole step.
+                # A convention, once seen, must hold for the parameters that follow.
                 if set(followed) < set(variant) and rivals[-1].excess() <= 1:
                     added = tuple(x for x in variant if x not in followed)
                     rivals, followed = [replace(rivals[0], right_under=added)], variant
