@@ -11,7 +11,6 @@ adapter = Adapter(
         "conformance_oneflow._ops_optimizers",
         "conformance_oneflow._ops_initialisers",
     ),
-    reproducer="conformance_oneflow._reproducer",
     requires="oneflow",
     install=(
         'Run `pip install ".[oneflow]"` in a clone with Python 3.10 on Linux x86-64, or '

@@ -1,6 +1,7 @@
 """Layers, losses and subgraphs in OneFlow, one call at a time."""
 
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -91,56 +92,62 @@ OPERATORS: dict[str, Callable[[Any, Table], Any]] = {
 
 def _check_offered(call: Table) -> None:
     options, name = call["options"], call["operator"]
-    layout = options.get("layout")
-    if layout == "mixed" or (layout == "nhwc" and name in _ONLY_NCHW):
-        raise Unavailable(f"the layout {layout}", "layout")
-    if options["dtype"].endswith("16") and options.get("float32_parameters") is False:
-        raise Unavailable("16-bit batch norm parameters", "dtype", "float32_parameters")
+    layout = options.get("layout", "nchw")
+    if layout not in ("nchw", "nhwc"):
+        raise Unavailable("mixed layouts", "layout")
+    if layout == "nhwc" and name in _ONLY_NCHW:
+        raise Unavailable("nhwc", "layout")
     if options.get("fused") and call["mode"] == "dynamic":
         raise Unavailable("fusion", "fused")
 
 
+def _differentiated(call: Table, options: Any, tensors: Table) -> Table:
+    """A graph's parameters must be float32, so its sources are activations of one such zero."""
+    sources = {x: tensors[x] + tensors["zero"].to(tensors[x].dtype) for x in call["gradients"]}
+    for source in sources.values():
+        source.retain_grad()
+    outputs = OPERATORS[call["operator"]](options, tensors | sources)
+    outputs = outputs if isinstance(outputs, dict) else {"y": outputs}
+    if sources:
+        ends = [(x * tensors[f"d{k}"]).sum() for k, x in outputs.items() if f"d{k}" in tensors]
+        sum(ends[1:], ends[0]).to(flow.float32).backward()
+    return outputs | {f"d{name}": x.grad for name, x in sources.items() if x.grad is not None}
+
+
 def prepare(call: Table) -> Callable[[Table], Table]:
     _check_offered(call)
-    options, sources = SimpleNamespace(**call["options"]), call["gradients"]
+    options = SimpleNamespace(**call["options"])
     last = call["options"].get("layout") == "nhwc"
     options.format = "channels_last" if last else "channels_first"
-    kept: Table = {}
+    function = partial(_differentiated, call, options)
+    built: list[Any] = []
 
     def relayout(array: Any, order: tuple[int, ...]) -> Any:
         return array.transpose(order) if last and array.ndim == 4 else array
 
-    def function(tensors: Table) -> Table:
-        outputs = OPERATORS[call["operator"]](options, tensors)
-        outputs = outputs if isinstance(outputs, dict) else {"y": outputs}
-        if sources:
-            ends = [(x * tensors[f"d{k}"]).sum() for k, x in outputs.items() if f"d{k}" in tensors]
-            sum(ends[1:], ends[0]).backward()
-        gradients = {f"d{name}": kept["state"].tensors[name].grad for name in sources}
-        return outputs | {name: x for name, x in gradients.items() if x is not None}
-
-    def execute(tensors: Table) -> Table:
-        held = {name: tensors.pop(name) for name in (*sources, *call["buffers"])}
+    def build(buffers: Table) -> tuple[State, Callable[[Table], Table]]:
+        zero = {"zero": flow.zeros(1, device=call["device"])} if call["gradients"] else {}
+        state = State(buffers | zero, ["zero"])
         if call["mode"] == "dynamic":
-            kept["state"] = State(held, sources)
-            return dict(kept["state"](function, tensors))
-        if "graph" not in kept:
-            kept["state"] = state = State(held, sources)
-            kept["graph"] = Graph(state, function, call["options"].get("fused"))
-            if sources:
-                # A graph runs backward only with an optimizer, and this one stands still.
-                kept["graph"].add_optimizer(flow.optim.SGD(state.parameters(), lr=0.0))
-        else:
-            with flow.no_grad():
-                for name, tensor in held.items():
-                    kept["state"].tensors[name].copy_(tensor)
-        return dict(kept["graph"](tensors))
+            return state, partial(state.forward, function)
+        graph = Graph(state, function, call["options"].get("fused"))
+        if zero:
+            # A graph runs backward only with an optimizer, and this one stands still.
+            graph.add_optimizer(flow.optim.SGD(state.parameters(), lr=0.0))
+        return state, graph
 
     @optional_kernels(call)
     def run(arrays: Table) -> Table:
-        found = execute({k: to_tensor(call, relayout(x, (0, 2, 3, 1))) for k, x in arrays.items()})
-        results = {name: to_array(x) for name, x in found.items()}
-        results |= {name: to_array(kept["state"].tensors[name]) for name in call["buffers"]}
+        tensors = {k: to_tensor(call, relayout(x, (0, 2, 3, 1))) for k, x in arrays.items()}
+        buffers = {name: tensors.pop(name) for name in call["buffers"]}
+        built[:] = built or build({name: x.clone() for name, x in buffers.items()})
+        state, execute = built
+        with flow.no_grad():
+            # The last example's NaN may have reached the zero, even at a rate of 0.
+            for name, kept in state.tensors.items():
+                kept.copy_(buffers.get(name, flow.zeros_like(kept)))
+        results = {name: to_array(x) for name, x in execute(tensors).items()}
+        results |= {name: to_array(state.tensors[name]) for name in buffers}
         return {name: relayout(x, (0, 3, 1, 2)) for name, x in results.items()}
 
     return run

@@ -19,6 +19,12 @@ from conformance_oneflow._ops_calls import (
 )
 
 optim: Any = flow.optim
+# The eager optimizer's name for each, and the graph's.
+_STATE = {
+    "held_velocity": ("momentum_buf", "momentum"),
+    "held_mean": ("exp_avg", "m"),
+    "held_square": ("exp_avg_sq", "v"),
+}
 
 
 def _common(o: Any) -> Table:
@@ -61,6 +67,8 @@ def _backward(tensors: Table) -> Table:
 
 
 class _Eager:
+    _scheduler: Any
+
     def __init__(self, call: Table, weights: Table) -> None:
         self._operator, eager = call["operator"], call["mode"] == "dynamic"
         self._options = SimpleNamespace(**{"clip": "none"} | call["options"], eager=eager)
@@ -88,12 +96,13 @@ class _Eager:
         elif self._scheduler:
             self._scheduler.load_state_dict(saved[1])
 
-    def velocity(self, value: Any = None) -> Any:
-        state = self._optimizer._state[self.state.tensors["weight"]]
-        return state.setdefault("momentum_buf", value)
+    def held(self, name: str) -> Any:
+        weight = self.state.tensors["weight"]
+        return self._optimizer._state[weight][_STATE[name][0]] if name in _STATE else weight
 
     def _build(self, last: int) -> None:
-        o, group = self._options, {"params": list(self.state.parameters())}
+        o = self._options
+        group: Table = {"params": list(self.state.parameters())}
         if o.clip == "norm" and not o.eager:
             group |= {"clip_grad_max_norm": o.limit, "clip_grad_norm_type": 2.0}
         self._optimizer = OPERATORS[self._operator](o, [group])
@@ -110,10 +119,10 @@ class _InGraph(_Eager):
         self._build(-1)
         self._graph.load_state_dict(saved)
 
-    def velocity(self, value: Any = None) -> Any:
-        if value is None:
-            return self._graph.state_dict()["state.weight-momentum"]
-        return self._graph.load_state_dict({"state.weight-momentum": value})
+    def held(self, name: str) -> Any:
+        if name not in _STATE:
+            return super().held(name)
+        return self._graph.state_dict()[f"state.weight-{_STATE[name][1]}"]
 
     def _build(self, last: int) -> None:
         super()._build(last)
@@ -130,9 +139,11 @@ def _check_offered(call: Table) -> None:
     if implementation == ("fused" if eager else "") or (
         implementation == "multi_tensor" and call["device"] == "cpu"
     ):
-        raise Unavailable(f"the implementation {implementation}", "implementation")
-    if options.get("layout") == "nhwc":
-        raise Unavailable("the layout nhwc", "layout")
+        raise Unavailable(implementation, "implementation")
+    if options.get("layout", "nchw") != "nchw":
+        raise Unavailable("memory formats", "layout")
+    if not eager and options["dtype"] == "float64":
+        raise Unavailable("float64 parameters", "dtype")
     if not eager and options.get("clip") == "value":
         raise Unavailable("clipping by value", "clip")
     if not eager and options["resumed"] == "from_step":
@@ -148,19 +159,20 @@ def prepare(call: Table) -> Callable[[Table], Table]:
     @optional_kernels(call)
     def run(arrays: Table) -> Table:
         names = [name for name in ("weight", "bias") if name in arrays]
-        weights = {name: to_tensor(call, arrays[name]) for name in names}
+        weights: Table = {name: to_tensor(call, arrays[name]) for name in names}
         training = (_Eager if call["mode"] == "dynamic" else _InGraph)(call, weights)
-        if "velocity" in arrays:
-            training.velocity(to_tensor(call, arrays["velocity"]))
+        held = [name for name in arrays if name.startswith("held_")]
         history: dict[str, list[Any]] = {name: [] for name in names}
         for step in range(options["steps"]):
             if step == resume_at:
                 training.resume(step)
+            for name in held if 0 < step == options["steps"] - 1 else ():
+                with flow.no_grad():
+                    training.held(name).copy_(to_tensor(call, arrays[name]))
             training.step({f"d{x}": to_tensor(call, arrays[f"{x}_gradients"][step]) for x in names})
             for name in names:
                 history[name].append(to_array(training.state.tensors[name]))
-        if "velocity" in arrays:
-            history["velocity"] = [to_array(training.velocity())]
-        return {name: np.array(steps) for name, steps in history.items()}
+        found = {name: np.array(steps) for name, steps in history.items()}
+        return found | {name: to_array(training.held(name)) for name in held}
 
     return run

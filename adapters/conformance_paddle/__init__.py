@@ -18,7 +18,6 @@ adapter = Adapter(
         "conformance_paddle._ops_optimizers",
         "conformance_paddle._ops_initialisers",
     ),
-    reproducer="conformance_paddle._reproducer",
     requires="paddle",
     install='Run `pip install ".[paddle]"` in a clone, or `pip install paddlepaddle setuptools`.',
 )

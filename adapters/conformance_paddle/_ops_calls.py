@@ -11,9 +11,8 @@ import paddle
 from conformance import Refused, Unavailable
 
 Table = dict[str, Any]
-_FUSIONS = ("fuse_elewise_add_act_ops", "fuse_bn_act_ops", "fuse_gemm_epilogue")
 _NO_KERNEL = re.compile(
-    "is not registered|no kernels which are registered|does not have kernel|The data type of .* must be"
+    "is not registered|no kernels which are registered|does not have kernel|Check data type error"
 )
 
 
@@ -39,16 +38,10 @@ def select(call: Table) -> Any:
     (paddle.enable_static if call["mode"] == "program" else paddle.disable_static)()
     paddle.base.core._set_prim_all_enabled("prim" in call["mode"])
     paddle.set_device(device := call["device"].replace("cuda", "gpu"))
-    if call["options"].get("fused") and call["mode"] == "dynamic":
-        raise Unavailable("fusion", "fused")
+    # Only CINN fuses, and it always does.
+    if call["options"].get("fused") == ("cinn" not in call["mode"]):
+        raise Unavailable("fusion" if call["options"]["fused"] else "unfused graphs", "fused")
     return device
-
-
-def strategy(call: Table) -> Any:
-    chosen = paddle.static.BuildStrategy()
-    for switch in _FUSIONS:
-        setattr(chosen, switch, bool(call["options"].get("fused")))
-    return chosen
 
 
 class _Traced(paddle.nn.Layer):
@@ -65,9 +58,7 @@ def converted(call: Table, function: Callable[[Table], Table]) -> Callable[[Tabl
     if call["mode"] == "dynamic":
         return function
     backend = "CINN" if "cinn" in call["mode"] else None
-    layer = paddle.jit.to_static(
-        _Traced(function), build_strategy=strategy(call), full_graph=True, backend=backend
-    )
+    layer = paddle.jit.to_static(_Traced(function), full_graph=True, backend=backend)
 
     def run(tensors: Table) -> Table:
         layer.train() if paddle.is_grad_enabled() else layer.eval()

@@ -16,7 +16,6 @@ from conformance_paddle._ops_calls import (
     new_program,
     optional_kernels,
     select,
-    strategy,
 )
 
 _ONLY_NCHW = ("adaptive_max_pool", "nll_loss")
@@ -92,8 +91,10 @@ OPERATORS: dict[str, Callable[[Any, Table], Any]] = {
 
 def _check_offered(name: str, o: Any) -> None:
     layout = getattr(o, "layout", "nchw")
-    if layout == "mixed" or (layout == "nhwc" and name in _ONLY_NCHW):
-        raise Unavailable(f"the layout {layout}", "layout")
+    if layout not in ("nchw", "nhwc"):
+        raise Unavailable("mixed layouts", "layout")
+    if layout == "nhwc" and name in _ONLY_NCHW:
+        raise Unavailable("nhwc", "layout")
     if name == "max_pool" and list(o.dilation) != [1, 1]:
         raise Unavailable("dilation", "dilation")
     if name == "max_pool" and o.indices and layout == "nhwc":
@@ -150,8 +151,7 @@ def _in_program(call: Table, function: Callable[[Table], Table]) -> Callable[[Ta
                     [tensors[f"d{name}"] for name in ends],
                 )
                 outputs |= {f"d{k}": x for k, x in zip(call["gradients"], gradients, strict=True)}
-        program = paddle.static.CompiledProgram(main, strategy(call))
-        built[:] = program if call["options"].get("fused") else main, outputs
+        built[:] = main, outputs
 
     def run(arrays: Table) -> Table:
         if not built:

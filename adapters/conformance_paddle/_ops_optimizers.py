@@ -24,6 +24,8 @@ from conformance_paddle._ops_calls import (
     select,
 )
 
+_STATE = {"held_velocity": "velocity", "held_mean": "moment1", "held_square": "moment2"}
+
 
 def _multi_tensor(o: Any) -> Table:
     return {"use_multi_tensor": o.implementation == "multi_tensor"}
@@ -70,16 +72,18 @@ def _loss(tensors: Table) -> Table:
 
 
 class _Dygraph:
+    _scheduler: Any
+
     def __init__(self, call: Table, weights: Table) -> None:
         self._call, self._weights = call, weights
         self._options = SimpleNamespace(**{"clip": "none"} | call["options"])
         self._start()
 
     def step(self, gradients: Table) -> Table:
-        found = self._update({f"d{name}": x for name, x in gradients.items()})
+        self._update({f"d{name}": x for name, x in gradients.items()})
         if self._scheduler:
             self._scheduler.step()
-        return found
+        return {name: self._stored(x) for name, x in self._parameters.items()}
 
     def resume(self, done: int) -> None:
         """New objects take over, as they would in another process."""
@@ -89,17 +93,20 @@ class _Dygraph:
         if not from_step:
             self._optimizer.set_state_dict(saved)
 
-    def velocity(self, value: Any = None) -> Any:
-        weight, optimizer = self._parameters["weight"], self._optimizer
+    def held(self, name: str, value: Any = None) -> Any:
+        weight = self._parameters["weight"]
+        found = self._optimizer._get_accumulator(_STATE[name], weight) if name in _STATE else weight
+        return self._stored(found, value)
+
+    def _stored(self, tensor: Any, value: Any = None) -> Any:
+        """Read it, after writing `value` if there is one."""
         if value is not None:
-            optimizer.helper = paddle.base.layer_helper.LayerHelper("Momentum")
-            block = paddle.static.default_main_program().global_block()
-            optimizer._create_accumulators(block, [weight])
-            optimizer._get_accumulator("velocity", weight).set_value(value)
-        return optimizer._get_accumulator("velocity", weight).numpy()
+            tensor.set_value(value)
+        return tensor.numpy()
 
     def _start(self) -> None:
-        self._parameters = self._create_parameters()
+        with paddle.utils.unique_name.guard():
+            self._parameters = self._create_parameters()
         for name, value in self._weights.items():
             self._parameters[name].set_value(value)
         self._forward = converted(self._call, _loss)
@@ -122,13 +129,12 @@ class _Dygraph:
             grad_clip=_CLIPS[o.clip](o.limit) if o.clip != "none" else None,
         )
 
-    def _update(self, gradients: Table) -> Table:
+    def _update(self, gradients: Table) -> None:
         self._optimizer.clear_grad(set_to_zero=False)
         given = {name: paddle.to_tensor(x) for name, x in gradients.items()}
         self._forward(self._parameters | given)["loss"].backward()
         with paddle.utils.unique_name.guard():
             self._optimizer.step()
-        return {name: x.numpy() for name, x in self._parameters.items()}
 
 
 class _Program(_Dygraph):
@@ -140,18 +146,14 @@ class _Program(_Dygraph):
         if saved and not from_step:
             self._scheduler.set_state_dict(saved)
 
-    def velocity(self, value: Any = None) -> Any:
-        name = self._optimizer._get_accumulator("velocity", self._parameters["weight"]).name
-        return self._stored(name, value)
-
     def _start(self) -> None:
-        self._executor = paddle.static.Executor(select(self._call))
-        self._scope = paddle.static.Scope()
-        self._executor.run(self._build(-1), scope=self._scope)
+        self._scope, startup = paddle.static.Scope(), self._build(-1)
+        self._executor.run(startup, scope=self._scope)
         for name, value in self._weights.items():
-            self._stored(name, value)
+            self._stored(self._parameters[name], value)
 
     def _build(self, last: int) -> Any:
+        self._executor = paddle.static.Executor(select(self._call))
         with new_program() as (self._main, startup):
             self._parameters = self._create_parameters()
             given = {
@@ -162,25 +164,27 @@ class _Program(_Dygraph):
             self._optimizer.minimize(_loss(self._parameters | given)["loss"])
         return startup
 
-    def _update(self, gradients: Table) -> Table:
-        self._executor.run(self._main, gradients, scope=self._scope)
-        return {name: self._stored(name) for name in self._weights}
+    def _update(self, gradients: Table) -> None:
+        with paddle.static.scope_guard(self._scope):
+            self._executor.run(self._main, gradients)
 
-    def _stored(self, name: str, value: Any = None) -> Any:
-        tensor = self._scope.find_var(name).get_tensor()
+    def _stored(self, tensor: Any, value: Any = None) -> Any:
+        stored = self._scope.find_var(tensor.name).get_tensor()
         if value is not None:
-            tensor.set(value, self._executor.place)
-        return np.array(tensor)
+            stored.set(value, self._executor.place)
+        return np.array(stored)
 
 
 def _check_offered(name: str, options: Table) -> None:
     implementation = options.get("implementation", "plain")
     if implementation == "fused" or (implementation != "plain" and name == "adamw"):
-        raise Unavailable(f"the implementation {implementation}", "implementation")
+        raise Unavailable(implementation, "implementation")
+    if implementation == "multi_tensor" and options["dtype"] == "float64":
+        raise Unavailable("multi_tensor in float64", "implementation", "dtype")
     if options.get("dampening"):
         raise Unavailable("dampening", "dampening")
-    if options.get("layout") == "nhwc":
-        raise Unavailable("the layout nhwc", "layout")
+    if options.get("layout", "nchw") != "nchw":
+        raise Unavailable("memory formats", "layout")
 
 
 def prepare(call: Table) -> Callable[[Table], Table]:
@@ -193,17 +197,18 @@ def prepare(call: Table) -> Callable[[Table], Table]:
     @optional_kernels(call)
     def run(arrays: Table) -> Table:
         given = {name: encode(call, x) for name, x in arrays.items()}
-        weights = {name: given[name] for name in ("weight", "bias") if name in given}
+        weights: Table = {name: given[name] for name in ("weight", "bias") if name in given}
         training = (_Program if call["mode"] == "program" else _Dygraph)(call, weights)
-        if "velocity" in given:
-            training.velocity(given["velocity"])
+        held = [name for name in given if name.startswith("held_")]
         history = []
         for step in range(options["steps"]):
             if step == resume_at:
                 training.resume(step)
+            for name in held if 0 < step == options["steps"] - 1 else ():
+                training.held(name, given[name])
             history.append(training.step({x: given[f"{x}_gradients"][step] for x in weights}))
         found = {name: [step[name] for step in history] for name in weights}
-        found |= {"velocity": [training.velocity()]} if "velocity" in given else {}
+        found |= {name: training.held(name) for name in held}
         return {name: decode(steps) for name, steps in found.items()}
 
     return run

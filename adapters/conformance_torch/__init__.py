@@ -15,7 +15,6 @@ adapter = Adapter(
         "conformance_torch._ops_optimizers",
         "conformance_torch._ops_initialisers",
     ),
-    reproducer="conformance_torch._reproducer",
     requires="torch",
     install='Run `pip install ".[torch]"` in a clone, or `pip install torch torchvision`.',
 )

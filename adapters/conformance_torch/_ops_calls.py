@@ -11,15 +11,16 @@ from conformance import Refused, Unavailable
 
 Table = dict[str, Any]
 BACKENDS = {"static": "inductor", "aot": "aot_eager"}
+torch.backends.cudnn.allow_tf32 = False
 _UNFUSED = {"max_fusion_size": 1, "epilogue_fusion": False, "pattern_matcher": False}
 
 
 def to_tensor(call: Table, name: str, array: Any) -> Any:
     """float64 stands for the call's dtype."""
-    options = call["options"]
+    options, layout = call["options"], call["options"].get("layout")
     dtype = getattr(torch, options["dtype"]) if array.dtype == "float64" else None
     tensor = torch.tensor(array, dtype=dtype, device=call["device"])
-    last = {"nhwc": True, "mixed": name == "x"}.get(options.get("layout"))
+    last = {"nhwc": True, "nhwc_input": name == "x", "nhwc_gradient": name[0] == "d"}.get(layout)
     return tensor.to(memory_format=torch.channels_last) if last and array.ndim == 4 else tensor
 
 

@@ -37,7 +37,8 @@ def prepare(call: Table) -> Callable[[Table], Table]:
         else:
             _FILLS[o.distribution](o, layer.weight)
 
-    in_mode = compiled(call, fill)
+    # The truncated normal draws again until all is in range, which no single graph can do.
+    in_mode = compiled(call, fill, whole=o.distribution != "truncated_normal")
 
     def draw(function: Callable[[], None], seed: int) -> Any:
         torch.manual_seed(seed)

@@ -11,6 +11,8 @@ from torch.optim import lr_scheduler
 
 from conformance_torch._ops_calls import Table, compiled, optional_kernels, to_array, to_tensor
 
+_STATE = {"held_velocity": "momentum_buffer", "held_mean": "exp_avg", "held_square": "exp_avg_sq"}
+
 
 def _common(o: Any) -> Table:
     flags = {
@@ -46,6 +48,8 @@ def _scheduler(o: Any, optimizer: Any, last: int = -1) -> Any:
 
 
 class _Training:
+    scheduler: Any
+
     def __init__(self, call: Table, parameters: list[Any]) -> None:
         self._call, self._parameters = call, parameters
         self._options = SimpleNamespace(**{"clip": "none"} | call["options"])
@@ -65,6 +69,10 @@ class _Training:
             self.scheduler = _scheduler(self._options, self.optimizer, done - 1)
         elif self.scheduler:
             self.scheduler.load_state_dict(saved[1])
+
+    def held(self, name: str) -> Any:
+        weight = self._parameters[0]
+        return self.optimizer.state[weight][_STATE[name]] if name in _STATE else weight
 
     def _build(self) -> None:
         o, parameters = self._options, self._parameters
@@ -90,21 +98,20 @@ def prepare(call: Table) -> Callable[[Table], Table]:
         names = [name for name in ("weight", "bias") if name in arrays]
         parameters = {x: torch.nn.Parameter(to_tensor(call, x, arrays[x])) for x in names}
         training = _Training(call, list(parameters.values()))
-        state = training.optimizer.state[parameters["weight"]]
-        if "velocity" in arrays:
-            state["momentum_buffer"] = to_tensor(call, "velocity", arrays["velocity"])
+        held = [name for name in arrays if name.startswith("held_")]
         history: dict[str, list[Any]] = {name: [] for name in names}
         for step in range(options["steps"]):
             if step == resume_at:
                 training.resume(step)
+            for name in held if 0 < step == options["steps"] - 1 else ():
+                training.held(name).detach().copy_(to_tensor(call, name, arrays[name]))
             for name, parameter in parameters.items():
-                parameter.grad = to_tensor(call, name, arrays[f"{name}_gradients"][step])
+                parameter.grad = to_tensor(call, f"d{name}", arrays[f"{name}_gradients"][step])
             with optional_kernels(call):
                 training.step()
             for name, parameter in parameters.items():
                 history[name].append(to_array(parameter))
-        if "velocity" in arrays:
-            history["velocity"] = [to_array(state["momentum_buffer"])]
-        return {name: np.array(steps) for name, steps in history.items()}
+        found = {name: np.array(steps) for name, steps in history.items()}
+        return found | {name: to_array(training.held(name)) for name in held}
 
     return run

@@ -49,8 +49,8 @@ def diagnose(
     from conformance._checker import Checker
     from conformance._goldens.store import Store, golden_root
     from conformance._recipes import load_recipe
-    from conformance._reports.reproducer import write_reproducer
     from conformance._reports.text import describe_diagnosis
+    from conformance._reproducers.replayed import finding_reproducer
     from conformance._targets import find_target
 
     recipe, target = load_recipe(source), find_target(name)
@@ -59,7 +59,8 @@ def diagnose(
     findings, script = diagnosis.verdicts[-1].findings, None
     if reproducer and findings:
         try:
-            script = str(write_reproducer(target, diagnosis.run, findings[0], reproducer))
+            found = finding_reproducer(target, diagnosis.run, findings[0])
+            script = str(found.write(target.adapter, reproducer))
         except CannotJudge as reason:
             click.echo(f"no reproducer: {reason}", err=True)
     if as_json:

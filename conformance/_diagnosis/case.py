@@ -26,6 +26,7 @@ def isolate(claims: list[Claim], dtype: str) -> tuple[dict[str, Any], dict[str, 
         cases[key] = {
             "operator": type(call.operator).__name__,
             "settings": asdict(getattr(call.operator, "optimizer", call.operator)),
+            "count": getattr(call.operator, "count", 0),
             "method": call.method,
             "index": call.index,
             "arguments": list(call.arguments),

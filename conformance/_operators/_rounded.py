@@ -99,7 +99,7 @@ class Rounded:
         return self + -self._meet(other)[0]
 
     def __rsub__(self, other: Any) -> Rounded:
-        return -(self - other)
+        return self._meet(other)[0] - self
 
     def __rtruediv__(self, other: Any) -> Rounded:
         return self._meet(other)[0] / self

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,14 +20,15 @@ Choices = Mapping[str, tuple[Any, ...]]
 Results = dict[str, Rounded | Expectation]
 
 DTYPES = tuple(PRECISIONS)
-LAYOUTS = ("nchw", "nhwc", "mixed")
-"""In "mixed" only `x` is channels-last, and the weight and the incoming gradient are not."""
+LAYOUTS = ("nchw", "nhwc", "nhwc_input", "nhwc_gradient")
+"""In the last two only `x`, or only the incoming gradient, is channels-last."""
 BOOLEAN = (False, True)
 BATCH = (1, 2, 3, 5)
 CHANNELS = (1, 2, 3, 4, 8, 16, 17, 35, 67)
 """Around the widths of vector registers, where kernels change their code path."""
-LENGTH = (*range(1, 13), 15, 17)
+LENGTH = (*range(1, 13), 15, 17, 56)
 IMAGE = {"batch": BATCH, "channels": CHANNELS, "height": LENGTH, "width": LENGTH}
+_MOST_ELEMENTS = 2**15
 
 
 class Case(dict[str, Any]):
@@ -79,6 +81,10 @@ class Operator:
     @cached_property
     def simplest(self) -> Case:
         return Case({name: values[0] for name, values in self.choices.items()})
+
+    def allows(self, case: Case) -> bool:
+        small = math.prod(case.get(name, 1) for name in IMAGE) <= _MOST_ELEMENTS
+        return (small or case.batch == self.fixed.get("batch")) and self.valid(case)
 
     def essentials(self, case: Case) -> dict[str, Any]:
         return {name: value for name, value in case.items() if value != self.simplest[name]}

@@ -63,10 +63,13 @@ class Draw:
         return self.exact(VALUES[self._kind](noise, self._dtype))
 
     def plain(self, *shape: int) -> Array:
-        """Finite, and never zero. Beside a ramp, quarters that can be checked by hand."""
+        """Finite, and never zero. Beside a ramp, quarters that can be checked by hand.
+
+        Beside a constant they are positive, so that a sum grows until a short accumulator stalls.
+        """
         noise = np.asarray(self.random.standard_normal(shape))
         size = np.ceil(4 * np.abs(noise)) / 4 if self._kind == "ramp" else np.abs(noise) + 1 / 64
-        return self.exact(np.copysign(size, noise))
+        return self.exact(size if self._kind == "constant" else np.copysign(size, noise))
 
     def positive(self, *shape: int) -> Array:
         return np.abs(self.plain(*shape))

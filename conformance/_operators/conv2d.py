@@ -37,6 +37,7 @@ def _valid(case: Case) -> bool:
         and (case.padding != "same" or case.stride == (1, 1))
         and (case.gradients != "bias" or case.bias)
         and case.groups * max(case.group_inputs, case.group_outputs) <= 72
+        and case.batch * case.height * case.width * case.groups * case.group_inputs <= 2**14
     )
 
 
@@ -45,6 +46,7 @@ def _facts(case: Case) -> dict[str, Any]:
         "strided": case.stride != (1, 1),
         "dilated": any(k > 1 and d > 1 for k, d in zip(case.kernel, case.dilation, strict=True)),
         "padded": any(axis.after for axis in _axes(case)),
+        "evenly_padded": len({pad for x in _axes(case) for pad in (x.before, x.after)}) == 1,
         "depthwise": case.group_inputs == 1 < case.groups,
     }
 

@@ -46,9 +46,9 @@ def _distribution(case: Case) -> tuple[str, float, float]:
 
 
 def _valid(case: Case) -> bool:
-    return (case.fan == "fan_in" or case.distribution.startswith("kaiming")) and (
-        case.distribution != "fan_in_uniform" or case.source == "layer"
-    )
+    if case.fan != "fan_in" and not case.distribution.startswith("kaiming"):
+        return False
+    return bool(case.distribution != "fan_in_uniform" or case.source == "layer")
 
 
 def _expect(case: Case, seeds: Any) -> Results:

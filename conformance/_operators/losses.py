@@ -20,17 +20,17 @@ from conformance._operators._spec import (
     Results,
 )
 from conformance._operators._values import Draw
-from conformance._operators.softmax import log_softmax
+from conformance._operators.softmax import COARSE_LOGARITHM, FLOORED_LOGITS, log_softmax
 
 MEAN_COUNTS_IGNORED = "mean_counts_ignored"
 """The mean divides by the number of rows, ignored or not."""
-MEAN_OF_WEIGHTED_PROBABILITIES = "mean_of_weighted_probabilities"
-"""With probabilities too, the mean divides by the total weight."""
+WEIGHTED_ROWS = "weighted_rows"
+"""Each row has one weight, its target's mean class weight, and the mean divides by their total."""
 
 
 def _valid(case: Case) -> bool:
     indexed = case.get("labels", "index") == "index"
-    return (
+    return bool(
         (indexed or (case.ignored == "none" and case.ignore_index == -100))
         and (case.rank == 4 or case.layout == "nchw")
         and (case.ignore_index < 0 or case.channels > 1)
@@ -68,7 +68,11 @@ def _negative_log_likelihood(
     indexed, smoothing = not isinstance(labels, Rounded), case.get("smoothing", 0)
     counted = (labels != case.ignore_index)[:, None] if indexed else np.array(True)
     target = _one_hot(labels, case.channels) & counted if indexed else labels
-    shares = (weight * (target * (1 - smoothing) + smoothing / case.channels)).only(counted)
+    smoothed = target * (1 - smoothing) + smoothing / case.channels
+    by_rows = WEIGHTED_ROWS in case.conventions
+    shares = (((weight * smoothed).sum(1, keepdims=True) if by_rows else weight) * smoothed).only(
+        counted
+    )
     terms = shares * log_p
     # A class that an index does not name is never read; a probability of zero may be multiplied.
     unused = shares.value == 0
@@ -77,11 +81,9 @@ def _negative_log_likelihood(
     if case.reduction == "none":
         return loss, -shares * dy[:, None]
     divisor: Any = 1 if case.reduction == "sum" else loss.value.size
-    if case.reduction == "mean" and MEAN_COUNTS_IGNORED not in case.conventions:
-        if indexed:
-            divisor = (weight * target).sum()
-        elif MEAN_OF_WEIGHTED_PROBABILITIES in case.conventions:
-            divisor = shares.sum()
+    by_weight = (indexed or by_rows) and MEAN_COUNTS_IGNORED not in case.conventions
+    if case.reduction == "mean" and by_weight:
+        divisor = (shares if by_rows else weight * target).sum()
     return loss.sum() / divisor, -shares * (dy / divisor)
 
 
@@ -95,7 +97,7 @@ def _nll_loss(
 def _cross_entropy(
     case: Case, x: Rounded, labels: Any, dy: Rounded, class_weight: Rounded | None = None
 ) -> Results:
-    log_p = log_softmax(x, 1)
+    log_p = log_softmax(case, x, 1)
     y, dlog_p = _negative_log_likelihood(case, log_p, labels, dy, class_weight)
     total = dlog_p.sum(1, keepdims=True)
     # An ignored row that holds NaN may get a gradient of zero or of NaN.
@@ -114,7 +116,7 @@ _OPTIONS = {
     "gradients": ("all", "none"),
 }
 _SIZES = {
-    "batch": (1, 2, 3, 4, 9, 33),
+    "batch": (1, 2, 3, 4, 9, 33, 4099),
     "channels": CHANNELS,
     "height": (1, 2, 3),
     "width": (1, 2, 5),
@@ -130,5 +132,5 @@ CROSS_ENTROPY = Operator(
     inputs=_inputs,
     expect=_cross_entropy,
     valid=_valid,
-    conventions=(MEAN_COUNTS_IGNORED, MEAN_OF_WEIGHTED_PROBABILITIES),
+    conventions=(MEAN_COUNTS_IGNORED, WEIGHTED_ROWS, FLOORED_LOGITS, COARSE_LOGARITHM),
 )

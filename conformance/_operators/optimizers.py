@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from conformance._operators._rounded import Rounded
-from conformance._operators._spec import BOOLEAN, DTYPES, LAYOUTS, Case, Operator, Results
+from conformance._operators._spec import BOOLEAN, DTYPES, Case, Operator, Results
 from conformance._operators._values import Draw, scalar
+from conformance._reference.conventions import (
+    DAMPED_FIRST_STEP,
+    EXACT_CLIP_NORM,
+    FLOAT32_ADAM_SCALARS,
+)
 from conformance._reference.optimizer import SGD, Adam, clip_factor, clip_value
-
-DAMPED_FIRST_STEP = "damped_first_step"
-EXACT_CLIP_NORM = "exact_clip_norm"
 
 _PARAMETERS = ("weight", "bias")
 
@@ -60,7 +62,8 @@ def _sgd(case: Case, **inputs: Rounded) -> Results:
 
 def _adam(case: Case, *, decoupled: bool, **inputs: Rounded) -> Results:
     # 1 - beta^t cancels, and a kernel may compute it in its accumulators' precision.
-    precision = "float64" if case.dtype == "float64" else "float32"
+    wide = case.dtype == "float64" and FLOAT32_ADAM_SCALARS not in case.conventions
+    precision = "float64" if wide else "float32"
     beta1, beta2 = (Rounded.of(beta, precision) for beta in case.betas)
     adam = Adam(case.learning_rate, beta1, beta2, case.eps, case.weight_decay, decoupled)
     return _train(case, adam, inputs)
@@ -68,7 +71,7 @@ def _adam(case: Case, *, decoupled: bool, **inputs: Rounded) -> Results:
 
 _OPTIONS = {
     "dtype": DTYPES,
-    "layout": LAYOUTS[:2],
+    "layout": ("nchw", "nhwc", "nhwc_gradient"),
     "implementation": ("plain", "multi_tensor", "fused"),
     "learning_rate": (0.5, scalar(0.01)),
     "weight_decay": (0.0, 0.25),
@@ -109,7 +112,7 @@ ADAM_STEPS, ADAMW_STEPS = (
         },
         expect=partial(_adam, decoupled=name == "adamw"),
         valid=_valid,
-        conventions=(EXACT_CLIP_NORM,),
+        conventions=(EXACT_CLIP_NORM, FLOAT32_ADAM_SCALARS),
     )
     for name in ("adam", "adamw")
 )

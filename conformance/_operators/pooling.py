@@ -10,13 +10,17 @@ from conformance._operators._rounded import Rounded
 from conformance._operators._spec import BOOLEAN, DTYPES, IMAGE, LAYOUTS, Case, Operator, Results
 from conformance._operators._values import Draw
 from conformance._operators._windows import OUTSIDE, Axis, Windows, adaptive_table
+from conformance._reference.conventions import FLOAT32_POOL_GRADIENT
 from conformance._search.expectation import Expectation
+
+TIES_ALL_GET_GRADIENT = "ties_all_get_gradient"
+"""Each of a window's largest elements gets its whole gradient."""
 
 
 def _axes(case: Case) -> list[Axis]:
     settings = (case.image[2:], case.kernel, case.stride, case.padding, case.padding)
-    dilation = case.get("dilation", (1, 1))
-    return [Axis(*each, case.ceil_mode) for each in zip(*settings, dilation, strict=True)]
+    both = zip(*settings, case.get("dilation", (1, 1)), (case.ceil_mode,) * 2, strict=True)
+    return [Axis(*each) for each in both]
 
 
 def _windows(case: Case) -> Windows:
@@ -72,9 +76,11 @@ def _largest(case: Case, x: Rounded, dy: Rounded) -> Results:
     # Where the gradient of a window with NaN goes is not defined.
     spoilt = np.isnan(y)
     open_ = np.where(spoilt, windows.inside, winners & (winners.sum(-1, keepdims=True) > 1))
+    repeated = TIES_ALL_GET_GRADIENT in case.conventions
+    open_ &= spoilt | (not repeated)
     shares = dy[..., None] * np.where(open_, 0.5, winners)
     dx = _spread(windows, shares.widened(np.abs(shares.value) * open_))
-    total = dy.sum((2, 3)).undefined(spoilt.any((2, 3, 4)))
+    total = dy.sum((2, 3)).undefined(spoilt.any((2, 3, 4)) | repeated)
     results: Results = {
         "y": Rounded(y[..., 0], 0, x.precision),
         "dx": dx,
@@ -99,7 +105,8 @@ def _mean(case: Case, x: Rounded, dy: Rounded) -> Results:
         rows, columns = ((a.positions < a.length + a.after).sum(1) for a in _axes(case))
         divisor = np.outer(rows, columns)
     y = x.summed(lambda a: windows.unfold(a).sum(-1) / divisor, windows.area)
-    return {"y": y, "dx": _spread(windows, (dy / divisor)[..., None] * windows.inside)}
+    share = (1 / divisor).astype("f4" if FLOAT32_POOL_GRADIENT in case.conventions else "f8")
+    return {"y": y, "dx": _spread(windows, (dy * share)[..., None] * windows.inside)}
 
 
 _COMMON = {"dtype": DTYPES, "layout": LAYOUTS, "gradients": ("all", "none")}
@@ -118,6 +125,7 @@ MAX_POOL = _pool(
     expect=_largest,
     valid=_valid,
     facts=_sliding_facts,
+    conventions=(TIES_ALL_GET_GRADIENT,),
     exact_infinities=True,
 )
 AVG_POOL = _pool(
@@ -125,6 +133,7 @@ AVG_POOL = _pool(
     options=_SLIDING | {"count_padding": BOOLEAN, "divisor": (0, 3)},
     expect=_mean,
     valid=_valid,
+    conventions=(FLOAT32_POOL_GRADIENT,),
     facts=_sliding_facts,
 )
 ADAPTIVE_MAX_POOL = _pool(
@@ -135,5 +144,9 @@ ADAPTIVE_MAX_POOL = _pool(
     exact_infinities=True,
 )
 ADAPTIVE_AVG_POOL = _pool(
-    name="adaptive_avg_pool", options=_ADAPTIVE, expect=_mean, facts=_adaptive_facts
+    name="adaptive_avg_pool",
+    options=_ADAPTIVE,
+    expect=_mean,
+    facts=_adaptive_facts,
+    conventions=(FLOAT32_POOL_GRADIENT,),
 )

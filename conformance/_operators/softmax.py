@@ -11,11 +11,20 @@ from conformance._operators._rounded import Rounded
 from conformance._operators._spec import DTYPES, IMAGE, LAYOUTS, Case, Operator, Results
 from conformance._operators._values import Draw
 
+FLOORED_LOGITS = "floored_logits"
+"""A logit counts as no more than 64 below the largest."""
+COARSE_LOGARITHM = "coarse_logarithm"
+"""The logarithm of the sum is only good to 2^-17."""
 
-def log_softmax(x: Rounded, axis: int) -> Rounded:
+
+def log_softmax(case: Case, x: Rounded, axis: int) -> Rounded:
     largest = x.value.max(axis, keepdims=True)
-    shifted = x - largest
-    return (shifted - shifted.exp().sum(axis, keepdims=True).log()).undefined(np.isinf(largest))
+    shifted: Rounded = x - largest
+    if FLOORED_LOGITS in case.conventions:
+        shifted = Rounded(np.maximum(shifted.value, -64), shifted.error, x.precision)
+    total = shifted.exp().sum(axis, keepdims=True).log()
+    total = total.widened(2.0**-17 * (COARSE_LOGARITHM in case.conventions))
+    return (shifted - total).undefined(np.isinf(largest))
 
 
 def _inputs(case: Case, draw: Draw) -> dict[str, Any]:
@@ -24,12 +33,12 @@ def _inputs(case: Case, draw: Draw) -> dict[str, Any]:
 
 
 def _softmax(case: Case, x: Rounded, dy: Rounded) -> Results:
-    y = log_softmax(x, case.axis).exp()
+    y = log_softmax(case, x, case.axis).exp()
     return {"y": y, "dx": y * (dy - (dy * y).sum(case.axis, keepdims=True))}
 
 
 def _log_softmax(case: Case, x: Rounded, dy: Rounded) -> Results:
-    y = log_softmax(x, case.axis)
+    y = log_softmax(case, x, case.axis)
     return {"y": y, "dx": dy - y.exp() * dy.sum(case.axis, keepdims=True)}
 
 
@@ -48,6 +57,7 @@ SOFTMAX, LOG_SOFTMAX = (
         expect=expect,
         valid=lambda case: case.rank == 4 or case.layout == "nchw",
         facts=lambda case: {"length": case.image[: case.rank][case.axis]},
+        conventions=(FLOORED_LOGITS, COARSE_LOGARITHM),
         exact_infinities=True,
     )
     for name, expect in (("softmax", _softmax), ("log_softmax", _log_softmax))

@@ -31,7 +31,7 @@ def describe_search(search: Search) -> str:
 
 
 def describe_failures(
-    target: str, operator: Operator, failures: list[tuple[Failure, Path | None]], again: str
+    target: str, operator: Operator, failures: list[tuple[Failure, Path | str]], again: str
 ) -> str:
     count = f"{'at least ' * (len(failures) == MOST_FAILURES)}{len(failures)}"
     lines = [f"{target} / {operator.name}: differs from the reference in {count} minimal cases"]
@@ -42,7 +42,7 @@ def describe_failures(
             ("case", describe_case(operator.essentials(failure.case))),
             *(("wrong", headline(text)) for text in failure.outcome.faults.values()),
             ("note", "" if failure.repeats else "it did not repeat in a new worker"),
-            ("script", str(script or "")),
+            ("script", str(script)),
         ]
         lines += [f"  {label:<{_LABEL}} {text}" for label, text in rows if text] + [""]
     lines.append(f"  {'others':<{_LABEL}} as in {describe_case(operator.simplest)}")

@@ -57,7 +57,7 @@ def _check(entry: Divergence) -> None:
         choices = operators[0].choices[name]
         if name != "seed" and value not in (*choices, operators[0].fixed.get(name)):
             raise CannotJudge(f"`case.{name}` is {value!r}. Choose from: {list(choices)}.")
-    if type(case.seed) is not int or not 0 <= case.seed < 2**32 or not operators[0].valid(case):
+    if type(case.seed) is not int or not 0 <= case.seed < 2**32 or not operators[0].allows(case):
         raise CannotJudge("the `case` is not a valid one. Copy it from the failure's message.")
     if not applying([entry], operators[0], case):
         raise CannotJudge("the `case` lies outside `when` or `dtypes`. Correct one of them.")

@@ -61,5 +61,5 @@ class Pairs:
             if draw % 2:
                 case.update({k: x[0] for k, x in operator.options.items() if random.random() < 0.8})
             case.update(pair)
-            if operator.valid(case):
+            if operator.allows(case):
                 yield case

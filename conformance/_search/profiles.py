@@ -1,9 +1,11 @@
 """How long a search goes on."""
 
 import math
+import secrets
 from dataclasses import dataclass
 
 from conformance._contract import Target
+from conformance._errors import CannotJudge
 
 DEEP_SECONDS = 120.0
 
@@ -24,3 +26,14 @@ class Profile:
 
     def shrink_seconds(self, target: Target) -> float:
         return 300.0 if target.slow else 90.0
+
+
+def make_profile(name: str, seed: int | None, seconds: float | None) -> Profile:
+    deep = name == "deep"
+    if seconds is not None and not 0 <= seconds < math.inf:
+        raise CannotJudge("--ops-seconds must be a finite number, and not below zero.")
+    return Profile(
+        name,
+        secrets.randbelow(10**6) * deep if seed is None else seed,
+        DEEP_SECONDS * deep if seconds is None else seconds,
+    )

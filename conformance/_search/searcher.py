@@ -1,13 +1,17 @@
 """The search of one operator on one target. It goes on after a failure, to find the next."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import product
 from random import Random
 from typing import Any
 
 import hypothesis
 from hypothesis import strategies
+from hypothesis.configuration import set_hypothesis_home_dir
+from hypothesis.errors import Unsatisfiable
 
 from conformance._goldens.divergences import Divergence
 from conformance._operators._spec import Case
@@ -74,10 +78,12 @@ class Searcher:
                 break
 
     def _try_fixed_sizes(self) -> None:
-        if self._operator.fixed:
-            for fused in self._operator.options["fused"]:
-                sizes = self._operator.fixed
-                self._try(self._operator.simplest.but(**sizes, fused=fused, values="normal"))
+        """Every combination of the options; in the quick profile, fused and unfused."""
+        operator = self._operator
+        varied = [x for x in operator.options if x == "fused" or self._profile.name != "quick"]
+        for values in product(*map(operator.options.__getitem__, varied)) if operator.fixed else ():
+            options = dict(zip(varied, values, strict=True))
+            self._try(operator.simplest.but(**operator.fixed, **options, values="normal"))
 
     def _try_at_random(self) -> None:
         choices = {k: strategies.sampled_from(x) for k, x in self._operator.choices.items()}
@@ -91,8 +97,9 @@ class Searcher:
 
         def attempt(case: Case) -> None:
             nonlocal left
-            hypothesis.assume(self._operator.valid(case) and self._offered(case))
-            if unfinished():
+            hypothesis.assume(self._operator.allows(case) and self._offered(case))
+            # After an error a static target needs a new worker, which a listed one is not worth.
+            if unfinished() and not (self._target.static and self._trials.is_blocked(case)):
                 left -= 1
                 # Compiling costs more than running, so a static target gets every kind of values.
                 (self._try_all_values if self._target.static else self._try)(case)
@@ -105,9 +112,12 @@ class Searcher:
             derandomize=False,
             suppress_health_check=list(hypothesis.HealthCheck),
         )
-        while unfinished() and self._pairs.covered:
+        # Hypothesis keeps caches, by default in the user's folder.
+        set_hypothesis_home_dir(self._trials.worker.folder)
+        while unfinished() and self._trials.judged:
             seeded = hypothesis.seed(self._random.getrandbits(64))
-            seeded(settings(hypothesis.given(cases)(attempt)))()
+            with contextlib.suppress(Unsatisfiable):
+                seeded(settings(hypothesis.given(cases)(attempt)))()
 
     def _try_listed(self) -> None:
         for entry in self._trials.listed:
@@ -158,7 +168,7 @@ class Searcher:
             failures.append(Failure(case, last, repeats))
 
     def _resembles(self, case: Case, mark: str, failure: Failure) -> bool:
-        """It fails in the same way, and has every option that the minimal case cannot do without."""
+        """It fails in the same way, and has every option that the minimal case needs."""
         own, needed = (self._operator.essentials(x) for x in (case, failure.case))
         return mark in failure.outcome.marks and all(
             name in own and (own[name] == value or not isinstance(value, str))

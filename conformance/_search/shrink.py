@@ -18,7 +18,7 @@ def shrink(operator: Operator, case: Case, fails: Callable[[Case], bool], second
     def adopt(changes: dict[str, Any]) -> bool:
         nonlocal case
         candidate = case.but(**changes)
-        if candidate in seen or time.monotonic() > deadline or not operator.valid(candidate):
+        if candidate in seen or time.monotonic() > deadline or not operator.allows(candidate):
             return False
         seen.append(candidate)
         if fails(candidate):

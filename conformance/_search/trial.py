@@ -52,12 +52,13 @@ class Trials:
         where = (worker.target.name, worker.versions, worker.settings.device)
         self.listed = [x for x in listed if operator.name in x.operators and x.concerns(*where)]
         self.judged = 0
+        self._has_kernels: dict[str, Any] = {}
         self.excused: Counter[str] = Counter()
 
-    def is_blocked(self, case: Case, by: tuple[str, ...] = (ERROR, CRASH)) -> bool:
+    def is_blocked(self, case: Case) -> bool:
         """A listed divergence says that there would be no result."""
         entries = applying(self.listed, self.operator, case)
-        return any(fault in entry.excuses for entry in entries for fault in by)
+        return any(fault in entry.excuses for entry in entries for fault in (ERROR, CRASH))
 
     def run(self, case: Case, *, without: Divergence | None = None) -> Outcome:
         """What the list does not explain, or would not `without` one entry."""
@@ -66,8 +67,7 @@ class Trials:
         if any(CRASH in entry.excuses for entry in entries):
             return Outcome()
         example = Example(self.operator, case)
-        call = example.call(self.worker.target.spec.mode, self.worker.settings.device)
-        message, found = self.worker.ask(call, example.inputs)
+        message, found = self._ask(example)
         if "refused" in message:
             raise CannotJudge(message["refused"])
         if "unavailable" in message:
@@ -85,6 +85,22 @@ class Trials:
         ):
             return Outcome(judged=True)
         return Outcome(faults, judged=True, conventions=conventions)
+
+    def _ask(self, example: Example) -> tuple[dict[str, Any], dict[str, Any]]:
+        worker, eager = self.worker, self.worker.target.dynamic
+        call = example.call(worker.target.spec.mode, worker.settings.device)
+        # A graph that needs a missing kernel may abort, where the eager mode says what it lacks.
+        if eager and example.case.dtype.endswith("16") and call != self._has_kernels:
+            probe = Example(self.operator, example.case.but(fused=False))
+            message, _ = worker.ask(probe.call(eager.spec.mode, call["device"]), probe.inputs)
+            if "unavailable" in message and not message["options"]:
+                return message, {}
+            self._has_kernels = call
+        message, found = worker.ask(call, example.inputs)
+        # A graph that failed half built can spoil the next ones.
+        if eager and "raised" in message:
+            worker.close()
+        return message, found
 
     def _unexcused(self, faults: dict[str, str], entries: list[Divergence]) -> dict[str, str]:
         reasons = {

@@ -23,7 +23,7 @@ _EXIT_SECONDS = 10
 class Resident:
     def __init__(self, target: KnownTarget, settings: Settings, scratch: Path) -> None:
         self.target, self.settings = target, settings
-        self._folder = Path(tempfile.mkdtemp(prefix=f"{target.name}-", dir=scratch))
+        self.folder = Path(tempfile.mkdtemp(prefix=f"{target.name}-", dir=scratch))
         self._living: tuple[subprocess.Popen[bytes], Channel] | None = None
         self._introduction: Job = {}
         self._last_call: Job = {}
@@ -47,7 +47,7 @@ class Resident:
             return channel.receive()
         except (EOFError, OSError) as error:
             ending = self._bury(error)
-        return {"died": ending, "log": process.tail(self._folder / "log.txt", _LOG_LINES)}, {}
+        return {"died": ending, "log": process.tail(self.folder / "log.txt", _LOG_LINES)}, {}
 
     def close(self) -> None:
         if self._living:
@@ -72,11 +72,11 @@ class Resident:
         process.write_job(
             adapter,
             job | {"operators": adapter.operators, "channel": theirs.fileno()},
-            self._folder,
+            self.folder,
         )
         try:
             with theirs:
-                child = process.start_process(python, self._folder, settings, (theirs.fileno(),))
+                child = process.start_process(python, self.folder, settings, (theirs.fileno(),))
             self._living = child, Channel(mine)
             outcome = self._living[1].receive()[0]
         except (EOFError, OSError) as error:
@@ -84,7 +84,7 @@ class Resident:
         if "result" not in outcome:
             self.close()
             mine.close()
-        self._introduction = process.unwrap(outcome, adapter, self._folder, settings)
+        self._introduction = process.unwrap(outcome, adapter, self.folder, settings)
         assert self._living
         return self._living
 

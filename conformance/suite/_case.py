@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import pytest
 
 from conformance._checker import Checker
-from conformance._errors import CannotJudge, Skipped
 from conformance._judge.verdict import Verdict
 from conformance._recipes import Recipe
 from conformance._reports.text import describe_briefly, describe_failure
@@ -15,7 +14,7 @@ from conformance._targets import KnownTarget
 from conformance._workers.pool import Request
 from conformance.suite._matrix import Cell
 from conformance.suite._options import Options
-from conformance.suite._summary import PROPERTY, Row
+from conformance.suite._summary import Row, conclude
 
 
 @dataclass
@@ -42,38 +41,23 @@ class Case:
         """Pass only if the check reaches a verdict, and the verdict conforms."""
         __tracebackhide__ = True
         row = Row(self.target.name, self.recipe.name, self.cell.check, self.dtype)
-        message = self._judge(check, row)
-        self.item.user_properties.append((PROPERTY, row.encode()))
-        if row.status == "skipped":
-            pytest.skip(message)
-        if row.status != "ok":
-            pytest.fail(message, pytrace=False)
+        label = str(Request(self.target, self.recipe, self.dtype))
+        strict = self.options.strict_divergences
+        conclude(self.item, row, label, lambda: self._judge(check, row), strict)
 
     def _judge(self, check: Callable[[Checker], Verdict], row: Row) -> str:
-        try:
-            checker = self.open_checker()
-            if self.options.update:
-                self.options.settings.interpreter(self.target.adapter)
-                row.update = checker.store.update_golden(self.recipe, self.reference_selected)
-            verdict = check(checker)
-        except Skipped as reason:
-            row.status, row.text = "skipped", str(reason)
-            return row.text
-        except CannotJudge as error:
-            row.status, row.text = "error", str(error).splitlines()[0]
-            return f"{Request(self.target, self.recipe, self.dtype)}: could not judge: {error}"
+        checker = self.open_checker()
+        if self.options.update:
+            self.options.settings.interpreter(self.target.adapter)
+            row.update = checker.store.update_golden(self.recipe, self.reference_selected)
+        verdict = check(checker)
         row.text, row.divergences = describe_briefly(verdict), verdict.divergences
         info = checker.run(self.target, self.recipe, self.dtype).info
         framework = self.target.adapter.name
         row.ran_as = f"{framework} {info.versions[framework]} on {info.device}: {info.evidence}"
         if not verdict.conforms:
-            row.status = "differs"
             return describe_failure(verdict, self._again())
         row.notices = verdict.notices
-        if verdict.notices and self.options.strict_divergences:
-            row.status, row.text = "differs", verdict.notices[0]
-            return f"{row.text}. Narrow or remove it in divergences.toml."
-        row.status = "ok"
         return ""
 
     def _again(self) -> str:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from conformance._checker import DTYPES
 from conformance._errors import CannotJudge
+from conformance._operators import all_operators
+from conformance._operators._spec import Operator
 from conformance._recipes import BUILT_IN, Recipe
 from conformance._targets import REFERENCE, KnownTarget, all_adapters, all_targets
 from conformance._toml import suggest
@@ -32,16 +34,42 @@ class Cell:
     def markers(self) -> list[str]:
         if self.target is REFERENCE:
             return [self.target.name]
-        spec = self.target.spec
-        slow = spec.slow and self.recipe.name in BUILT_IN and self.recipe.name != "smoke"
-        mode = "static" if spec.static else "dynamic"
-        return [self.target.name, self.target.adapter.name, mode, *(["slow"] if slow else [])]
+        long = self.recipe.name in BUILT_IN and self.recipe.name != "smoke"
+        return [
+            *_target_markers(self.target),
+            *(["slow"] if long and self.target.spec.slow else []),
+        ]
 
     @property
     def sides(self) -> list[KnownTarget]:
         """The targets whose runs it needs."""
         dynamic = self.target.dynamic if self.check == "modes" else None
         return [self.target, *([dynamic] if dynamic else [])]
+
+
+@dataclass(frozen=True)
+class OperatorCell:
+    """One test: the search of an operator on a target."""
+
+    target: KnownTarget
+    operator: Operator
+
+    @property
+    def id(self) -> str:
+        return f"{self.target.name}-{self.operator.name}"
+
+    @property
+    def markers(self) -> list[str]:
+        return [*_target_markers(self.target), "ops"]
+
+
+def _target_markers(target: KnownTarget) -> list[str]:
+    return [target.name, target.adapter.name, "static" if target.spec.static else "dynamic"]
+
+
+def operator_cells() -> Iterator[OperatorCell]:
+    for target in (x for x in all_targets() if x is not REFERENCE):
+        yield from (OperatorCell(target, operator) for operator in all_operators().values())
 
 
 def cells(check: str, recipes: Iterable[Recipe]) -> Iterator[Cell]:

@@ -10,7 +10,11 @@ from conformance._errors import CannotJudge
 from conformance._flags import DEFAULT_TIMEOUT, HELP
 from conformance._goldens.store import check_writable, golden_root
 from conformance._recipes import BUILT_IN, Recipe, load_recipe
+from conformance._search.profiles import Profile, make_profile
 from conformance._workers.settings import Settings, make_settings
+
+SEED = "conformance_seed"
+"""Under this key pytest-xdist's workers are told the controller's seed."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,8 @@ class Options:
     update: bool
     require_pin: bool
     strict_divergences: bool
+    profile: Profile
+    reproducers: Path
     flags: str
     """The flags that a command needs in order to run a target the same way again."""
 
@@ -39,6 +45,10 @@ def add_options(parser: pytest.Parser) -> None:
     add("--golden-dir", metavar="DIR", help=HELP["--golden-dir"])
     add("--require-pin", action="store_true", help="fail on a missing pin or on any move")
     add("--strict-divergences", action="store_true", help="fail if a divergence no longer shows")
+    add("--ops-profile", choices=("quick", "deep"), default="quick", help="how far `ops` searches")
+    add("--ops-seed", type=int, metavar="N", help="default: 0 if quick, and a new one if deep")
+    add("--ops-seconds", type=float, metavar="S", help="of random search for each operator")
+    add("--reproducers", default="reproducers", metavar="DIR", help="for the failures of `ops`")
     add("--python", action="append", default=[], metavar="FRAMEWORK=PATH", help=HELP["--python"])
     add("--device", default="cpu", help=HELP["--device"])
     add("--threads", type=int, metavar="N", help=HELP["--threads"])
@@ -59,6 +69,7 @@ def read_options(config: pytest.Config) -> Options:
     root = golden_root(given.golden_dir)
     if given.update_golden:
         check_writable(root)
+    seed = getattr(config, "workerinput", {}).get(SEED, given.ops_seed)
     flags = [word for python in given.python for word in ("--python", python)]
     for flag, value in (
         ("--device", given.device != "cpu" and given.device),
@@ -73,5 +84,7 @@ def read_options(config: pytest.Config) -> Options:
         update=given.update_golden,
         require_pin=given.require_pin,
         strict_divergences=given.strict_divergences,
+        profile=make_profile(given.ops_profile, seed, given.ops_seconds),
+        reproducers=Path(given.reproducers).expanduser(),
         flags=shlex.join(flags),
     )

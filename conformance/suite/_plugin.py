@@ -4,20 +4,24 @@ import os
 import shutil
 import signal
 import threading
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from conformance._checker import Checker
+from conformance._goldens.divergences import Divergence, divergences_path, load_divergences
 from conformance._goldens.store import Store
 from conformance._reports.progress import Progress
-from conformance._targets import REFERENCE
+from conformance._search.known import check_entries
+from conformance._targets import REFERENCE, KnownTarget
 from conformance._workers.pool import Pool, make_scratch
+from conformance._workers.resident import Resident
 from conformance.suite import _matrix
 from conformance.suite._case import Case
-from conformance.suite._options import Options, read_options
+from conformance.suite._operator_case import OperatorCase
+from conformance.suite._options import SEED, Options, read_options
 from conformance.suite._summary import Summary
 
 _SCRATCH = "conformance_scratch"
@@ -41,9 +45,9 @@ def register(config: pytest.Config) -> None:
         config.add_cleanup(restore)
 
 
-def _cell(item: pytest.Item) -> _matrix.Cell | None:
-    cell = item.callspec.params.get("case") if hasattr(item, "callspec") else None
-    return cell if isinstance(cell, _matrix.Cell) else None
+def _cell(item: pytest.Item) -> _matrix.Cell | _matrix.OperatorCell | None:
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return next((x for x in values if isinstance(x, _matrix.Cell | _matrix.OperatorCell)), None)
 
 
 class Suite:
@@ -51,18 +55,26 @@ class Suite:
         self._config = config
         self._options = options
         self._selected: list[_matrix.Cell] = []
+        self._worker: Resident | None = None
         # Duplicated now, while pytest is not capturing it.
-        self._stderr = os.fdopen(os.dup(2), "w")
-        config.add_cleanup(self._stderr.close)
+        stderr = os.fdopen(os.dup(2), "w")
+        config.add_cleanup(stderr.close)
+        self._progress = Progress(stderr)
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if metafunc.module.__name__.startswith(f"{__package__}."):
             check = metafunc.function.__name__.removeprefix("test_")
+            searches = check == "operator"
+            cells = (
+                _matrix.operator_cells()
+                if searches
+                else _matrix.cells(check, self._options.recipes)
+            )
             parameters = [
                 pytest.param(x, id=x.id, marks=[getattr(pytest.mark, name) for name in x.markers])
-                for x in _matrix.cells(check, self._options.recipes)
+                for x in cells
             ]
-            metafunc.parametrize("case", parameters, indirect=True)
+            metafunc.parametrize("operator_case" if searches else "case", parameters, indirect=True)
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         unnamed = set(_matrix.OPT_IN) - _matrix.named_markers(self._config.option.markexpr)
@@ -72,6 +84,8 @@ class Suite:
             cell = _cell(item)
             if cell is None:
                 return -1, False, ""
+            if isinstance(cell, _matrix.OperatorCell):
+                return len(recipes), False, cell.target.name
             return recipes.index(cell.recipe), cell.target is not REFERENCE, cell.target.name
 
         left_out = [x for x in items if (cell := _cell(x)) and unnamed & set(cell.markers)]
@@ -79,18 +93,42 @@ class Suite:
         items[:] = sorted((item for item in items if item not in left_out), key=position)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        self._selected = list(filter(None, map(_cell, session.items)))
+        self._selected = [x for x in map(_cell, session.items) if isinstance(x, _matrix.Cell)]
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         """pytest-xdist's workers share one scratch folder, so no run is made twice."""
         node.workerinput[_SCRATCH] = str(self._shared_scratch)
+        node.workerinput[SEED] = self._options.profile.seed
 
     @pytest.fixture
     def case(self, request: pytest.FixtureRequest) -> Case:
         cell = request.param
         reference = any(x.target is REFERENCE and x.recipe == cell.recipe for x in self._selected)
         return Case(cell, self._options, request.node, lambda: self._checker, reference)
+
+    @pytest.fixture
+    def operator_case(self, request: pytest.FixtureRequest) -> OperatorCase:
+        cell = request.param
+        worker = partial(self._resident, cell.target)
+        return OperatorCase(
+            cell, self._options, request.node, worker, lambda: self._listed, self._progress
+        )
+
+    def _resident(self, target: KnownTarget) -> Resident:
+        """One at a time: a target's tests come in a row."""
+        if self._worker is None or self._worker.target != target:
+            if self._worker:
+                self._worker.close()
+            self._worker = Resident(target, self._options.settings, self._pool.scratch)
+            self._config.add_cleanup(self._worker.close)
+        return self._worker
+
+    @cached_property
+    def _listed(self) -> list[Divergence]:
+        listed = load_divergences(self._options.golden_root)
+        check_entries(listed, divergences_path(self._options.golden_root))
+        return listed
 
     @cached_property
     def _shared_scratch(self) -> Path:
@@ -101,7 +139,7 @@ class Suite:
     @cached_property
     def _pool(self) -> Pool:
         shared = getattr(self._config, "workerinput", {}).get(_SCRATCH)
-        pool = Pool(self._options.settings, Progress(self._stderr), shared and Path(shared))
+        pool = Pool(self._options.settings, self._progress, shared and Path(shared))
         self._config.add_cleanup(pool.close)
         return pool
 

@@ -1,22 +1,24 @@
 """The closing summary and the exit status, from rows that travel with the test reports."""
 
+from collections.abc import Callable
 from itertools import groupby
 from typing import Literal
 
 import msgspec
 import pytest
 
-from conformance._errors import COULD_NOT_JUDGE
+from conformance._errors import COULD_NOT_JUDGE, CannotJudge, Skipped
 from conformance._targets import REFERENCE
 
 PROPERTY = "conformance"
 _COLOURS = {"ok": "green", "skipped": "yellow", "differs": "red", "error": "red"}
-_CHECKS = ("meaning", "precision", "replay", "modes", "pin")
+_CHECKS = ("meaning", "precision", "replay", "modes", "pin", "ops")
 
 
 class Row(msgspec.Struct):
     target: str
     recipe: str
+    """Or the operator."""
     check: str
     dtype: str
     status: Literal["ok", "skipped", "differs", "error"] = "error"
@@ -28,6 +30,29 @@ class Row(msgspec.Struct):
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()
+
+
+def conclude(
+    item: pytest.Item, row: Row, label: str, judge: Callable[[], str], strict: bool
+) -> None:
+    """`judge` fills in the row, and returns the message of a difference, or nothing."""
+    __tracebackhide__ = True
+    try:
+        message = judge()
+        if not message and strict and row.notices:
+            row.text = row.notices[0]
+            message = f"{row.text}. Narrow or remove it in divergences.toml."
+        row.status = "differs" if message else "ok"
+    except Skipped as reason:
+        row.status, row.text = "skipped", str(reason)
+    except CannotJudge as error:
+        row.status, row.text = "error", str(error).splitlines()[0]
+        message = f"{label}: could not judge: {error}"
+    item.user_properties.append((PROPERTY, row.encode()))
+    if row.status == "skipped":
+        pytest.skip(row.text)
+    if row.status != "ok":
+        pytest.fail(message, pytrace=False)
 
 
 class Summary:
@@ -69,8 +94,8 @@ class Summary:
             ran_as = next((f"  ({row.ran_as})" for row in group if row.ran_as), "")
             write(f"{target}{ran_as}", bold=True)
             for row in group:
-                cell = f"  {row.recipe:<9} {row.check:<9} {row.dtype}  {row.status:<7}"
-                write(f"{cell} {row.text}", **{_COLOURS[row.status]: True})
+                cell = f"{row.recipe:<9} {row.check:<9} {row.dtype}" if row.dtype else row.recipe
+                write(f"  {cell:<27}  {row.status:<7} {row.text}", **{_COLOURS[row.status]: True})
         for label, texts in (
             ("known divergence", (text for row in rows for text in row.divergences)),
             ("notice", (text for row in rows for text in row.notices)),
