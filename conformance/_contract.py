@@ -53,7 +53,6 @@ class Adapter:
     """Modules that run single operators. Each has ``OPERATORS``, the names that it knows, and
     ``prepare(call)``, which returns a function from named arrays to named arrays. They are copied
     into standalone reproducers, so they import only the framework, NumPy and each other."""
-    reproducer: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

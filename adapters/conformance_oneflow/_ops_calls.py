@@ -12,8 +12,6 @@ from conformance_oneflow._libraries import flow
 
 Table = dict[str, Any]
 nn: Any = flow.nn
-_GRAPHS: list[Any] = []
-"""A graph is destroyed in the background, which now and then crashes the next one's build."""
 _NO_KERNEL = re.compile(
     "Cannot find the kernel matching|only supports floating point|InferDataType Failed"
 )
@@ -55,7 +53,6 @@ class Graph(nn.Graph):
     ) -> None:
         super().__init__()
         self.state, self.function = state, function
-        _GRAPHS.append(self)
         if fused is not None:
             self.config.allow_fuse_add_to_output(fused)
             self.config.allow_fuse_cast_scale(fused)

@@ -28,6 +28,9 @@ def prepare(call: Table) -> Callable[[Table], Table]:
     o = SimpleNamespace(**call["options"])
     if o.source == "layer" and o.distribution != "fan_in_uniform":
         raise Unavailable("layers with other defaults", "source", "distribution")
+    # It draws again until all is in range, which no graph can do.
+    if o.distribution == "truncated_normal" and call["mode"] != "dynamic":
+        raise Unavailable("a compiled truncated normal", "distribution")
     kind, kernel = (torch.nn.Conv2d, [3]) if o.layer == "conv" else (torch.nn.Linear, [])
     layer = kind(o.inputs, o.outputs, *kernel, dtype=getattr(torch, o.dtype), device=call["device"])
 
@@ -37,8 +40,7 @@ def prepare(call: Table) -> Callable[[Table], Table]:
         else:
             _FILLS[o.distribution](o, layer.weight)
 
-    # The truncated normal draws again until all is in range, which no single graph can do.
-    in_mode = compiled(call, fill, whole=o.distribution != "truncated_normal")
+    in_mode = compiled(call, fill)
 
     def draw(function: Callable[[], None], seed: int) -> Any:
         torch.manual_seed(seed)

@@ -40,7 +40,7 @@ class Divergence(msgspec.Struct, frozen=True, kw_only=True):
     when: tuple[Condition, ...] = ()
     """It applies if any of these holds, or if there are none."""
     excuses: tuple[str, ...] = ()
-    """The results that may be wrong, "error" if the framework may raise, or "crash"."""
+    """The results that may be wrong; "error" if the framework may raise; "crash"; or "race"."""
     message: str = ""
     """Part of the error's text."""
     case: dict[str, Value | list[int]] | None = None

@@ -20,10 +20,12 @@ from conformance._operators._spec import (
     Results,
 )
 from conformance._operators._values import Draw
-from conformance._operators.softmax import COARSE_LOGARITHM, FLOORED_LOGITS, log_softmax
+from conformance._operators.softmax import COARSE_LOGARITHM, FLOORED_LOGITS, log_softmax, through_largest
 
 MEAN_COUNTS_IGNORED = "mean_counts_ignored"
 """The mean divides by the number of rows, ignored or not."""
+FLOAT32_SMOOTHING = "float32_smoothing"
+"""Smoothed targets are rounded to float32."""
 WEIGHTED_ROWS = "weighted_rows"
 """Each row has one weight, its target's mean class weight, and the mean divides by their total."""
 
@@ -69,6 +71,8 @@ def _negative_log_likelihood(
     counted = (labels != case.ignore_index)[:, None] if indexed else np.array(True)
     target = _one_hot(labels, case.channels) & counted if indexed else labels
     smoothed = target * (1 - smoothing) + smoothing / case.channels
+    if FLOAT32_SMOOTHING in case.conventions:
+        smoothed = Rounded(0, 2.0**-23, weight.precision) + smoothed
     by_rows = WEIGHTED_ROWS in case.conventions
     shares = (((weight * smoothed).sum(1, keepdims=True) if by_rows else weight) * smoothed).only(
         counted
@@ -102,7 +106,7 @@ def _cross_entropy(
     total = dlog_p.sum(1, keepdims=True)
     # An ignored row that holds NaN may get a gradient of zero or of NaN.
     unread = (total.value == 0) & np.isnan(log_p.value)
-    return {"y": y, "dx": (dlog_p - log_p.exp() * total).undefined(unread)}
+    return {"y": y, "dx": through_largest(dlog_p - log_p.exp() * total, x, total, 1).undefined(unread)}
 
 
 _OPTIONS = {
@@ -132,5 +136,5 @@ CROSS_ENTROPY = Operator(
     inputs=_inputs,
     expect=_cross_entropy,
     valid=_valid,
-    conventions=(MEAN_COUNTS_IGNORED, WEIGHTED_ROWS, FLOORED_LOGITS, COARSE_LOGARITHM),
+    conventions=(MEAN_COUNTS_IGNORED, FLOAT32_SMOOTHING, WEIGHTED_ROWS, FLOORED_LOGITS, COARSE_LOGARITHM),
 )

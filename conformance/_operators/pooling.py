@@ -98,14 +98,14 @@ def _largest(case: Case, x: Rounded, dy: Rounded) -> Results:
 def _mean(case: Case, x: Rounded, dy: Rounded) -> Results:
     """The divisor counts the padding if asked to, but never what hangs over its end."""
     windows = _windows(case)
-    divisor = windows.inside.sum(-1)
-    if case.get("divisor"):
-        divisor = np.full_like(divisor, case.divisor)
-    elif case.get("count_padding"):
+    count = windows.inside.sum(-1)
+    if case.get("count_padding"):
         rows, columns = ((a.positions < a.length + a.after).sum(1) for a in _axes(case))
-        divisor = np.outer(rows, columns)
+        count = np.outer(rows, columns)
+    divisor = case.get("divisor") or count
     y = x.summed(lambda a: windows.unfold(a).sum(-1) / divisor, windows.area)
-    share = (1 / divisor).astype("f4" if FLOAT32_POOL_GRADIENT in case.conventions else "f8")
+    reciprocal = (1 / count).astype("f4" if FLOAT32_POOL_GRADIENT in case.conventions else "f8")
+    share = reciprocal * (count / divisor)
     return {"y": y, "dx": _spread(windows, (dy * share)[..., None] * windows.inside)}
 
 

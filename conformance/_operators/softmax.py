@@ -27,6 +27,11 @@ def log_softmax(case: Case, x: Rounded, axis: int) -> Rounded:
     return (shifted - total).undefined(np.isinf(largest))
 
 
+def through_largest(dx: Rounded, x: Rounded, total: Rounded, axis: int) -> Rounded:
+    """Differentiating the shift too is right: it adds `total` to the largest, and takes it off."""
+    return dx.widened(np.where(x.value == x.value.max(axis, keepdims=True), 2 * total.error, 0))
+
+
 def _inputs(case: Case, draw: Draw) -> dict[str, Any]:
     shape = case.image[: case.rank]
     return {"x": draw.values(*shape), "dy": draw.plain(*shape)}
@@ -34,12 +39,14 @@ def _inputs(case: Case, draw: Draw) -> dict[str, Any]:
 
 def _softmax(case: Case, x: Rounded, dy: Rounded) -> Results:
     y = log_softmax(case, x, case.axis).exp()
-    return {"y": y, "dx": y * (dy - (dy * y).sum(case.axis, keepdims=True))}
+    total = (dy * y).sum(case.axis, keepdims=True)
+    return {"y": y, "dx": through_largest(y * (dy - total), x, total, case.axis)}
 
 
 def _log_softmax(case: Case, x: Rounded, dy: Rounded) -> Results:
     y = log_softmax(case, x, case.axis)
-    return {"y": y, "dx": dy - y.exp() * dy.sum(case.axis, keepdims=True)}
+    total = dy.sum(case.axis, keepdims=True)
+    return {"y": y, "dx": through_largest(dy - y.exp() * total, x, total, case.axis)}
 
 
 SOFTMAX, LOG_SOFTMAX = (

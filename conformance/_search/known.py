@@ -13,6 +13,9 @@ from conformance._toml import suggest
 
 ERROR, CRASH = "error", "crash"
 """Stand where the name of a wrong result would, if the framework raised or the worker died."""
+RACE = "race"
+"""Excuses a crash that does not repeat. The example is then judged in a new worker."""
+EVERY_OPERATOR = "*"
 
 _RANGE = re.compile(r"(>=|<=|!=) *(-?\d+)")
 
@@ -42,6 +45,10 @@ def check_entries(listed: Iterable[Divergence], path: Path) -> None:
 
 
 def _check(entry: Divergence) -> None:
+    if entry.operators == (EVERY_OPERATOR,):
+        if entry.excuses != (RACE,) or entry.when:
+            raise CannotJudge(f"only a {RACE}, without `when`, can concern every operator.")
+        return
     _require(entry.operators, all_operators(), "operator")
     operators = [all_operators()[name] for name in entry.operators]
     if not entry.excuses and not all(entry.name in x.conventions for x in operators):

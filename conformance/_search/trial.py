@@ -11,12 +11,13 @@ from conformance._goldens.divergences import Divergence
 from conformance._operators._spec import Case, Operator
 from conformance._search.example import Example
 from conformance._search.expectation import compare
-from conformance._search.known import CRASH, ERROR, applying, excuses
+from conformance._search.known import CRASH, ERROR, EVERY_OPERATOR, RACE, applying, excuses
 from conformance._workers.resident import Resident
 
 _TELLING = re.compile(r"Error\b|Check failed|\((Invalid|Not|Unimpl|Precond|OutOf)\w+\)")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _HEADLINE_CHARACTERS = 300
+_RETRIES = 2
 
 
 @dataclass
@@ -41,6 +42,8 @@ class Outcome:
 
 def headline(text: str) -> str:
     """The line of a long error that says what went wrong."""
+    if text.startswith("the worker "):
+        return text.splitlines()[0]
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     telling = [line for line in lines if _TELLING.search(line) and len(line.split()) > 4]
     return (telling or [" ".join(lines[:2])])[0][:_HEADLINE_CHARACTERS]
@@ -50,7 +53,8 @@ class Trials:
     def __init__(self, worker: Resident, operator: Operator, listed: Sequence[Divergence]) -> None:
         self.worker, self.operator = worker, operator
         where = (worker.target.name, worker.versions, worker.settings.device)
-        self.listed = [x for x in listed if operator.name in x.operators and x.concerns(*where)]
+        names = {operator.name, EVERY_OPERATOR}
+        self.listed = [x for x in listed if names & set(x.operators) and x.concerns(*where)]
         self.judged = 0
         self._has_kernels: dict[str, Any] = {}
         self.excused: Counter[str] = Counter()
@@ -61,13 +65,19 @@ class Trials:
         return any(fault in entry.excuses for entry in entries for fault in (ERROR, CRASH))
 
     def run(self, case: Case, *, without: Divergence | None = None) -> Outcome:
-        """What the list does not explain, or would not `without` one entry."""
-        entries = [x for x in applying(self.listed, self.operator, case) if x is not without]
+        """What the list does not explain, or would not `without` one entry and all excuses."""
+        entries = applying(self.listed, self.operator, case)
+        if without:
+            entries = [x for x in entries if x is not without and set(x.excuses) <= {RACE}]
         # It might not die at once, and spoil a later example.
         if any(CRASH in entry.excuses for entry in entries):
             return Outcome()
         example = Example(self.operator, case)
         message, found = self._ask(example)
+        if "died" in message and (races := [x.name for x in entries if RACE in x.excuses]):
+            for _ in range(_RETRIES):
+                message, found = self._ask(example) if "died" in message else (message, found)
+            self.excused.update(races if "died" not in message else ())
         if "refused" in message:
             raise CannotJudge(message["refused"])
         if "unavailable" in message:
@@ -87,20 +97,29 @@ class Trials:
         return Outcome(faults, judged=True, conventions=conventions)
 
     def _ask(self, example: Example) -> tuple[dict[str, Any], dict[str, Any]]:
-        worker, eager = self.worker, self.worker.target.dynamic
+        worker = self.worker
         call = example.call(worker.target.spec.mode, worker.settings.device)
-        # A graph that needs a missing kernel may abort, where the eager mode says what it lacks.
-        if eager and example.case.dtype.endswith("16") and call != self._has_kernels:
-            probe = Example(self.operator, example.case.but(fused=False))
-            message, _ = worker.ask(probe.call(eager.spec.mode, call["device"]), probe.inputs)
-            if "unavailable" in message and not message["options"]:
-                return message, {}
+        if example.case.dtype.endswith("16") and call != self._has_kernels:
+            if lack := self._missing_kernel(example.case):
+                return lack, {}
             self._has_kernels = call
         message, found = worker.ask(call, example.inputs)
         # A graph that failed half built can spoil the next ones.
-        if eager and "raised" in message:
+        if worker.target.spec.static and message and not message.get("options"):
             worker.close()
         return message, found
+
+    def _missing_kernel(self, case: Case) -> dict[str, Any]:
+        """A graph that needs one may abort, where the eager mode says what it lacks."""
+        if not (eager := self.worker.target.dynamic):
+            return {}
+        probe = Example(self.operator, case)
+        call = probe.call(eager.spec.mode, self.worker.settings.device)
+        message = self.worker.ask(call, probe.inputs)[0]
+        plainer = case.but(**{x: self.operator.simplest[x] for x in message.get("options", ())})
+        if plainer != case and self.operator.allows(plainer):
+            return self._missing_kernel(plainer)
+        return message if "unavailable" in message and not message["options"] else {}
 
     def _unexcused(self, faults: dict[str, str], entries: list[Divergence]) -> dict[str, str]:
         reasons = {
@@ -114,4 +133,5 @@ def _failure(message: dict[str, Any]) -> dict[str, str]:
     if "raised" in message:
         return {ERROR: _COLOUR.sub("", message["raised"])}
     last_words = [line for line in message["log"] if "Check failed" in line or line[:2] == "F2"]
-    return {CRASH: " ".join([f"the worker {message['died']}", *last_words[-1:]])}
+    ending = " ".join([f"the worker {message['died']}", *last_words[-1:]])
+    return {CRASH: "\n".join([ending, *message["log"]])}
