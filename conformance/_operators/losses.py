@@ -20,7 +20,12 @@ from conformance._operators._spec import (
     Results,
 )
 from conformance._operators._values import Draw
-from conformance._operators.softmax import COARSE_LOGARITHM, FLOORED_LOGITS, log_softmax, through_largest
+from conformance._operators.softmax import (
+    COARSE_LOGARITHM,
+    FLOORED_LOGITS,
+    log_softmax,
+    through_largest,
+)
 
 MEAN_COUNTS_IGNORED = "mean_counts_ignored"
 """The mean divides by the number of rows, ignored or not."""
@@ -106,7 +111,10 @@ def _cross_entropy(
     total = dlog_p.sum(1, keepdims=True)
     # An ignored row that holds NaN may get a gradient of zero or of NaN.
     unread = (total.value == 0) & np.isnan(log_p.value)
-    return {"y": y, "dx": through_largest(dlog_p - log_p.exp() * total, x, total, 1).undefined(unread)}
+    return {
+        "y": y,
+        "dx": through_largest(dlog_p - log_p.exp() * total, x, total, 1).undefined(unread),
+    }
 
 
 _OPTIONS = {
@@ -136,5 +144,11 @@ CROSS_ENTROPY = Operator(
     inputs=_inputs,
     expect=_cross_entropy,
     valid=_valid,
-    conventions=(MEAN_COUNTS_IGNORED, FLOAT32_SMOOTHING, WEIGHTED_ROWS, FLOORED_LOGITS, COARSE_LOGARITHM),
+    conventions=(
+        MEAN_COUNTS_IGNORED,
+        FLOAT32_SMOOTHING,
+        WEIGHTED_ROWS,
+        FLOORED_LOGITS,
+        COARSE_LOGARITHM,
+    ),
 )
