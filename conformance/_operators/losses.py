@@ -5,6 +5,7 @@ classes evenly. With index labels the mean divides by the total weight of the la
 with probabilities it divides by the number of rows.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -135,7 +136,13 @@ _SIZES = {
 }
 
 NLL_LOSS = Operator(
-    name="nll_loss", options=_OPTIONS, sizes=_SIZES, inputs=_inputs, expect=_nll_loss, valid=_valid
+    name="nll_loss",
+    options=_OPTIONS,
+    sizes=_SIZES,
+    inputs=_inputs,
+    expect=_nll_loss,
+    valid=_valid,
+    facts=lambda case: {"rows": math.prod(case.image[: case.rank]) // case.channels},
 )
 CROSS_ENTROPY = Operator(
     name="cross_entropy",

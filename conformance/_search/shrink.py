@@ -6,6 +6,7 @@ a new worker. A case is a flat table of choices, so a few dozen greedy ones reac
 
 import time
 from collections.abc import Callable, Iterator
+from itertools import combinations
 from typing import Any
 
 from conformance._operators._spec import Case, Operator
@@ -37,6 +38,10 @@ def shrink(operator: Operator, case: Case, fails: Callable[[Case], bool], second
         reset(list(operator.essentials(case)))
         for name in operator.essentials(case):
             any(adopt({name: value}) for value in _simpler(operator.choices[name], case[name]))
+        # A failure may need two sizes to be equal.
+        for a, b in combinations(operator.sizes, 2):
+            shared = [x for x in _simpler(operator.sizes[a], case[a]) if x in operator.sizes[b]]
+            any(adopt({a: value, b: value}) for value in shared if case[a] == case[b])
     return case
 
 
