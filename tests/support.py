@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import msgspec
@@ -8,13 +9,17 @@ import pytest
 
 from conformance._errors import Skipped
 from conformance._recipes import load_recipe
+from conformance._reproducers.replayed import translate
 from conformance._runs.run import Run
+from conformance._search.expectation import compare
 from conformance._targets import find_target
+from conformance._workers.resident import Resident
 from conformance._workers.settings import make_settings
 
 CLONE = Path(__file__).resolve().parents[1]
 SMOKE = load_recipe("smoke")
 COMMAND = [sys.executable, "-m", "conformance"]
+PRELUDE = f"import runpy, sys\nsys.path[:1] = [{str(CLONE)!r}, {str(CLONE / 'adapters')!r}]\n"
 
 TINY = """\
 steps = 2
@@ -52,6 +57,34 @@ def shell_script(path, body):
     path.write_text(f"#!/bin/sh\n{body}\n")
     path.chmod(0o755)
     return path
+
+
+def sabotaged(folder, framework, code):
+    """An interpreter that runs `code` before its script."""
+    (folder / "sabotage.py").write_text(
+        f"{PRELUDE}{code}\nsys.argv = [x for x in sys.argv[1:] if x != '-B']\n"
+        "runpy.run_path(sys.argv[0], run_name='__main__')\n"
+    )
+    body = f'exec "{python_for(framework)}" "{folder}/sabotage.py" "$@"'
+    return shell_script(folder / "python", body)
+
+
+def resident(target, folder, *pythons):
+    python_for(target.split("_")[0])
+    settings = make_settings(pythons, threads=1)
+    return closing(Resident(find_target(target), settings, folder))
+
+
+def wrong_when_alone(target, folder, dtype, cases, tensors):
+    """Run replay's isolated cases as their reproducers would."""
+    wrong, where = {}, {"mode": target.partition("_")[2], "device": "cpu"}
+    with resident(target, folder) as worker:
+        for key, case in cases.items():
+            own = {k.rpartition("/")[2]: x for k, x in tensors.items() if k.startswith(f"{key}/")}
+            _, call, inputs, expected = translate(key, where, dtype, case, own)
+            message, found = worker.ask(call, inputs)
+            wrong[key] = message or compare(expected, found)
+    return {key: problem for key, problem in wrong.items() if problem}
 
 
 def changed(run, tensors=None, **info):

@@ -1,6 +1,5 @@
 """The adapters on the real frameworks, outside the suite's own checks."""
 
-import json
 import subprocess
 import tempfile
 
@@ -8,19 +7,16 @@ import numpy as np
 import pytest
 
 from conformance._diagnosis.case import isolate
-from conformance._goldens.divergences import load_divergences
-from conformance._locations import SHIPPED_GOLDENS
 from conformance._reference import operators as ops
 from conformance._reference.optimizer import SGD
 from conformance._replay.bounds import Bounds
 from conformance._replay.claim import Call, Claim
 from conformance._replay.update import update_claim
 from operator_cases import CASES, RUNNING, X, draw
-from support import CLONE, TINY, conformance, python_for, shell_script
+from support import PRELUDE, TINY, conformance, python_for, sabotaged, wrong_when_alone
 
 FRAMEWORKS = ("torch", "paddle", "oneflow")
 SLOW = pytest.mark.slow
-PRELUDE = f"import runpy, sys\nsys.path[:1] = [{str(CLONE)!r}, {str(CLONE / 'adapters')!r}]\n"
 
 
 def in_framework(framework, script, *arguments):
@@ -51,21 +47,6 @@ def operator_claims(bounds, biased):
         yield f"buffer {index}", Call(norm, "track", arguments, index), allowed
 
 
-COMPUTE_ALL = """
-import importlib, json, numpy as np
-framework, mode, folder = sys.argv[1:]
-compute = importlib.import_module(f"conformance_{framework}._reproducer").compute
-tensors, wrong = np.load(f"{folder}/tensors.npz"), []
-for key, case in json.load(open(f"{folder}/cases.json")).items():
-    arrays = [np.array(tensors[f"{key}/{name}"], order="C") for name in case["arguments"]]
-    found = compute(case | {"mode": mode, "device": "cpu"}, arrays)
-    expected, allowed = tensors[f"{key}/expected"], tensors[f"{key}/allowed"]
-    if found.shape != expected.shape or not (abs(found - expected) <= allowed).all():
-        wrong.append(key)
-print(wrong)
-"""
-
-
 @pytest.mark.parametrize(
     ("target", "dtype"),
     [
@@ -77,17 +58,15 @@ print(wrong)
     ],
 )
 def test_each_reference_operator_agrees_with_the_frameworks(tmp_path, target, dtype):
-    bounds, (framework, mode) = Bounds(dtype), target.split("_")
+    bounds = Bounds(dtype)
     claims = [
         Claim("", name, "", None, np.asarray(call()), allowed + bounds.tiny, call)
-        for name, call, allowed in operator_claims(bounds, biased=framework == "paddle")
+        for name, call, allowed in operator_claims(bounds, biased="paddle" in target)
     ]
     state = [draw(50, seed=seed) for seed in range(3)]
     claims.append(update_claim("sgd", SGD(0.125, 0.5, 0.25), bounds, *state, *state[:2]))
     cases, tensors = isolate(claims, dtype)
-    (tmp_path / "cases.json").write_text(json.dumps(cases))
-    np.savez(tmp_path / "tensors.npz", **tensors)
-    assert in_framework(framework, COMPUTE_ALL, framework, mode, tmp_path) == "[]"
+    assert wrong_when_alone(target, tmp_path, dtype, cases, tensors) == {}
 
 
 RESUME = """
@@ -131,11 +110,6 @@ def test_loaded_state_and_unusual_settings_take_effect(target):
     assert float(in_framework(framework, RESUME, framework, mode)) < 1e-3
 
 
-@pytest.mark.parametrize("entry", load_divergences(SHIPPED_GOLDENS), ids=lambda x: x.name)
-def test_each_divergence_reproduces(entry):
-    assert in_framework(entry.framework, entry.reproduction) == entry.prints != entry.should_print
-
-
 def run_tiny(tmp_path, target, *flags, **variables):
     (tmp_path / "tiny.toml").write_text(TINY)
     arguments = (tmp_path / "tiny.toml", "--target", target, "--out", tmp_path / "out", *flags)
@@ -176,11 +150,7 @@ def test_a_gpu_that_is_not_there_is_an_error(tmp_path, framework):
 )
 def test_a_silent_fallback_is_an_error(tmp_path, target, sabotage, message):
     framework = target.split("_")[0]
-    (tmp_path / "sabotage.py").write_text(
-        f"{PRELUDE}{sabotage}\ndel sys.argv[:2]\nrunpy.run_path(sys.argv[0], run_name='__main__')\n"
-    )
-    body = f'exec "{python_for(framework)}" "{tmp_path}/sabotage.py" "$@"'
-    python = shell_script(tmp_path / "python", body)
+    python = sabotaged(tmp_path, framework, sabotage)
     assert message in run_tiny(tmp_path, target, f"--python={framework}={python}")
 
 

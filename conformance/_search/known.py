@@ -1,5 +1,6 @@
 """Which listed divergences apply to an example, and what they excuse."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -59,15 +60,28 @@ def _check(entry: Divergence) -> None:
     facts = {k: x for operator in operators for k, x in _facts(operator, operator.simplest).items()}
     for condition in entry.when:
         _require(condition, facts, "option or fact")
+        for name, wanted in condition.items():
+            _check_wanted(
+                name, wanted, [x for each in operators for x in each.choices.get(name, ())]
+            )
     case = minimal_case(entry)
     for name, value in case.items():
         choices = operators[0].choices[name]
         if name != "seed" and value not in (*choices, operators[0].fixed.get(name)):
-            raise CannotJudge(f"`case.{name}` is {value!r}. Choose from: {list(choices)}.")
+            raise CannotJudge(f"`case.{name}` is {value!r}. Choose from: {json.dumps(choices)}.")
     if type(case.seed) is not int or not 0 <= case.seed < 2**32 or not operators[0].allows(case):
         raise CannotJudge("the `case` is not a valid one. Copy it from the failure's message.")
     if not applying([entry], operators[0], case):
         raise CannotJudge("the `case` lies outside `when` or `dtypes`. Correct one of them.")
+
+
+def _check_wanted(name: str, wanted: Any, choices: list[Any]) -> None:
+    """A derived fact has no `choices`."""
+    for value in _listed(wanted) if choices else ():
+        if not any(_matches(value, choice) for choice in choices):
+            spelt = json.dumps(list(dict.fromkeys(choices)))
+            pair = "A pair goes in a list, as in [[2, 3]]. " * isinstance(choices[0], tuple)
+            raise CannotJudge(f"`when.{name}` is {wanted!r}. {pair}Choose from: {spelt}.")
 
 
 def _require(names: Iterable[str], known: Mapping[str, Any], what: str) -> None:
