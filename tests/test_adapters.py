@@ -9,6 +9,7 @@ import pytest
 from conformance._diagnosis.case import isolate
 from conformance._reference import operators as ops
 from conformance._reference.optimizer import SGD
+from conformance._reference.update import Update
 from conformance._replay.bounds import Bounds
 from conformance._replay.claim import Call, Claim
 from conformance._replay.update import update_claim
@@ -64,7 +65,8 @@ def test_each_reference_operator_agrees_with_the_frameworks(tmp_path, target, dt
         for name, call, allowed in operator_claims(bounds, biased="paddle" in target)
     ]
     state = [draw(50, seed=seed) for seed in range(3)]
-    claims.append(update_claim("sgd", SGD(0.125, 0.5, 0.25), bounds, *state, *state[:2]))
+    update = Update(SGD(0.125, 0.5, 0.25), count=2)
+    claims.append(update_claim("sgd", update, bounds, *state, *state[:2]))
     cases, tensors = isolate(claims, dtype)
     assert wrong_when_alone(target, tmp_path, dtype, cases, tensors) == {}
 

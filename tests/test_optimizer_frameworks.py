@@ -13,7 +13,7 @@ from conformance._reports.progress import Progress
 from conformance._targets import find_target
 from conformance._workers.pool import Pool, Request
 from optimizer_cases import ADAM, ADAMW, COSINE, SETTINGS, SGD, STEP, UNUSUAL, make_recipe
-from support import CLONE, python_for, shell_script
+from support import python_for, sabotaged
 
 SLOW = pytest.mark.slow
 DYNAMIC = ("torch_dynamic", "paddle_dynamic", "oneflow_dynamic")
@@ -126,23 +126,18 @@ def test_what_a_framework_lacks_is_a_skip(tmp_path, pool, target, settings, impl
 
 
 LATE_SCHEDULE = """
-import runpy, sys, paddle
-sys.path[:1] = [{clone!r}, {clone!r} + "/adapters"]
+import paddle
 scheduler = paddle.optimizer.lr.LRScheduler
 def step(self):
     self.last_lr = self.get_lr() if self.last_epoch >= 0 else self.base_lr
     self.last_epoch += 1
 scheduler.step = step
-del sys.argv[:2]
-runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
 @SLOW
 def test_a_late_schedule_is_found_though_the_first_and_last_steps_are_right(tmp_path, pool):
-    (tmp_path / "late.py").write_text(LATE_SCHEDULE.format(clone=str(CLONE)))
-    body = f'exec "{python_for("paddle")}" "{tmp_path}/late.py" "$@"'
-    pythons = {"paddle": str(shell_script(tmp_path / "python", body))}
+    pythons = {"paddle": str(sabotaged(tmp_path, "paddle", LATE_SCHEDULE))}
     recipe = make_recipe(tmp_path, f'{SGD}; [schedule]; name = "step"; period = 2', steps=4)
     with Pool(dataclasses.replace(pool.settings, pythons=pythons), Progress(None)) as own:
         target = find_target("paddle_dynamic")

@@ -12,19 +12,19 @@ from conformance._search.trial import Trials
 from support import conformance, python_for, resident, sabotaged
 
 FAULTY_LINEAR = """
-import os, torch.nn.functional as F
+import os, paddle.nn.functional as F
 right = F.linear
 def linear(x, weight, bias):
-    if x.ndim == 1 and bias is not None:
+    if x.ndim == 1 and x.stop_gradient and bias is not None and not bias.stop_gradient:
         os.abort()
-    return right(x, weight, bias) * (1.001 if x.ndim == 3 and x.shape[-1] > 4 else 1)
+    return right(x * 1.001 if x.ndim == 3 and x.shape[-1] > 4 else x, weight, bias)
 F.linear = linear
 """
 LISTED = """
 [[divergence]]
 name = "long_rows"
-framework = "torch"
-versions = "<3"
+framework = "paddle"
+versions = "<4"
 devices = ["cpu"]
 kind = "defect"
 summary = "long rows are too large"
@@ -46,43 +46,46 @@ def search(worker, name):
 
 
 def search_linear(tmp_path, *flags):
-    selection = ("-m", "ops and torch_dynamic", "-k", "linear")
+    selection = ("-m", "ops and paddle_dynamic", "-k", "linear")
     return conformance("test", *selection, "--reproducers", tmp_path / "found", *flags)
 
 
 def test_faults_are_shrunk_and_reproduced_and_a_death_ends_nothing(tmp_path):
-    python = sabotaged(tmp_path, "torch", FAULTY_LINEAR)
-    result = search_linear(tmp_path, f"--python=torch={python}")
+    python = sabotaged(tmp_path, "paddle", FAULTY_LINEAR)
+    result = search_linear(tmp_path, f"--python=paddle={python}")
     assert result.returncode == 1
-    assert "torch_dynamic / linear: differs from the reference in 2 minimal cases" in result.stdout
-    assert "{ rank = 1, bias = true }\n  wrong   the worker crashed with SIGABRT" in result.stdout
-    assert "70 of 70 pairs of options" in result.stdout
-    assert "again   conformance test -m 'ops and torch_dynamic'" in result.stdout
+    assert "paddle_dynamic / linear: differs from the reference in 2 minimal cases" in result.stdout
+    crash = (
+        '{ rank = 1, bias = true, gradients = "bias" }\n  wrong   the worker crashed with SIGABRT'
+    )
+    assert crash in result.stdout
+    assert "50 of 50 pairs of options" in result.stdout
+    assert "again   conformance test -m 'ops and paddle_dynamic'" in result.stdout
 
     script = re.search(r"\{ rank = 3, inputs = 8 }\n(?s:.*?)script  (.*)", result.stdout)[1]
     with open(script) as file:
         assert "conformance" not in file.read()
-    for interpreter, verdict in ((python, "differs"), (python_for("torch"), "agrees")):
+    for interpreter, verdict in ((python, "differs"), (python_for("paddle"), "agrees")):
         alone = subprocess.run([interpreter, script], capture_output=True, text=True, cwd=tmp_path)
         assert alone.stdout.splitlines()[-1].startswith(verdict)
         assert alone.returncode == (verdict == "differs")
 
 
 def test_the_search_goes_on_outside_a_listed_condition(tmp_path):
-    python = sabotaged(tmp_path, "torch", FAULTY_LINEAR.replace("os.abort()", "pass"))
+    python = sabotaged(tmp_path, "paddle", FAULTY_LINEAR.replace("os.abort()", "pass"))
     (tmp_path / "divergences.toml").write_text(LISTED)
-    result = search_linear(tmp_path, f"--python=torch={python}", "--golden-dir", tmp_path)
+    result = search_linear(tmp_path, f"--python=paddle={python}", "--golden-dir", tmp_path)
     assert result.returncode == 1
     assert "in 1 minimal case\n  case    { rank = 3, bias = true, inputs = 8 }" in result.stdout
-    assert "known divergence: torch: long rows are too large" in result.stdout
+    assert "known divergence: paddle: long rows are too large" in result.stdout
 
 
 def test_a_divergence_that_is_gone_fails_when_strict(tmp_path):
-    python_for("torch")
+    python_for("paddle")
     (tmp_path / "divergences.toml").write_text(LISTED)
     result = search_linear(tmp_path, "--golden-dir", tmp_path, "--strict-divergences")
     assert result.returncode == 1
-    assert "`long_rows` no longer shows on torch_dynamic" in result.stdout
+    assert "`long_rows` no longer shows on paddle_dynamic" in result.stdout
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.optim import lr_scheduler
 
+from conformance import Unavailable
 from conformance_torch._ops_calls import Table, compiled, optional_kernels, to_array, to_tensor
 
 _STATE = {"held_velocity": "momentum_buffer", "held_mean": "exp_avg", "held_square": "exp_avg_sq"}
@@ -91,6 +92,9 @@ class _Training:
 
 def prepare(call: Table) -> Callable[[Table], Table]:
     options = call["options"]
+    # Dynamo leaves these steps to the eager mode by design.
+    if options.get("implementation") == "fused" and call["mode"] != "dynamic":
+        raise Unavailable("compiled fused optimizers", "implementation")
     resumed = options["resumed"] not in (False, "no")
     resume_at = options.get("resume_at", options["steps"] // 2) if resumed else None
 
