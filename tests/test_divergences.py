@@ -108,5 +108,6 @@ def test_each_script_prints_what_the_list_says(tmp_path, entry):
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     failure = "a crash" if result.returncode < 0 else "an error"
     printed = failure if result.returncode else result.stdout.splitlines()[-1]
-    assert printed == entry.prints != entry.should_print
+    assert entry.prints != entry.should_print
+    assert printed == entry.prints or (entry.varies and printed == entry.should_print)
     assert entry.message in result.stderr

@@ -45,6 +45,8 @@ class Divergence(msgspec.Struct, frozen=True, kw_only=True):
     """Part of the error's text."""
     case: dict[str, Value | list[int]] | None = None
     """The first operator's minimal case: the options that differ from their simplest."""
+    varies: bool = False
+    """It depends on the processor or on the state of memory, so its absence is no news."""
     reproduction: str
     """A script for people to run. The suite never does."""
     prints: str

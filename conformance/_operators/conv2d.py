@@ -19,7 +19,7 @@ from conformance._operators._spec import (
     Results,
 )
 from conformance._operators._values import Draw
-from conformance._operators._windows import Axis, Windows
+from conformance._operators._windows import OUTSIDE, Axis, Windows
 
 
 def _axes(case: Case) -> list[Axis]:
@@ -47,6 +47,7 @@ def _facts(case: Case) -> dict[str, Any]:
         "dilated": any(k > 1 and d > 1 for k, d in zip(case.kernel, case.dilation, strict=True)),
         "padded": any(axis.after for axis in _axes(case)),
         "evenly_padded": len({pad for x in _axes(case) for pad in (x.before, x.after)}) == 1,
+        "columns_miss_input": bool((_axes(case)[1].table == OUTSIDE).all()),
         "depthwise": case.group_inputs == 1 < case.groups,
     }
 

@@ -46,6 +46,10 @@ def _valid(case: Case) -> bool:
     )
 
 
+def _facts(case: Case) -> dict[str, Any]:
+    return {"rows": math.prod(case.image[: case.rank]) // case.channels}
+
+
 def _one_hot(labels: Any, classes: int) -> Any:
     return np.moveaxis(labels[..., None] == np.arange(classes), -1, 1)
 
@@ -142,7 +146,7 @@ NLL_LOSS = Operator(
     inputs=_inputs,
     expect=_nll_loss,
     valid=_valid,
-    facts=lambda case: {"rows": math.prod(case.image[: case.rank]) // case.channels},
+    facts=_facts,
 )
 CROSS_ENTROPY = Operator(
     name="cross_entropy",
@@ -151,6 +155,7 @@ CROSS_ENTROPY = Operator(
     inputs=_inputs,
     expect=_cross_entropy,
     valid=_valid,
+    facts=_facts,
     conventions=(
         MEAN_COUNTS_IGNORED,
         FLOAT32_SMOOTHING,

@@ -76,6 +76,7 @@ def _section(entry: Divergence) -> Iterator[str]:
         "When": "; or ".join(map(_condition, entry.when)),
         "The search": f"accepts {excused}" if excused else "holds the target to this behaviour",
         "Minimal case": "" if entry.case is None else f"`{describe_case(entry.case)}`",
+        "Varies": "it may not show on every processor, or in every run" * entry.varies,
         "Upstream": entry.upstream and f"<{entry.upstream}>",
     }
     yield f"### {entry.framework}: {entry.name}\n"

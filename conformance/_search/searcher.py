@@ -123,7 +123,7 @@ class Searcher:
         for entry in self._trials.listed:
             if entry.operators[0] == self._operator.name:
                 outcome = self._trials.run(minimal_case(entry), without=entry)
-                if outcome.faults or outcome.judged:
+                if outcome.faults or (outcome.judged and not entry.varies):
                     (self._search.shown if outcome.faults else self._search.gone).append(entry)
                 if CRASH in entry.excuses:
                     self._trials.worker.close()
