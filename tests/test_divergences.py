@@ -99,6 +99,11 @@ def test_a_mistake_in_an_entry_is_named(tmp_path, changes, message):
         load(tmp_path, **changes)
 
 
+def test_a_misspelt_framework_is_named(tmp_path):
+    with pytest.raises(CannotJudge, match="Did you mean `torch`"):
+        load(tmp_path, framework="Torch")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("entry", SHIPPED, ids=lambda x: f"{x.framework}-{x.name}")
 def test_each_script_prints_what_the_list_says(tmp_path, entry):

@@ -10,6 +10,7 @@ from conformance._operators import all_operators
 from conformance._search.pairs import Pairs
 from conformance._search.profiles import make_profile
 from conformance._search.shrink import shrink
+from conformance._search.trial import Outcome
 
 OPERATORS = all_operators()
 
@@ -63,6 +64,14 @@ def test_shrinking_keeps_only_what_the_failure_needs(fails, minimal):
     case = linear.simplest.but(rank=3, bias=True, batch=5, inputs=35, outputs=35, seed=77)
     assert linear.essentials(shrink(linear, case, fails, 60)) == minimal
     assert shrink(linear, case, fails, -1) == case
+
+
+def test_errors_that_differ_only_in_numbers_and_paths_are_alike():
+    def marks(text):
+        return Outcome({"error": f"RuntimeError: kernel, {text}"}).marks
+
+    assert marks("/a/b.cpp:7, index 3 too large") == marks("/c/d.cpp:70, index 25 too large")
+    assert marks("/a/b.cpp:7, index 3 too large") != marks("/a/b.cpp:7, index 3 too small")
 
 
 def test_quick_is_seeded_and_deep_is_not():

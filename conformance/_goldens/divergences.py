@@ -12,6 +12,7 @@ from conformance._errors import CannotJudge
 from conformance._locations import SHIPPED_GOLDENS
 from conformance._reference.conventions import CONVENTIONS
 from conformance._runs.run import RunInfo
+from conformance._targets import all_adapters
 from conformance._toml import read_toml, suggest
 
 FORMAT = 1
@@ -91,7 +92,12 @@ def divergences_path(golden_dir: Path) -> Path:
 def load_divergences(golden_dir: Path) -> list[Divergence]:
     path = divergences_path(golden_dir)
     divergences = read_toml(path, _File, FORMAT).divergence
+    frameworks = [adapter.name for adapter in all_adapters()]
     for entry in divergences:
+        # Any other name may belong to an adapter that is not installed here.
+        if entry.framework not in frameworks and entry.framework.lower().strip(". ") in frameworks:
+            hint = suggest(entry.framework.lower(), frameworks)
+            raise CannotJudge(f"{path}: unknown framework `{entry.framework}`. {hint}")
         if not entry.operators and entry.name not in CONVENTIONS:
             hint = suggest(entry.name, list(CONVENTIONS))
             raise CannotJudge(f"{path}: unknown convention `{entry.name}`. {hint}")

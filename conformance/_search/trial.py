@@ -15,6 +15,7 @@ from conformance._search.known import CRASH, ERROR, EVERY_OPERATOR, RACE, applyi
 from conformance._workers.resident import Resident
 
 _TELLING = re.compile(r"Error\b|Check failed|\((Invalid|Not|Unimpl|Precond|OutOf)\w+\)")
+_INCIDENTAL = re.compile(r"(?:\S*/\S+|[\d,\[\]() ])+")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _HEADLINE_CHARACTERS = 300
 _RETRIES = 2
@@ -33,9 +34,9 @@ class Outcome:
 
     @property
     def marks(self) -> set[str]:
-        """What makes two failures alike: the wrong result, or the error but for its numbers."""
+        """What makes two failures alike: the wrong result, or the error but for numbers and paths."""
         return {
-            re.sub(r"[\d,\[\]() ]+", " ", headline(text))[:80] if name == ERROR else name
+            _INCIDENTAL.sub(" ", headline(text))[:80] if name == ERROR else name
             for name, text in self.faults.items()
         }
 
