@@ -15,6 +15,9 @@ from conformance._reference.conventions import (
 )
 from conformance._reference.optimizer import SGD, Adam, clip_factor, clip_value
 
+FLOAT32_STEP_COUNT = "float32_step_count"
+"""Adam's bias corrections are worked out from a float32 tensor. Training never meets this."""
+
 _PARAMETERS = ("weight", "bias")
 
 
@@ -62,8 +65,8 @@ def _sgd(case: Case, **inputs: Rounded) -> Results:
 
 def _adam(case: Case, *, decoupled: bool, **inputs: Rounded) -> Results:
     # 1 - beta^t cancels, and a kernel may compute it in its accumulators' precision.
-    wide = case.dtype == "float64" and FLOAT32_ADAM_SCALARS not in case.conventions
-    precision = "float64" if wide else "float32"
+    narrow = {FLOAT32_ADAM_SCALARS, FLOAT32_STEP_COUNT} & set(case.conventions)
+    precision = "float64" if case.dtype == "float64" and not narrow else "float32"
     beta1, beta2 = (Rounded.of(beta, precision) for beta in case.betas)
     adam = Adam(case.learning_rate, beta1, beta2, case.eps, case.weight_decay, decoupled)
     return _train(case, adam, inputs)
@@ -112,7 +115,7 @@ ADAM_STEPS, ADAMW_STEPS = (
         },
         expect=partial(_adam, decoupled=name == "adamw"),
         valid=_valid,
-        conventions=(EXACT_CLIP_NORM, FLOAT32_ADAM_SCALARS),
+        conventions=(EXACT_CLIP_NORM, FLOAT32_ADAM_SCALARS, FLOAT32_STEP_COUNT),
     )
     for name in ("adam", "adamw")
 )
