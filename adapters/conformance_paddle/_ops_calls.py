@@ -13,6 +13,7 @@ from conformance import Refused, Unavailable
 Table = dict[str, Any]
 _NO_KERNEL = re.compile(
     "is not registered|no kernels which are registered|does not have kernel|Check data type error"
+    "|The data type of .* must be"
 )
 
 
