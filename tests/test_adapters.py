@@ -9,10 +9,9 @@ import pytest
 from conformance._diagnosis.case import isolate
 from conformance._reference import operators as ops
 from conformance._reference.optimizer import SGD
-from conformance._reference.update import Update
 from conformance._replay.bounds import Bounds
 from conformance._replay.claim import Call, Claim
-from conformance._replay.update import update_claim
+from conformance._replay.update import Update, update_claim
 from operator_cases import CASES, RUNNING, X, draw
 from support import PRELUDE, TINY, conformance, python_for, sabotaged, wrong_when_alone
 

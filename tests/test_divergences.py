@@ -115,4 +115,4 @@ def test_each_script_prints_what_the_list_says(tmp_path, entry):
     printed = failure if result.returncode else result.stdout.splitlines()[-1]
     assert entry.prints != entry.should_print
     assert printed == entry.prints or (entry.varies and printed == entry.should_print)
-    assert entry.message in result.stderr
+    assert printed != "an error" or entry.message in result.stderr

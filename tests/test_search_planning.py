@@ -7,7 +7,7 @@ import pytest
 
 from conformance._errors import CannotJudge
 from conformance._operators import all_operators
-from conformance._search.pairs import Pairs
+from conformance._search.pairs import Pairs, singles
 from conformance._search.profiles import make_profile
 from conformance._search.shrink import shrink
 from conformance._search.trial import Outcome
@@ -37,6 +37,14 @@ def test_few_cases_hold_every_valid_pair(name):
     assert (pairs.covered, pairs.unreachable) == (len(pairs_in(operator, cases)), 0)
     assert len(cases) < 60
     assert all(map(operator.allows, cases))
+
+
+def test_each_option_value_is_tried_alone():
+    relu = OPERATORS["relu"]
+    cases = list(singles(relu, Random(0)))
+    departures = [[(k, x[k]) for k in relu.options if x[k] != relu.simplest[k]] for x in cases]
+    assert departures == [[(k, x)] for k, values in relu.options.items() for x in values[1:]]
+    assert min(min(case.image) for case in cases) > 1
 
 
 def test_pairs_that_cannot_run_are_counted_apart():

@@ -1,4 +1,4 @@
-"""Choosing few cases that between them hold every pair of option values."""
+"""Choosing few cases that between them hold every option value alone, and every pair."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -13,6 +13,21 @@ Pair = tuple[tuple[str, Any], tuple[str, Any]]
 _DRAWS = 400
 _CANDIDATES = 12
 _ATTEMPTS = 6
+
+
+def singles(operator: Operator, random: Random) -> Iterator[Case]:
+    """Each option value with all others at their simplest, and no size of 1 to hide a fault.
+
+    Most programs are that near the defaults, and a case that is packed with pairs never is.
+    """
+    for name, value in ((k, x) for k, choices in operator.options.items() for x in choices[1:]):
+        base = operator.simplest.but(**{name: value})
+        base["values"] = "normal" if "normal" in operator.kinds else base["values"]
+        sized = (
+            base.but(**{k: random.choice(x[1:5]) for k, x in operator.sizes.items()})
+            for _ in range(_CANDIDATES)
+        )
+        yield from islice(filter(operator.allows, sized), 1)
 
 
 class Pairs:

@@ -1,6 +1,7 @@
 """The search of one operator on one target. It goes on after a failure, to find the next."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,12 +17,12 @@ from hypothesis.errors import Unsatisfiable
 from conformance._goldens.divergences import Divergence
 from conformance._operators._spec import Case
 from conformance._search.known import CRASH, minimal_case
-from conformance._search.pairs import Pairs
+from conformance._search.pairs import Pairs, singles
 from conformance._search.profiles import Profile
 from conformance._search.shrink import shrink
 from conformance._search.trial import Outcome, Trials
 
-MOST_FAILURES = 12
+MOST_FAILURES = 40
 _BATCH = 60
 _REFUSALS = 12
 """A dtype that is refused this often, and has never run, is not offered."""
@@ -61,6 +62,7 @@ class Searcher:
     def search(self) -> Search:
         start, search, pairs = time.monotonic(), self._search, self._pairs
         self._try_pairs()
+        self._try_singles()
         self._try_fixed_sizes()
         self._try_at_random()
         self._try_listed()
@@ -76,6 +78,12 @@ class Searcher:
             left -= self._try_all_values(case)
             if not left:
                 break
+
+    def _try_singles(self) -> None:
+        if self._profile.most_planned(self._target) == math.inf:
+            for case in singles(self._operator, self._random):
+                if self._offered(case) and not self._trials.is_blocked(case):
+                    self._try(case)
 
     def _try_fixed_sizes(self) -> None:
         """Every combination of the options; in the quick profile, fused and unfused."""
