@@ -24,7 +24,7 @@ def singles(operator: Operator, random: Random) -> Iterator[Case]:
         base = operator.simplest.but(**{name: value})
         base["values"] = "normal" if "normal" in operator.kinds else base["values"]
         sized = (
-            base.but(**{k: random.choice(x[1:5]) for k, x in operator.sizes.items()})
+            base.but(**{k: random.choice(x[1:5] or x) for k, x in operator.sizes.items()})
             for _ in range(_CANDIDATES)
         )
         yield from islice(filter(operator.allows, sized), 1)

@@ -34,7 +34,7 @@ class Outcome:
 
     @property
     def marks(self) -> set[str]:
-        """What makes two failures alike: the wrong result, or the error but for numbers and paths."""
+        """What makes two failures alike: the wrong result, or the error but for its details."""
         return {
             _INCIDENTAL.sub(" ", headline(text))[:80] if name == ERROR else name
             for name, text in self.faults.items()
