@@ -85,7 +85,7 @@ def test_an_entry_excuses_only_what_it_names(tmp_path):
         ({"when": [*ENTRY["when"], {"layout": "NHWC"}]}, "`when.layout` is 'NHWC'"),
         ({"when": [*ENTRY["when"], {"kernel": [2, 3]}]}, r"as in \[\[2, 3\]\]"),
         ({"when": [*ENTRY["when"], {"width": "> 3"}]}, "`when.width` is '> 3'"),
-        ({"excuses": None}, "no such convention"),
+        ({"excuses": None, "name": "one_pass_variance"}, "no such convention"),
         ({"case": None}, "`case` is missing"),
         ({"case": {"ceil_mode": True}}, "outside `when`"),
         ({"case": {"width": 99}}, "`case.width` is 99"),
@@ -95,7 +95,7 @@ def test_an_entry_excuses_only_what_it_names(tmp_path):
     ],
 )
 def test_a_mistake_in_an_entry_is_named(tmp_path, changes, message):
-    with pytest.raises(CannotJudge, match=f"divergences.toml: in `mine`, .*{message}"):
+    with pytest.raises(CannotJudge, match=f"divergences.toml: in `\\w+`, .*{message}"):
         load(tmp_path, **changes)
 
 

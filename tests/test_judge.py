@@ -103,7 +103,8 @@ def test_a_divergence_holds_only_in_its_scope(biased, golden):
 
 
 def test_a_divergence_can_be_limited_to_targets(biased):
-    entry = msgspec.structs.replace(LISTED[0], targets=("paddle_prim",))
+    [listed] = (x for x in LISTED if x.name == "biased_running_variance")
+    entry = msgspec.structs.replace(listed, targets=("paddle_prim",))
     assert not entry.covers(as_paddle(biased).info)
     assert entry.covers(changed(as_paddle(biased), target="paddle_prim").info)
 

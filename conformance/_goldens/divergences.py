@@ -10,6 +10,7 @@ from packaging.version import InvalidVersion, Version
 
 from conformance._errors import CannotJudge
 from conformance._locations import SHIPPED_GOLDENS
+from conformance._operators import all_operators
 from conformance._reference.conventions import CONVENTIONS
 from conformance._runs.run import RunInfo
 from conformance._targets import all_adapters
@@ -93,14 +94,17 @@ def load_divergences(golden_dir: Path) -> list[Divergence]:
     path = divergences_path(golden_dir)
     divergences = read_toml(path, _File, FORMAT).divergence
     frameworks = [adapter.name for adapter in all_adapters()]
+    of_operators = {name for x in all_operators().values() for name in x.conventions}
     for entry in divergences:
         # Any other name may belong to an adapter that is not installed here.
         if entry.framework not in frameworks and entry.framework.lower().strip(". ") in frameworks:
             hint = suggest(entry.framework.lower(), frameworks)
             raise CannotJudge(f"{path}: unknown framework `{entry.framework}`. {hint}")
-        if not entry.operators and entry.name not in CONVENTIONS:
-            hint = suggest(entry.name, list(CONVENTIONS))
-            raise CannotJudge(f"{path}: unknown convention `{entry.name}`. {hint}")
+        known = sorted({*CONVENTIONS, *(of_operators if entry.operators else ())})
+        if entry.name not in known and not (entry.operators and entry.excuses):
+            hint = suggest(entry.name, known)
+            other = " For another kind of entry, say what it `excuses`." * bool(entry.operators)
+            raise CannotJudge(f"{path}: unknown convention `{entry.name}`. {hint}{other}")
         try:
             SpecifierSet(entry.versions)
         except InvalidSpecifier:
