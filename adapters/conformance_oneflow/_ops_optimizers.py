@@ -73,7 +73,7 @@ class _Eager:
         self._operator, eager = call["operator"], call["mode"] == "dynamic"
         self._options = SimpleNamespace(**{"clip": "none"} | call["options"], eager=eager)
         self.state = State(weights, list(weights))
-        self._build(-1)
+        self._build()
 
     def step(self, gradients: Table) -> None:
         self._optimizer.zero_grad(set_to_none=True)
@@ -89,7 +89,7 @@ class _Eager:
         """New objects take over, as they would in another process."""
         saved = [x and x.state_dict() for x in (self._optimizer, self._scheduler)]
         from_step = self._options.resumed == "from_step"
-        self._build(-1)
+        self._build()
         self._optimizer.load_state_dict(saved[0])
         if from_step:
             self._scheduler = _scheduler(self._options, self._optimizer, done - 1)
@@ -100,13 +100,13 @@ class _Eager:
         weight = self.state.tensors["weight"]
         return self._optimizer._state[weight][_STATE[name][0]] if name in _STATE else weight
 
-    def _build(self, last: int) -> None:
+    def _build(self) -> None:
         o = self._options
         group: Table = {"params": list(self.state.parameters())}
         if o.clip == "norm" and not o.eager:
             group |= {"clip_grad_max_norm": o.limit, "clip_grad_norm_type": 2.0}
         self._optimizer = OPERATORS[self._operator](o, [group])
-        self._scheduler = _scheduler(o, self._optimizer, last) if hasattr(o, "curve") else None
+        self._scheduler = _scheduler(o, self._optimizer, -1) if hasattr(o, "curve") else None
 
 
 class _InGraph(_Eager):
@@ -116,7 +116,7 @@ class _InGraph(_Eager):
     def resume(self, done: int) -> None:
         saved = self._graph.state_dict()
         self.state.zero_grad(set_to_none=True)
-        self._build(-1)
+        self._build()
         self._graph.load_state_dict(saved)
 
     def held(self, name: str) -> Any:
@@ -124,8 +124,8 @@ class _InGraph(_Eager):
             return super().held(name)
         return self._graph.state_dict()[f"state.weight-{_STATE[name][1]}"]
 
-    def _build(self, last: int) -> None:
-        super()._build(last)
+    def _build(self) -> None:
+        super()._build()
         implementation = getattr(self._options, "implementation", "plain")
         self._graph = Graph(self.state, _backward, implementation == "fused")
         self._graph.config.enable_multi_tensor_update(implementation == "multi_tensor")
@@ -136,7 +136,7 @@ def _check_offered(call: Table) -> None:
     options, eager = call["options"], call["mode"] == "dynamic"
     implementation = options.get("implementation")
     # On a CPU both of OneFlow's multi-tensor switches fall back to the plain update.
-    if implementation == ("fused" if eager else "") or (
+    if (implementation == "fused" and eager) or (
         implementation == "multi_tensor" and call["device"] == "cpu"
     ):
         raise Unavailable(implementation, "implementation")
