@@ -3,8 +3,10 @@
 import re
 import subprocess
 
+import msgspec
 import pytest
 
+from conformance._goldens.divergences import load_divergences
 from conformance._operators import all_operators
 from conformance._search.profiles import make_profile
 from conformance._search.searcher import Searcher
@@ -19,6 +21,16 @@ def linear(x, weight, bias):
         os.abort()
     return right(x * 1.001 if x.ndim == 3 and x.shape[-1] > 4 else x, weight, bias)
 F.linear = linear
+"""
+RACING_RELU = """
+import os, pathlib, paddle.nn.functional as F
+right = F.relu
+def relu(x):
+    for death in pathlib.Path({folder!r}).glob("*.death"):
+        death.unlink()
+        os.abort()
+    return right(x)
+F.relu = relu
 """
 LISTED = """
 [[divergence]]
@@ -43,6 +55,11 @@ def search(worker, name):
     operator = all_operators()[name]
     searcher = Searcher(Trials(worker, operator, []), make_profile("quick", 0, 0), lambda _: None)
     return [(operator.essentials(x.case), x.outcome.faults) for x in searcher.search().failures]
+
+
+def entry(folder, **changes):
+    (folder / "divergences.toml").write_text(LISTED)
+    return msgspec.structs.replace(load_divergences(folder)[0], **changes)
 
 
 def search_linear(tmp_path, *flags):
@@ -114,6 +131,28 @@ def test_without_the_list_it_finds_what_is_known(tmp_path, target, known):
             assert any(options.items() <= x.items() and result in wrong for x, wrong in found), (
                 found
             )
+
+
+@pytest.mark.parametrize(
+    ("listed", "deaths", "faults"), [(True, 1, set()), (True, 3, {"crash"}), (False, 1, {"crash"})]
+)
+def test_a_listed_race_excuses_only_a_crash_that_stops(tmp_path, listed, deaths, faults):
+    for number in range(deaths):
+        (tmp_path / f"{number}.death").touch()
+    python = sabotaged(tmp_path, "paddle", RACING_RELU.format(folder=str(tmp_path)))
+    race = entry(tmp_path, operators=("*",), when=(), excuses=("race",))
+    relu = all_operators()["relu"]
+    with resident("paddle_dynamic", tmp_path, f"paddle={python}") as worker:
+        outcome = Trials(worker, relu, [race] * listed).run(relu.simplest)
+    assert (set(outcome.faults), outcome.judged) == (faults, not faults)
+
+
+def test_only_an_entry_that_varies_may_be_absent_without_notice(tmp_path):
+    listed = [entry(tmp_path), entry(tmp_path, name="unsteady", varies=True)]
+    with resident("paddle_dynamic", tmp_path) as worker:
+        trials = Trials(worker, all_operators()["linear"], listed)
+        found = Searcher(trials, make_profile("quick", 0, 0), lambda _: None).search()
+    assert (found.gone, found.shown) == (listed[:1], [])
 
 
 def test_a_worker_that_hangs_is_replaced(tmp_path):
