@@ -109,7 +109,7 @@ class Setup:
 
 
 class Batch(NamedTuple):
-    """Images [N, 3, H, W] in the setup's dtype, and int64 labels [N]."""
+    """Images [N, 3, H, W] in the setup's dtype, and int64 labels [N]. N may differ each time."""
 
     images: Array
     labels: Array
@@ -158,3 +158,14 @@ class Trainer(Protocol):
 
     def evidence(self) -> str:
         """Say what proves that the work so far ran in this mode, or raise `Refused`."""
+
+
+class Resumable(Trainer, Protocol):
+    """A trainer that can go on from a checkpoint. Any other one only starts afresh."""
+
+    def resume(self, count: int, state: Mapping[Part, Mapping[str, Array]]) -> None:
+        """Before the first step: go on as if `count` updates had left the optimizer in `state`.
+
+        `count` is at least 1. `state` has what `read` gave for each part and parameter, and is
+        empty for SGD without momentum.
+        """

@@ -33,7 +33,8 @@ def run_pass(model: Any, images: Any, labels: Any, training: bool, tapped: bool)
         loss.backward()
         gradients = {name: x.grad for name, x in seen.items() if x.grad is not None}
         return {"main": {"loss": loss}, "outputs": seen, "output_gradients": gradients}
-    hits = (flow.topk(logits, 5, dim=1)[1] == labels.unsqueeze(1)).to(flow.float32)
+    best = flow.topk(logits, min(5, logits.shape[1]), dim=1)[1]
+    hits = (best == labels.unsqueeze(1)).to(flow.float32)
     top = {f"top{k}": hits[:, :k].sum(dim=1).mean() for k in (1, 5)}
     return {"main": {"loss": loss, "logits": logits, **top}, "outputs": seen}
 
@@ -53,9 +54,12 @@ class EagerTrainer:
         with flow.no_grad():
             for name, value in values.items():
                 self._tensors[name].copy_(self._tensor(np.asarray(value, self._setup.dtype)))
-            for name, value in velocities.items():
-                velocity = self._tensor(np.asarray(value, self._setup.dtype))
-                self._set_state(name, "velocity", velocity)
+        self._load_state("velocity", velocities)
+
+    def resume(self, count: int, state: Mapping[Part, Mapping[str, NDArray[Any]]]) -> None:
+        for part, arrays in state.items():
+            self._load_state(part, arrays)
+        self._set_count(count)
 
     def read(self, name: str, part: Part = "value") -> NDArray[Any]:
         tensor = found = self._tensors[name]
@@ -106,6 +110,16 @@ class EagerTrainer:
             flow.nn.utils.clip_grad_value_(parameters.values(), setup.clip_value)
         self._optimizer.step()
         if self._scheduler:
+            self._scheduler.step()
+
+    def _load_state(self, part: Part, arrays: Mapping[str, NDArray[Any]]) -> None:
+        for name, array in arrays.items():
+            self._set_state(name, part, self._tensor(np.asarray(array, self._setup.dtype)))
+
+    def _set_count(self, count: int) -> None:
+        self._optimizer._state["step"] = count
+        if self._scheduler:
+            self._scheduler.last_step = count - 1
             self._scheduler.step()
 
     def _state(self, name: str, part: Part) -> Any:

@@ -10,6 +10,7 @@ from conformance_oneflow._model import nn
 from conformance_oneflow._optimizer import lacking
 
 _STATE = {"velocity": "momentum", "mean": "m", "square": "v"}
+_COUNT = "System-Train-TrainStep"
 
 
 class _Graph(nn.Graph):
@@ -33,17 +34,17 @@ class _Graph(nn.Graph):
 
 
 class GraphTrainer(EagerTrainer):
+    """A graph takes one batch size, so each size has graphs of its own."""
+
     def __init__(self, setup: Setup) -> None:
         if setup.clip_value:
             raise lacking("clips only by norm in a graph")
         super().__init__(setup)
-        self._training = _Graph(self._model, self._optimizer, False, self._scheduler)
-        if setup.implementation != "default":
-            self._training.config.allow_fuse_model_update_ops(setup.implementation == "fused")
-            self._training.config.enable_multi_tensor_update(setup.implementation == "multi_tensor")
-        self._graphs = {(True, False): self._training}
+        self._graphs: dict[tuple[bool, bool, int], _Graph] = {}
+        self._updating: _Graph | None = None
+        """The graph that made the last update."""
         self._variables: dict[str, Any] = {}
-        """The optimizer's state, which the graph keeps."""
+        """The optimizer's state, which that graph keeps."""
 
     def evidence(self) -> str:
         compiled = [graph for graph in self._graphs.values() if graph._is_compiled]
@@ -51,13 +52,13 @@ class GraphTrainer(EagerTrainer):
         return f"graphs of {sizes} operators"
 
     def _execute(self, images: Any, labels: Any, training: bool, tapped: bool) -> Results:
-        graph = self._graph(training, tapped)
-        first = not graph._is_compiled
-        if first:
+        graph = self._graph(training, tapped, labels.shape[0])
+        if not graph._is_compiled:
             # Another graph's gradients would be added to this one's.
             self._model.zero_grad(set_to_none=True)
-        if first and graph is self._training and self._variables:
-            graph.load_state_dict(self._variables)
+        takes_over = training and not tapped and graph is not self._updating
+        if takes_over:
+            self._hand_over(graph)
         try:
             results: Results = graph(images, labels)
         except RuntimeError as error:
@@ -66,27 +67,45 @@ class GraphTrainer(EagerTrainer):
             raise lacking("cannot build a float64 training graph") from None
         if not graph._is_compiled:
             raise Refused("nn.Graph fell back silently: the graph was never compiled.")
-        if first and graph is self._training:
-            # The optimizer's own state_dict() holds none of these.
-            self._variables = graph.state_dict()
-            self._confirm_implementation()
+        if takes_over:
+            self._updating, self._variables = graph, _optimizer_variables(graph)
+            self._confirm_implementation(graph)
         self._gradients = results.get("gradients", self._gradients)
         return results
 
-    def _graph(self, training: bool, tapped: bool) -> _Graph:
-        if (training, tapped) not in self._graphs:
-            # A tapped graph holds every activation several times over, so only one is kept.
-            if tapped and (not training, True) in self._graphs:
-                del self._graphs[not training, True]
-                self._model.zero_grad(set_to_none=True)
-                gc.collect()
+    def _graph(self, training: bool, tapped: bool, size: int) -> _Graph:
+        key = training, tapped, size
+        if key in self._graphs:
+            return self._graphs[key]
+        # A tapped graph holds every activation several times over, so only one is kept.
+        for other in [x for x in self._graphs if tapped and x[1]]:
+            del self._graphs[other]
+            self._model.zero_grad(set_to_none=True)
+            gc.collect()
+        if training and not tapped:
+            graph = _Graph(self._model, self._optimizer, False, self._scheduler)
+            if (implementation := self._setup.implementation) != "default":
+                graph.config.allow_fuse_model_update_ops(implementation == "fused")
+                graph.config.enable_multi_tensor_update(implementation == "multi_tensor")
+        else:
             # A graph runs backward only with an optimizer: a rehearsal's stands still.
             idle = flow.optim.SGD(self._model.parameters(), lr=0.0) if training else None
-            self._graphs[training, tapped] = _Graph(self._model, idle, tapped)
-        return self._graphs[training, tapped]
+            graph = _Graph(self._model, idle, tapped)
+        self._graphs[key] = graph
+        return graph
 
-    def _confirm_implementation(self) -> None:
-        setup, operators = self._setup, self._training._full_graph_proto.net.op
+    def _hand_over(self, graph: _Graph) -> None:
+        """Graphs share the model's tensors, but each has an optimizer's state of its own."""
+        if graph._is_compiled:
+            for name, variable in _optimizer_variables(graph).items():
+                variable.copy_(self._variables[name])
+            flow._oneflow_internal.eager.Sync()
+        elif self._variables:
+            flow._oneflow_internal.eager.Sync()
+            graph.load_state_dict({name: x.clone() for name, x in self._variables.items()})
+
+    def _confirm_implementation(self, graph: _Graph) -> None:
+        setup, operators = self._setup, graph._full_graph_proto.net.op
         kinds = {operator.user_conf.op_type_name for operator in operators}
         if setup.implementation == "multi_tensor" and not any("multi_tensor" in x for x in kinds):
             raise lacking(f"has no multi-tensor form of this update in a graph on {setup.device}")
@@ -97,14 +116,22 @@ class GraphTrainer(EagerTrainer):
             if not any(x.attr["l2"].at_float or "scale_by_tensor" in x.input for x in updates):
                 raise lacking("fuses only L2 decay and clipping into an update, and fused neither")
 
+    def _set_count(self, count: int) -> None:
+        self._variables[_COUNT] = flow.tensor([count], dtype=flow.int64)
+
     def _state(self, name: str, part: Part) -> Any:
         return self._variables.get(_variable(name, part))
 
     def _set_state(self, name: str, part: Part, value: Any) -> None:
-        if not self._training._is_compiled:
+        if self._updating is None:
             self._variables[_variable(name, part)] = value
         elif (kept := self._state(name, part)) is not None:
             kept.copy_(value)
+
+
+def _optimizer_variables(graph: _Graph) -> dict[str, Any]:
+    """The optimizer's own state_dict() holds none of these."""
+    return {name: x for name, x in graph.state_dict().items() if name != "model"}
 
 
 def _variable(name: str, part: Part) -> str:

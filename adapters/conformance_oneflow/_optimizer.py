@@ -33,12 +33,14 @@ def make_optimizer(setup: Setup, model: Any) -> Any:
 
 
 def make_scheduler(setup: Setup, optimizer: Any) -> Any:
-    """A graph cannot be told a rate, so the table becomes one constant scheduler for each step."""
+    """A graph cannot be told a rate, so the table becomes one constant scheduler for each rate."""
     if not setup.schedule:
         return None
     schedulers, base = flow.optim.lr_scheduler, _base_rate(setup)
-    steps = [schedulers.ConstantLR(optimizer, rate / base, _FOR_EVER) for rate in setup.schedule]
-    return schedulers.SequentialLR(optimizer, steps, list(range(1, len(steps))))
+    rates = setup.schedule
+    changes = [step for step in range(1, len(rates)) if rates[step] != rates[step - 1]]
+    spans = [schedulers.ConstantLR(optimizer, rates[x] / base, _FOR_EVER) for x in (0, *changes)]
+    return schedulers.SequentialLR(optimizer, spans, changes)
 
 
 def _base_rate(setup: Setup) -> float:

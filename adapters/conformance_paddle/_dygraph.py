@@ -51,6 +51,10 @@ class DygraphTrainer:
         for name, value in velocities.items():
             self._set(name, "velocity", value)
 
+    def resume(self, count: int, state: Mapping[Part, Mapping[str, NDArray[Any]]]) -> None:
+        for name, part, value in self._optimizer.resume(count, state):
+            self._set(name, part, value)
+
     def read(self, name: str, part: Part = "value") -> NDArray[Any]:
         found = self._find(name, part)
         found = paddle.zeros_like(self._tensors[name]) if found is None else found
@@ -91,13 +95,13 @@ class DygraphTrainer:
         self._optimizer.own.step()
         self._optimizer.count_step()
 
-    def _find(self, name: str, part: Part) -> Any:
+    def _find(self, name: str, part: str) -> Any:
         tensor = self._tensors[name]
         if part == "gradient":
             return self._unclipped.get(name, tensor.grad)
         return tensor if part == "value" else self._optimizer.state(tensor, part)
 
-    def _set(self, name: str, part: Part, value: NDArray[Any]) -> None:
+    def _set(self, name: str, part: str, value: NDArray[Any]) -> None:
         self._find(name, part).set_value(np.ascontiguousarray(relayout(name, value), self._dtype))
 
     def _probes(self, images: Any) -> Tensors:

@@ -42,4 +42,4 @@ def loss_and_accuracy(logits: Any, labels: Any, training: bool) -> tuple[Any, li
     if training:
         return loss, []
     column = labels.reshape([-1, 1])
-    return loss, [paddle.metric.accuracy(logits, column, k=k) for k in (1, 5)]
+    return loss, [paddle.metric.accuracy(logits, column, k=min(k, logits.shape[1])) for k in (1, 5)]

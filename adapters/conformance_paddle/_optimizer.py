@@ -1,12 +1,21 @@
 """Paddle's optimizers and clipping, stepping through the setup's learning rates."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import paddle
 
 from conformance import Part, Refused, Setup, Unavailable
 
-_STATE = {"velocity": "velocity", "mean": "moment1", "square": "moment2"}
+_BETAS = ("beta1", "beta2")
+_STATE = {
+    "velocity": "velocity",
+    "mean": "moment1",
+    "square": "moment2",
+    "beta1": "beta1_pow_acc",
+    "beta2": "beta2_pow_acc",
+}
 
 
 class _Rates(paddle.optimizer.lr.LRScheduler):
@@ -22,11 +31,10 @@ class Optimizer:
     def __init__(self, setup: Setup, model: Any) -> None:
         if lack := _lack(setup):
             raise Unavailable(f"Paddle {paddle.__version__} {lack}.")
+        self._setup = setup
         self._multi_tensor = setup.implementation == "multi_tensor"
         self._rates = _Rates(setup) if setup.schedule else None
-        self.parts: tuple[Part, ...] = (
-            ("velocity",) if setup.optimizer == "sgd" else ("mean", "square")
-        )
+        self.parts = ("velocity",) if setup.optimizer == "sgd" else ("mean", "square", *_BETAS)
         self.own = _make(
             setup,
             learning_rate=self._rates or setup.learning_rate,
@@ -42,13 +50,35 @@ class Optimizer:
         if self._rates:
             self._rates.step()
 
-    def state(self, parameter: Any, part: Part) -> Any:
+    def resume(
+        self, count: int, state: Mapping[Part, Mapping[str, Any]]
+    ) -> Iterator[tuple[str, str, Any]]:
+        """Move the schedule on, and yield each name, part and array that the trainer must set."""
+        if self._rates:
+            self._rates.step(count)
+        for part, arrays in state.items():
+            yield from ((name, part, array) for name, array in arrays.items())
+        for beta in _BETAS if "mean" in state else ():
+            power = _running_power(np.array([getattr(self._setup, beta)], self._setup.dtype), count)
+            yield from ((name, beta, power) for name in state["mean"])
+
+    def state(self, parameter: Any, part: str) -> Any:
         # In dygraph, the optimizer would create it at its first step.
         if parameter.name not in self.own._accumulators[_STATE[part]]:
             self.own.helper = paddle.base.layer_helper.LayerHelper(type(self.own).__name__)
             block = paddle.static.default_main_program().global_block()
             self.own._create_accumulators(block, [parameter])
         return self.own._get_accumulator(_STATE[part], parameter)
+
+
+def _running_power(beta: Any, count: int) -> Any:
+    """Adam keeps no count, but beta ** (count + 1), which it rounds at every step."""
+    power = beta
+    for _ in range(count):
+        power, before = power * beta, power
+        if power == before:
+            break
+    return power
 
 
 def _lack(setup: Setup) -> str | None:

@@ -78,8 +78,11 @@ class ProgramTrainer:
     def load(self, values: Mapping[str, NDArray[Any]], velocities: Mapping[str, Any]) -> None:
         for part, source in (("value", values), ("velocity", velocities)):
             for name, value in source.items():
-                array = np.ascontiguousarray(relayout(name, value), self._setup.dtype)
-                self._stored(name, part).set(array, self._executor.place)
+                self._set(name, part, value)
+
+    def resume(self, count: int, state: Mapping[Part, Mapping[str, NDArray[Any]]]) -> None:
+        for name, part, value in self._training.optimizer.resume(count, state):
+            self._set(name, part, value)
 
     def read(self, name: str, part: Part = "value") -> NDArray[Any]:
         found = self._gradients[name] if part == "gradient" else self._stored(name, part)
@@ -109,6 +112,10 @@ class ProgramTrainer:
         if taps is not None:
             taps.outputs, taps.gradients = fetched["outputs"], fetched.get("output_gradients", {})
         return fetched
+
+    def _set(self, name: str, part: str, value: NDArray[Any]) -> None:
+        array = np.ascontiguousarray(relayout(name, value), self._setup.dtype)
+        self._stored(name, part).set(array, self._executor.place)
 
     def _stored(self, name: str, part: str) -> Any:
         variable = self._training.variables[part][name]

@@ -8,6 +8,8 @@ import torch
 from conformance import Refused
 
 BACKENDS = {"static": "inductor", "aot": "aot_eager"}
+_MOST_GRAPHS = 32
+"""There is one for each batch size, in training and in eval, with taps and without."""
 
 
 class Compiler:
@@ -15,6 +17,7 @@ class Compiler:
         self.backend = BACKENDS.get(mode)
         self._calls = 0
         if self.backend:
+            from torch._dynamo import config as dynamo
             from torch._functorch import config as functorch
             from torch._inductor import config as inductor
 
@@ -22,6 +25,7 @@ class Compiler:
             # under their source text.
             inductor.fx_graph_cache = False
             functorch.enable_autograd_cache = False
+            dynamo.recompile_limit = _MOST_GRAPHS
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function` returns `torch.compiler.is_compiling()`, the loss, and anything else."""

@@ -1,5 +1,6 @@
 """PyTorch's optimizers and clipping, stepping through the setup's learning rates."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -46,8 +47,19 @@ class Optimizer:
     def state(self, name: str, part: Part) -> torch.Tensor | None:
         return self._own.state.get(self._parameters[name], {}).get(_STATE[part])
 
-    def set_state(self, name: str, part: Part, value: torch.Tensor) -> None:
-        self._own.state[self._parameters[name]][_STATE[part]] = value
+    def load(self, part: Part, arrays: Mapping[str, Any]) -> None:
+        for name, array in arrays.items():
+            parameter = self._parameters[name]
+            state = torch.empty_like(parameter).copy_(torch.from_numpy(array))
+            self._own.state[parameter][_STATE[part]] = state
+
+    def set_count(self, count: int) -> None:
+        self._count = count
+        if self._setup.optimizer != "sgd":
+            fused = self._setup.implementation == "fused"
+            for parameter, state in self._own.state.items():
+                device = parameter.device if fused else "cpu"
+                state["step"] = torch.tensor(count, dtype=torch.float32, device=device)
 
 
 def _make(setup: Setup, parameters: list[torch.Tensor]) -> Any:

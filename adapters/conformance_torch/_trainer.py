@@ -40,9 +40,12 @@ class TorchTrainer:
         with torch.no_grad():
             for name, value in values.items():
                 self._tensors[name].copy_(torch.from_numpy(value))
-            for name, value in velocities.items():
-                velocity = torch.empty_like(self._tensors[name]).copy_(torch.from_numpy(value))
-                self._optimizer.set_state(name, "velocity", velocity)
+        self._optimizer.load("velocity", velocities)
+
+    def resume(self, count: int, state: Mapping[Part, Mapping[str, NDArray[Any]]]) -> None:
+        for part, arrays in state.items():
+            self._optimizer.load(part, arrays)
+        self._optimizer.set_count(count)
 
     def read(self, name: str, part: Part = "value") -> NDArray[Any]:
         tensor = found = self._tensors[name]
@@ -85,7 +88,7 @@ class TorchTrainer:
         )
         top = []
         if not self._model.training:
-            hits = logits.topk(5).indices == labels[:, None]
+            hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
             top = [hits[:, :k].any(dim=1).float().mean() for k in (1, 5)]
         return torch.compiler.is_compiling(), self._criterion(logits, labels), logits, top, seen
 

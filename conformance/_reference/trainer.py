@@ -56,6 +56,12 @@ class ReferenceTrainer:
         for state in self._state.values():
             state |= {x: np.zeros_like(self._values[x]) for x in PARAMETERS if x not in state}
 
+    def resume(self, count: int, state: Mapping[Part, Mapping[str, Array]]) -> None:
+        self._count = count
+        for part, arrays in state.items():
+            for name, array in arrays.items():
+                self._state[part][name][...] = array
+
     def read(self, name: str, part: Part = "value") -> Array:
         return {"value": self._values, "gradient": self._gradients, **self._state}[part][name]
 
