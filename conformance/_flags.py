@@ -1,5 +1,8 @@
 """What the flags that pytest and the command line share say about themselves."""
 
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
 DEFAULT_TIMEOUT = 1200.0
 
 HELP = {
@@ -9,3 +12,46 @@ HELP = {
     "--worker-timeout": "seconds without progress after which a worker counts as hung",
     "--golden-dir": "the folder of goldens and pins",
 }
+
+
+class RecipeFlag(NamedTuple):
+    """A flag that replaces one key of a recipe."""
+
+    key: str
+    type: type
+    metavar: str
+    help: str
+    aliases: tuple[str, ...] = ()
+
+
+RECIPE_FLAGS = {
+    "data": RecipeFlag("data.path", str, "PATH", "a data set: a folder, an archive or a list"),
+    "weights": RecipeFlag("init.weights", str, "SOURCE", "a checkpoint, or a Hugging Face name"),
+    "new_head": RecipeFlag("init.new_head", bool, "", "take all of --weights but the last layer"),
+    "classes": RecipeFlag("model.classes", int, "N", "the last layer's outputs"),
+    "epochs": RecipeFlag("epochs", int, "N", "stop after this many passes over the data"),
+    "steps": RecipeFlag("steps", int, "N", "stop after this many batches"),
+    "batch_size": RecipeFlag("data.batch_size", int, "N", "pictures in a training batch"),
+    "eval_batch_size": RecipeFlag("data.eval_batch_size", int, "N", "pictures in an eval batch"),
+    "image_size": RecipeFlag("data.image_size", int, "PX", "the side of the model's input"),
+    "limit": RecipeFlag("data.limit", int, "N", "train on a seeded sample of this many pictures"),
+    "eval_limit": RecipeFlag("data.eval_limit", int, "N", "evaluate on a sample of this many"),
+    "lr": RecipeFlag("optimizer.learning_rate", float, "X", "learning rate", ("--learning-rate",)),
+    "momentum": RecipeFlag("optimizer.momentum", float, "X", "SGD's momentum"),
+    "seed": RecipeFlag("seed", int, "N", "of the weights, the order and the augmentation"),
+}
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def given_flags(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Of the parsed options, the recipe flags that were given."""
+    found = {name: values[name] for name in RECIPE_FLAGS}
+    return {name: x for name, x in found.items() if x is not None and x is not False}
+
+
+def flag_words(flags: Mapping[str, Any]) -> list[str]:
+    pairs = ([flag_of(name), *([] if x is True else [str(x)])] for name, x in flags.items())
+    return [word for pair in pairs for word in pair]

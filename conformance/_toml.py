@@ -15,6 +15,10 @@ T = TypeVar("T")
 
 def read_toml(path: Path, schema: type[T], supported: int) -> T:
     document = read_document(path, supported, "Correct the file.", toml=True)
+    return convert_table(str(path), document, schema)
+
+
+def convert_table(path: str, document: object, schema: type[T]) -> T:
     _reject_unknown_keys(path, document, msgspec.inspect.type_info(schema), "")
     try:
         return msgspec.convert(document, schema)
@@ -28,7 +32,7 @@ def suggest(word: str, choices: list[str]) -> str:
     return f"Did you mean `{close[0]}`?" if close else f"Choose from: {', '.join(choices)}."
 
 
-def _reject_unknown_keys(path: Path, value: object, info: msgspec.inspect.Type, at: str) -> None:
+def _reject_unknown_keys(path: str, value: object, info: msgspec.inspect.Type, at: str) -> None:
     if isinstance(value, list) and isinstance(info, msgspec.inspect.CollectionType):
         for item in value:
             _reject_unknown_keys(path, item, info.item_type, at)

@@ -85,8 +85,10 @@ class ProgramTrainer:
             self._set(name, part, value)
 
     def read(self, name: str, part: Part = "value") -> NDArray[Any]:
-        found = self._gradients[name] if part == "gradient" else self._stored(name, part)
-        return relayout(name, np.asarray(found))
+        if part != "gradient":
+            return relayout(name, np.asarray(self._stored(name, part)))
+        found = self._gradients.get(name)
+        return np.zeros_like(self.read(name)) if found is None else relayout(name, found)
 
     def train_step(self, batch: Batch, taps: Taps | None = None) -> float:
         self._gradients = {}

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from conformance._cli.options import golden_dir_option, json_option, with_pool
+from conformance._cli.options import (
+    golden_dir_option,
+    json_option,
+    load_golden_part,
+    open_checker,
+    with_pool,
+    with_recipe_flags,
+)
 from conformance._cli.output import print_json
 from conformance._errors import CONFORMS, DIFFERS, CannotJudge
 
@@ -29,12 +36,14 @@ if TYPE_CHECKING:
     type=click.Path(file_okay=False, path_type=Path),
     help="write a standalone script that shows the first finding",
 )
+@with_recipe_flags
 @golden_dir_option
 @with_pool
 @json_option
 def diagnose(
     pool: Pool,
     source: str,
+    flags: dict[str, Any],
     name: str,
     dtype: str | None,
     reproducer: Path | None,
@@ -46,15 +55,12 @@ def diagnose(
     RECIPE is a built-in name or a TOML file. It needs no golden.
     """
     from conformance import _diagnose
-    from conformance._checker import Checker
-    from conformance._goldens.store import Store, golden_root
-    from conformance._recipes import load_recipe
     from conformance._reports.text import describe_diagnosis
     from conformance._reproducers.replayed import finding_reproducer
     from conformance._targets import find_target
 
-    recipe, target = load_recipe(source), find_target(name)
-    checker = Checker(pool, Store(golden_root(golden_dir), pool))
+    target, recipe = find_target(name), load_golden_part(source, flags)
+    checker = open_checker(pool, golden_dir, flags)
     diagnosis = _diagnose.diagnose(checker, target, recipe, dtype)
     findings, script = diagnosis.verdicts[-1].findings, None
     if reproducer and findings:

@@ -1,10 +1,11 @@
 """``conformance export``."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
-from conformance._cli.options import json_option
+from conformance._cli.options import json_option, load_golden_part, with_recipe_flags
 from conformance._cli.output import print_json
 from conformance._errors import CONFORMS
 
@@ -12,16 +13,16 @@ from conformance._errors import CONFORMS
 @click.command()
 @click.argument("source", metavar="RECIPE")
 @click.option("--out", required=True, type=click.Path(file_okay=False, path_type=Path))
+@with_recipe_flags
 @json_option
-def export(source: str, out: Path, as_json: bool) -> int:
+def export(source: str, flags: dict[str, Any], out: Path, as_json: bool) -> int:
     """Write a recipe's weights, batches and settings for any trainer."""
     from safetensors.numpy import save
 
     from conformance._files import write_atomically
     from conformance._inputs import make_inputs
-    from conformance._recipes import load_recipe
 
-    recipe = load_recipe(source)
+    recipe = load_golden_part(source, flags)
     inputs = make_inputs(recipe)
     files = {
         out / "weights.safetensors": save(inputs.weights),

@@ -9,15 +9,52 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from conformance._flags import DEFAULT_TIMEOUT, HELP
+from conformance._flags import DEFAULT_TIMEOUT, HELP, RECIPE_FLAGS, flag_of, given_flags
 
 if TYPE_CHECKING:
+    from conformance._checker import Checker
+    from conformance._recipes import Recipe
     from conformance._workers.pool import Pool
 
 Command = Callable[..., int]
 
 json_option = click.option("--json", "as_json", is_flag=True, help="print one JSON document")
 golden_dir_option = click.option("--golden-dir", metavar="DIR", help=HELP["--golden-dir"])
+
+
+def with_recipe_flags(command: Command) -> Command:
+    """Add the flags that replace a recipe's keys, and pass those that were given as `flags`."""
+
+    @functools.wraps(command)
+    def wrapper(**values: Any) -> int:
+        own = {name: x for name, x in values.items() if name not in RECIPE_FLAGS}
+        return command(flags=given_flags(values), **own)
+
+    wrapped: Command = wrapper
+    for name, flag in reversed(RECIPE_FLAGS.items()):
+        kind: dict[str, Any] = {"type": flag.type, "metavar": flag.metavar}
+        kind = {"is_flag": True} if flag.type is bool else kind
+        wrapped = click.option(flag_of(name), *flag.aliases, name, help=flag.help, **kind)(wrapped)
+    return wrapped
+
+
+def open_checker(pool: Pool, golden_dir: str | None, flags: dict[str, Any]) -> Checker:
+    """No shipped golden is for a recipe that flags have changed."""
+    from conformance._checker import Checker
+    from conformance._goldens.store import Store, golden_root
+
+    root = pool.scratch / "no-goldens" if flags and not golden_dir else golden_root(golden_dir)
+    return Checker(pool, Store(root, pool))
+
+
+def load_golden_part(source: str, flags: dict[str, Any]) -> Recipe:
+    from conformance._inputs import golden_part
+    from conformance._recipes import load_recipe
+
+    recipe, notes = golden_part(load_recipe(source, flags))
+    for note in notes:
+        click.echo(note, err=True)
+    return recipe
 
 
 def with_pool(command: Command) -> Command:

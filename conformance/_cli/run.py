@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-import math
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from conformance._cli.options import golden_dir_option, json_option, with_pool
+from conformance._cli.options import (
+    golden_dir_option,
+    json_option,
+    open_checker,
+    with_pool,
+    with_recipe_flags,
+)
 from conformance._cli.output import exit_status, print_json
-from conformance._errors import CONFORMS, COULD_NOT_JUDGE, DIFFERS, CannotJudge
 
 if TYPE_CHECKING:
-    from conformance._checker import Checker
-    from conformance._workers.pool import Pool, Request
+    from conformance._training.session import Outcome
+    from conformance._workers.pool import Pool
+
+_interval = partial(click.option, type=click.IntRange(min=1), metavar="N")
 
 
 @click.command()
@@ -26,70 +33,72 @@ if TYPE_CHECKING:
     type=click.Choice(["float32", "float64"]),
     help="default: float32, and float64 for the reference",
 )
+@with_recipe_flags
+@_interval("--print-every", help="steps between lines (default: 10 on a data set, else 1)")
+@_interval("--replay-every", help="judge every Nth step, and each eval, by replay")
+@_interval("--checkpoint-every", help="steps (default on a data set: each epoch and 10 minutes)")
+@click.option("--resume", is_flag=True, help="go on from the checkpoints in OUT, if there are any")
+@click.option(
+    "--resume-from",
+    metavar="CHECKPOINT",
+    type=click.Path(path_type=Path),
+    help="go on from any target's checkpoint, or the folder that holds it",
+)
+@click.option("--overwrite", is_flag=True, help="start again although OUT holds checkpoints")
+@click.option("--eval-only", is_flag=True, help="evaluate the weights, and do not train")
 @golden_dir_option
 @with_pool
 @json_option
 def run(
     pool: Pool,
     source: str,
+    flags: dict[str, Any],
     names: tuple[str, ...],
-    out: Path,
     dtype: str | None,
     golden_dir: str | None,
     as_json: bool,
+    **given: Any,
 ) -> int:
-    """Train and evaluate, and save each target's run in OUT/<target>.
+    """Train and evaluate the targets in step, and save each one's run in OUT/<target>.
 
     RECIPE is a built-in name or a TOML file. If it has a golden, each run is held to it.
     """
-    from conformance._checker import Checker
-    from conformance._goldens.store import Store, golden_root
     from conformance._recipes import load_recipe
+    from conformance._reports.training import describe_outcome
     from conformance._targets import REFERENCE, find_target
-    from conformance._workers.pool import Request
+    from conformance._training.plan import Choices
+    from conformance._training.session import Session
 
-    recipe = load_recipe(source)
-    requests = [
-        Request(target, recipe, dtype or ("float64" if target is REFERENCE else "float32"))
-        for target in map(find_target, dict.fromkeys(names))
-    ]
-    checker = Checker(pool, Store(golden_root(golden_dir), pool))
+    choices = Choices(**given)
+    if choices.resume and choices.overwrite:
+        raise click.UsageError("--resume and --overwrite exclude each other.")
+    if choices.eval_only and (choices.resume or choices.resume_from):
+        raise click.UsageError("--eval-only does not resume. Pass the checkpoint as --weights.")
+    recipe = load_recipe(source, flags)
+    dtypes = {
+        target: dtype or ("float64" if target is REFERENCE else "float32")
+        for target in map(find_target, names)
+    }
+    checker = open_checker(pool, golden_dir, flags)
     judged = bool(golden_dir) or checker.store.has_golden(recipe)
-    out.mkdir(parents=True, exist_ok=True)
-    pool.start(*requests)
-    results = []
-    for request in requests:
-        result: dict[str, Any] = {"target": request.target.name}
-        try:
-            result["status"], text = _train(checker, request, out, judged, result)
-        except CannotJudge as error:
-            result |= {"status": COULD_NOT_JUDGE, "error": str(error)}
-            click.echo(f"error: {request}: {error}", err=True)
-        else:
-            if not as_json:
-                click.echo(text)
-        results.append(result)
+    say = partial(click.echo, err=as_json)
+    session = Session(checker, say, lambda text: click.echo(f"error: {text}", err=True))
+    outcomes = session.run(recipe, dtypes, choices, judged)
     if as_json:
-        print_json({"recipe": recipe.name, "runs": results})
-    return exit_status(result["status"] for result in results)
+        print_json({"recipe": recipe.name, "runs": [_document(*x) for x in outcomes.items()]})
+    else:
+        for text in filter(None, map(describe_outcome, outcomes.values())):
+            click.echo(text)
+    return exit_status(outcome.status for outcome in outcomes.values())
 
 
-def _train(
-    checker: Checker, request: Request, out: Path, judged: bool, result: dict[str, Any]
-) -> tuple[int, str]:
-    from conformance._reports.text import describe_failure, describe_passes, describe_run
-    from conformance._runs.run import save_run
-
-    run, folder = checker.pool.run(request), out / request.target.name
-    save_run(run, folder)
-    info = run.info
-    result |= {"folder": str(folder), "losses": info.losses, "evaluations": info.evaluations}
-    text = f"{request}: saved in {folder}\n{describe_run(info)}\n"
-    if judged:
-        verdict = result["verdict"] = checker.golden(request.target, request.recipe, request.dtype)
-        if not verdict.conforms:
-            return DIFFERS, text + describe_failure(verdict)
-        return CONFORMS, text + describe_passes([verdict])
-    if not all(map(math.isfinite, [*info.losses, *(x.loss for x in info.evaluations)])):
-        return DIFFERS, text + "  a loss is NaN or infinite"
-    return CONFORMS, text + "  not judged: the recipe has no golden"
+def _document(target: str, outcome: Outcome) -> dict[str, Any]:
+    document: dict[str, Any] = {"target": target, "status": outcome.status}
+    if info := outcome.info:
+        keys = ("first_step", "losses", "evaluations", "usage", "parameter_differences")
+        document |= {"folder": str(outcome.folder)} | {key: getattr(info, key) for key in keys}
+    for verdict in outcome.verdicts:
+        if verdict.against == "the golden":
+            document["verdict"] = verdict
+    document |= {"verdicts": outcome.verdicts, "remarks": outcome.remarks}
+    return document | ({"error": outcome.error} if outcome.error else {})

@@ -47,9 +47,10 @@ class Store:
     def has_golden(self, recipe: Recipe) -> bool:
         return (self.folder(recipe) / FILE_NAME).exists()
 
-    def golden(self, recipe: Recipe) -> Golden:
+    def golden(self, recipe: Recipe, inputs_digest: str = "") -> Golden:
+        """A caller that knows the digest saves the making of the inputs."""
         if recipe not in self._goldens:
-            self._goldens[recipe] = self._load(self.root, recipe)
+            self._goldens[recipe] = self._load(self.root, recipe, inputs_digest)
         return self._goldens[recipe]
 
     def expected(self, recipe: Recipe, conventions: Conventions) -> Trajectory:
@@ -68,8 +69,9 @@ class Store:
                 (state / "said").write_text(said, encoding="utf-8")
             return (state / "said").read_text(encoding="utf-8")
 
-    def _load(self, root: Path, recipe: Recipe) -> Golden:
-        return load_golden(root / recipe.name, recipe, self._pool.inputs_digest(recipe))
+    def _load(self, root: Path, recipe: Recipe, inputs_digest: str = "") -> Golden:
+        digest = inputs_digest or self._pool.inputs_digest(recipe)
+        return load_golden(root / recipe.name, recipe, digest)
 
     def _update(self, recipe: Recipe, reference_selected: bool) -> str:
         path = self.folder(recipe) / FILE_NAME

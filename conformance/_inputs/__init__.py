@@ -7,35 +7,47 @@ no `log` or `exp`, whose last bit depends on the C library.
 from __future__ import annotations
 
 import hashlib
-import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from conformance._contract import Setup
-from conformance._inputs.pictures import crop_batches
+from conformance._data import open_data
+from conformance._errors import CannotJudge
+from conformance._inputs.epochs import Epochs
+from conformance._inputs.feed import Feed
+from conformance._inputs.photographs import Photographs
+from conformance._inputs.scalars import make_setup, scheduled_rates
+from conformance._inputs.weights import make_weights
 from conformance._recipes import Recipe
-from conformance._reference.network import tensor_shapes
-from conformance._reference.schedule import Schedule
+from conformance._recipes.length import in_steps, opening
+from conformance._recipes.rules import size_problem
 
 if TYPE_CHECKING:
     from conformance._contract import Array
+
+    _Piece = tuple[str, tuple[int, ...], Iterable[Array]]
+    """An array's name and shape, and its elements in parts."""
+
+__all__ = ["golden_part", "inputs_digest", "make_inputs", "make_setup", "make_weights"]
+__all__ += ["open_feed", "scheduled_rates", "weights_digest"]
 
 
 @dataclass(frozen=True)
 class Inputs:
     weights: dict[str, Array]
     batches: dict[str, Array]
-    """``images`` and ``labels`` with a leading step axis; ``eval_images`` and ``eval_labels``."""
+    """``images`` and ``labels`` with a leading step axis; ``eval_images`` and ``eval_labels``.
+
+    If the steps' batches differ in size, they are padded with zeros, and there is ``sizes``.
+    """
 
     def digest(self) -> str:
-        digest = hashlib.sha256()
-        for name, array in (self.weights | self.batches).items():
-            digest.update(f"{name}{array.shape}".encode())
-            digest.update(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data)
-        return digest.hexdigest()[:16]
+        return _digest(_whole(self.weights | self.batches))
 
     def save(self, folder: Path) -> None:
         """In a form that a worker reads with NumPy alone."""
@@ -43,69 +55,71 @@ class Inputs:
             np.savez(folder / f"{name}.npz", **arrays)  # type: ignore[arg-type]
 
 
+@contextmanager
+def open_feed(recipe: Recipe) -> Iterator[Feed]:
+    if not recipe.data.path:
+        yield Photographs(recipe)
+        return
+    with open_data(Path(recipe.data.path), recipe.model.classes) as catalogue:
+        yield Epochs(recipe, catalogue)
+
+
+def golden_part(recipe: Recipe) -> tuple[Recipe, list[str]]:
+    """What the suite, `diagnose` and `export` take of a recipe, and what to tell the user."""
+    if not recipe.data.path:
+        return recipe, []
+    with open_feed(recipe) as feed:
+        part, whole = (x(recipe, feed.steps_per_epoch) for x in (opening, in_steps))
+    if problem := size_problem(part):
+        raise CannotJudge(f"{recipe.name} is too large for anything but `run`: {problem}")
+    cut = [f"taking the first {part.steps} of {whole.steps:,} steps"] * (part.steps < whole.steps)
+    return part, [f"{recipe.name}: {note}" for note in (*feed.notes, *cut)]
+
+
 def make_inputs(recipe: Recipe) -> Inputs:
-    return Inputs(_initial_weights(recipe), crop_batches(recipe))
+    with open_feed(recipe) as feed:
+        pieces = _batch_pieces(feed, recipe.steps)
+        batches = {name: np.stack(list(rows)).reshape(shape) for name, shape, rows in pieces}
+    return Inputs(make_weights(recipe), batches)
 
 
-def make_setup(recipe: Recipe, *, mode: str, dtype: str, device: str, threads: int) -> Setup:
-    """Round each scalar to float32, because some frameworks store them so."""
-    optimizer = recipe.optimizer
-    return Setup(
-        mode=mode,
-        dtype=dtype,
-        device=device,
-        threads=threads,
-        classes=recipe.model.classes,
-        image_size=recipe.data.image_size,
-        bn_eps=_float32(recipe.model.bn_eps),
-        bn_momentum=_share(recipe.model.bn_momentum),
-        learning_rate=_float32(optimizer.learning_rate),
-        momentum=_float32(optimizer.momentum),
-        weight_decay=_float32(optimizer.weight_decay),
-        optimizer=optimizer.name,
-        dampening=_share(optimizer.dampening),
-        nesterov=optimizer.nesterov,
-        beta1=_share(optimizer.beta1),
-        beta2=_share(optimizer.beta2),
-        eps=_float32(optimizer.eps),
-        implementation=optimizer.implementation,
-        clip_norm=optimizer.clip_norm and _float32(optimizer.clip_norm),
-        clip_value=optimizer.clip_value and _float32(optimizer.clip_value),
-        schedule=scheduled_rates(recipe),
-    )
+def inputs_digest(weights: Mapping[str, Array], feed: Feed, steps: int) -> str:
+    """What `Inputs.digest` would be, without holding the batches."""
+    return _digest(chain(_whole(weights), _batch_pieces(feed, steps)))
 
 
-def scheduled_rates(recipe: Recipe) -> tuple[float, ...]:
-    """Each step's learning rate, or nothing if the recipe has no schedule."""
-    if not (settings := recipe.schedule.choices()):
-        return ()
-    given: dict[str, Any] = {"period": recipe.steps - recipe.schedule.warm_up_steps, **settings}
-    schedule = Schedule(learning_rate=recipe.optimizer.learning_rate, **given)
-    return tuple(_float32(schedule.rate(step)) for step in range(recipe.steps))
+def weights_digest(weights: Mapping[str, Array]) -> str:
+    return _digest(_whole(weights))
 
 
-def _float32(value: float) -> float:
-    return float(np.float32(value))
+def _whole(arrays: Mapping[str, Array]) -> Iterator[_Piece]:
+    return ((name, array.shape, [array]) for name, array in arrays.items())
 
 
-def _share(value: float) -> float:
-    """Some store a share and some its complement: this value makes both exact in float32."""
-    return 1 - _float32(1 - _float32(value))
+def _batch_pieces(feed: Feed, steps: int) -> Iterator[_Piece]:
+    """Each piece's rows must be taken before the next piece."""
+    sizes, held_out, labels = [feed.size(step) for step in range(steps)], feed.held_out(), []
+    widest = max(sizes)
+
+    def padded(x: Array) -> Array:
+        return np.pad(x, [(0, widest - len(x))] + [(0, 0)] * (x.ndim - 1))
+
+    def images() -> Iterator[Array]:
+        for batch in feed.training(0, steps):
+            labels.append(padded(batch.labels))
+            yield padded(batch.images)
+
+    yield "images", (steps, widest, *held_out.images.shape[1:]), images()
+    yield "labels", (steps, widest), labels
+    yield from _whole({"eval_images": held_out.images, "eval_labels": held_out.labels})
+    if min(sizes) < widest:
+        yield from _whole({"sizes": np.array(sizes, np.int64)})
 
 
-def _initial_weights(recipe: Recipe) -> dict[str, Array]:
-    """torchvision's scales (He by fan-out, 1/sqrt(fan-in) for `fc`), drawn uniformly."""
-    random = np.random.RandomState([recipe.seed, 0])
-    shapes = tensor_shapes(recipe.model.classes)
-    weights: dict[str, Array] = {}
-    for name, shape in shapes.items():
-        if len(shape) == 4 or name.startswith("fc."):
-            fan_out = shape[0] * math.prod(shape[2:])
-            limit = math.sqrt(6 / fan_out if len(shape) == 4 else 1 / shapes["fc.weight"][1])
-            steps = random.randint(-(2**23), 2**23, shape, dtype=np.int32)
-            weights[name] = steps.astype(np.float32) * np.float32(limit / 2**23)
-        elif name.endswith("bn3.weight"):
-            weights[name] = np.full(shape, recipe.init.last_bn_scale, np.float32)
-        else:
-            weights[name] = np.full(shape, name.endswith(("weight", "running_var")), np.float32)
-    return weights
+def _digest(pieces: Iterable[_Piece]) -> str:
+    digest = hashlib.sha256()
+    for name, shape, rows in pieces:
+        digest.update(f"{name}{shape}".encode())
+        for row in rows:
+            digest.update(np.ascontiguousarray(row, row.dtype.newbyteorder("<")).data)
+    return digest.hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""Which optimizer and schedule settings go together. Each one that is given must have an effect."""
+"""Which settings go together, and the limits. Each one that is given must have an effect."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from conformance._toml import suggest
 
 if TYPE_CHECKING:
-    from conformance._recipes import Recipe
+    from conformance._recipes.schema import Recipe
 
 _ADAM = ("beta1", "beta2", "eps")
 _OWN_KEYS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -16,6 +16,16 @@ _OWN_KEYS: dict[str, dict[str, tuple[str, ...]]] = {
     "schedule": {"constant": (), "step": ("period", "factor"), "cosine": ("period", "minimum")},
 }
 _IMPLEMENTATIONS = ("default", "plain", "multi_tensor", "fused")
+_AUGMENTATIONS = ("none", "pad_crop", "resized_crop")
+_OF_DATA_SETS = ("eval_batch_size", "limit", "eval_limit", "augment", "centre_share", "mean", "std")
+_NAME_DATA = "name a data set with --data PATH or `data.path`"
+
+_PHOTOGRAPHS = 6
+_MOST_STORED_STEPS = 1000
+_MOST_STORED_BYTES = 2**29
+_MOST_STORED_BATCH = 256
+_MOST_BATCH_PIXELS = 32 * 224 * 224
+_MOST_SCHEDULED_STEPS = 10**6
 
 
 def idle_keys(recipe: Recipe) -> Iterator[tuple[str, str, str]]:
@@ -28,11 +38,20 @@ def idle_keys(recipe: Recipe) -> Iterator[tuple[str, str, str]]:
                 yield table, key, f"set `{table}.name` to {names}"
     if not recipe.schedule.warm_up_steps:
         yield "schedule", "warm_up_start", "set `schedule.warm_up_steps`"
+    if not recipe.data.path:
+        yield from (("data", key, _NAME_DATA) for key in _OF_DATA_SETS)
+    if not recipe.init.weights:
+        yield "init", "new_head", "name the weights with --weights or `init.weights`"
 
 
 def problems(recipe: Recipe, written: Mapping[str, Any]) -> Iterator[str]:
     """`written` is the file as parsed. Only the first problem is sure to make sense."""
+    if not recipe.steps and not recipe.epochs:
+        yield "missing required field `steps`. Set it, or `epochs` for a data set."
+    if not recipe.data.path and (recipe.epochs or recipe.data.augment != "none"):
+        yield f"this recipe trains on your own data: {_NAME_DATA}."
     for key, value, choices in (
+        ("data.augment", recipe.data.augment, _AUGMENTATIONS),
         ("optimizer.name", recipe.optimizer.name, _OWN_KEYS["optimizer"]),
         ("optimizer.implementation", recipe.optimizer.implementation, _IMPLEMENTATIONS),
         ("schedule.name", recipe.schedule.name, _OWN_KEYS["schedule"]),
@@ -43,7 +62,41 @@ def problems(recipe: Recipe, written: Mapping[str, Any]) -> Iterator[str]:
         if key in written.get(table, {}):
             yield f"`{table}.{key}` has no effect here. Remove it, or {need}."
     yield from _optimizer_problems(recipe)
-    yield from _schedule_problems(recipe)
+    yield from _data_problems(recipe)
+    if not recipe.epochs:
+        yield from schedule_problems(recipe)
+
+
+def size_problem(recipe: Recipe) -> str:
+    """Why the batches cannot all be held at once, as they are for a golden; or nothing."""
+    data = recipe.data
+    batch = max(data.batch_size, data.eval_batch_size or 0)
+    if batch > _MOST_STORED_BATCH or batch * data.image_size**2 > _MOST_BATCH_PIXELS:
+        return (
+            f"a batch is over the limit of {_MOST_STORED_BATCH} images, or the pixels of 32 images "
+            "of 224 px. Lower `data.batch_size` or `data.image_size`."
+        )
+    if recipe.steps > _MOST_STORED_STEPS:
+        return f"`steps` is over the limit of {_MOST_STORED_STEPS}. Lower it, or {_NAME_DATA}."
+    if recipe.steps * data.batch_size * data.image_size**2 * 3 * 4 > _MOST_STORED_BYTES:
+        return (
+            f"the images of all steps are over the limit of {_MOST_STORED_BYTES // 2**20} "
+            "MiB. Lower `steps`, `data.batch_size` or `data.image_size`."
+        )
+    return ""
+
+
+def _data_problems(recipe: Recipe) -> Iterator[str]:
+    data = recipe.data
+    if data.batch_size == 1 and data.image_size == 32:
+        yield (
+            "one picture of 32 px leaves the last batch norms a single value. "
+            "Raise `data.batch_size` or `data.image_size`."
+        )
+    if not data.path and recipe.model.classes < _PHOTOGRAPHS:
+        yield f"the shipped photographs need `model.classes` >= {_PHOTOGRAPHS}. Raise it."
+    if not data.path and (problem := size_problem(recipe)):
+        yield problem
 
 
 def _optimizer_problems(recipe: Recipe) -> Iterator[str]:
@@ -62,9 +115,11 @@ def _optimizer_problems(recipe: Recipe) -> Iterator[str]:
             yield f"`optimizer.{key}` has no effect on the first step. Remove it, or raise `steps`."
 
 
-def _schedule_problems(recipe: Recipe) -> Iterator[str]:
+def schedule_problems(recipe: Recipe) -> Iterator[str]:
     schedule = recipe.schedule
     last = recipe.steps - 1 - schedule.warm_up_steps
+    if schedule.choices() and recipe.steps > _MOST_SCHEDULED_STEPS:
+        yield f"a schedule is limited to {_MOST_SCHEDULED_STEPS:,} steps. Train for fewer."
     if schedule.name != "constant" and last < 1:
         yield (
             f'the "{schedule.name}" schedule needs two steps after the warm-up. '

@@ -31,11 +31,12 @@ class Replayer:
         static: bool,
         steps: Iterable[int],
         progress: Callable[[str], None],
+        count: int = 0,
     ) -> None:
         self._trainer, self._setup, self._static = trainer, setup, static
         self._wanted, self._progress = set(steps), progress
         self._bounds = Bounds(setup.dtype)
-        self._step = 0
+        self._step = count
         self._replayed: list[int] = []
         self._derived: set[str] = set()
         self._untapped: list[dict[str, Any]] = []
@@ -43,8 +44,7 @@ class Replayer:
 
     def train_step(self, batch: Batch) -> float:
         if self._step in self._wanted and not self.ledger.findings:
-            self._replayed.append(self._step)
-            loss = self._replay_step(batch)
+            loss = self.replay_step(batch)
         else:
             loss = self._trainer.train_step(batch)
         self._step += 1
@@ -54,7 +54,10 @@ class Replayer:
         # Before training, the running statistics are 0 and 1, and would hide most faults.
         if self._step == 0 or self.ledger.findings:
             return self._trainer.evaluate(batch)
-        self._progress("replaying the last eval")
+        return self.replay_eval(batch)
+
+    def replay_eval(self, batch: Batch) -> Evaluation:
+        self._progress("replaying an eval")
         state, taps = self._copy((*PARAMETERS, *BUFFERS)), Taps()
         result = tapped = self._trainer.evaluate(batch, taps)
         if self._static:
@@ -87,8 +90,17 @@ class Replayer:
             "cases": cases,
         }, tensors
 
-    def _replay_step(self, batch: Batch) -> float:
+    def replay_update(self, batch: Batch) -> float:
+        """The optimizer's part of a step alone, which needs no taps."""
+        weights = self._copy(PARAMETERS)
+        update = UpdateReplay(self._trainer, self._setup, self._bounds, self._step)
+        loss = self._trainer.train_step(batch)
+        self.ledger.enter(self._step, update.claims(weights))
+        return loss
+
+    def replay_step(self, batch: Batch) -> float:
         trainer, setup, step = self._trainer, self._setup, self._step
+        self._replayed.append(step)
         state = self._copy((*PARAMETERS, *BUFFERS))
         update = UpdateReplay(trainer, setup, self._bounds, step)
         previous = self._copy(PARAMETERS if step else (), "gradient")

@@ -1,7 +1,6 @@
 """Verdicts and runs as plain text."""
 
 from conformance._judge.verdict import Finding, Verdict
-from conformance._runs.run import RunInfo
 
 _MOST_OTHERS = 4
 
@@ -40,14 +39,6 @@ def describe_diagnosis(verdicts: list[Verdict], skipped: list[str]) -> str:
     return "\n".join(
         [f"{last.target} / {last.recipe}: conforms", describe_passes(verdicts), *notes]
     )
-
-
-def describe_run(run: RunInfo) -> str:
-    evaluations = (
-        f"  eval after {x.step} steps: loss {x.loss:.6f}, top-1 {x.top1:.1%}, top-5 {x.top5:.1%}"
-        for x in run.evaluations
-    )
-    return "\n".join([f"  losses: {' '.join(f'{x:.6f}' for x in run.losses)}", *evaluations])
 
 
 def describe_briefly(verdict: Verdict) -> str:

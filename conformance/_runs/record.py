@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from conformance._contract import Batch, Part, Trainer
+from conformance._contract import Batch, Evaluation, Part, Trainer
 from conformance._reference.network import BUFFERS, PARAMETERS
 from conformance._reference.operators import accuracy_range
 from conformance._runs.sketch import sketch
@@ -29,45 +29,53 @@ def record(
     runner = replayer or trainer
     steps = len(batches["labels"])
     held_out = Batch(batches["eval_images"].astype(dtype), batches["eval_labels"])
-
-    def sketches(names: Iterable[str], part: Part = "value") -> Array:
-        return np.array([sketch(trainer.read(name, part)) for name in names])
-
     progress("first eval")
     evaluations = [runner.evaluate(held_out)]
-    losses, parameters, gradients, buffers = [], [sketches(PARAMETERS)], [], []
+    losses = []
+    rows = {"parameters": [sketches(trainer, PARAMETERS)], "gradients": [], "buffers": []}
     for step in range(steps):
         progress(f"step {step + 1} of {steps}")
-        batch = Batch(batches["images"][step].astype(dtype), batches["labels"][step])
+        taken = slice(batches["sizes"][step] if "sizes" in batches else None)
+        batch = Batch(batches["images"][step, taken].astype(dtype), batches["labels"][step, taken])
         losses.append(runner.train_step(batch))
-        gradients.append(sketches(PARAMETERS, "gradient"))
-        parameters.append(sketches(PARAMETERS))
-        buffers.append(sketches(BUFFERS))
+        for name, row in step_sketches(trainer).items():
+            rows[name].append(row)
     progress("last eval")
     evaluations.append(runner.evaluate(held_out))
+    rows["logits"] = [result.logits for result in evaluations]
+    scored = zip(evaluations, (0, steps), strict=True)
+    numbers = {
+        "losses": losses,
+        "evaluations": [scores(result, held_out.labels, step) for result, step in scored],
+    }
+    return numbers | conclusion(trainer), {name: np.array(x) for name, x in rows.items()}
 
+
+def sketches(trainer: Trainer, names: Iterable[str], part: Part = "value") -> Array:
+    return np.array([sketch(trainer.read(name, part)) for name in names])
+
+
+def step_sketches(trainer: Trainer) -> dict[str, Array]:
+    return {
+        "gradients": sketches(trainer, PARAMETERS, "gradient"),
+        "parameters": sketches(trainer, PARAMETERS),
+        "buffers": sketches(trainer, BUFFERS),
+    }
+
+
+def scores(result: Evaluation, labels: Array, step: int) -> dict[str, Any]:
+    return {
+        "step": step,
+        "loss": result.loss,
+        "top1": result.top1,
+        "top5": result.top5,
+        "top1_range": accuracy_range(result.logits, labels, 1),
+        "top5_range": accuracy_range(result.logits, labels, 5),
+    }
+
+
+def conclusion(trainer: Trainer) -> dict[str, str]:
     checksum = 0
     for name in (*PARAMETERS, *BUFFERS):
         checksum = zlib.crc32(np.ascontiguousarray(trainer.read(name)).data, checksum)
-    numbers = {
-        "losses": losses,
-        "evaluations": [
-            {
-                "step": step,
-                "loss": result.loss,
-                "top1": result.top1,
-                "top5": result.top5,
-                "top1_range": accuracy_range(result.logits, held_out.labels, 1),
-                "top5_range": accuracy_range(result.logits, held_out.labels, 5),
-            }
-            for step, result in zip((0, steps), evaluations, strict=True)
-        ],
-        "state_checksum": f"{checksum:08x}",
-        "evidence": trainer.evidence(),
-    }
-    return numbers, {
-        "parameters": np.array(parameters),
-        "gradients": np.array(gradients),
-        "buffers": np.array(buffers),
-        "logits": np.array([result.logits for result in evaluations]),
-    }
+    return {"state_checksum": f"{checksum:08x}", "evidence": trainer.evidence()}

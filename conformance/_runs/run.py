@@ -13,13 +13,14 @@ import msgspec
 import numpy as np
 
 from conformance._files import read_json, write_atomically, write_json
-from conformance._judge.verdict import Finding
+from conformance._judge.verdict import Finding, Verdict
 from conformance._runs.sketch import sketch
 
 if TYPE_CHECKING:
     from conformance._contract import Array
 
 FORMAT = 1
+_MOST_BYTES = 2**28
 
 
 class Scores(msgspec.Struct, frozen=True):
@@ -62,6 +63,13 @@ class Replay(msgspec.Struct, frozen=True):
     cases: dict[str, dict[str, Any]]
 
 
+class Usage(msgspec.Struct, frozen=True):
+    train_seconds: float
+    parameter_bytes: int
+    memory_bytes: int
+    """The worker's largest resident set after any step or eval."""
+
+
 class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     target: str
@@ -77,6 +85,12 @@ class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
     evaluations: list[Scores]
     state_checksum: str
     replay: Replay | None = None
+    first_step: int = 0
+    """That of the first loss."""
+    usage: Usage | None = None
+    parameter_differences: dict[str, float] = {}
+    """From each target that it trained in step with, at the end."""
+    verdicts: list[Verdict] = []
 
 
 @dataclass(frozen=True)
@@ -109,15 +123,20 @@ class Run:
         )
 
 
+def remove_run(folder: Path) -> None:
+    for name in ("run.json", "tensors.npz"):
+        (folder / name).unlink(missing_ok=True)
+
+
 def save_run(run: Run, folder: Path) -> None:
     # Whatever stops this, no run.json is left beside another run's tensors.
-    (folder / "run.json").unlink(missing_ok=True)
+    remove_run(folder)
     write_atomically(folder / "tensors.npz", pack(run.tensors))
     write_json(folder / "run.json", jsonable(run.info))
 
 
 def load_run(folder: Path) -> Run:
-    info = read_json(folder / "run.json", RunInfo, FORMAT, "Repeat the run.")
+    info = read_json(folder / "run.json", RunInfo, FORMAT, "Repeat the run.", _MOST_BYTES)
     with np.load(folder / "tensors.npz") as tensors:
         return Run(info, dict(tensors))
 

@@ -1,8 +1,6 @@
 """A resident worker: it runs one operator example after another. Needs NumPy and the framework."""
 
 import importlib
-import os
-import socket
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -17,8 +15,7 @@ _MOST_CHARACTERS = 8000
 
 
 def answer(job: Job) -> None:
-    os.set_inheritable(job["channel"], False)
-    channel = Channel(socket.socket(fileno=job["channel"]))
+    channel = Channel.inherited(job["channel"])
     owners: dict[str, Any] = {}
 
     def introduce() -> Job:

@@ -39,7 +39,11 @@ def main() -> None:
     job = json.loads((folder / "job.json").read_text(encoding="utf-8"))
     sys.path[:] = [entry for entry in sys.path if entry != str(Path(__file__).resolve().parent)]
     sys.meta_path.insert(0, _ByLocation(job["packages"]))
-    if "channel" in job:
+    if "channel" in job and "setup" in job:
+        from conformance._workers.follow import follow
+
+        follow(job, folder)
+    elif "channel" in job:
         from conformance._workers.answer import answer
 
         answer(job)

@@ -2,11 +2,14 @@
 
 import json
 import math
+import os
 import socket
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+
+_AT_ONCE_BYTES = 2**16
 
 
 class Channel:
@@ -14,10 +17,22 @@ class Channel:
         self._connection = connection
         self._incoming = connection.makefile("rb")
 
+    @classmethod
+    def inherited(cls, descriptor: int) -> "Channel":
+        """The worker's end, which its own children must not keep open."""
+        os.set_inheritable(descriptor, False)
+        return cls(socket.socket(fileno=descriptor))
+
     def send(self, message: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
         shapes = {name: (x.dtype.str, x.shape) for name, x in arrays.items()}
         header = json.dumps([message, shapes]).encode() + b"\n"
-        self._connection.sendall(b"".join([header, *(x.tobytes() for x in arrays.values())]))
+        pending = [header]
+        for array in arrays.values():
+            pending.append(array.tobytes())
+            if array.nbytes > _AT_ONCE_BYTES:
+                self._connection.sendall(b"".join(pending))
+                pending.clear()
+        self._connection.sendall(b"".join(pending))
 
     def receive(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Raises `EOFError` if the other side has ended."""

@@ -62,7 +62,7 @@ class Pool:
         self.settings = settings
         self.scratch = scratch or make_scratch()
         self._owns_scratch = scratch is None
-        self._progress = progress
+        self.progress = progress
         self._threads = ThreadPoolExecutor(settings.workers)
         self._runs: dict[Request, Future[Run]] = {}
         self._stages: dict[str, str] = {}
@@ -90,9 +90,9 @@ class Pool:
         try:
             while wait([self._runs[request]], timeout=0.25).not_done:
                 stages = self._stages.copy().items()
-                self._progress.show("; ".join(f"{name}: {stage}" for name, stage in stages))
+                self.progress.show("; ".join(f"{name}: {stage}" for name, stage in stages))
         finally:
-            self._progress.clear()
+            self.progress.clear()
         return self._runs[request].result()
 
     def probe(self, adapters: set[Adapter]) -> dict[Adapter, dict[str, Environment | CannotJudge]]:
@@ -117,7 +117,7 @@ class Pool:
 
     def inputs_digest(self, recipe: Recipe) -> str:
         """Make the recipe's inputs, once."""
-        folder = self.scratch / recipe.digest
+        folder = self._inputs_folder(recipe)
         with locked(folder):
             if not (folder / "digest").exists():
                 inputs = make_inputs(recipe)
@@ -129,6 +129,10 @@ class Pool:
                     ) from None
                 (folder / "digest").write_text(inputs.digest())
             return (folder / "digest").read_text()
+
+    def _inputs_folder(self, recipe: Recipe) -> Path:
+        sources = repr((recipe.digest, recipe.data.path, recipe.init.weights))
+        return self.scratch / hashlib.sha256(sources.encode()).hexdigest()[:16]
 
     def _train(self, request: Request) -> Run:
         target, recipe, settings = request.target, request.recipe, self.settings
@@ -151,7 +155,7 @@ class Pool:
         }
         job: dict[str, Any] = {
             "setup": dataclasses.asdict(setup),
-            "inputs": str(self.scratch / recipe.digest),
+            "inputs": str(self._inputs_folder(recipe)),
             "static": target.spec.static,
             "replay": request.replay,
             "options": dataclasses.asdict(request.variation) if target is REFERENCE else {},

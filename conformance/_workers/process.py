@@ -65,7 +65,7 @@ def unwrap(outcome: Job, adapter: Adapter, folder: Path, settings: Settings) -> 
     what = f"raised {outcome['raised']}" if "raised" in outcome else outcome["died"]
     log = "".join(f"\n  | {line}" for line in tail(folder / "log.txt", _LOG_LINES))
     raise WorkerFailed(
-        f"the worker {what}\n  during  {_stage(folder)}\n  python  {settings.interpreter(adapter)}"
+        f"the worker {what}\n  during  {stage(folder)}\n  python  {settings.interpreter(adapter)}"
         + (f"\n  its last output:{log}" if log else "")
     )
 
@@ -122,13 +122,13 @@ def _supervise(
         return describe_start_failure(error)
     with process:
         try:
-            stage, since = "", time.monotonic()
+            last, since = "", time.monotonic()
             while process.poll() is None:
                 if stop.wait(_POLL_SECONDS):
                     raise CannotJudge("interrupted.")
-                if (now := _stage(folder)) != stage:
-                    stage, since = now, time.monotonic()
-                    report(stage)
+                if (now := stage(folder)) != last:
+                    last, since = now, time.monotonic()
+                    report(now)
                 if time.monotonic() - since > settings.timeout:
                     return describe_hang(settings)
             return describe_ending(process.returncode)
@@ -151,7 +151,7 @@ def _location(package: str) -> str | None:
     return spec.origin if spec else None
 
 
-def _stage(folder: Path) -> str:
+def stage(folder: Path) -> str:
     return "".join(tail(folder / "progress.txt", 1)) or "start-up"
 
 

@@ -8,11 +8,11 @@ import os
 import platform
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from conformance._contract import Refused, Setup, Unavailable
+from conformance._contract import Refused, Setup, Trainer, Unavailable
 
 Job = dict[str, Any]
 
@@ -49,6 +49,16 @@ def is_installed(module: str) -> bool:
     return spec is not None and spec.origin is not None
 
 
+def read_setup(job: Job) -> Setup:
+    return Setup(**job["setup"] | {"schedule": tuple(job["setup"]["schedule"])})
+
+
+def load_weights(trainer: Trainer, weights: Mapping[str, Any], dtype: str) -> None:
+    trainer.load(weights, {})
+    if (found := trainer.read("conv1.weight").dtype) != dtype:
+        raise Refused(f"the model was built in {found}, not in {dtype}.")
+
+
 def _outcome(action: Callable[..., Job], *arguments: Any) -> Job:
     try:
         return action(*arguments)
@@ -75,14 +85,12 @@ def _train(adapter: Any, job: Job, folder: Path, progress: Callable[[str], None]
 
     from conformance._runs.record import record
 
-    setup = Setup(**job["setup"] | {"schedule": tuple(job["setup"]["schedule"])})
+    setup = read_setup(job)
     environment = _describe(adapter, setup.mode, setup.device)["result"]
     progress("building")
     trainer = adapter.build(setup, **job["options"])
     with np.load(Path(job["inputs"], "weights.npz")) as weights:
-        trainer.load(weights, {})
-    if (found := trainer.read("conv1.weight").dtype) != setup.dtype:
-        raise Refused(f"the model was built in {found}, not in {setup.dtype}.")
+        load_weights(trainer, weights, setup.dtype)
     replayer = None
     if job["replay"]:
         from conformance._replay.replayer import Replayer

@@ -74,7 +74,7 @@ def operator_cells() -> Iterator[OperatorCell]:
 
 def cells(check: str, recipes: Iterable[Recipe]) -> Iterator[Cell]:
     dtypes = {"meaning": ("float64",), "modes": DTYPES}.get(check, ("float32",))
-    for recipe in recipes:
+    for recipe in (x for x in recipes if check != "resume" or x.steps > 1):
         for target in all_targets():
             if (target is not REFERENCE or check == "meaning") and (
                 target.dynamic or check != "modes"

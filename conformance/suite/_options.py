@@ -3,18 +3,21 @@
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 from conformance._errors import CannotJudge
-from conformance._flags import DEFAULT_TIMEOUT, HELP
+from conformance._flags import DEFAULT_TIMEOUT, HELP, RECIPE_FLAGS, flag_of, flag_words, given_flags
 from conformance._goldens.store import check_writable, golden_root
+from conformance._inputs import golden_part
 from conformance._recipes import BUILT_IN, Recipe, load_recipe
 from conformance._search.profiles import Profile, make_profile
 from conformance._workers.settings import Settings, make_settings
 
 SEED = "conformance_seed"
 """Under this key pytest-xdist's workers are told the controller's seed."""
+_PREFIX = "conformance_recipe_"
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Options:
     settings: Settings
     recipes: dict[Recipe, str]
     """Each with the name or path by which it was given."""
+    notes: list[str]
     golden_root: Path
     update: bool
     require_pin: bool
@@ -41,6 +45,10 @@ def add_options(parser: pytest.Parser) -> None:
         metavar="RECIPE",
         help="a built-in name or a TOML file (repeatable; default: all that are built in)",
     )
+    for name, flag in RECIPE_FLAGS.items():
+        kind: dict[str, Any] = {"type": flag.type, "metavar": flag.metavar}
+        kind = {"action": "store_true"} if flag.type is bool else kind
+        add(flag_of(name), *flag.aliases, dest=_PREFIX + name, help=flag.help, **kind)
     add("--update-golden", action="store_true", help="rewrite the selected goldens and pins")
     add("--golden-dir", metavar="DIR", help=HELP["--golden-dir"])
     add("--require-pin", action="store_true", help="fail on a missing pin or on any move")
@@ -63,7 +71,14 @@ def add_options(parser: pytest.Parser) -> None:
 
 def read_options(config: pytest.Config) -> Options:
     given = config.option
-    recipes = {load_recipe(source): source for source in given.recipe or BUILT_IN}
+    changes = given_flags({name: getattr(given, _PREFIX + name) for name in RECIPE_FLAGS})
+    parts = {x: golden_part(load_recipe(x, changes)) for x in given.recipe or BUILT_IN}
+    recipes = {recipe: source for source, (recipe, _) in parts.items()}
+    if not given.golden_dir and (changes or any(x.data.path or x.init.weights for x in recipes)):
+        raise CannotJudge(
+            "the shipped goldens are not for your data, weights or settings. Name a folder of "
+            "your own with --golden-dir, and fill it with --update-golden."
+        )
     if len({recipe.name for recipe in recipes}) < len(recipes):
         raise CannotJudge("two recipes have the same name. Set another `name` in one of them.")
     root = golden_root(given.golden_dir)
@@ -71,6 +86,7 @@ def read_options(config: pytest.Config) -> Options:
         check_writable(root)
     seed = getattr(config, "workerinput", {}).get(SEED, given.ops_seed)
     flags = [word for python in given.python for word in ("--python", python)]
+    flags += flag_words(changes)
     for flag, value in (
         ("--device", given.device != "cpu" and given.device),
         ("--threads", given.threads),
@@ -80,6 +96,7 @@ def read_options(config: pytest.Config) -> Options:
     return Options(
         settings=make_settings(given.python, given.device, given.threads, given.worker_timeout),
         recipes=recipes,
+        notes=[note for _, notes in parts.values() for note in notes],
         golden_root=root,
         update=given.update_golden,
         require_pin=given.require_pin,

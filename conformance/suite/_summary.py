@@ -12,7 +12,7 @@ from conformance._targets import REFERENCE
 
 PROPERTY = "conformance"
 _COLOURS = {"ok": "green", "skipped": "yellow", "differs": "red", "error": "red"}
-_CHECKS = ("meaning", "precision", "replay", "modes", "pin", "ops")
+_CHECKS = ("meaning", "precision", "replay", "modes", "resume", "pin", "ops")
 
 
 class Row(msgspec.Struct):
@@ -58,8 +58,8 @@ def conclude(
 class Summary:
     """A pytest plugin. Under pytest-xdist it lives in the controller."""
 
-    def __init__(self, updating: bool) -> None:
-        self._updating = updating
+    def __init__(self, updating: bool, notes: list[str]) -> None:
+        self._updating, self._notes = updating, notes
         self._rows: list[Row] = []
         self._nothing_judged = False
 
@@ -97,6 +97,7 @@ class Summary:
                 cell = f"{row.recipe:<9} {row.check:<9} {row.dtype}" if row.dtype else row.recipe
                 write(f"  {cell:<27}  {row.status:<7} {row.text}", **{_COLOURS[row.status]: True})
         for label, texts in (
+            ("data", self._notes),
             ("known divergence", (text for row in rows for text in row.divergences)),
             ("notice", (text for row in rows for text in row.notices)),
             ("golden", (row.update for row in rows if row.update)),

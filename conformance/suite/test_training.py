@@ -1,5 +1,6 @@
 """What it means for a target to train ResNet-50 the way the reference does."""
 
+from conformance._training.relay import check_resume
 from conformance.suite._case import Case
 
 
@@ -21,6 +22,11 @@ def test_replay(case: Case) -> None:
 def test_modes(case: Case) -> None:
     """A static mode agrees with its framework's dynamic mode."""
     case.hold(lambda checker: checker.modes(case.target, case.recipe, case.dtype))
+
+
+def test_resume(case: Case) -> None:
+    """It goes on from a checkpoint that another target wrote, with the optimizer's state."""
+    case.hold(lambda checker: check_resume(checker, case.target, case.recipe))
 
 
 def test_pin(case: Case) -> None:

@@ -1,0 +1,1 @@
+"""`conformance run`: targets trained in step, for any length, with logs and checkpoints."""

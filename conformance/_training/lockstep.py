@@ -1,0 +1,132 @@
+"""The training loop: every target gets each batch before any gets the next."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from itertools import combinations
+from operator import methodcaller
+
+import numpy as np
+
+from conformance._errors import CannotJudge
+from conformance._reference.network import PARAMETERS
+from conformance._reports import training as lines
+from conformance._runs.run import Scores
+from conformance._training.participant import Participant
+from conformance._training.plan import Plan
+from conformance._training.team import Team
+
+_TENSORS_AT_ONCE = 8
+
+
+class Lockstep:
+    """A participant that resumes at a later step than the others waits until they are there."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        team: Team,
+        say: Callable[[str], None],
+        finish: Callable[[list[Participant]], None],
+    ) -> None:
+        self._plan, self._team, self._say, self._finish = plan, team, say, finish
+        self._saved_at = time.monotonic()
+        self._reported: set[Participant] = set()
+
+    def run(self) -> None:
+        plan, team = self._plan, self._team
+        start = min((x.standing.step for x in team.members), default=0)
+        with closing(plan.feed.training(start, plan.steps)) as batches:
+            try:
+                for done in range(start, plan.steps + 1):
+                    self._settle(done)
+                    if done == plan.steps or not team.members:
+                        break
+                    team.each(self._at(done), methodcaller("train", next(batches)))
+            except CannotJudge as error:
+                # The fault is in the data, so the work so far is sound.
+                saved = self._save([x for x in self._at(done) if done > x.standing.first_step])
+                kept = f"\nStep {done} is saved: after that, go on with --resume." * saved
+                raise CannotJudge(f"{error}{kept}") from None
+        self._finish(list(team.members))
+
+    def _at(self, done: int) -> list[Participant]:
+        return [x for x in self._team.members if x.standing.step == done]
+
+    def _settle(self, done: int) -> None:
+        """All that is due after `done` steps. What a checkpoint already holds is not repeated."""
+        plan, team = self._plan, self._team
+        if plan.reports(done):
+            self._report(done)
+        if plan.ends_epoch(done):
+            trained = (x for x in self._at(done) if x.standing.epoch.pictures)
+            for member, totals in team.each(trained, Participant.end_epoch).items():
+                self._say(lines.epoch_line(plan, member, totals))
+        if plan.evaluates(done):
+            self._evaluate(done)
+        if lacking := [x for x in self._at(done) if x.lacks_held_out]:
+            team.each(lacking, methodcaller("evaluate", plan.feed.held_out(), first=True))
+        for member in self._at(done):
+            if member.standing.replays.findings and member not in self._reported:
+                self._reported.add(member)
+                self._say(lines.finding_line(member))
+        if plan.opening.steps <= done < plan.steps:
+            self._finish([x for x in self._at(done) if not x.finite])
+        if plan.saves(done, time.monotonic() - self._saved_at):
+            self._save(self._at(done))
+
+    def _report(self, done: int) -> None:
+        members = [x for x in self._at(done) if x.recent.pictures]
+        sums, elements = dict.fromkeys(combinations(members, 2), 0.0), 0
+        for start in range(0, len(PARAMETERS) if sums else 0, _TENSORS_AT_ONCE):
+            names = PARAMETERS[start : start + _TENSORS_AT_ONCE]
+            found = self._team.each(members, methodcaller("read", names))
+            elements += sum(x.size for x in next(iter(found.values()), {}).values())
+            sums = {pair: total for pair, total in sums.items() if set(pair) <= set(found)}
+            for a, b in sums:
+                with np.errstate(all="ignore"):
+                    gaps = (np.abs(found[a][name] - found[b][name]) for name in names)
+                    sums[a, b] += sum(float(gap.sum(dtype=np.float64)) for gap in gaps)
+        for pair, total in sums.items():
+            for one, other in (pair, pair[::-1]):
+                one.standing.differences[other.target.name] = total / elements
+                one.write("difference", against=other.target.name, mean=total / elements)
+        for member in (x for x in members if x in self._team.members):
+            gap = sums.get((members[0], member))
+            against = None if gap is None else (members[0].target.name, gap / elements)
+            self._say(lines.step_line(self._plan, member, against))
+            member.forget_recent()
+
+    def _evaluate(self, done: int) -> None:
+        members = [
+            x for x in self._at(done) if done not in (y.step for y in x.standing.evaluations)
+        ]
+        if not members:
+            return
+        sums, pictures = {member: np.zeros(8) for member in members}, 0
+        with closing(self._plan.feed.validation()) as batches:
+            for batch in batches:
+                size, action = len(batch.labels), methodcaller("evaluate", batch, not pictures)
+                if not (results := self._team.each(members, action)):
+                    return
+                for member, (x, seconds) in results.items():
+                    means = (x.loss, x.top1, x.top5, *x.top1_range, *x.top5_range)
+                    sums[member] += [*(size * mean for mean in means), seconds]
+                pictures += size
+        for member in results:
+            loss, top1, top5, *ranges = (sums[member][:-1] / pictures).tolist()
+            scores = Scores(done, loss, top1, top5, tuple(ranges[:2]), tuple(ranges[2:]))
+            seconds = float(sums[member][-1])
+            member.standing.evaluations.append(scores)
+            figures = {"loss": loss, "top1": top1, "top5": top5, "pictures": pictures}
+            member.write("eval", **figures, seconds=seconds, memory_bytes=member.memory())
+            self._say(lines.eval_line(self._plan, member, scores, pictures, seconds))
+
+    def _save(self, members: list[Participant]) -> bool:
+        """One after another, to bound memory. A diverged target keeps its last good checkpoint."""
+        due = [x for x in members if x.unsaved and x.finite]
+        staged = [x for x in due if self._team.each([x], Participant.stage_checkpoint)]
+        for member in staged:
+            member.commit_checkpoint()
+        self._saved_at = time.monotonic()
+        return bool(staged)

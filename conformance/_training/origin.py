@@ -1,0 +1,83 @@
+"""Where each target's run starts: afresh, from its own checkpoint, or from another's."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from conformance._errors import CannotJudge
+from conformance._runs import log
+from conformance._training import checkpoint
+from conformance._training.checkpoint import Header
+from conformance._training.plan import Plan
+from conformance._training.standing import Standing
+
+
+@dataclass(frozen=True)
+class Origin:
+    path: Path
+    header: Header
+    standing: Standing
+
+
+def find_origin(plan: Plan, folder: Path, dtype: str) -> Origin | None:
+    """Refuses whatever would lose a checkpoint, or would not continue it faithfully."""
+    choices, own = plan.choices, folder / checkpoint.FILE_NAME
+    if own.exists() and choices.resume:
+        header = _fitting_header(plan, own)
+        _require_same_run(plan, header, own, dtype)
+        return Origin(own, header, header.standing)
+    if own.exists() and not choices.overwrite:
+        raise CannotJudge(
+            f"{folder} holds a checkpoint. Go on from it with --resume, replace it with "
+            "--overwrite, or choose another --out."
+        )
+    if (given := choices.resume_from) is None:
+        return None
+    path = given / checkpoint.FILE_NAME if given.is_dir() else given
+    if path.resolve() == own.resolve():
+        raise CannotJudge(f"{path} is this run's own checkpoint. Use --resume.")
+    header = _fitting_header(plan, path)
+    step = header.standing.step
+    return Origin(path, header, Standing(step=step, first_step=step))
+
+
+def _fitting_header(plan: Plan, path: Path) -> Header:
+    header, wanted = checkpoint.load_header(path), checkpoint.binding_settings(plan.recipe)
+    changes = [
+        f"`{key}` was {old!r}, is {wanted.get(key)!r}"
+        for key, old in header.settings.items()
+        if old != wanted.get(key)
+    ]
+    if header.data != plan.feed.fingerprint:
+        changes.append("the training pictures or their labels are not the same")
+    if changes:
+        raise CannotJudge(
+            f"{path} is from another training: {'; '.join(changes)}. Repeat that run's recipe and "
+            "flags, or take only its weights with --weights."
+        )
+    if header.standing.step > plan.steps:
+        raise CannotJudge(
+            f"{path} is at step {header.standing.step}, past this run's {plan.steps}. "
+            "Raise --steps or --epochs."
+        )
+    return header
+
+
+def _require_same_run(plan: Plan, header: Header, path: Path, dtype: str) -> None:
+    logged = path.with_name(log.FILE_NAME)
+    for wrong, problem in (
+        (header.target != path.parent.name, f"it was written by {header.target}"),
+        (header.dtype != dtype, f"it was trained in {header.dtype}"),
+        (
+            header.weights != plan.weights_digest and not header.standing.first_step,
+            "it started from other weights",
+        ),
+        (
+            not logged.exists() or logged.stat().st_size < header.standing.log_bytes,
+            f"its {log.FILE_NAME} is missing or cut short",
+        ),
+    ):
+        if wrong:
+            raise CannotJudge(
+                f"{path} cannot go on as this run: {problem}. Start a new run from it, with "
+                "--resume-from and another --out."
+            )

@@ -1,0 +1,254 @@
+"""One target's part in a run: its worker, its log, its checkpoints and its results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import numpy as np
+
+from conformance._contract import Batch
+from conformance._judge.checks import new_verdict
+from conformance._judge.replay import check_replay
+from conformance._judge.verdict import Verdict
+from conformance._reference.network import PARAMETERS
+from conformance._runs import log
+from conformance._runs.run import Replay, Run, RunInfo, Scores, Usage, remove_run, save_run
+from conformance._targets import KnownTarget
+from conformance._training import checkpoint
+from conformance._training.origin import Origin
+from conformance._training.plan import Plan
+from conformance._training.standing import Standing, Totals
+from conformance._workers.remote import Remote
+from conformance._workers.serve import Job
+from conformance._workers.settings import Settings
+
+if TYPE_CHECKING:
+    from conformance._contract import Array
+
+_SKETCHED = ("parameters", "gradients", "buffers", "logits")
+
+
+class Participant:
+    def __init__(self, plan: Plan, target: KnownTarget, dtype: str, origin: Origin | None) -> None:
+        self.target, self.dtype, self.folder = target, dtype, plan.choices.out / target.name
+        self.label = f"{target.name} / {plan.recipe.name} / {dtype}"
+        self.standing = origin.standing if origin else Standing()
+        self.recent = Totals()
+        """Since the last line that was printed."""
+        self.finite = True
+        self.unsaved = False
+        self._plan, self._origin = plan, origin
+        self._sketches: dict[str, list[Array]] = {name: [] for name in _SKETCHED}
+        self._log: log.Log | None = None
+        self._worked = False
+        self._stack = ExitStack()
+        self._remote: Remote | None = None
+        self._interrupted = False
+
+    @property
+    def remote(self) -> Remote:
+        assert self._remote, "not started"
+        return self._remote
+
+    @property
+    def remote_stage(self) -> str:
+        return self._remote.stage if self._remote else ""
+
+    def start(self, settings: Settings, scratch: Path, weights: Mapping[str, Array]) -> None:
+        remote = Remote(self.target, self._plan.recipe, self.dtype, settings, scratch)
+        self._remote = self._stack.enter_context(closing(remote))
+        if self._interrupted:
+            return
+        self._environment = remote.introduce()
+        state: checkpoint.State = {"value": dict(weights)}
+        if self._origin:
+            state, sketches = checkpoint.load_tensors(self._origin.path, self._origin.header)
+            if not self.standing.first_step:
+                self._sketches |= {name: list(rows) for name, rows in sketches.items()}
+        remote.load(self.standing.step, state)
+        elements = sum(state["value"][name].size for name in PARAMETERS)
+        self._parameter_bytes = elements * np.dtype(self.dtype).itemsize
+        if not self.standing.step:
+            self._sketches["parameters"] = [remote.sketch()["parameters"]]
+
+    def interrupt(self) -> None:
+        """From another thread, so that whatever waits for the worker ends."""
+        self._interrupted = True
+        if self._remote:
+            self._remote.link.kill()
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def train(self, batch: Batch) -> None:
+        standing, plan, step = self.standing, self._plan, self.standing.step
+        replayed = plan.replays(step) and self.finite and not standing.replays.findings
+        sketched = len(self._sketches["gradients"]) == step < plan.opening.steps
+        numbers, sketches = self.remote.train(batch, "step" if replayed else "", sketched)
+        for name, row in sketches.items():
+            self._sketches[name].append(row)
+        loss, seconds, pictures = numbers["value"], numbers["seconds"], len(batch.labels)
+        for totals in (standing.epoch, standing.run, self.recent):
+            totals.add(pictures, loss, seconds)
+        self.finite = self.finite and math.isfinite(loss)
+        self._worked = True
+        measured = {"seconds": seconds, "memory_bytes": self.memory(), "replayed": replayed}
+        self.write("step", epoch=plan.epoch(step), loss=loss, pictures=pictures, **measured)
+        self._judge_replay(numbers)
+        standing.step += 1
+
+    def read(self, names: Iterable[str]) -> dict[str, Array]:
+        return self.remote.read(names)
+
+    def forget_recent(self) -> None:
+        self.recent = Totals()
+
+    def replay_verdict(self) -> Verdict:
+        return self.standing.replays.fill(new_verdict(self._info(), "replay", "the reference"))
+
+    def memory(self) -> int:
+        now = self.remote.link.resident_bytes()
+        self.standing.peak_memory_bytes = max(self.standing.peak_memory_bytes, now)
+        return now
+
+    def end_epoch(self) -> Totals:
+        totals, self.standing.epoch = self.standing.epoch, Totals()
+        epoch = self._plan.epoch(self.standing.step - 1)
+        figures = {"loss": totals.mean_loss, "pictures": totals.pictures, "seconds": totals.seconds}
+        self.write("epoch", epoch=epoch, **figures)
+        return totals
+
+    def evaluate(self, batch: Batch, first: bool) -> tuple[Scores, float]:
+        """One batch's scores and seconds. `first` says that it is the held-out batch."""
+        standing, plan = self.standing, self._plan
+        # Drawn weights have running statistics of 0 and 1, which would hide most faults.
+        telling = bool(standing.step or plan.recipe.init.weights) and self.finite
+        wanted = first and bool(plan.choices.replay_every) and not standing.replays.findings
+        numbers, logits = self.remote.evaluate(batch, wanted and telling)
+        scores = msgspec.convert(numbers["value"], Scores)
+        self._worked = True
+        self._judge_replay(numbers)
+        if first and self.lacks_held_out:
+            standing.held_out[1:], self._sketches["logits"][1:] = [], []
+            standing.held_out.append(scores)
+            self._sketches["logits"].append(logits)
+        return scores, numbers["seconds"]
+
+    @property
+    def lacks_held_out(self) -> bool:
+        standing = self.standing
+        due = standing.step in (0, self._plan.opening.steps) and not standing.first_step
+        return due and all(scores.step != standing.step for scores in standing.held_out)
+
+    def write(self, kind: str, **fields: object) -> None:
+        self._opened_log().write(kind, step=self.standing.step, **fields)
+        self.unsaved = True
+
+    def stage_checkpoint(self) -> None:
+        plan, standing, opened = self._plan, self.standing, self._opened_log()
+        opened.sync()
+        standing.log_bytes = opened.length
+        header = checkpoint.Header(
+            target=self.target.name,
+            dtype=self.dtype,
+            settings=checkpoint.binding_settings(plan.recipe),
+            data=plan.feed.fingerprint,
+            weights=plan.weights_digest,
+            standing=standing,
+        )
+        checkpoint.stage(self.folder, header, checkpoint.read_state(self.remote), self._tensors())
+
+    def commit_checkpoint(self) -> None:
+        checkpoint.commit(self.folder)
+        self.unsaved = False
+
+    def finish(self) -> Run:
+        standing, records = self.standing, log.read_log(self._opened_log().path)
+        self.memory()
+        info = self._info(
+            losses=[float(x["loss"]) for x in records if x.get("kind") == "step"],
+            evaluations=standing.evaluations,
+            first_step=standing.first_step,
+            usage=Usage(standing.run.seconds, self._parameter_bytes, standing.peak_memory_bytes),
+            parameter_differences=standing.differences,
+            **self._conclusion(),
+        )
+        return Run(info, self._tensors())
+
+    def opening_of(self, run: Run) -> Run | None:
+        """The part that a golden judges, if this run has made all of it."""
+        steps, held_out = self._plan.opening.steps, self.standing.held_out
+        if [scores.step for scores in held_out] != [0, steps]:
+            return None
+        info = msgspec.structs.replace(
+            run.info, losses=run.info.losses[:steps], evaluations=held_out
+        )
+        kept = {"parameters": steps + 1, "gradients": steps, "buffers": steps, "logits": 2}
+        return Run(info, {name: run.tensors[name][:count] for name, count in kept.items()})
+
+    def save(self, run: Run, verdicts: list[Verdict]) -> None:
+        save_run(
+            Run(msgspec.structs.replace(run.info, verdicts=verdicts), run.tensors), self.folder
+        )
+
+    def _opened_log(self) -> log.Log:
+        """Not before there is something to write, so that a failed start destroys nothing."""
+        if self._log is None:
+            plan, standing = self._plan, self.standing
+            remove_run(self.folder)
+            if not standing.log_bytes:
+                checkpoint.remove(self.folder)
+            self._log = log.Log(self.folder / log.FILE_NAME, standing.log_bytes)
+            self._stack.callback(self._log.close)
+            self._log.write(
+                "start",
+                format=log.FORMAT,
+                step=standing.step,
+                target=self.target.name,
+                recipe=plan.recipe.name,
+                dtype=self.dtype,
+                steps=plan.steps,
+                steps_per_epoch=plan.feed.steps_per_epoch,
+                parameter_bytes=self._parameter_bytes,
+                versions=self._environment["versions"],
+                checkpoint_of=self._origin and self._origin.header.target,
+            )
+        return self._log
+
+    def _judge_replay(self, numbers: Job) -> None:
+        if "replay" in numbers:
+            plan, replay = self._plan, msgspec.convert(numbers["replay"], Replay)
+            # A golden's bounds were measured on the opening, and say nothing of later steps.
+            golden = plan.golden if self.standing.step <= plan.opening.steps else None
+            bounds = golden.envelopes[self.dtype].bounds if golden else None
+            verdict = check_replay(self._info(replay=replay), bounds, plan.divergences)
+            self.standing.replays.add(replay, verdict, golden is not None)
+            of = "step" if replay.steps else "eval"
+            self.write("replay", of=of, conforms=verdict.conforms, used=replay.used[0])
+
+    def _conclusion(self) -> Job:
+        if not self._worked:
+            # A compiler has nothing to show yet.
+            self.evaluate(self._plan.feed.held_out(), first=False)
+        return self.remote.conclude()
+
+    def _tensors(self) -> dict[str, Array]:
+        return {name: np.array(rows) for name, rows in self._sketches.items() if rows}
+
+    def _info(self, **known: Any) -> RunInfo:
+        plan = self._plan
+        known = {"losses": [], "evaluations": [], "evidence": "", "state_checksum": ""} | known
+        return RunInfo(
+            target=self.target.name,
+            recipe=plan.recipe.name,
+            recipe_digest=plan.opening.digest,
+            inputs_digest=plan.inputs_digest,
+            dtype=self.dtype,
+            **self._environment,
+            **known,
+        )

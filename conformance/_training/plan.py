@@ -1,0 +1,71 @@
+"""What one `conformance run` will do, and what falls due after each step."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from conformance._goldens.divergences import Divergence
+from conformance._goldens.golden import Golden
+from conformance._inputs.feed import Feed
+from conformance._recipes import Recipe
+
+CHECKPOINT_SECONDS = 600
+"""On a data set, unless --checkpoint-every is given."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choices:
+    """What the user asks of a run, beyond its recipe."""
+
+    out: Path
+    print_every: int | None = None
+    replay_every: int | None = None
+    checkpoint_every: int | None = None
+    resume: bool = False
+    resume_from: Path | None = None
+    overwrite: bool = False
+    eval_only: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    choices: Choices
+    recipe: Recipe
+    """With its epochs turned into steps."""
+    opening: Recipe
+    """The first steps, whose tensors are sketched, and which a golden can judge."""
+    feed: Feed
+    inputs_digest: str
+    weights_digest: str
+    golden: Golden | None
+    divergences: list[Divergence]
+
+    @property
+    def steps(self) -> int:
+        return 0 if self.choices.eval_only else self.recipe.steps
+
+    def epoch(self, step: int) -> int:
+        return step // (self.feed.steps_per_epoch or step + 1)
+
+    def ends_epoch(self, done: int) -> bool:
+        return _every(self.feed.steps_per_epoch, done)
+
+    def evaluates(self, done: int) -> bool:
+        return done == self.steps or self.ends_epoch(done) or not (done or self.recipe.data.path)
+
+    def reports(self, done: int) -> bool:
+        every = self.choices.print_every or (10 if self.recipe.data.path else 1)
+        return _every(every, done) or self.ends_epoch(done) or 0 < done == self.steps
+
+    def replays(self, step: int) -> bool:
+        return bool(every := self.choices.replay_every) and step % (every or 1) == 0
+
+    def saves(self, done: int, seconds_since: float) -> bool:
+        if every := self.choices.checkpoint_every:
+            return _every(every, done) or 0 < done == self.steps
+        if not self.recipe.data.path:
+            return self.choices.resume and 0 < done == self.steps
+        return done > 0 and (self.evaluates(done) or seconds_since > CHECKPOINT_SECONDS)
+
+
+def _every(period: int, done: int) -> bool:
+    return bool(period and done) and done % period == 0

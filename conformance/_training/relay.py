@@ -1,0 +1,88 @@
+"""The resume check: a target goes on from a checkpoint that another target wrote."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+import numpy as np
+
+from conformance._files import locked
+from conformance._inputs import make_weights, open_feed, scheduled_rates
+from conformance._judge.replay import check_replay
+from conformance._judge.verdict import Finding, Verdict
+from conformance._recipes import Recipe
+from conformance._runs.run import Replay
+from conformance._targets import REFERENCE, KnownTarget
+from conformance._training import checkpoint
+from conformance._training.standing import Standing
+from conformance._workers.pool import Pool
+from conformance._workers.remote import Remote
+
+if TYPE_CHECKING:
+    from conformance._checker import Checker
+
+
+def check_resume(checker: Checker, target: KnownTarget, recipe: Recipe) -> Verdict:
+    """It must then hold exactly that state, and make the update that follows from it."""
+    pool, info = checker.pool, checker.run(target, recipe, "float32").info
+    rates = scheduled_rates(recipe)
+    # Where the rate has changed, so that a schedule which starts over shows.
+    step = next((x for x, rate in enumerate(rates) if rate != rates[0]), 1)
+    with closing(Remote(target, recipe, "float32", pool.settings, pool.scratch)) as remote:
+        path = _reference_checkpoint(pool, recipe, step)
+        state = checkpoint.load_tensors(path, checkpoint.load_header(path))[0]
+        remote.introduce()
+        remote.load(step, state)
+        altered = next(_alterations(state, checkpoint.read_state(remote), step), None)
+        with open_feed(recipe) as feed:
+            [batch] = feed.training(step, step + 1)
+        replay = msgspec.convert(remote.train(batch, "update")[0]["replay"], Replay)
+    replayed = msgspec.structs.replace(info, replay=replay)
+    verdict = check_replay(replayed, None, checker.store.divergences)
+    verdict.check, verdict.against = "resume", "the reference's checkpoint"
+    verdict.findings = [altered] if altered else verdict.findings
+    verdict.summary = f"goes on from the reference's checkpoint at step {step}"
+    return verdict
+
+
+def _alterations(given: checkpoint.State, kept: checkpoint.State, step: int) -> Iterator[Finding]:
+    for part, arrays in given.items():
+        for name, array in arrays.items():
+            found = kept[part][name]
+            if not np.array_equal(found, array):
+                gap = np.abs(found - array).max() if found.shape == array.shape else np.inf
+                yield Finding(
+                    step=step,
+                    phase="update",
+                    where=name,
+                    error=float(gap / (np.abs(array).max() or 1)),
+                    allowed=0.0,
+                    cause=f"its {part} is not the one that it was given",
+                )
+
+
+def _reference_checkpoint(pool: Pool, recipe: Recipe, step: int) -> Path:
+    folder = pool.scratch / f"checkpoint-{recipe.name}-{recipe.digest}"
+    with locked(folder):
+        if not (folder / checkpoint.FILE_NAME).exists():
+            remote = Remote(REFERENCE, recipe, "float32", pool.settings, pool.scratch)
+            with closing(remote), open_feed(recipe) as feed:
+                remote.introduce()
+                remote.load(0, {"value": make_weights(recipe)})
+                for batch in feed.training(0, step):
+                    remote.train(batch)
+                header = checkpoint.Header(
+                    target=REFERENCE.name,
+                    dtype="float32",
+                    settings=checkpoint.binding_settings(recipe),
+                    data=feed.fingerprint,
+                    weights="",
+                    standing=Standing(step=step),
+                )
+                checkpoint.stage(folder, header, checkpoint.read_state(remote), {})
+                checkpoint.commit(folder)
+    return folder / checkpoint.FILE_NAME

@@ -1,0 +1,141 @@
+"""One `conformance run`, from its recipe to each target's saved run and verdicts."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from conformance._checker import Checker
+from conformance._errors import CONFORMS, COULD_NOT_JUDGE, DIFFERS, CannotJudge
+from conformance._files import claimed
+from conformance._inputs import inputs_digest, make_weights, open_feed, weights_digest
+from conformance._judge.checks import new_verdict
+from conformance._judge.envelope import accuracy_findings
+from conformance._judge.verdict import Verdict
+from conformance._recipes import Recipe
+from conformance._recipes.length import OPENING_STEPS, in_steps, opening, with_period
+from conformance._runs.run import Run, RunInfo
+from conformance._targets import KnownTarget
+from conformance._training.lockstep import Lockstep
+from conformance._training.origin import find_origin
+from conformance._training.participant import Participant
+from conformance._training.plan import Choices, Plan
+from conformance._training.team import Team
+
+
+@dataclass
+class Outcome:
+    label: str
+    folder: Path
+    error: str = ""
+    info: RunInfo | None = None
+    verdicts: list[Verdict] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+
+    @property
+    def finite(self) -> bool:
+        info = self.info
+        losses = [*info.losses, *(x.loss for x in info.evaluations)] if info else []
+        return all(map(math.isfinite, losses))
+
+    @property
+    def status(self) -> int:
+        if not self.finite or not all(verdict.conforms for verdict in self.verdicts):
+            return DIFFERS
+        return COULD_NOT_JUDGE if self.error else CONFORMS
+
+
+class Session:
+    """`say` gets the lines that report progress, and `warn` each target's error when it happens."""
+
+    def __init__(
+        self, checker: Checker, say: Callable[[str], None], warn: Callable[[str], None]
+    ) -> None:
+        self._checker, self._say, self._warn = checker, say, warn
+        self._outcomes: dict[str, Outcome] = {}
+
+    def run(
+        self, recipe: Recipe, dtypes: Mapping[KnownTarget, str], choices: Choices, judged: bool
+    ) -> dict[str, Outcome]:
+        """With `judged`, the recipe must have a golden."""
+        pool = self._checker.pool
+        with ExitStack() as stack:
+            feed = stack.enter_context(open_feed(recipe))
+            for note in feed.notes:
+                self._say(note)
+            whole, first = (x(recipe, feed.steps_per_epoch) for x in (in_steps, opening))
+            if recipe.data.path and not judged:
+                first = replace(with_period(whole), steps=min(first.steps, OPENING_STEPS))
+            weights = make_weights(recipe)
+            # Without a golden to meet, a bad picture is left to show in its turn.
+            digest = (
+                inputs_digest(weights, feed, first.steps) if judged or not recipe.data.path else ""
+            )
+            self._plan = plan = Plan(
+                choices=choices,
+                recipe=whole,
+                opening=first,
+                feed=feed,
+                inputs_digest=digest,
+                weights_digest=weights_digest(weights),
+                golden=self._checker.store.golden(first, digest) if judged else None,
+                divergences=self._checker.store.divergences,
+            )
+            members = []
+            for target, dtype in dtypes.items():
+                folder = stack.enter_context(claimed(choices.out / target.name))
+                member = Participant(plan, target, dtype, find_origin(plan, folder, dtype))
+                members.append(member)
+                self._outcomes[target.name] = Outcome(member.label, folder)
+                if member.standing.step:
+                    self._say(f"{member.label}: resumes after {member.standing.step} steps")
+            self._team = team = Team(members, pool.settings.workers, pool.progress, self._fail)
+            stack.enter_context(closing(team))
+            team.each(members, lambda x: x.start(pool.settings, pool.scratch, weights))
+            weights.clear()
+            Lockstep(plan, team, self._say, self._finish).run()
+        return self._outcomes
+
+    def _fail(self, member: Participant, error: CannotJudge) -> None:
+        outcome = self._outcomes[member.target.name]
+        outcome.error = str(error)
+        if member.standing.replays.findings and not outcome.verdicts:
+            outcome.verdicts.append(member.replay_verdict())
+        self._warn(f"{member.label}: {error}")
+
+    def _finish(self, members: list[Participant]) -> None:
+        for member, run in self._team.each(members, Participant.finish).items():
+            outcome = self._outcomes[member.target.name]
+            outcome.info = run.info
+            self._team.dismiss(member)
+            try:
+                try:
+                    self._judge(member, run, outcome)
+                finally:
+                    member.save(run, outcome.verdicts)
+            except CannotJudge as error:
+                self._fail(member, error)
+
+    def _judge(self, member: Participant, run: Run, outcome: Outcome) -> None:
+        plan, standing = self._plan, member.standing
+        if standing.step < plan.steps:
+            outcome.remarks.append(f"stopped after {standing.step} of {plan.steps} steps")
+        if standing.replays.tensors:
+            outcome.verdicts.append(member.replay_verdict())
+        if plan.golden and (first := member.opening_of(run)):
+            outcome.verdicts.append(self._checker.judge_golden(first, plan.opening))
+            if plan.opening.steps < plan.steps:
+                outcome.remarks.append(f"the golden covers the first {plan.opening.steps} steps")
+        elif plan.golden:
+            outcome.remarks.append("not held to the golden: this run did not make all its steps")
+        elif not outcome.verdicts:
+            outcome.remarks.append(
+                "not judged: the recipe has no golden. --replay-every N judges without one."
+            )
+        if findings := accuracy_findings(run.info):
+            verdict = new_verdict(run.info, "accuracy", "its own logits")
+            verdict.findings = findings
+            outcome.verdicts.append(verdict)

@@ -1,0 +1,76 @@
+"""How far a target's run has come: all that a checkpoint keeps besides tensors."""
+
+import msgspec
+
+from conformance._judge.verdict import Finding, Verdict
+from conformance._runs.run import Replay, Scores
+
+
+class Totals(msgspec.Struct):
+    """Over some batches."""
+
+    pictures: int = 0
+    loss: float = 0.0
+    """The sum over the pictures."""
+    seconds: float = 0.0
+
+    def add(self, pictures: int, loss: float, seconds: float) -> None:
+        self.pictures += pictures
+        self.loss += pictures * loss
+        self.seconds += seconds
+
+    @property
+    def mean_loss(self) -> float:
+        return self.loss / self.pictures
+
+
+class Replays(msgspec.Struct):
+    """All of a run's replays in a fixed amount of memory."""
+
+    steps: int = 0
+    evaluations: int = 0
+    tensors: int = 0
+    used: tuple[float, str] = (0.0, "")
+    unjudged: int = 0
+    """In so many, the untapped graph rounded otherwise, and no golden's bounds applied."""
+    findings: list[Finding] = []
+    divergences: list[str] = []
+
+    def add(self, replay: Replay, verdict: Verdict, bounded: bool) -> None:
+        self.steps += len(replay.steps)
+        self.evaluations += not replay.steps
+        self.tensors += sum(replay.checked.values())
+        self.used = max(self.used, replay.used)
+        self.unjudged += not bounded and any(entry.gaps for entry in replay.untapped)
+        self.findings = self.findings or verdict.findings
+        self.divergences = list(dict.fromkeys([*self.divergences, *verdict.divergences]))
+
+    def fill(self, verdict: Verdict) -> Verdict:
+        verdict.findings, verdict.divergences = self.findings, self.divergences
+        verdict.summary = (
+            f"{self.tensors:,} tensors in {self.steps} steps and {self.evaluations} evals; "
+            f"uses {self.used[0]:.0%} of its bounds ({self.used[1]})"
+        )
+        if self.unjudged:
+            verdict.summary += (
+                f"; in {self.unjudged} of them taps change the rounding, so only the tapped "
+                "graph is judged"
+            )
+        return verdict
+
+
+class Standing(msgspec.Struct):
+    step: int = 0
+    """The updates so far. With the recipe, it is the position in the data."""
+    first_step: int = 0
+    """Where the run began, if from another's checkpoint."""
+    log_bytes: int = 0
+    epoch: Totals = msgspec.field(default_factory=Totals)
+    run: Totals = msgspec.field(default_factory=Totals)
+    peak_memory_bytes: int = 0
+    evaluations: list[Scores] = []
+    held_out: list[Scores] = []
+    """Of the first validation batch, before and after the opening."""
+    differences: dict[str, float] = {}
+    """The last mean parameter difference from each other target."""
+    replays: Replays = msgspec.field(default_factory=Replays)

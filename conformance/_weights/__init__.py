@@ -1,0 +1,63 @@
+"""Users' weights: finding them, telling their format, and bringing them to torchvision's form."""
+
+from __future__ import annotations
+
+import zipfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from conformance._errors import CannotJudge
+from conformance._pickles import Damaged
+from conformance._recipes import is_hub_name
+from conformance._reference.network import Shapes
+from conformance._weights import formats, hub, torch_files
+from conformance._weights.names import translate
+
+if TYPE_CHECKING:
+    from conformance._contract import Array
+
+MOST_BYTES = 2**31
+_KNOWN = "Known are safetensors, .pth, .pdparams, OneFlow 0.9 folders and Hugging Face names."
+
+
+def load_weights(source: str, shapes: Shapes) -> dict[str, Array]:
+    """The tensors of `shapes`, in float32."""
+    path = hub.download(source) if is_hub_name(source) else Path(source)
+    try:
+        return translate(_read(path), shapes, source)
+    except Damaged as error:
+        raise CannotJudge(
+            f"{path} is truncated or damaged, or holds no weights ({error}). "
+            f"Save or copy it again. {_KNOWN}"
+        ) from None
+    except FileNotFoundError as error:
+        raise CannotJudge(f"there is no {error.filename}. Correct --weights. {_KNOWN}") from None
+    except OSError as error:
+        raise CannotJudge(f"cannot read {error.filename or path}: {error.strerror}.") from None
+
+
+def _read(path: Path) -> formats.Tensors:
+    if path.is_dir():
+        names = (*hub.FILES, "checkpoint.safetensors")
+        inside = next((path / name for name in names if (path / name).exists()), None)
+        return _read(inside) if inside else formats.read_oneflow(path, MOST_BYTES)
+    if path.name == formats.ONEFLOW_PICKLE:
+        return _read(path.parent)
+    if path.stat().st_size > MOST_BYTES:
+        raise CannotJudge(
+            f"{path} is over the limit of {MOST_BYTES // 2**30} GiB. Save the weights alone."
+        )
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(b"version https://git-lfs"):
+        raise CannotJudge(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    if start[8:9] == b"{":
+        return formats.read_safetensors(path)
+    if start.startswith(b"PK"):
+        try:
+            return torch_files.read_zip(path, MOST_BYTES)
+        except zipfile.BadZipFile as error:
+            raise Damaged(error) from None
+    if torch_files.LEGACY_MAGIC in start:
+        return torch_files.read_legacy(path)
+    return formats.read_paddle(path)

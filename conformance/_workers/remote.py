@@ -1,0 +1,95 @@
+"""A trainer in a worker, as its parent drives it."""
+
+from __future__ import annotations
+
+import dataclasses
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from conformance._contract import Batch, Part
+from conformance._inputs import make_setup
+from conformance._recipes import Recipe
+from conformance._targets import REFERENCE, KnownTarget
+from conformance._workers import process
+from conformance._workers.link import Link
+from conformance._workers.machine import describe_platform
+from conformance._workers.serve import Job
+from conformance._workers.settings import Settings
+
+if TYPE_CHECKING:
+    from conformance._contract import Array
+
+    Arrays = dict[str, Array]
+
+
+class Remote:
+    """Its worker starts at once. `introduce` comes first, and `load` second."""
+
+    def __init__(
+        self, target: KnownTarget, recipe: Recipe, dtype: str, settings: Settings, scratch: Path
+    ) -> None:
+        self.setup = make_setup(
+            recipe,
+            mode=target.spec.mode,
+            dtype=dtype,
+            device="cpu" if target is REFERENCE else settings.device,
+            threads=settings.threads,
+        )
+        self._adapter, self._settings = target.adapter, settings
+        self._folder = Path(tempfile.mkdtemp(prefix=f"{target.name}-", dir=scratch))
+        job = {"setup": dataclasses.asdict(self.setup), "static": target.spec.static}
+        self.link = Link(target.adapter, job, self._folder, settings)
+        self.count = 0
+        """The updates so far."""
+
+    @property
+    def stage(self) -> str:
+        return process.stage(self._folder)
+
+    def introduce(self) -> Job:
+        """The run's `device`, `platform` and `versions`."""
+        setup, found = self.setup, self._unwrap(self.link.ask(None, {})[0])
+        found["platform"] |= describe_platform(setup.device, setup.threads, setup.dtype)
+        return found | {"device": setup.device}
+
+    def load(self, count: int, state: Mapping[Part, Mapping[str, Array]]) -> None:
+        arrays = {f"{part}/{name}": x for part, own in state.items() for name, x in own.items()}
+        self._ask("loading", "load", arrays, count=count)
+        self.count = count
+
+    def train(
+        self, batch: Batch, replay: Literal["step", "update", ""] = "", sketch: bool = False
+    ) -> tuple[Job, Arrays]:
+        """The loss as `value`, `seconds` and perhaps `replay`; and the sketches."""
+        stage = f"step {self.count + 1}"
+        reply = self._ask(stage, "train", batch._asdict(), replay=replay, sketch=sketch)
+        self.count += 1
+        return reply
+
+    def evaluate(self, batch: Batch, replay: bool = False) -> tuple[Job, Array]:
+        """The scores as `value`, `seconds` and perhaps `replay`; and the logits."""
+        stage = f"eval after {self.count} steps"
+        numbers, arrays = self._ask(stage, "evaluate", batch._asdict(), replay=replay)
+        return numbers, arrays["logits"]
+
+    def read(self, names: Iterable[str], part: Part = "value") -> Arrays:
+        return self._ask("reading its tensors", "read", {}, names=list(names), part=part)[1]
+
+    def sketch(self) -> Arrays:
+        return self._ask("reading its tensors", "sketch", {})[1]
+
+    def conclude(self) -> Job:
+        """The run's `state_checksum` and `evidence`."""
+        return self._ask("proving its mode", "conclude", {})[0]
+
+    def close(self) -> None:
+        self.link.close()
+
+    def _ask(self, stage: str, action: str, arrays: Arrays, **more: Any) -> tuple[Job, Arrays]:
+        outcome, results = self.link.ask({"stage": stage, "action": action, **more}, arrays)
+        return self._unwrap(outcome), results
+
+    def _unwrap(self, outcome: Job) -> Job:
+        return dict(process.unwrap(outcome, self._adapter, self._folder, self._settings))
