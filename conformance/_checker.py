@@ -60,7 +60,7 @@ class Checker:
             lambda conventions: self.store.expected(recipe, conventions),
             self.store.golden(recipe).envelopes[run.info.dtype].bounds,
             self.store.divergences,
-            relevant_conventions(recipe),
+            relevant_conventions(recipe, self.store.golden(recipe).floored),
         )
 
     def replay(self, target: KnownTarget, recipe: Recipe) -> Verdict:

@@ -77,9 +77,10 @@ class GraphTrainer(EagerTrainer):
         key = training, tapped, size
         if key in self._graphs:
             return self._graphs[key]
-        # A tapped graph holds every activation several times over, so only one is kept.
-        for other in [x for x in self._graphs if tapped and x[1]]:
-            del self._graphs[other]
+        # A tapped graph holds every activation several times over, and a short run is done with
+        # the training ones by now. This happens only once, since each dropped graph leaks.
+        if tapped and not training and not any(x[:2] == key[:2] for x in self._graphs):
+            self._graphs = {x: graph for x, graph in self._graphs.items() if not x[1]}
             self._model.zero_grad(set_to_none=True)
             gc.collect()
         if training and not tapped:

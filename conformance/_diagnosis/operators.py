@@ -12,6 +12,7 @@ import numpy as np
 from conformance._diagnosis.fit import Fit, Guess, Hypothesis, number
 from conformance._diagnosis.general import with_arguments
 from conformance._reference import operators as ops
+from conformance._reference.conventions import LOGIT_FLOOR
 from conformance._reference.windows import unfold
 from conformance._replay.claim import Call, Claim
 
@@ -137,6 +138,8 @@ def _cross_entropy(call: Call, expected: Array) -> Iterator[Hypothesis]:
     count, classes = logits.shape
     log_p = ops.log_softmax(logits)
     yield Guess("the loss is a sum over the batch, not a mean", lambda: count * expected)
+    text = f"a logit counts as at most {LOGIT_FLOOR} below the largest"
+    yield Guess(text, _changed(call, floored_logits=True))
     forward = call.method == "forward"
     uniform = -log_p.mean() if forward else (np.exp(log_p) - 1 / classes) / count
     text = "label smoothing of {}"

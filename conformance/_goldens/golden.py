@@ -18,7 +18,7 @@ from conformance._errors import CannotJudge
 from conformance._files import locked, read_json, write_atomically, write_json
 from conformance._judge.distance import EVALUATION, TRAINING
 from conformance._recipes import Recipe
-from conformance._reference.conventions import Conventions
+from conformance._reference.conventions import FLOORED_LOGITS, Conventions
 from conformance._runs.run import Trajectory, pack
 
 FORMAT = 1
@@ -47,6 +47,11 @@ class Golden:
     trajectories: dict[Conventions, Trajectory]
     """The plain reference under ``()``, and its variants."""
     envelopes: dict[str, Envelope]
+
+    @property
+    def floored(self) -> bool:
+        """Whether the floor on logits changes any of its losses."""
+        return any(FLOORED_LOGITS in conventions for conventions in self.trajectories)
 
 
 class _Variant(msgspec.Struct, omit_defaults=True, kw_only=True):

@@ -12,7 +12,14 @@ from conformance._inputs import make_setup
 from conformance._judge.distance import QUANTITIES, relative_errors
 from conformance._locations import SHIPPED_GOLDENS
 from conformance._recipes import Recipe
-from conformance._reference.conventions import CONVENTIONS, Conventions, effective, subsets
+from conformance._reference.conventions import (
+    CONVENTIONS,
+    FLOORED_LOGITS,
+    LOGIT_FLOOR,
+    Conventions,
+    effective,
+    subsets,
+)
 from conformance._runs.run import Trajectory
 from conformance._targets import REFERENCE
 from conformance._workers.pool import Pool, Request, Variation
@@ -40,19 +47,34 @@ def reference_request(recipe: Recipe, conventions: Conventions = ()) -> Request:
     return Request(REFERENCE, recipe, "float64", Variation(conventions))
 
 
-def relevant_conventions(recipe: Recipe) -> Conventions:
+def relevant_conventions(recipe: Recipe, floored: bool = False) -> Conventions:
+    """`floored` says that the recipe's losses reach the floor on logits."""
     setup = make_setup(recipe, mode="", dtype="float64", device="cpu", threads=1)
-    return effective(CONVENTIONS, setup)
+    return tuple(sorted([*effective(CONVENTIONS, setup), *[FLOORED_LOGITS] * floored]))
 
 
-def variant_requests(recipe: Recipe) -> dict[Conventions, Request]:
+def reaches_floor(recipe: Recipe, pool: Pool) -> bool:
+    def losses(*conventions: str) -> np.typing.NDArray[np.float64]:
+        trajectory = pool.run(reference_request(recipe, conventions)).trajectory
+        return np.concatenate([trajectory.losses, trajectory.eval_losses])
+
+    # It takes one picture whose own loss is beyond the floor.
+    pictures = max(recipe.data.batch_size + 1, recipe.data.eval_batch_size or 0)
+    return any(
+        losses(*others).max() * pictures > LOGIT_FLOOR
+        and not np.allclose(losses(*others), losses(*sorted([*others, FLOORED_LOGITS])), 1e-12, 0)
+        for others in variant_requests(recipe)
+    )
+
+
+def variant_requests(recipe: Recipe, floored: bool = False) -> dict[Conventions, Request]:
     """The combinations that matter to the recipe and that one framework is known to have."""
     known: dict[str, set[str]] = {"": set()}
     for entry in load_divergences(SHIPPED_GOLDENS):
         known.setdefault(entry.framework, set()).add(entry.name)
     return {
         conventions: reference_request(recipe, conventions)
-        for conventions in reversed(subsets(relevant_conventions(recipe)))
+        for conventions in reversed(subsets(relevant_conventions(recipe, floored)))
         if any(names.issuperset(conventions) for names in known.values())
     }
 
@@ -68,6 +90,8 @@ def measure_golden(recipe: Recipe, pool: Pool) -> Golden:
         for dtype, method in METHODS.items()
     }
     pool.start(*variants.values(), *perturbed["float64"], *perturbed["float32"])
+    variants = variant_requests(recipe, reaches_floor(recipe, pool))
+    pool.start(*variants.values())
 
     def finite(request: Request) -> Trajectory:
         trajectory = pool.run(request).trajectory

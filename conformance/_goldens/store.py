@@ -98,7 +98,7 @@ class Store:
 
     def _movement(self, old: Golden, recipe: Recipe) -> str:
         """Empty if the reference still follows `old` within float64 noise."""
-        requests = variant_requests(recipe)
+        requests = variant_requests(recipe, old.floored)
         self._pool.start(*requests.values())
         for conventions, request in requests.items():
             if conventions not in old.trajectories:

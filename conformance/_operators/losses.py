@@ -21,12 +21,8 @@ from conformance._operators._spec import (
     Results,
 )
 from conformance._operators._values import Draw
-from conformance._operators.softmax import (
-    COARSE_LOGARITHM,
-    FLOORED_LOGITS,
-    log_softmax,
-    through_largest,
-)
+from conformance._operators.softmax import log_softmax, through_largest
+from conformance._reference.conventions import COARSE_LOGARITHM, FLOORED_LOGITS
 
 MEAN_COUNTS_IGNORED = "mean_counts_ignored"
 """The mean divides by the number of rows, ignored or not."""

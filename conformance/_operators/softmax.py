@@ -10,20 +10,21 @@ import numpy as np
 from conformance._operators._rounded import Rounded
 from conformance._operators._spec import DTYPES, IMAGE, LAYOUTS, Case, Operator, Results
 from conformance._operators._values import Draw
-
-FLOORED_LOGITS = "floored_logits"
-"""A logit counts as no more than 64 below the largest."""
-COARSE_LOGARITHM = "coarse_logarithm"
-"""The logarithm of the sum is only good to 2^-17."""
+from conformance._reference.conventions import (
+    COARSE_LOGARITHM,
+    FLOORED_LOGITS,
+    LOGARITHM_ERROR,
+    LOGIT_FLOOR,
+)
 
 
 def log_softmax(case: Case, x: Rounded, axis: int) -> Rounded:
     largest = x.value.max(axis, keepdims=True)
     shifted: Rounded = x - largest
     if FLOORED_LOGITS in case.conventions:
-        shifted = Rounded(np.maximum(shifted.value, -64), shifted.error, x.precision)
+        shifted = Rounded(np.maximum(shifted.value, -LOGIT_FLOOR), shifted.error, x.precision)
     total = shifted.exp().sum(axis, keepdims=True).log()
-    total = total.widened(2.0**-17 * (COARSE_LOGARITHM in case.conventions))
+    total = total.widened(LOGARITHM_ERROR * (COARSE_LOGARITHM in case.conventions))
     return (shifted - total).undefined(np.isinf(largest))
 
 

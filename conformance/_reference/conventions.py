@@ -11,6 +11,14 @@ BIASED_RUNNING_VARIANCE = "biased_running_variance"
 FLOAT32_POOL_GRADIENT = "float32_pool_gradient"
 """The average pool's gradient is scaled by 1 / area rounded to float32."""
 
+FLOORED_LOGITS = "floored_logits"
+"""A logit counts as no more than `LOGIT_FLOOR` below the largest."""
+LOGIT_FLOOR = 64
+
+COARSE_LOGARITHM = "coarse_logarithm"
+"""Log-softmax's logarithm is only good to `LOGARITHM_ERROR`. That is a bound, not an equation."""
+LOGARITHM_ERROR = 2.0**-17
+
 DAMPED_FIRST_STEP = "damped_first_step"
 """SGD's dampening applies to the first step too, where torch takes the whole gradient."""
 
@@ -21,7 +29,8 @@ FLOAT32_ADAM_SCALARS = "float32_adam_scalars"
 """Adam's bias corrections, step size and decay factor are worked out in float32."""
 
 OF_UPDATES = (DAMPED_FIRST_STEP, EXACT_CLIP_NORM, FLOAT32_ADAM_SCALARS)
-CONVENTIONS = (BIASED_RUNNING_VARIANCE, FLOAT32_POOL_GRADIENT, *OF_UPDATES)
+OF_LOSSES = (FLOORED_LOGITS, COARSE_LOGARITHM)
+CONVENTIONS = (BIASED_RUNNING_VARIANCE, FLOAT32_POOL_GRADIENT, *OF_LOSSES, *OF_UPDATES)
 
 Conventions = tuple[str, ...]
 
@@ -32,6 +41,8 @@ def effective(conventions: Iterable[str], setup: Setup) -> Conventions:
     matters = {
         BIASED_RUNNING_VARIANCE: True,
         FLOAT32_POOL_GRADIENT: pooled.bit_count() > 1,
+        FLOORED_LOGITS: False,  # Only a run can tell.
+        COARSE_LOGARITHM: False,  # It lies within every golden's float32 noise.
         DAMPED_FIRST_STEP: setup.dampening > 0,
         EXACT_CLIP_NORM: setup.clip_norm is not None,
         FLOAT32_ADAM_SCALARS: setup.optimizer != "sgd",

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from conformance._reference.conventions import LOGIT_FLOOR
 from conformance._reference.windows import fold, unfold
 
 if TYPE_CHECKING:
@@ -191,17 +192,20 @@ class Linear:
 class CrossEntropy:
     """The mean over the batch of -log softmax(logits)[label]."""
 
+    floored_logits: bool = False
+
     def forward(self, logits: Array, labels: Array) -> Any:
-        return -log_softmax(logits)[np.arange(len(labels)), labels].mean()
+        return -log_softmax(logits, self.floored_logits)[np.arange(len(labels)), labels].mean()
 
     def backward(self, dy: Any, logits: Array, labels: Array) -> tuple[Any]:
-        dlogits = np.exp(log_softmax(logits))
+        dlogits = np.exp(log_softmax(logits, self.floored_logits))
         dlogits[np.arange(len(labels)), labels] -= 1
         return (dlogits * (dy / len(labels)),)
 
 
-def log_softmax(logits: Array) -> Any:
+def log_softmax(logits: Array, floored: bool = False) -> Any:
     shifted = logits - logits.max(axis=1, keepdims=True)
+    shifted = np.maximum(shifted, -LOGIT_FLOOR) if floored else shifted
     return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
 
 

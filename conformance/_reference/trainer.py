@@ -10,7 +10,7 @@ import numpy as np
 
 from conformance._contract import Batch, Environment, Evaluation, Part, Setup, Taps
 from conformance._reference import operators
-from conformance._reference.conventions import EXACT_CLIP_NORM
+from conformance._reference.conventions import EXACT_CLIP_NORM, FLOORED_LOGITS
 from conformance._reference.network import IMAGES, LOGITS, PARAMETERS, Layer, resnet50
 from conformance._reference.noise import Noise
 from conformance._reference.optimizer import blocks
@@ -41,6 +41,7 @@ class ReferenceTrainer:
         self._noise = noise
         self._training = resnet50(setup, training=True, conventions=conventions)
         self._inference = resnet50(setup, training=False, conventions=conventions)
+        self._loss = operators.CrossEntropy(FLOORED_LOGITS in conventions)
         self._count = 0
         self._values: dict[str, Array] = {}
         self._gradients: dict[str, Array] = {}
@@ -67,14 +68,14 @@ class ReferenceTrainer:
 
     def train_step(self, batch: Batch, taps: Taps | None = None) -> float:
         tensors = self._forward(self._training, batch, taps)
-        loss = operators.CrossEntropy().forward(tensors[LOGITS], batch.labels)
+        loss = self._loss.forward(tensors[LOGITS], batch.labels)
         self._backward(tensors, batch, taps)
         self._update()
         return float(loss)
 
     def evaluate(self, batch: Batch, taps: Taps | None = None) -> Evaluation:
         logits = self._forward(self._inference, batch, taps)[LOGITS]
-        loss = float(operators.CrossEntropy().forward(logits, batch.labels))
+        loss = float(self._loss.forward(logits, batch.labels))
         top1, top5 = (operators.accuracy_range(logits, batch.labels, k)[0] for k in (1, 5))
         return Evaluation(loss, logits, top1, top5)
 
@@ -96,7 +97,7 @@ class ReferenceTrainer:
         return tensors
 
     def _backward(self, tensors: dict[str, Array], batch: Batch, taps: Taps | None) -> None:
-        (dlogits,) = operators.CrossEntropy().backward(1.0, tensors[LOGITS], batch.labels)
+        (dlogits,) = self._loss.backward(1.0, tensors[LOGITS], batch.labels)
         pending = {LOGITS: dlogits}
         for layer in reversed(self._training):
             dy = self._rounded(layer, pending.pop(layer.name))

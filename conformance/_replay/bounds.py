@@ -67,8 +67,10 @@ class Bounds:
             case ops.Conv() | ops.Linear():
                 dx, *dparameters = operator.backward(*map(_size, (dy, x, *rest)))
                 uses, batch = rest[0][:, 0].size, dy[:, 0].size
+                drifts = [self._drift(dy, sizes) for sizes in dparameters]
                 return self._of_products(dx, uses), *(
-                    self._of_products(sizes, batch) for sizes in dparameters
+                    self._of_products(sizes, batch) + drift
+                    for sizes, drift in zip(dparameters, drifts, strict=True)
                 )
             case ops.BatchNorm():
                 return self._batch_norm_backward(operator, dy, x, rest[0])
@@ -93,6 +95,16 @@ class Bounds:
         sizes += sizes.mean()
         sizes *= self.of_sum(terms)
         return sizes
+
+    def _drift(self, dy: Array, sizes: Array) -> Any:
+        """A flat background gives a weight's gradient equal terms, as `of_statistic` describes.
+
+        They are counted in each channel, as the output gradients that repeat their neighbour.
+        """
+        if dy.ndim != 4:
+            return 0.0
+        repeats = ((dy[..., 1:] == dy[..., :-1]) & (dy[..., 1:] != 0)).sum(PER_CHANNEL)
+        return sizes * (repeats * self.unit / 2).reshape(-1, 1, 1, 1) if repeats.any() else 0.0
 
     def _of_log_softmax(self, logits: Array) -> Any:
         largest = np.abs(logits).max(axis=1, keepdims=True)

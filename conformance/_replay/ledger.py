@@ -9,13 +9,21 @@ import numpy as np
 
 from conformance._diagnosis.explain import explain
 from conformance._reference import operators as ops
-from conformance._reference.conventions import BIASED_RUNNING_VARIANCE, FLOAT32_POOL_GRADIENT
+from conformance._reference.conventions import (
+    BIASED_RUNNING_VARIANCE,
+    COARSE_LOGARITHM,
+    FLOAT32_POOL_GRADIENT,
+    FLOORED_LOGITS,
+    LOGARITHM_ERROR,
+)
 from conformance._replay.claim import Claim
 
 _MOST_PER_PHASE = 5
 _CONVENTIONS = {
     (ops.BatchNorm, "track"): (BIASED_RUNNING_VARIANCE, "biased_running_variance"),
     (ops.GlobalAveragePool, "backward"): (FLOAT32_POOL_GRADIENT, "float32_gradient"),
+    (ops.CrossEntropy, "forward"): (FLOORED_LOGITS, "floored_logits"),
+    (ops.CrossEntropy, "backward"): (FLOORED_LOGITS, "floored_logits"),
 }
 
 Finding = dict[str, Any]
@@ -59,7 +67,7 @@ class Ledger:
         return usable
 
     def _follows_convention(self, step: int, claim: Claim) -> bool:
-        followed = claim.right_under or _operator_convention(claim)
+        followed = claim.right_under or _operator_convention(claim) or _coarse_logarithm(claim)
         for convention in followed:
             if convention not in self.conventions:
                 self.explained.append(claim)
@@ -75,6 +83,17 @@ def _operator_convention(claim: Claim) -> tuple[str, ...]:
     convention, switch = _CONVENTIONS[type(call.operator), call.method]
     switched = replace(call, operator=replace(call.operator, **{switch: True}))
     return (convention,) if claim.excess(switched()) <= 1 else ()
+
+
+def _coarse_logarithm(claim: Claim) -> tuple[str, ...]:
+    """It moves the loss by its own size, and each probability by that share."""
+    call = claim.call
+    if call is None or not isinstance(call.operator, ops.CrossEntropy):
+        return ()
+    logits = list(call.arguments.values())[-2]
+    moved = 1.0 if call.method == "forward" else np.exp(ops.log_softmax(logits)) / len(logits)
+    widened = replace(claim, allowed=claim.allowed + LOGARITHM_ERROR * moved)
+    return (COARSE_LOGARITHM,) if widened.excess() <= 1 else ()
 
 
 def _finding(step: int, claim: Claim, cause: str, context: str) -> Finding:

@@ -71,16 +71,17 @@ class Session:
                 first = replace(with_period(whole), steps=min(first.steps, OPENING_STEPS))
             weights = make_weights(recipe)
             # Without a golden to meet, a bad picture is left to show in its turn.
-            digest = (
-                inputs_digest(weights, feed, first.steps) if judged or not recipe.data.path else ""
-            )
+            of_weights = weights_digest(weights)
+            digest = f"{of_weights}+{feed.fingerprint}"
+            if judged or not recipe.data.path:
+                digest = inputs_digest(weights, feed, first.steps)
             self._plan = plan = Plan(
                 choices=choices,
                 recipe=whole,
                 opening=first,
                 feed=feed,
                 inputs_digest=digest,
-                weights_digest=weights_digest(weights),
+                weights_digest=of_weights,
                 golden=self._checker.store.golden(first, digest) if judged else None,
                 divergences=self._checker.store.divergences,
             )
