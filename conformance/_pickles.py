@@ -51,7 +51,11 @@ def unpickle(
 ) -> Any:
     """`readers` stand in for the functions of those dotted names. Python 2's text stays bytes."""
     known: dict[str, Callable[..., Any]] = {"_codecs.encode": _latin1, **(readers or {})}
-    known["collections.OrderedDict"] = _table
+    known |= {
+        "collections.OrderedDict": _table,
+        "builtins.tuple": tuple,
+        "__builtin__.tuple": tuple,
+    }
 
     # The pure-Python unpickler, since a damaged index makes the compiled one allocate gigabytes.
     class Unpickler(pickle._Unpickler):

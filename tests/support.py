@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 from contextlib import closing
 from pathlib import Path
 
@@ -51,6 +52,16 @@ def python_for(framework):
         return make_settings().interpreter(find_target(f"{framework}_dynamic").adapter)
     except Skipped as reason:
         pytest.skip(str(reason))
+
+
+def in_framework(framework, script, *arguments):
+    # A file, because to_static reads the source.
+    with tempfile.NamedTemporaryFile("w", suffix=".py") as file:
+        print(PRELUDE + script, file=file, flush=True)
+        command = [python_for(framework), file.name, *map(str, arguments)]
+        result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return result.stdout.splitlines()[-1]
 
 
 def shell_script(path, body):

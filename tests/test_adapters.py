@@ -1,8 +1,5 @@
 """The adapters on the real frameworks, outside the suite's own checks."""
 
-import subprocess
-import tempfile
-
 import numpy as np
 import pytest
 
@@ -13,20 +10,10 @@ from conformance._replay.bounds import Bounds
 from conformance._replay.claim import Call, Claim
 from conformance._replay.update import Update, update_claim
 from operator_cases import CASES, RUNNING, X, draw
-from support import PRELUDE, TINY, conformance, python_for, sabotaged, wrong_when_alone
+from support import TINY, conformance, in_framework, python_for, sabotaged, wrong_when_alone
 
 FRAMEWORKS = ("torch", "paddle", "oneflow")
 SLOW = pytest.mark.slow
-
-
-def in_framework(framework, script, *arguments):
-    # A file, because to_static reads the source.
-    with tempfile.NamedTemporaryFile("w", suffix=".py") as file:
-        print(PRELUDE + script, file=file, flush=True)
-        command = [python_for(framework), file.name, *map(str, arguments)]
-        result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]
-    return result.stdout.splitlines()[-1]
 
 
 def operator_claims(bounds, biased):

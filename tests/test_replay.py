@@ -13,6 +13,7 @@ from conformance._reference import operators as ops
 from conformance._reference.network import resnet50
 from conformance._reference.trainer import build
 from conformance._replay.bounds import Bounds
+from conformance._replay.claim import Call, Claim
 from conformance._replay.layers import NetworkReplay
 from conformance._replay.ledger import Ledger
 from conformance._replay.replayer import Replayer
@@ -161,3 +162,29 @@ def test_the_untapped_graph_is_judged(run32, golden, forward_gaps, error, confor
     verdict = check_replay(run.info, golden.envelopes["float32"].bounds, [])
     assert verdict.conforms == conforms
     assert conforms or "only in the untapped graph" in verdict.findings[0].cause
+
+
+def replay_loss(logits, labels, found):
+    call = Call(ops.CrossEntropy(), "forward", {"fc": logits, "labels": labels})
+    allowed = Bounds("float32").forward(call.operator, logits, labels)
+    ledger = Ledger()
+    claim = Claim("forward", "loss", "value", np.asarray(found), np.asarray(call()), allowed, call)
+    ledger.enter(0, [claim])
+    return list(ledger.conventions), len(ledger.findings)
+
+
+def test_conventions_of_the_loss_excuse_themselves_and_no_more():
+    far, near, labels = np.array([[0.0, 100.0]]), np.zeros((1, 2)), np.array([0])
+    assert replay_loss(far, labels, 64.0) == (["floored_logits"], 0)
+    assert replay_loss(far, labels, 64.1) == ([], 1)
+    assert replay_loss(near, labels, np.log(2) + 6e-6) == (["coarse_logarithm"], 0)
+    assert replay_loss(near, labels, np.log(2) + 2e-5) == ([], 1)
+
+
+def test_a_running_sum_over_a_flat_background_is_rounding():
+    conv, x, weight = ops.Conv(1, 0), np.ones((8, 1, 64, 64)), np.ones((1, 1, 1, 1))
+    dy = np.full(x.shape, np.float32(0.1), float)
+    error = abs(np.cumsum(dy, dtype=np.float32)[-1] - dy.sum())
+    bounds = Bounds("float32")
+    assert bounds.of_sum(dy.size) * 2 * dy.sum() < error
+    assert error < bounds.backward(conv, dy, x, weight)[1].item() < 0.002 * dy.sum()

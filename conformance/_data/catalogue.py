@@ -61,7 +61,7 @@ class Catalogue:
         self._pixels.close()
 
     def fingerprint(self) -> str:
-        """Of the training set's labels, and its files' names or else its content."""
+        """Of the training set's labels, and its files' names or else its raw pixels."""
         return self._digests["train"].hexdigest()[:16]
 
     def add_file(self, split: Split, label: int, path: Path | str, line: str = "") -> None:
@@ -70,10 +70,10 @@ class Catalogue:
         self._add(split, label, name, path, 0, -1, f"{line}: {path}" if line else str(path))
 
     def add_span(
-        self, split: Split, label: int, path: Path, start: int, content: bytes, place: str
+        self, split: Split, label: int, path: Path, start: int, size: int, place: str
     ) -> None:
         """An encoded picture inside a larger file."""
-        self._add(split, label, content, path, start, len(content), place)
+        self._add(split, label, os.fsencode(path.name), path, start, size, place)
 
     def add_pixels(self, split: Split, label: int, pixels: bytes, shape: Shape, place: str) -> None:
         self._shape[split] = shape

@@ -44,7 +44,8 @@ def _read_part(path: Path, split: Split, catalogue: Catalogue) -> None:
                 )
             record = file.read(size)
             picture, label = _parse(record, place)
-            catalogue.add_span(split, label, path, start + 8 + record.find(picture), picture, place)
+            at = start + 8 + record.find(picture)
+            catalogue.add_span(split, label, path, at, len(picture), place)
 
 
 def _parse(record: bytes, place: str) -> tuple[bytes, int]:

@@ -69,7 +69,7 @@ class Bounds:
                 uses, batch = rest[0][:, 0].size, dy[:, 0].size
                 drifts = [self._drift(dy, sizes) for sizes in dparameters]
                 return self._of_products(dx, uses), *(
-                    self._of_products(sizes, batch) + drift
+                    np.maximum(self._of_products(sizes, batch), drift)
                     for sizes, drift in zip(dparameters, drifts, strict=True)
                 )
             case ops.BatchNorm():

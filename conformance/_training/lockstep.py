@@ -46,7 +46,7 @@ class Lockstep:
             except CannotJudge as error:
                 # The fault is in the data, so the work so far is sound.
                 saved = self._save([x for x in self._at(done) if done > x.standing.first_step])
-                kept = f"\nStep {done} is saved: after that, go on with --resume." * saved
+                kept = f"\nStep {done} is saved. Once it is replaced, go on with --resume." * saved
                 raise CannotJudge(f"{error}{kept}") from None
         self._finish(list(team.members))
 

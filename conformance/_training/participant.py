@@ -128,7 +128,12 @@ class Participant:
         standing, plan = self.standing, self._plan
         # Drawn weights have running statistics of 0 and 1, which would hide most faults.
         telling = bool(standing.step or plan.recipe.init.weights) and self.finite
-        wanted = first and bool(plan.choices.replay_every) and not standing.replays.findings
+        wanted = (
+            first
+            and plan.evaluates(standing.step)
+            and bool(plan.choices.replay_every)
+            and not standing.replays.findings
+        )
         numbers, logits = self.remote.evaluate(batch, wanted and telling)
         scores = msgspec.convert(numbers["value"], Scores)
         self._worked = True
