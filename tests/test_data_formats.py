@@ -70,6 +70,7 @@ def test_flowers_with_its_pictures_still_packed(tmp_path):
     [
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
+        lambda text: "path;Label\n" + text.replace("JPEG ", "JPEG;"),
         lambda text: "\n# a comment\n" + text.replace("\n", " \n\n").rstrip(),
         lambda text: text.replace("JPEG ", "JPEG\t").replace("/", "\\"),
         lambda text: text.replace("JPEG ", 'JPEG",').replace("my ", '"my '),

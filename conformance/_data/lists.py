@@ -17,6 +17,7 @@ MEAN_SHAPE = (3, 256, 256)
 NAMES = ("train.txt", "train_list.txt", "train.csv", "train.tsv")
 
 _LINE = re.compile(r"""(?P<path>.*?[^\s,;])[\s,;]+"?(?P<label>[-+]?[0-9]{1,18})(\.0*)?"?[,;]*""")
+_HEADING = re.compile(r""""?\w+"?[\s,;]+"?(label|class|target|category)\w*"?""", re.IGNORECASE)
 
 
 def read(path: Path, catalogue: Catalogue) -> None:
@@ -43,7 +44,7 @@ def _read_list(path: Path, split: Split, catalogue: Catalogue) -> None:
             # All lines of a list start from one folder.
             roots = [found[0]]
             catalogue.add_file(split, int(parts["label"]), found[1], place)
-        elif line.startswith("#"):
+        elif line.startswith("#") or (not catalogue.counts[split] and _HEADING.fullmatch(line)):
             continue
         elif parts:
             raise CannotJudge(
