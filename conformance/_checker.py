@@ -10,7 +10,7 @@ from conformance._inputs import scheduled_rates
 from conformance._judge import pin as pins
 from conformance._judge.checks import check_golden, check_modes, new_verdict
 from conformance._judge.replay import check_replay
-from conformance._judge.verdict import Verdict
+from conformance._judge.verdict import Curves, Verdict
 from conformance._recipes import Recipe
 from conformance._reports.text import describe_failure
 from conformance._runs.run import Run
@@ -75,10 +75,19 @@ class Checker:
         return verdict
 
     def judge_replay(self, request: Request) -> Verdict:
-        bounds = None
-        if self.store.has_golden(request.recipe):
-            bounds = self.store.golden(request.recipe).envelopes[request.dtype].bounds
-        return check_replay(self.pool.run(request).info, bounds, self.store.divergences)
+        golden = (
+            self.store.golden(request.recipe) if self.store.has_golden(request.recipe) else None
+        )
+        bounds = golden.envelopes[request.dtype].bounds if golden else None
+        info = self.pool.run(request).info
+        verdict = check_replay(info, bounds, self.store.divergences)
+        if not verdict.conforms:
+            # Beside the fault, a report shows how much of it the losses would have told.
+            verdict.curves = Curves(info.losses)
+            if golden and bounds:
+                expected = golden.trajectories[()].losses.tolist()
+                verdict.curves = Curves(info.losses, "the golden", expected, bounds["loss"])
+        return verdict
 
     def modes(self, target: KnownTarget, recipe: Recipe, dtype: str) -> Verdict:
         assert target.dynamic is not None

@@ -11,6 +11,8 @@ HELP = {
     "--threads": "threads for each worker (default: OMP_NUM_THREADS, else half the cores, up to 4)",
     "--worker-timeout": "seconds without progress after which a worker counts as hung",
     "--golden-dir": "the folder of goldens and pins",
+    "--report": "write one self-contained HTML page",
+    "--markdown": "write a summary for a pull request",
 }
 
 

@@ -85,6 +85,8 @@ def as_array(value: Any) -> Array | None:
             order = "F" if fortran else "C"
         elif value.name.endswith("._frombuffer"):
             content, dtype, shape, order = value.arguments[:4]
+        elif value.name.endswith(".scalar"):
+            (dtype, content), shape, order = value.arguments, (), "C"
         else:
             return None
         code = as_text(dtype.arguments[0])

@@ -5,16 +5,18 @@ import sys
 
 import click
 
+from conformance._cli.compare import compare
 from conformance._cli.diagnose import diagnose
 from conformance._cli.doctor import doctor
 from conformance._cli.export import export
 from conformance._cli.output import print_json
+from conformance._cli.report import report
 from conformance._cli.run import run
 from conformance._cli.suite import test
 from conformance._errors import COULD_NOT_JUDGE, CannotJudge
 
 
-@click.group(commands=[test, doctor, export, run, diagnose])
+@click.group(commands=[test, doctor, export, run, diagnose, compare, report])
 @click.help_option("-h", "--help")
 @click.version_option(package_name="train-conformance")
 def cli() -> None:

@@ -12,6 +12,7 @@ from conformance._cli.options import (
     json_option,
     load_golden_part,
     open_checker,
+    with_outputs,
     with_pool,
     with_recipe_flags,
 )
@@ -19,6 +20,7 @@ from conformance._cli.output import print_json
 from conformance._errors import CONFORMS, DIFFERS, CannotJudge
 
 if TYPE_CHECKING:
+    from conformance._reports.files import Outputs
     from conformance._workers.pool import Pool
 
 
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
     help="write a standalone script that shows the first finding",
 )
 @with_recipe_flags
+@with_outputs
 @golden_dir_option
 @with_pool
 @json_option
@@ -47,6 +50,7 @@ def diagnose(
     name: str,
     dtype: str | None,
     reproducer: Path | None,
+    outputs: Outputs,
     golden_dir: str | None,
     as_json: bool,
 ) -> int:
@@ -57,6 +61,7 @@ def diagnose(
     from conformance import _diagnose
     from conformance._reports.text import describe_diagnosis
     from conformance._reproducers.replayed import finding_reproducer
+    from conformance._results.build import of_verdict, this_command
     from conformance._targets import find_target
 
     target, recipe = find_target(name), load_golden_part(source, flags)
@@ -69,6 +74,9 @@ def diagnose(
             script = str(found.write(target.adapter, reproducer))
         except CannotJudge as reason:
             click.echo(f"no reproducer: {reason}", err=True)
+    if outputs.paths:
+        results = [of_verdict(x, diagnosis.run.info, this_command()) for x in diagnosis.verdicts]
+        outputs.write(results, this_command())
     if as_json:
         print_json(
             {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -36,6 +37,22 @@ def with_recipe_flags(command: Command) -> Command:
         kind = {"is_flag": True} if flag.type is bool else kind
         wrapped = click.option(flag_of(name), *flag.aliases, name, help=flag.help, **kind)(wrapped)
     return wrapped
+
+
+def with_outputs(command: Command) -> Command:
+    """Add the flags for a report's forms, and pass them as `outputs`."""
+    file: dict[str, Any] = {"type": click.Path(dir_okay=False, path_type=Path), "metavar": "FILE"}
+
+    @click.option("--html", "--report", "html", help=HELP["--report"], **file)
+    @click.option("--markdown", help=HELP["--markdown"], **file)
+    @click.option("--junit", help="write JUnit XML, with the figures", **file)
+    @functools.wraps(command)
+    def wrapper(html: Path | None, markdown: Path | None, junit: Path | None, **own: Any) -> int:
+        from conformance._reports.files import Outputs
+
+        return command(outputs=Outputs(html, markdown, junit), **own)
+
+    return wrapper
 
 
 def open_checker(pool: Pool, golden_dir: str | None, flags: dict[str, Any]) -> Checker:

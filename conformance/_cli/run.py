@@ -65,11 +65,12 @@ def run(
     """
     from conformance._recipes import load_recipe
     from conformance._reports.training import describe_outcome
+    from conformance._results.build import this_command
     from conformance._targets import REFERENCE, find_target
     from conformance._training.plan import Choices
     from conformance._training.session import Session
 
-    choices = Choices(**given)
+    choices = Choices(command=this_command(), **given)
     if choices.resume and choices.overwrite:
         raise click.UsageError("--resume and --overwrite exclude each other.")
     if choices.eval_only and (choices.resume or choices.resume_from):

@@ -1,11 +1,11 @@
 """OneFlow's OFRecord parts: each record is a 64-bit length and a protobuf map of features."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from conformance._data.catalogue import MOST_PICTURE_BYTES, Catalogue, Split
 from conformance._errors import CannotJudge
+from conformance._protobuf import fields, integers
 
 _BYTES, _INT32, _INT64 = 1, 4, 5
 """The kinds of `Feature`, each a list whose values are field 1."""
@@ -50,12 +50,12 @@ def _read_part(path: Path, split: Split, catalogue: Catalogue) -> None:
 
 def _parse(record: bytes, place: str) -> tuple[bytes, int]:
     try:
-        pairs = (dict(_fields(entry)) for number, entry in _fields(record) if number == 1)
-        features = {pair[1].decode(errors="replace"): dict(_fields(pair[2])) for pair in pairs}
-        pictures = [x for _, x in _fields(features.get("encoded", {}).get(_BYTES, b""))]
+        pairs = (dict(fields(entry)) for number, entry in fields(record) if number == 1)
+        features = {pair[1].decode(errors="replace"): dict(fields(pair[2])) for pair in pairs}
+        pictures = [x for _, x in fields(features.get("encoded", {}).get(_BYTES, b""))]
         kinds = features.get("class/label", {})
-        labels = [x for _, x in _fields(kinds.get(_INT32) or kinds.get(_INT64, b""))]
-        numbers = [number for packed in labels for number in _numbers(packed)]
+        labels = [x for _, x in fields(kinds.get(_INT32) or kinds.get(_INT64, b""))]
+        numbers = [number for packed in labels for number in integers(packed)]
     except (LookupError, ValueError):
         raise CannotJudge(f"{place}: the record is damaged. {_AGAIN}") from None
     if len(pictures) != 1 or len(numbers) != 1:
@@ -64,36 +64,3 @@ def _parse(record: bytes, place: str) -> tuple[bytes, int]:
             f"This one has {', '.join(map(repr, features)) or 'no features'}."
         )
     return pictures[0], numbers[0]
-
-
-def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
-    """Each field's number and bytes. A varint stays encoded, and so reads like a packed list."""
-    at = 0
-    while at < len(message):
-        tag, at = _varint(message, at)
-        if tag & 7 == 0:
-            size = _varint(message, at)[1] - at
-        elif tag & 7 == 2:
-            size, at = _varint(message, at)
-        else:
-            size = {1: 8, 5: 4}[tag & 7]
-        if at + size > len(message):
-            raise ValueError("a field runs past its message")
-        yield tag >> 3, message[at : at + size]
-        at += size
-
-
-def _numbers(packed: bytes) -> Iterator[int]:
-    at = 0
-    while at < len(packed):
-        value, at = _varint(packed, at)
-        yield value - 2**64 * (value >= 2**63)
-
-
-def _varint(message: bytes, at: int) -> tuple[int, int]:
-    value = 0
-    for index in range(10):
-        value |= (message[at + index] & 127) << 7 * index
-        if message[at + index] < 128:
-            return value, at + index + 1
-    raise ValueError("a varint is too long")

@@ -25,6 +25,7 @@ FORMAT = 1
 FILE_NAME = "reference.json"
 _SKETCHES = ("parameters", "gradients", "buffers", "logits")
 _MAX_SKETCH_BYTES = 2**28
+_FIX = "Restore it, or rewrite it: run the suite with `-m reference --update-golden`."
 
 Bounds = dict[str, list[float]]
 """For each quantity, the relative error allowed at each step or evaluation."""
@@ -75,19 +76,18 @@ class _File(msgspec.Struct, kw_only=True):
 
 def load_golden(folder: Path, recipe: Recipe, inputs_digest: str) -> Golden:
     path = folder / FILE_NAME
-    fix = "Restore it, or rewrite it: run the suite with `-m reference --update-golden`."
     if not path.exists():
-        raise CannotJudge(f"the golden {path} is missing. {fix}")
+        raise CannotJudge(f"the golden {path} is missing. {_FIX}")
     with locked(folder):
-        file = read_json(path, _File, FORMAT, fix)
+        file = read_json(path, _File, FORMAT, _FIX)
         if file.recipe_digest != recipe.digest:
             raise CannotJudge(
-                f"the golden {path} is stale: the recipe has changed. {fix} "
+                f"the golden {path} is stale: the recipe has changed. {_FIX} "
                 "If this is another recipe, give it a `name` of its own."
             )
         if file.inputs_digest != inputs_digest:
-            raise CannotJudge(f"the golden {path} is stale: the inputs have changed. {fix}")
-        sketches = _read_sketches(folder, file.sketches, fix)
+            raise CannotJudge(f"the golden {path} is stale: the inputs have changed. {_FIX}")
+        sketches = _read_sketches(folder, file.sketches, _FIX)
     plain = _Variant(conventions=(), eval_losses=file.eval_losses)
     try:
         trajectories = {
@@ -100,10 +100,23 @@ def load_golden(folder: Path, recipe: Recipe, inputs_digest: str) -> Golden:
         }
         _check_sizes(trajectories, file.envelopes, recipe.steps)
     except (KeyError, ValueError) as error:
-        raise CannotJudge(f"the golden {path} is damaged ({error!r}). {fix}") from None
+        raise CannotJudge(f"the golden {path} is damaged ({error!r}). {_FIX}") from None
     return Golden(
         file.recipe_digest, file.inputs_digest, file.made_on, trajectories, file.envelopes
     )
+
+
+def load_losses(
+    path: Path,
+) -> tuple[tuple[str, str], dict[Conventions, list[float]], dict[str, list[float]]]:
+    """Its digests, each variant's losses, and each dtype's bounds on them, without its recipe."""
+    file = read_json(path, _File, FORMAT, _FIX)
+    losses = {(): file.losses} | {x.conventions: x.losses or file.losses for x in file.variants}
+    bounds = {dtype: x.bounds.get("loss", []) for dtype, x in file.envelopes.items()}
+    lengths = {len(x) for x in (*losses.values(), *bounds.values())}
+    if len(lengths) > 1 or not file.losses or not {"float32", "float64"} <= set(bounds):
+        raise CannotJudge(f"the golden {path} is damaged (its losses or bounds). {_FIX}")
+    return (file.recipe_digest, file.inputs_digest), losses, bounds
 
 
 def save_golden(folder: Path, golden: Golden) -> None:

@@ -5,8 +5,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from conformance._goldens.divergences import Divergence
-from conformance._judge.envelope import Bounds, accuracy_findings, coverage, findings_outside
-from conformance._judge.verdict import Finding, Verdict
+from conformance._judge.envelope import (
+    Bounds,
+    accuracy_findings,
+    coverage,
+    findings_outside,
+    layer_shares,
+)
+from conformance._judge.verdict import Curves, Finding, Verdict
 from conformance._reference.conventions import Conventions, subsets
 from conformance._runs.run import Run, RunInfo, Trajectory
 
@@ -48,6 +54,7 @@ def check_golden(
                 f"{run.info.target} {run.info.versions[entry.framework]}"
             )
     verdict.summary = coverage(trajectory, expected(verdict.conventions), bounds)
+    _add_detail(verdict, trajectory, expected(verdict.conventions), bounds)
     return verdict
 
 
@@ -73,4 +80,13 @@ def check_modes(
         else f"not bit-identical to {dynamic.info.target}; "
         + coverage(mine, shifted, bounds).partition(";")[0]
     )
+    _add_detail(verdict, mine, shifted, bounds)
     return verdict
+
+
+def _add_detail(verdict: Verdict, found: Trajectory, expected: Trajectory, bounds: Bounds) -> None:
+    losses = found.losses.tolist(), verdict.against, expected.losses.tolist()
+    verdict.curves = Curves(*losses, list(bounds["loss"]))
+    for first in verdict.findings[:1]:
+        if first.phase != "eval":
+            verdict.layers = layer_shares(found, expected, bounds, first.step)

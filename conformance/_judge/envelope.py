@@ -9,7 +9,7 @@ import numpy as np
 
 from conformance._judge.distance import EVALUATION, TRAINING, relative_errors
 from conformance._judge.verdict import Finding, Phase
-from conformance._reference.network import BUFFERS, PARAMETERS
+from conformance._reference.network import BUFFERS, PARAMETERS, layer_of
 from conformance._runs.run import RunInfo, Trajectory
 
 if TYPE_CHECKING:
@@ -65,6 +65,20 @@ def _first_wrong(quantity: str, errors: Array, bound: float, step: int) -> Itera
             cause=NOT_FINITE if np.isinf(errors[index]) else "",
             context=context if len(names) > 1 else "",
         )
+
+
+def layer_shares(
+    found: Trajectory, expected: Trajectory, bounds: Bounds, step: int
+) -> dict[str, dict[str, float]]:
+    """By phase and layer, one step's largest error as a multiple of its bound."""
+    errors, shares = relative_errors(found, expected), dict[str, dict[str, float]]()
+    for quantity in TRAINING:
+        (phase, names), bound = PLACES[quantity], bounds[quantity][step]
+        if 0 < bound < MEANINGFUL_TENSOR_BOUND:
+            own = shares.setdefault(phase, {})
+            for layer, error in zip(map(layer_of, names), errors[quantity][step], strict=True):
+                own[layer] = max(own.get(layer, 0.0), float(f"{error / bound:.2g}"))
+    return shares
 
 
 def accuracy_findings(run: RunInfo) -> list[Finding]:

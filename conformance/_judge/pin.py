@@ -2,7 +2,7 @@
 
 from conformance._goldens.pins import Pin
 from conformance._judge.checks import new_verdict
-from conformance._judge.verdict import Finding, Phase, Verdict
+from conformance._judge.verdict import Curves, Finding, Phase, Verdict
 from conformance._runs.run import RunInfo
 
 TOLERANCE = 1e-5
@@ -58,6 +58,7 @@ def check_pin(run: RunInfo, pin: Pin, excusable: bool) -> Verdict:
     """A move is excused if versions changed and it is `excusable`: the other checks hold."""
     verdict = new_verdict(run, "pin", "its pin")
     findings, changes = moves(pin, run), version_changes(pin, run)
+    verdict.curves = Curves(run.losses, "its pin", pin.losses, [TOLERANCE] * len(pin.losses))
     if not findings:
         verdict.summary = "repeats its pin"
     elif changes and excusable:

@@ -31,6 +31,7 @@ def check_replay(run: RunInfo, bounds: Bounds | None, listed: Sequence[Divergenc
         if not findings or finding.step < findings[0].step
     ]
     verdict.findings = untapped + findings
+    verdict.layers = replay.layers
     verdict.summary = _coverage(replay, bounds is not None)
     return verdict
 

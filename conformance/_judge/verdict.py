@@ -20,6 +20,15 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     """What helps to read `where`, such as how much agrees before it."""
 
 
+class Curves(msgspec.Struct, frozen=True):
+    """Each step's loss, what it was held to, and the relative error allowed."""
+
+    found: list[float]
+    against: str = ""
+    expected: list[float] = []
+    allowed: list[float] = []
+
+
 class Verdict(msgspec.Struct, kw_only=True):
     target: str
     recipe: str
@@ -33,6 +42,9 @@ class Verdict(msgspec.Struct, kw_only=True):
     conventions: tuple[str, ...] = ()
     divergences: list[str] = []
     notices: list[str] = []
+    curves: Curves | None = None
+    layers: dict[str, dict[str, float]] = {}
+    """By phase and layer, the largest error as a multiple of its bound."""
 
     @property
     def conforms(self) -> bool:

@@ -50,6 +50,13 @@ def tensor_shapes(classes: int) -> Shapes:
     return {k: v for layer in layers for k, v in (layer.parameters | layer.buffers).items()}
 
 
+def layer_of(name: str) -> str:
+    """The layer that a tensor belongs to. A layer's own name stays as it is."""
+    layer, _, last = name.rpartition(".")
+    owned = last in ("weight", "bias", "running_mean", "running_var")
+    return layer if owned else LOGITS if name == "logits" else name
+
+
 def _names(buffers: bool) -> tuple[str, ...]:
     return tuple(name for name in tensor_shapes(1) if (".running_" in name) == buffers)
 
@@ -92,3 +99,4 @@ def _layers(classes: int, norm: operators.Operator, pool: operators.Operator) ->
 
 PARAMETERS = _names(buffers=False)
 BUFFERS = _names(buffers=True)
+LAYERS = (*(x.name for x in _layers(1, operators.ReLU(), operators.ReLU())), "loss")

@@ -16,6 +16,7 @@ from conformance._reference.conventions import (
     FLOORED_LOGITS,
     LOGARITHM_ERROR,
 )
+from conformance._reference.network import layer_of
 from conformance._replay.claim import Claim
 
 _MOST_PER_PHASE = 5
@@ -37,6 +38,8 @@ class Ledger:
         self.checked: Counter[str] = Counter()
         self.used = (0.0, "")
         """The largest share of a bound that a right tensor took, and where."""
+        self.layers: dict[str, dict[str, float]] = {}
+        """By phase and layer, the largest share of a bound, of right and wrong tensors alike."""
         self.explained: list[Claim] = []
 
     def enter(self, step: int, claims: Iterable[Claim | list[Claim]]) -> bool:
@@ -50,7 +53,9 @@ class Ledger:
             self.checked[claim.phase] += 1
             if (excess := claim.excess()) <= 1:
                 self.used = max(self.used, (excess, f"{claim.where}, {claim.what}"))
+                self._note_share(claim, excess)
             elif not self._follows_convention(step, claim):
+                self._note_share(claim, excess)
                 if wrong:
                     wrong.append(_finding(step, claim, "", claim.what))
                 else:
@@ -65,6 +70,10 @@ class Ledger:
             wrong[0]["context"] += f"; {len(wrong)} of {count} are wrong"
         self.findings += wrong[:_MOST_PER_PHASE]
         return usable
+
+    def _note_share(self, claim: Claim, excess: float) -> None:
+        own, layer = self.layers.setdefault(claim.phase, {}), layer_of(claim.where)
+        own[layer] = max(own.get(layer, 0.0), float(f"{excess:.2g}"))
 
     def _follows_convention(self, step: int, claim: Claim) -> bool:
         followed = claim.right_under or _operator_convention(claim) or _coarse_logarithm(claim)

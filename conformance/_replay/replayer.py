@@ -88,6 +88,7 @@ class Replayer:
             "derived": sorted(self._derived),
             "untapped": self._untapped,
             "cases": cases,
+            "layers": self.ledger.layers,
         }, tensors
 
     def replay_update(self, batch: Batch) -> float:

@@ -61,6 +61,7 @@ class Replay(msgspec.Struct, frozen=True):
     derived: list[str]
     untapped: list[Untapped]
     cases: dict[str, dict[str, Any]]
+    layers: dict[str, dict[str, float]] = {}
 
 
 class Usage(msgspec.Struct, frozen=True):
@@ -91,6 +92,11 @@ class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
     parameter_differences: dict[str, float] = {}
     """From each target that it trained in step with, at the end."""
     verdicts: list[Verdict] = []
+    command: str = ""
+
+    @property
+    def finite(self) -> bool:
+        return all(map(math.isfinite, [*self.losses, *(x.loss for x in self.evaluations)]))
 
 
 @dataclass(frozen=True)
@@ -135,8 +141,12 @@ def save_run(run: Run, folder: Path) -> None:
     write_json(folder / "run.json", jsonable(run.info))
 
 
+def load_info(folder: Path) -> RunInfo:
+    return read_json(folder / "run.json", RunInfo, FORMAT, "Repeat the run.", _MOST_BYTES)
+
+
 def load_run(folder: Path) -> Run:
-    info = read_json(folder / "run.json", RunInfo, FORMAT, "Repeat the run.", _MOST_BYTES)
+    info = load_info(folder)
     with np.load(folder / "tensors.npz") as tensors:
         return Run(info, dict(tensors))
 

@@ -179,6 +179,7 @@ class Participant:
             losses=[float(x["loss"]) for x in records if x.get("kind") == "step"],
             evaluations=standing.evaluations,
             first_step=standing.first_step,
+            command=self._plan.choices.command,
             usage=Usage(standing.run.seconds, self._parameter_bytes, standing.peak_memory_bytes),
             parameter_differences=standing.differences,
             **self._conclusion(),

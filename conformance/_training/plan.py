@@ -17,6 +17,7 @@ class Choices:
     """What the user asks of a run, beyond its recipe."""
 
     out: Path
+    command: str = ""
     print_every: int | None = None
     replay_every: int | None = None
     checkpoint_every: int | None = None

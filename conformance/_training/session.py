@@ -1,6 +1,5 @@
 """One `conformance run`, from its recipe to each target's saved run and verdicts."""
 
-import math
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -37,9 +36,7 @@ class Outcome:
 
     @property
     def finite(self) -> bool:
-        info = self.info
-        losses = [*info.losses, *(x.loss for x in info.evaluations)] if info else []
-        return all(map(math.isfinite, losses))
+        return self.info is None or self.info.finite
 
     @property
     def status(self) -> int:

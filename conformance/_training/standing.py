@@ -35,6 +35,7 @@ class Replays(msgspec.Struct):
     """In so many, the untapped graph rounded otherwise, and no golden's bounds applied."""
     findings: list[Finding] = []
     divergences: list[str] = []
+    layers: dict[str, dict[str, float]] = {}
 
     def add(self, replay: Replay, verdict: Verdict, bounded: bool) -> None:
         self.steps += len(replay.steps)
@@ -42,11 +43,15 @@ class Replays(msgspec.Struct):
         self.tensors += sum(replay.checked.values())
         self.used = max(self.used, replay.used)
         self.unjudged += not bounded and any(entry.gaps for entry in replay.untapped)
+        for phase, shares in replay.layers.items():
+            own = self.layers.setdefault(phase, {})
+            own |= {name: max(share, own.get(name, 0.0)) for name, share in shares.items()}
         self.findings = self.findings or verdict.findings
         self.divergences = list(dict.fromkeys([*self.divergences, *verdict.divergences]))
 
     def fill(self, verdict: Verdict) -> Verdict:
         verdict.findings, verdict.divergences = self.findings, self.divergences
+        verdict.layers = self.layers
         verdict.summary = (
             f"{self.tensors:,} tensors in {self.steps} steps and {self.evaluations} evals; "
             f"uses {self.used[0]:.0%} of its bounds ({self.used[1]})"

@@ -9,12 +9,14 @@ import pytest
 from conformance._checker import Checker
 from conformance._judge.verdict import Verdict
 from conformance._recipes import Recipe
-from conformance._reports.text import describe_briefly, describe_failure
+from conformance._reports.text import describe_failure
+from conformance._results.build import fill
+from conformance._results.model import Result
 from conformance._targets import KnownTarget
 from conformance._workers.pool import Request
 from conformance.suite._matrix import Cell
 from conformance.suite._options import Options
-from conformance.suite._summary import Row, conclude
+from conformance.suite._summary import conclude
 
 
 @dataclass
@@ -40,25 +42,33 @@ class Case:
     def hold(self, check: Callable[[Checker], Verdict]) -> None:
         """Pass only if the check reaches a verdict, and the verdict conforms."""
         __tracebackhide__ = True
-        row = Row(self.target.name, self.recipe.name, self.cell.check, self.dtype)
+        row = Result(self.target.name, self.recipe.name, self.cell.check, self.dtype)
         label = str(Request(self.target, self.recipe, self.dtype))
         strict = self.options.strict_divergences
         conclude(self.item, row, label, lambda: self._judge(check, row), strict)
 
-    def _judge(self, check: Callable[[Checker], Verdict], row: Row) -> str:
+    def _judge(self, check: Callable[[Checker], Verdict], row: Result) -> str:
         checker = self.open_checker()
         if self.options.update:
             self.options.settings.interpreter(self.target.adapter)
             row.update = checker.store.update_golden(self.recipe, self.reference_selected)
         verdict = check(checker)
-        row.text, row.divergences = describe_briefly(verdict), verdict.divergences
         info = checker.run(self.target, self.recipe, self.dtype).info
+        fill(row, verdict, info, self._this_test())
         framework = self.target.adapter.name
         row.ran_as = f"{framework} {info.versions[framework]} on {info.device}: {info.evidence}"
         if not verdict.conforms:
             return describe_failure(verdict, self._again())
         row.notices = verdict.notices
         return ""
+
+    def _this_test(self) -> str:
+        words = ["--recipe", self.options.recipes[self.recipe], "-k", self.cell.check]
+        words += [
+            "-m",
+            " and ".join(x for x in self.cell.markers if x in (self.target.name, "slow")),
+        ]
+        return f"conformance test {shlex.join(words)} {self.options.flags}".strip()
 
     def _again(self) -> str:
         recipe = shlex.quote(self.options.recipes[self.recipe])

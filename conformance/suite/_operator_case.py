@@ -14,12 +14,15 @@ import pytest
 from conformance._errors import CannotJudge, Skipped
 from conformance._goldens.divergences import Divergence
 from conformance._reports.progress import Progress
+from conformance._results.build import describe_environment
+from conformance._results.model import Result
 from conformance._search.example import Example
 from conformance._search.trial import Trials
+from conformance._workers.machine import describe_platform
 from conformance._workers.resident import Resident
 from conformance.suite._matrix import OperatorCell
 from conformance.suite._options import Options
-from conformance.suite._summary import Row, conclude
+from conformance.suite._summary import conclude
 
 if TYPE_CHECKING:
     from conformance._search.searcher import Failure, Search
@@ -40,22 +43,27 @@ class OperatorCase:
     def hold(self) -> None:
         """Pass only if some examples were judged, and none is wrong."""
         __tracebackhide__ = True
-        row = Row(self.cell.target.name, self.cell.operator.name, "ops", "")
+        row = Result(self.cell.target.name, self.cell.operator.name, "ops", "")
         label = f"{row.target} / {row.recipe}"
         conclude(self.item, row, label, lambda: self._judge(row), self.options.strict_divergences)
 
-    def _judge(self, row: Row) -> str:
+    def _judge(self, row: Result) -> str:
         from conformance._reports.search import describe_failures, describe_search
 
         listed, worker, operator = self.read_list(), self.open_worker(), self.cell.operator
         framework = worker.target.adapter.name
         version = worker.versions[framework]
+        device = worker.settings.device
+        platform = describe_platform(device, worker.settings.threads, "")
+        describe_environment(row, worker.versions, device, platform)
+        row.command = self._again()
         if operator.name not in worker.operators:
             raise Skipped(f"the {framework} adapter has no entry for it.")
         search = self._search(Trials(worker, operator, listed))
         profile = self.options.profile
         row.ran_as = f"{framework} {version} on {worker.settings.device}"
         row.ran_as += f": {profile.name} search, seed {profile.seed}"
+        row.figures = {"examples": str(search.examples), "seed": str(profile.seed)}
         row.text, row.divergences = describe_search(search), [x.line for x in search.shown]
         row.notices = [
             f"the listed divergence `{entry.name}` no longer shows on {row.target} {version}"

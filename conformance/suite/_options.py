@@ -12,6 +12,7 @@ from conformance._flags import DEFAULT_TIMEOUT, HELP, RECIPE_FLAGS, flag_of, fla
 from conformance._goldens.store import check_writable, golden_root
 from conformance._inputs import golden_part
 from conformance._recipes import BUILT_IN, Recipe, load_recipe
+from conformance._reports.files import Outputs
 from conformance._search.profiles import Profile, make_profile
 from conformance._workers.settings import Settings, make_settings
 
@@ -32,6 +33,7 @@ class Options:
     strict_divergences: bool
     profile: Profile
     reproducers: Path
+    outputs: Outputs
     flags: str
     """The flags that a command needs in order to run a target the same way again."""
 
@@ -51,6 +53,8 @@ def add_options(parser: pytest.Parser) -> None:
         add(flag_of(name), *flag.aliases, dest=_PREFIX + name, help=flag.help, **kind)
     add("--update-golden", action="store_true", help="rewrite the selected goldens and pins")
     add("--golden-dir", metavar="DIR", help=HELP["--golden-dir"])
+    add("--report", dest="conformance_report", metavar="FILE", help=HELP["--report"])
+    add("--markdown", dest="conformance_markdown", metavar="FILE", help=HELP["--markdown"])
     add("--require-pin", action="store_true", help="fail on a missing pin or on any move")
     add("--strict-divergences", action="store_true", help="fail if a divergence no longer shows")
     add("--ops-profile", choices=("quick", "deep"), default="quick", help="how far `ops` searches")
@@ -93,6 +97,7 @@ def read_options(config: pytest.Config) -> Options:
         ("--golden-dir", given.golden_dir),
     ):
         flags += [flag, str(value)] if value else []
+    files = given.conformance_report, given.conformance_markdown
     return Options(
         settings=make_settings(given.python, given.device, given.threads, given.worker_timeout),
         recipes=recipes,
@@ -103,5 +108,6 @@ def read_options(config: pytest.Config) -> Options:
         strict_divergences=given.strict_divergences,
         profile=make_profile(given.ops_profile, seed, given.ops_seconds),
         reproducers=Path(given.reproducers).expanduser(),
+        outputs=Outputs(*(x and Path(x).expanduser().absolute() for x in files)),
         flags=shlex.join(flags),
     )

@@ -34,7 +34,7 @@ def register(config: pytest.Config) -> None:
     options = read_options(config)
     config.pluginmanager.register(Suite(config, options))
     if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Summary(options.update, options.notes))
+        config.pluginmanager.register(Summary(options.update, options.notes, options.outputs))
     if threading.current_thread() is threading.main_thread():
         # So that a cancelled CI job cleans up as Ctrl-C does.
         before = signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -1,42 +1,27 @@
-"""The closing summary and the exit status, from rows that travel with the test reports."""
+"""The closing summary, the reports and the exit status. Results travel with test reports."""
 
+import shlex
 from collections.abc import Callable
 from itertools import groupby
-from typing import Literal
+from pathlib import Path
 
-import msgspec
 import pytest
 
-from conformance._errors import COULD_NOT_JUDGE, CannotJudge, Skipped
-from conformance._targets import REFERENCE
+from conformance._errors import CONFORMS, COULD_NOT_JUDGE, CannotJudge, Skipped
+from conformance._reports.files import Outputs
+from conformance._reports.junit import properties
+from conformance._results.collect import PROPERTY
+from conformance._results.model import Result, decode, distinct, nothing_judged, overall_status
 
-PROPERTY = "conformance"
 _COLOURS = {"ok": "green", "skipped": "yellow", "differs": "red", "error": "red"}
-_CHECKS = ("meaning", "precision", "replay", "modes", "resume", "pin", "ops")
-
-
-class Row(msgspec.Struct):
-    target: str
-    recipe: str
-    """Or the operator."""
-    check: str
-    dtype: str
-    status: Literal["ok", "skipped", "differs", "error"] = "error"
-    text: str = ""
-    ran_as: str = ""
-    update: str = ""
-    divergences: list[str] = []
-    notices: list[str] = []
-
-    def encode(self) -> str:
-        return msgspec.json.encode(self).decode()
 
 
 def conclude(
-    item: pytest.Item, row: Row, label: str, judge: Callable[[], str], strict: bool
+    item: pytest.Item, row: Result, label: str, judge: Callable[[], str], strict: bool
 ) -> None:
     """`judge` fills in the row, and returns the message of a difference, or nothing."""
     __tracebackhide__ = True
+    message = ""
     try:
         message = judge()
         if not message and strict and row.notices:
@@ -48,7 +33,8 @@ def conclude(
     except CannotJudge as error:
         row.status, row.text = "error", str(error).splitlines()[0]
         message = f"{label}: could not judge: {error}"
-    item.user_properties.append((PROPERTY, row.encode()))
+    row.message = message
+    item.user_properties += properties(row)
     if row.status == "skipped":
         pytest.skip(row.text)
     if row.status != "ok":
@@ -58,34 +44,43 @@ def conclude(
 class Summary:
     """A pytest plugin. Under pytest-xdist it lives in the controller."""
 
-    def __init__(self, updating: bool, notes: list[str]) -> None:
-        self._updating, self._notes = updating, notes
-        self._rows: list[Row] = []
+    def __init__(self, updating: bool, notes: list[str], outputs: Outputs) -> None:
+        self._updating, self._notes, self._outputs = updating, notes, outputs
+        self._written: list[str] = []
+        self._rows: list[Result] = []
         self._nothing_judged = False
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when == "call":
             found = (str(value) for name, value in report.user_properties if name == PROPERTY)
-            self._rows += (msgspec.json.decode(text, type=Row) for text in found)
+            self._rows += (row for text in found for row in decode(text, Path(report.nodeid)))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        finished = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
-        if session.config.option.collectonly or session.exitstatus not in finished:
+        config, finished = session.config, (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+        if config.option.collectonly:
             return
-        # The reference alone does not make a run in which every framework is missing a pass.
-        frameworks = [row for row in self._rows if row.target != REFERENCE.name]
-        counted = frameworks if frameworks and not self._updating else self._rows
-        self._nothing_judged = not any(row.status in ("ok", "differs") for row in counted)
-        statuses = {row.status for row in self._rows}
-        if "differs" not in statuses and (self._nothing_judged or "error" in statuses):
-            session.exitstatus = COULD_NOT_JUDGE
+        rows = list(self._rows)
+        if session.exitstatus in finished:
+            self._nothing_judged = nothing_judged(rows, self._updating)
+            if overall_status(rows, self._updating) == COULD_NOT_JUDGE:
+                session.exitstatus = COULD_NOT_JUDGE
+        # A report must not read as a pass if the run was cut short, or a test broke.
+        if session.exitstatus != CONFORMS and overall_status(rows) == CONFORMS:
+            text = f"it ended with status {int(session.exitstatus)}: see its output"
+            rows.append(Result("the suite", "", "run", "", "error", text))
+        try:
+            self._outputs.write(rows, _command(config))
+            self._written = list(map(str, self._outputs.paths))
+        except CannotJudge as error:
+            self._written = [str(error)]
+            session.exitstatus = session.exitstatus or COULD_NOT_JUDGE
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if not self._rows:
             return
         write = terminalreporter.write_line
         terminalreporter.section("conformance")
-        rows = sorted(self._rows, key=lambda x: (x.target, x.recipe, _CHECKS.index(x.check)))
+        rows = sorted(self._rows, key=lambda x: x.rank)
         for target, grouped in groupby(rows, key=lambda row: row.target):
             group = list(grouped)
             if {(row.status, row.text) for row in group} == {("skipped", group[0].text)}:
@@ -98,11 +93,20 @@ class Summary:
                 write(f"  {cell:<27}  {row.status:<7} {row.text}", **{_COLOURS[row.status]: True})
         for label, texts in (
             ("data", self._notes),
-            ("known divergence", (text for row in rows for text in row.divergences)),
-            ("notice", (text for row in rows for text in row.notices)),
-            ("golden", (row.update for row in rows if row.update)),
+            ("known divergence", distinct(row.divergences for row in rows)),
+            ("notice", distinct(row.notices for row in rows)),
+            ("golden", distinct([row.update] for row in rows)),
+            ("report", self._written),
         ):
-            for text in dict.fromkeys(texts):
+            for text in texts:
                 write(f"{label}: {text}")
         if self._nothing_judged:
             write("No target was judged. `conformance doctor` says what each needs.", red=True)
+
+
+def _command(config: pytest.Config) -> str:
+    given = list(map(str, config.invocation_params.args))
+    suite = str(Path(__file__).parent)
+    if suite in given:
+        return shlex.join(["conformance", "test", *given[given.index(suite) + 1 :]])
+    return shlex.join(["pytest", *given])

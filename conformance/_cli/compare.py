@@ -1,0 +1,96 @@
+"""``conformance compare``."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from conformance._cli.options import golden_dir_option, json_option, open_checker, with_outputs
+from conformance._cli.output import print_json
+from conformance._errors import CONFORMS, DIFFERS
+from conformance._flags import DEFAULT_TIMEOUT
+
+if TYPE_CHECKING:
+    from conformance._reports.files import Outputs
+
+
+def _tolerance(_: click.Context, __: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not 0 <= value < math.inf:
+        raise click.BadParameter("it must be finite, and at least 0.")
+    return value
+
+
+@click.command()
+@click.argument("sources", nargs=2, metavar="A B")
+@click.option("--recipe", metavar="RECIPE", help="judge by its golden's envelope")
+@click.option(
+    "--dtype", type=click.Choice(["float32", "float64"]), help="of the logs (default: float32)"
+)
+@click.option("--rtol", type=float, callback=_tolerance, help="without a recipe (default: 1e-5)")
+@click.option("--atol", type=float, callback=_tolerance, help="without a recipe (default: 1e-8)")
+@click.option("--loss", multiple=True, metavar="NAME", help="the loss's name; twice for A and B")
+@click.option("--common-steps", is_flag=True, help="compare only the steps that both sides have")
+@click.option("--by-order", is_flag=True, help="ignore the logs' step numbers")
+@click.option("--shift-a", default=0, metavar="N", help="add this to A's steps")
+@click.option("--shift-b", default=0, metavar="N", help="add this to B's steps")
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="a folder for check_report.txt and the series as CSV",
+)
+@with_outputs
+@golden_dir_option
+@json_option
+def compare(
+    loss: tuple[str, ...],
+    shift_a: int,
+    shift_b: int,
+    out: Path | None,
+    outputs: Outputs,
+    golden_dir: str | None,
+    as_json: bool,
+    **given: Any,
+) -> int:
+    """Say whether two runs or loss logs agree.
+
+    Each side is a run's folder, a recipe (for its golden), or a log: numbers, CSV, JSON, .npy,
+    TensorBoard events or console output.
+    """
+    from conformance import _comparison
+    from conformance._comparison.figures import measure
+    from conformance._reports import comparison as reports
+    from conformance._reports.files import write_text
+    from conformance._reports.progress import Progress
+    from conformance._results.build import of_comparison, this_command
+    from conformance._workers.pool import Pool
+    from conformance._workers.settings import Settings
+
+    if len(loss) > 2:
+        raise click.UsageError("--loss is given once for both sides, or once for each.")
+    if overwritten := {x.resolve() for x in outputs.paths} & {
+        Path(x).resolve() for x in given["sources"]
+    }:
+        raise click.UsageError(f"{overwritten.pop()} is an input. Write the report elsewhere.")
+    names = (loss[0], loss[-1]) if loss else ("", "")
+    question = _comparison.Question(losses=names, shifts=(shift_a, shift_b), **given)
+    # Only the reference ever runs here, for a variant that a golden lacks.
+    with Pool(Settings({}, "cpu", 1, DEFAULT_TIMEOUT), Progress(None)) as pool:
+        comparison = _comparison.compare(open_checker(pool, golden_dir, {}), question)
+    figures = measure(comparison)
+    text = reports.describe_comparison(comparison, figures)
+    if out:
+        write_text(out / "check_report.txt", text + "\n")
+        reports.write_series(comparison, out)
+    if outputs.paths:
+        results = of_comparison(
+            comparison, reports.figure_texts(comparison, figures), this_command()
+        )
+        outputs.write(results, this_command())
+    if as_json:
+        print_json(reports.comparison_document(comparison, figures))
+    else:
+        click.echo(text)
+    return CONFORMS if comparison.conforms else DIFFERS

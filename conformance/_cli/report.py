@@ -1,0 +1,44 @@
+"""``conformance report``."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from conformance._cli.options import json_option, with_outputs
+from conformance._cli.output import print_json
+
+if TYPE_CHECKING:
+    from conformance._reports.files import Outputs
+
+
+@click.command()
+@click.argument(
+    "sources", nargs=-1, required=True, metavar="DIR...", type=click.Path(path_type=Path)
+)
+@with_outputs
+@json_option
+def report(sources: tuple[Path, ...], outputs: Outputs, as_json: bool) -> int:
+    """Merge results into one matrix of targets, versions and checks.
+
+    Each DIR is searched for HTML reports, JUnit XML and runs. It may be one such file.
+    """
+    import msgspec
+
+    from conformance._reports.overview import describe_matrix, overview
+    from conformance._results.build import this_command
+    from conformance._results.collect import collect
+    from conformance._results.model import overall_status
+
+    results = collect(list(sources), outputs.paths)
+    outputs.write(results, this_command())
+    seen = overview(results)
+    if as_json:
+        rows = [msgspec.structs.asdict(result) for result in results]
+        brief = [{key: x for key, x in row.items() if key != "charts"} for row in rows]
+        print_json({"conforms": seen.status == "ok", "results": brief})
+    else:
+        click.echo(describe_matrix(seen))
+    return overall_status(results)

@@ -1,0 +1,121 @@
+"""What a comparison found."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import msgspec
+import numpy as np
+
+from conformance._judge.envelope import NOT_FINITE
+from conformance._judge.verdict import Finding, Phase, Verdict
+from conformance._logs.history import History
+from conformance._logs.steps import Series
+from conformance._runs.run import RunInfo
+
+if TYPE_CHECKING:
+    from conformance._contract import Array
+
+
+class Tolerance(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """A recipe's envelope, or else `rtol` and `atol`."""
+
+    recipe: str = ""
+    dtype: str = ""
+    rtol: float = -1.0
+    atol: float = -1.0
+
+    def __str__(self) -> str:
+        if self.recipe:
+            return f"the {self.dtype} envelope of {self.recipe}"
+        return f"rtol {self.rtol:g} and atol {self.atol:g}"
+
+
+@dataclass(frozen=True)
+class Track:
+    """One figure of both sides, at the same steps."""
+
+    a: Series
+    b: Series
+    allowed: Array
+    """Without the rounding of printed digits. Infinite where only a NaN would count."""
+
+    @classmethod
+    def unjudged(cls, a: Series, b: Series) -> Track:
+        return cls(a, b, np.full(len(a), np.inf))
+
+    @cached_property
+    def difference(self) -> Array:
+        with np.errstate(all="ignore"):
+            return np.asarray(np.abs(self.a.values - self.b.values))
+
+    @property
+    def rounding(self) -> Array:
+        return np.asarray(self.a.rounding + self.b.rounding)
+
+    @cached_property
+    def bound(self) -> Array:
+        # Reading a decimal rounds once more, and must not tip an exact half digit.
+        return np.asarray(self.allowed + self.rounding * (1 + 1e-6))
+
+    @cached_property
+    def outside(self) -> Array:
+        return np.asarray(~np.isfinite(self.difference) | ~(self.difference <= self.bound))
+
+    def take(self, rows: slice) -> Track:
+        return Track(self.a.take(rows), self.b.take(rows), self.allowed[rows])
+
+    def finding(self, where: str, phase: Phase) -> Finding | None:
+        if not self.outside.any():
+            return None
+        first = int(self.outside.argmax())
+        finite = np.isfinite(self.difference[first])
+        values = f"A has {self.a.values[first]:.9g}, B has {self.b.values[first]:.9g}"
+        return Finding(
+            step=int(self.a.steps[first]),
+            phase=phase,
+            where=where,
+            error=float(self.difference[first]) if finite else np.inf,
+            allowed=float(self.bound[first]) if finite else 0.0,
+            cause="" if finite else NOT_FINITE,
+            context=f"{values}; {self.outside.sum():,} of {len(self.a):,} are out of bounds",
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    histories: tuple[History, History]
+    infos: tuple[RunInfo | None, RunInfo | None]
+    tolerance: Tolerance
+    losses: Track
+    tracks: dict[str, Track]
+    """The other figures that both sides have."""
+    parameter_difference: Series | None
+    verdicts: list[Verdict]
+    """Of the sides that are runs, on their tensors."""
+    notes: list[str]
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        found = [self.losses.finding("loss", "forward")]
+        if held_out := self.tracks.get("validation loss"):
+            found.append(held_out.finding("validation loss", "eval"))
+        return [finding for finding in found if finding]
+
+    @property
+    def looks_like_drift(self) -> bool:
+        """Both runs had the same settings and inputs, started alike, and pass replay."""
+        a, b = self.infos
+        if not a or not b or self.tolerance.recipe or self.losses.outside[0]:
+            return False
+        replayed = all(any(x.check == "replay" for x in info.verdicts) for info in (a, b))
+        same = (a.recipe_digest, a.inputs_digest) == (b.recipe_digest, b.inputs_digest)
+        return (
+            same and replayed and a.finite and b.finite and all(x.conforms for x in self.verdicts)
+        )
+
+    @property
+    def conforms(self) -> bool:
+        return not self.findings and all(verdict.conforms for verdict in self.verdicts)

@@ -1,0 +1,68 @@
+"""Numbers as people and spreadsheets write them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from conformance._logs.sheet import Sheet
+
+if TYPE_CHECKING:
+    from conformance._contract import Array
+
+_WRAPPED = re.compile(
+    r"(?:[\w.]+\()?[\[\s]*([^][(),]+?)[\]\s]*(?:,\s*\w+=.*)?\)|\[\s*([^\s,]+?)\s*\]"
+)
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,. '\u202f])\d{3}(\1\d{3})*")
+_WINDOWS = {"-nan(ind)": "nan", "nan(ind)": "nan", "1.#inf": "inf", "-1.#ind": "nan"}
+
+
+def plain(cell: Any) -> str:
+    """In the form that `float` reads, if it is a number at all."""
+    if isinstance(cell, list) and len(cell) == 1:
+        return plain(cell[0])
+    text = str(cell).strip().removesuffix("%").strip()
+    text = _WINDOWS.get(text.lower(), text)
+    if found := _WRAPPED.fullmatch(text):
+        return found[1] or found[2]
+    mark = max(",.", key=text.rfind)
+    if mark in text and _GROUPED.fullmatch(head := text.rpartition(mark)[0]) and mark not in head:
+        return re.sub(r"[^-+\d]", "", head) + "." + text.rpartition(mark)[2]
+    return text.replace(",", ".")
+
+
+def is_number(cell: Any) -> bool:
+    try:
+        float(plain(cell))
+    except ValueError:
+        return False
+    return "_" not in plain(cell)
+
+
+def to_values(sheet: Sheet, name: str, cells: Sequence[Any], lines: Array) -> tuple[Array, Any]:
+    """The numbers, and their texts."""
+    try:
+        return np.fromiter(map(float, cells), float, len(cells)), cells
+    except (TypeError, ValueError, OverflowError):
+        texts = list(map(plain, cells))
+    try:
+        return np.fromiter(map(float, texts), float, len(texts)), texts
+    except ValueError:
+        index = next(index for index, cell in enumerate(cells) if not is_number(cell))
+        problem = f"{str(cells[index])[:40]!r} in {name!r} is not a number. Correct or remove it."
+        raise sheet.error(lines[index], problem) from None
+
+
+def to_counts(sheet: Sheet, name: str, cells: Sequence[Any], lines: Array) -> Array:
+    """Steps or epochs. An empty cell is NaN, and thousands may be grouped."""
+    try:
+        return np.fromiter(map(int, cells), float, len(cells))
+    except (TypeError, ValueError, OverflowError):
+        texts = ["nan" if cell in ("", None) else str(cell).strip() for cell in cells]
+    # "1.000" is a thousand only beside counts that have no decimals.
+    if not any(re.search(r"[.,](\d{1,2}|\d{4,})$|^0[.,]", text) for text in texts):
+        texts = [re.sub(r"\D", "", x) if _GROUPED.fullmatch(x) else x for x in texts]
+    return to_values(sheet, name, [text.partition("/")[0] for text in texts], lines)[0]

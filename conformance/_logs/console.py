@@ -1,0 +1,98 @@
+"""Console logs: ``loss: 1.23``, ``loss=1.23`` or ``loss 1.23``, among other fields and lines.
+
+Lines that differ only in their digits have their numbers in the same columns, and are read at once.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from conformance._logs import text
+from conformance._logs.cells import plain
+from conformance._logs.console_lines import Shape, Span, analyse
+from conformance._logs.names import is_validation
+from conformance._logs.sheet import Kind, Sheet
+
+if TYPE_CHECKING:
+    from conformance._contract import Array
+
+_TO_SHAPE = bytes.maketrans(b"123456789", b"0" * 9)
+_LONGEST_LINE = 2**14
+
+
+def read(sheet: Sheet) -> None:
+    sheet.format, done = "a console log", 0
+    chosen = re.sub(r"\d", "0", sheet.chosen.lower()).strip().encode().decode("latin1")
+    for piece in text.pieces(sheet.path, mark_redrawn=True):
+        shapes = piece.translate(_TO_SHAPE).removesuffix(b"\n").split(b"\n")
+        groups = defaultdict(list)
+        for index, shape in enumerate(shapes):
+            groups[shape].append(index)
+        content = np.frombuffer(piece, np.uint8)
+        starts = np.concatenate([[0], np.flatnonzero(content == ord("\n")) + 1])
+        for shape, indices in groups.items():
+            if found := analyse(shape[:_LONGEST_LINE].decode("latin1"), chosen):
+                own = np.array(indices)
+                _Alike(content, starts[own], shape).enter(sheet, found, own + done + 1)
+        done += len(shapes)
+
+
+class _Alike:
+    """Lines of one shape."""
+
+    def __init__(self, content: Array, starts: Array, shape: bytes) -> None:
+        self._content, self._starts, self._shape = content, starts, shape
+
+    def enter(self, sheet: Sheet, found: Shape, lines: Array) -> None:
+        steps, epochs = self._counts(found.step), self._counts(found.epoch)
+        kind = Kind.NUMBERED if found.step else Kind.UNNUMBERED
+        kind = Kind.BAR if b"%|" in self._shape else kind
+        seen: Counter[str] = Counter()
+        for figure in found.figures:
+            for key, rows in self._keys(figure.key):
+                name = f"{figure.qualifier} {key}".strip()
+                if not sheet.wants(name):
+                    continue
+                seen[name] += 1
+                name += f" ({seen[name]})" * (seen[name] > 1)
+                texts = self._texts(figure.value)[rows]
+                if b"," in texts[0]:
+                    texts = np.array([plain(x.decode()) for x in texts], "S")
+                values = texts.astype(float) * figure.scale
+                where = (lines[rows], values, steps[rows], epochs[rows])
+                column = sheet.add(
+                    name, *where, kind=kind, redrawn=self._shape.endswith(text.REDRAWN)
+                )
+                column.digits.see(x.decode() for x in texts[:3])
+                if found.total and not is_validation(name):
+                    total = int(self._counts(found.total)[0])
+                    sheet.steps_per_epoch = max(sheet.steps_per_epoch, total)
+        if found.epoch and not found.step and not seen:
+            sheet.epoch_marks.append(np.array([lines, epochs]))
+
+    def _texts(self, span: Span) -> Array:
+        letters = self._content[self._starts[:, None] + np.arange(*span)]
+        return letters.view(f"S{span[1] - span[0]}")[:, 0]
+
+    def _counts(self, span: Span | None) -> Array:
+        if span is None:
+            return np.full(len(self._starts), np.nan)
+        texts = self._texts(span)
+        if b"," in texts[0]:
+            grouped = re.fullmatch(rb"\d+(,\d{3})+", texts[0])
+            texts = np.array([x.replace(b",", b"") if grouped else x.split(b",")[0] for x in texts])
+        return texts.astype(float)
+
+    def _keys(self, span: Span) -> list[tuple[str, slice | Array]]:
+        """Keys such as top1 and top5 share a shape."""
+        key = self._shape[slice(*span)]
+        if b"0" not in key:
+            return [(text.decoded(key), slice(None))]
+        texts = self._texts(span)
+        if (texts == texts[0]).all():
+            return [(text.decoded(texts[0]), slice(None))]
+        return [(text.decoded(x), texts == x) for x in np.unique(texts)]

@@ -1,0 +1,158 @@
+"""JSON and JSON Lines. Numbers are kept as text, since their digits matter."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import numpy as np
+
+from conformance._errors import CannotJudge
+from conformance._logs import records, text
+from conformance._logs.names import is_validation, role
+from conformance._logs.sheet import Sheet
+
+if TYPE_CHECKING:
+    from conformance._contract import Array
+
+_DECODER = json.JSONDecoder(parse_float=str, parse_constant=str)
+_NOT_FINITE = re.compile(rb"(?<=[:,\[\s])(-?(?:NaN|nan|Infinity|inf))(?=\s*[,\]}])")
+_ROWS_AT_ONCE = 50_000
+_MOST_DEPTH = 4
+
+
+def is_lines(head: list[str]) -> bool:
+    """Most lines are whole objects, or the only one is an object with a single loss."""
+    rows = [_object(line) for line in head if line.strip()]
+    objects = [row for row in rows if row is not None]
+    if len(objects) == 1 and len(rows) <= 2:
+        return any(role(key) == "loss" and isinstance(x, str) for key, x in objects[0].items())
+    return len(objects) * 2 > len(rows)
+
+
+def is_document(head: list[str]) -> bool:
+    return re.match(r'\s*(\{\s*"|\[\s*\{\s*"|\[\s*\[[^][]*,)', "\n".join(head[:9])) is not None
+
+
+def read_lines(sheet: Sheet) -> None:
+    sheet.format = "JSON Lines"
+    for rows, lines in object_lines(sheet):
+        records.enter(sheet, columns_of(rows), lines)
+
+
+def object_lines(sheet: Sheet) -> Iterator[tuple[list[Any], Array]]:
+    """The objects of a JSON Lines file, many at a time, and their line numbers."""
+    done = 0
+    for piece in text.pieces(sheet.path):
+        lines = text.decoded(piece).removesuffix("\n").split("\n")
+        numbers, done = np.arange(len(lines)) + done + 1, done + len(lines)
+        try:
+            rows = _DECODER.decode(f"[{','.join(lines)}]")
+            if len(rows) == len(lines) and set(map(type, rows)) == {dict}:
+                yield rows, numbers
+                continue
+        except (ValueError, RecursionError):
+            pass
+        rows = list(map(_object, lines))
+        for index in (i for i, row in enumerate(rows) if row is None and "{" in lines[i]):
+            if index == len(lines) - 1:
+                sheet.notes.append(f"its last line, {done}, is cut off, and was left out")
+            elif re.match(r'\s*\{\s*"', lines[index]):
+                raise sheet.error(numbers[index], "it is not a whole JSON object. Remove it.")
+        kept = [index for index, row in enumerate(rows) if row is not None]
+        yield [rows[index] for index in kept], numbers[kept]
+
+
+def columns_of(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    columns: dict[str, list[Any]] = {}
+    for key in dict.fromkeys(chain.from_iterable(rows)):
+        cells = [row.get(key) for row in rows]
+        kinds = set(map(type, cells))
+        if dict in kinds:
+            inner = columns_of([x if isinstance(x, dict) else {} for x in cells])
+            columns |= {f"{key}/{name}": own for name, own in inner.items()}
+        if type(None) in kinds or dict in kinds:
+            nulls = (key in row and not isinstance(row[key], dict) for row in rows)
+            cells = [
+                (x if x is not None else "") if y else None
+                for x, y in zip(cells, nulls, strict=True)
+            ]
+        if role(key) == "loss" and int in kinds:
+            cells = [str(x) if isinstance(x, int) else x for x in cells]
+        columns[key] = cells
+    return columns
+
+
+def read_document(sheet: Sheet) -> None:
+    sheet.format, sheet.unit = "JSON", "item"
+    content = text.whole(sheet.path)
+    if any(word in content for word in (b"NaN", b"nan", b"Inf", b"inf")):
+        content = _NOT_FINITE.sub(rb'"\1"', content)
+    try:
+        _enter(sheet, "", content.strip(), 0)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise CannotJudge(
+            f"{sheet.path} is cut off or is not valid JSON ({error}). Save it again."
+        ) from None
+
+
+def _enter(sheet: Sheet, name: str, raw: Any, depth: int) -> None:
+    """Only a part of a long array is ever turned into Python objects."""
+    if _opens(raw, b"["):
+        _enter_array(sheet, name, msgspec.json.decode(raw, type=list[msgspec.Raw]))
+    elif _opens(raw, b"{") and depth < _MOST_DEPTH:
+        table = msgspec.json.decode(raw, type=dict[str, msgspec.Raw])
+        if table and all(key.isdecimal() for key in table):
+            _enter_array(sheet, name, list(table.values()), list(table))
+            return
+        counter = next((x for k, x in table.items() if role(k) == "step" and _opens(x, b"[")), None)
+        steps = counter and json.loads(bytes(counter))
+        for key, value in table.items():
+            inner = f"{name}/{key}" if name else key
+            if _opens(value, b"[") and value is not counter:
+                _enter_array(
+                    sheet, inner, msgspec.json.decode(value, type=list[msgspec.Raw]), steps
+                )
+            elif _opens(value, b"{"):
+                _enter(sheet, inner, value, depth + 1)
+
+
+def _enter_array(
+    sheet: Sheet, name: str, items: list[Any], steps: Sequence[Any] | None = None
+) -> None:
+    counted = steps if steps and len(steps) == len(items) else None
+    for start in range(0, len(items), _ROWS_AT_ONCE):
+        part = slice(start, start + _ROWS_AT_ONCE)
+        rows = _DECODER.decode(text.decoded(b"[%b]" % b",".join(items[part])))
+        lines, own = np.arange(len(rows)) + start + 1, {"step": counted[part]} if counted else {}
+        if all(isinstance(row, dict) for row in rows):
+            cells = columns_of(rows)
+            if name and not any(role(key) == "loss" for key in cells) and "value" in cells:
+                cells[name] = cells.pop("value")
+            prefix = f"{name}/" if is_validation(name) else ""
+            records.enter(sheet, own | {prefix + k: x for k, x in cells.items()}, lines)
+        elif all(isinstance(row, list) and len(row) == len(rows[0]) > 1 for row in rows):
+            if not name:
+                records.enter_unnamed(sheet, list(zip(*rows, strict=True)), lines)
+            elif len(rows[0]) == 2:
+                counts, values = zip(*rows, strict=True)
+                records.enter(sheet, {"step": counts, name: values}, lines)
+        else:
+            flat = ["nan" if row is None else str(row) if row == 0 else row for row in rows]
+            records.enter(sheet, {**own, name or "loss": flat}, lines)
+
+
+def _opens(raw: Any, bracket: bytes) -> bool:
+    return bytes(memoryview(raw)[:1]) == bracket
+
+
+def _object(line: str) -> dict[str, Any] | None:
+    try:
+        found = _DECODER.decode(text.decoded(_NOT_FINITE.sub(rb'"\1"', line.encode())))
+    except (ValueError, RecursionError):
+        return None
+    return found if isinstance(found, dict) else None

@@ -1,0 +1,53 @@
+"""What a name in a log stands for."""
+
+import re
+from functools import lru_cache
+from typing import Literal
+
+Role = Literal["loss", "top-1", "top-5", "seconds", "step", "epoch", ""]
+
+VALIDATION = ("val", "valid", "validation", "validate", "validating", "eval", "evaluation")
+VALIDATION += ("evaluating", "test", "testing", "dev")  # type: ignore[assignment]
+TRAINING = ("train", "training")
+_ABOUT_A_LOSS = {"scale", "scaler", "scaling", "weight", "weights", "fn", "type", "time", "coef"}
+_ABOUT_A_LOSS |= {"lambda", "name", "diff", "difference"}
+_STEPS = ("global step", "step", "steps", "iteration", "iter", "iters", "it", "batch")
+_STEPS += ("batch id", "batch idx", "step id", "iter id")  # type: ignore[assignment]
+_SECONDS = ("seconds", "step time", "iter time", "batch time", "batch cost")
+_ACCURACY = re.compile(r"\b(acc|accuracy|prec|top)( top)?( ?k)? ?([15])?\b")
+
+
+def words(name: str) -> list[str]:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    return re.findall(r"[^\W\d_]+|\d+", spaced.lower())
+
+
+@lru_cache(4096)
+def role(name: str) -> Role:
+    own = [word for word in words(name) if word not in (*VALIDATION, *TRAINING, "trainer")]
+    text = " ".join(own)
+    if any(word.endswith(("loss", "losses")) or "损失" in word for word in own):
+        return "" if _ABOUT_A_LOSS.intersection(own) else "loss"
+    if text in _STEPS:
+        return "step"
+    if text in ("epoch", "epoch id", "ep"):
+        return "epoch"
+    if text in _SECONDS:
+        return "seconds"
+    found = _ACCURACY.search(text)
+    if found and (found[1].startswith("acc") or found[4]):
+        return "top-5" if "5" in own else "top-1"
+    return ""
+
+
+def is_validation(name: str) -> bool:
+    return any(word.removesuffix("loss") in VALIDATION for word in words(name))
+
+
+def step_rank(name: str) -> int:
+    """Of several counters, the lowest rank is the step."""
+    return next(rank for rank, known in enumerate(_STEPS) if " ".join(words(name)).endswith(known))
+
+
+def printable(name: str) -> str:
+    return "".join(x if x.isprintable() else "\N{REPLACEMENT CHARACTER}" for x in name)

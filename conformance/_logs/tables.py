@@ -1,0 +1,130 @@
+"""CSV, TSV and columns set apart by spaces or bars, perhaps under a title."""
+
+import csv
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from conformance._logs import records, text
+from conformance._logs.cells import is_number
+from conformance._logs.names import role
+from conformance._logs.sheet import Sheet
+
+_DELIMITERS = ("\t", ";", ",", "|", " ")
+_RULE = re.compile(r"[-=+|:,;\s]*|\s*(#|```).*")
+_ASSIGNS = re.compile(r"[:=]\s*\S")
+
+
+@dataclass(frozen=True)
+class Layout:
+    delimiter: str
+    names: list[str] | None
+    width: int
+    first_line: int
+    """Of the rows, counting from 1."""
+
+
+def find_layout(head: list[str], sheet: Sheet) -> Layout | None:
+    """A header that names a loss, above a row with a number; or else rows of numbers alone."""
+    rows = [(n, line) for n, line in enumerate(head, 1) if re.search(r"\w", line)]
+    for (_, line), (number, below) in pairwise(rows):
+        for delimiter in _DELIMITERS:
+            names, cells = (next(_split([x], delimiter), []) for x in (line.lstrip("# "), below))
+            names = [name.strip() for name in names]
+            if _is_header(names, sheet) and _fits(cells, names, delimiter):
+                return Layout(delimiter, names, len(names), number)
+    rows = [(number, line) for number, line in rows if not _RULE.fullmatch(line)][:20]
+    for delimiter in _DELIMITERS:
+        split = [_trimmed(x) for x in _split([line for _, line in rows], delimiter)]
+        split = split[:-1] if len(split) > 2 else split
+        widths = set(map(len, split))
+        if len(split) > 1 and len(widths) == 1 and 1 < (width := widths.pop()) <= 8:
+            numeric = all(is_number(x) and "[" not in x for row in split for x in row)
+            firsts = [row[0].strip() for row in split]
+            counted = all(x.isdecimal() for x in firsts) and len(set(firsts)) == len(firsts)
+            # "2,31" is a decimal comma, unless the 2 counts the rows.
+            rising = counted and firsts == sorted(firsts, key=int)
+            lone = delimiter == "," and all(x.isdecimal() for row in split for x in row)
+            if numeric and (rising or not lone) and not rows[0][1].rstrip().endswith(","):
+                return Layout(delimiter, None, width, rows[0][0])
+    return None
+
+
+def read(sheet: Sheet, layout: Layout) -> None:
+    sheet.format, done = "a table", 0
+    for piece in text.pieces(sheet.path):
+        lines = text.decoded(piece).removesuffix("\n").split("\n")
+        skip = min(len(lines), max(0, layout.first_line - 1 - done))
+        numbers = np.arange(done + skip, done + len(lines)) + 1
+        done += len(lines)
+        rows = list(_split(lines[skip:], layout.delimiter))
+        if len(rows) != len(numbers):  # A quoted cell runs over several lines.
+            numbers = numbers[: len(rows)]
+        if not piece.endswith(b"\n") and rows and len(rows[-1]) < layout.width:
+            sheet.notes.append(f"its last line, {done}, is cut off, and was left out")
+            rows, numbers = rows[:-1], numbers[:-1]
+        if _has_odd_rows(rows, layout):
+            kept = [i for i, row in enumerate(rows) if _is_data(row, layout, sheet, numbers[i])]
+            rows = [[*map(str.strip, rows[i]), *[""] * layout.width][: layout.width] for i in kept]
+            numbers = numbers[kept]
+        columns = list(zip(*rows, strict=True))
+        if columns and layout.names:
+            records.enter(sheet, dict(zip(_distinct(layout.names), columns, strict=True)), numbers)
+        elif columns:
+            records.enter_unnamed(sheet, columns, numbers)
+
+
+def _split(lines: list[str], delimiter: str) -> Iterator[list[str]]:
+    if delimiter == " ":
+        return (line.split() for line in lines)
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t")
+
+
+def _trimmed(row: list[str]) -> list[str]:
+    return row[: max((i + 1 for i, cell in enumerate(row) if cell.strip()), default=0)]
+
+
+def _is_header(names: list[str], sheet: Sheet) -> bool:
+    if any(is_number(name) or _ASSIGNS.search(name) for name in names if not sheet.is_chosen(name)):
+        return False
+    telling = (role(x) in ("loss", "step") or x.lower() == "value" for x in names)
+    return any(telling) or any(sheet.is_chosen(x) and not is_number(x) for x in names)
+
+
+def _fits(cells: list[str], names: list[str], delimiter: str) -> bool:
+    if len(names) == 1:
+        lone = delimiter == _DELIMITERS[-1] or " " in names[0].strip()
+        return lone and len(cells) == 1 and is_number(cells[0]) and not set(",;|") & set(names[0])
+    numbers = [is_number(cell) for cell in cells]
+    # On a console, words and numbers alternate.
+    prose = any(role(x) or _ASSIGNS.search(x) for x in cells) and delimiter == " "
+    return len(_trimmed(names)) <= len(cells) <= len(names) + 1 and any(numbers) and not prose
+
+
+def _has_odd_rows(rows: list[list[str]], layout: Layout) -> bool:
+    if set(map(len, rows)) != {layout.width}:
+        return True
+    firsts = {row[0].strip()[:1] for row in rows}
+    return layout.delimiter == "|" or not all(map(str.isdecimal, firsts))
+
+
+def _is_data(row: list[str], layout: Layout, sheet: Sheet, line: int) -> bool:
+    """A header that a restart repeats, a rule, a comment and a blank row are none."""
+    cells = _trimmed([cell.strip() for cell in row])
+    blank = not any(map(is_number, cells)) and _RULE.fullmatch("".join(cells))
+    if blank or (cells[0].startswith("# ")) or cells == _trimmed(layout.names or []):
+        return False
+    if len(cells) > layout.width or len(row) < len(_trimmed(layout.names or ["x"] * layout.width)):
+        raise sheet.error(
+            line,
+            f"it has {len(row)} cells, but the table has {layout.width} columns. Correct or "
+            "remove it. With decimal commas, set the cells apart by semicolons.",
+        )
+    return True
+
+
+def _distinct(names: list[str]) -> list[str]:
+    return [x if x not in names[:i] else f"{x} ({i + 1})" for i, x in enumerate(names)]

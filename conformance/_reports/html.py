@@ -1,0 +1,45 @@
+"""One self-contained page. It has no script, loads nothing, and carries its results for merging."""
+
+from pathlib import Path
+
+import jinja2
+
+from conformance._reports.overview import overview, severity
+from conformance._reports.plot import plot
+from conformance._results.model import Result, distinct, encode
+
+_FEW = 4
+"""So few results are all shown unfolded."""
+
+
+def render(results: list[Result], command: str) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    ordered = sorted(
+        results, key=lambda x: (severity(x), x.check != "compare", not _has_cause(x), x.rank)
+    )
+    anchors = {id(result): f"r{number}" for number, result in enumerate(ordered)}
+    environments: dict[tuple[tuple[str, str], ...], list[str]] = {}
+    for result in (x for x in ordered if x.environment):
+        own = {k: x for k, x in result.environment.items() if k not in ("ran as", "precision")}
+        environments.setdefault(tuple(own.items()), []).append(result.target)
+    return templates.get_template("report.html").render(
+        overview=overview(results),
+        results=ordered,
+        unfolded=len(results) <= _FEW,
+        anchor=lambda result: anchors[id(result)],
+        plot=plot,
+        divergences=distinct(x.divergences for x in results),
+        environments=[(distinct([names]), own) for own, names in environments.items()],
+        command=command,
+        data=encode(results).replace("<", "\\u003c"),
+    )
+
+
+def _has_cause(result: Result) -> bool:
+    return any(finding.cause for finding in result.findings[:1])

@@ -1,0 +1,40 @@
+"""JUnit XML, with each result's figures as properties."""
+
+import re
+from xml.etree import ElementTree
+
+from conformance._results.collect import PROPERTY
+from conformance._results.model import Result, encode
+
+_ELEMENTS = {"differs": "failure", "error": "error", "skipped": "skipped"}
+_ILLEGAL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+
+
+def properties(result: Result) -> list[tuple[str, str]]:
+    """The last holds the whole result, for `conformance report`."""
+    found = {"target": result.target, "version": result.version, "recipe": result.recipe}
+    found |= {"check": result.check, "dtype": result.dtype, "summary": result.text}
+    for first in result.findings[:1]:
+        keys = ("step", "phase", "where", "error", "allowed", "cause")
+        found |= {key: str(getattr(first, key)) for key in keys}
+    found |= result.figures | {PROPERTY: encode([result])}
+    return [(name, text) for name, text in found.items() if text]
+
+
+def render(results: list[Result]) -> str:
+    root = ElementTree.Element("testsuites")
+    statuses = [result.status for result in results]
+    totals = {"failures": "differs", "errors": "error", "skipped": "skipped"}
+    counts = {name: str(statuses.count(status)) for name, status in totals.items()}  # type: ignore[arg-type]
+    suite = ElementTree.SubElement(
+        root, "testsuite", counts, name="conformance", tests=str(len(results))
+    )
+    for result in results:
+        case = ElementTree.SubElement(suite, "testcase", classname=result.target, name=result.label)
+        listed = ElementTree.SubElement(case, "properties")
+        for name, value in properties(result):
+            ElementTree.SubElement(listed, "property", name=name, value=value)
+        if tag := _ELEMENTS.get(result.status):
+            ElementTree.SubElement(case, tag, message=result.text).text = result.message
+    text = ElementTree.tostring(root, "unicode")
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + _ILLEGAL.sub("\ufffd", text) + "\n"

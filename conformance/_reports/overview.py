@@ -1,0 +1,92 @@
+"""What every form of a report says first: the verdict, and the matrix of targets and checks."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from conformance._errors import CONFORMS, DIFFERS
+from conformance._logs.names import printable
+from conformance._results.model import CHECKS, Result, Status, overall_status
+
+_WORST_FIRST: dict[Status, str] = {
+    "differs": "different",
+    "error": "not judged",
+    "ok": "ok",
+    "skipped": "skipped",
+}
+
+
+@dataclass
+class Cell:
+    results: list[Result] = field(default_factory=list)
+
+    @property
+    def worst(self) -> Result:
+        return min(self.results, key=severity)
+
+    @property
+    def text(self) -> str:
+        status = self.worst.status
+        alike = sum(x.status == status for x in self.results)
+        return status if alike == len(self.results) else f"{status}, {alike} of {len(self.results)}"
+
+
+@dataclass
+class Overview:
+    status: Status
+    verdict: str
+    counts: str
+    checks: list[str]
+    rows: dict[tuple[str, str, str, str], dict[str, Cell]]
+    """By target, version, machine and recipe; and by check."""
+    several_machines: bool
+
+
+def severity(result: Result) -> int:
+    return list(_WORST_FIRST).index(result.status)
+
+
+def machine(result: Result) -> str:
+    return result.environment.get("gpu") or result.environment.get("cpu", "")
+
+
+def overview(results: list[Result]) -> Overview:
+    places: dict[str, set[tuple[str, str]]] = {x.target: set() for x in results}
+    for result in (x for x in results if x.version):
+        places[result.target].add((result.version, machine(result)))
+    rows: dict[tuple[str, str, str, str], dict[str, Cell]] = {}
+    for result in sorted(
+        results, key=lambda x: (x.check != "compare", x.target, x.version, x.rank)
+    ):
+        # A skipped check never learnt the version, and joins the row that did.
+        own = places[result.target]
+        where = min(own) if len(own) == 1 else (result.version, machine(result))
+        key = (result.target, *where, "operators" if result.check == "ops" else result.recipe)
+        rows.setdefault(key, {}).setdefault(result.check, Cell()).results.append(result)
+    present = {result.check for result in results}
+    verdicts: dict[int, tuple[Status, str]] = {
+        CONFORMS: ("ok", "Conforms"),
+        DIFFERS: ("differs", "Differs"),
+    }
+    status, verdict = verdicts.get(overall_status(results), ("error", "Could not judge"))
+    counts = Counter(result.status for result in results)
+    return Overview(
+        status,
+        verdict,
+        "Checks: "
+        + ", ".join(f"{counts[x]} {word}" for x, word in _WORST_FIRST.items() if counts[x]),
+        [*(x for x in CHECKS if x in present), *sorted(present - set(CHECKS))],
+        rows,
+        len({key[2] for key in rows} - {""}) > 1,
+    )
+
+
+def describe_matrix(seen: Overview) -> str:
+    table = [["target", "version", "machine", "recipe", *seen.checks]]
+    for key, cells in seen.rows.items():
+        table.append(
+            [*map(printable, key), *(cells[x].text if x in cells else "" for x in seen.checks)]
+        )
+    table = [row if seen.several_machines else row[:2] + row[3:] for row in table]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+    return "\n".join([f"{seen.verdict}. {seen.counts}", *lines])

@@ -1,0 +1,1 @@
+"""Results in the one form that every report is made from."""

@@ -1,0 +1,123 @@
+"""A result: one check of one target, with all that a report shows of it."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from conformance._errors import CONFORMS, COULD_NOT_JUDGE, DIFFERS, CannotJudge
+from conformance._files import check_format
+from conformance._judge.verdict import Finding
+from conformance._runs.run import jsonable
+
+FORMAT = 1
+CHECKS = (
+    "compare",
+    "meaning",
+    "precision",
+    "replay",
+    "modes",
+    "resume",
+    "pin",
+    "accuracy",
+    "run",
+    "ops",
+)
+
+Status = Literal["ok", "skipped", "differs", "error"]
+
+
+class Line(msgspec.Struct):
+    name: str
+    x: list[float]
+    y: list[float]
+    style: Literal["solid", "dashed", "dots", "bound"] = "solid"
+
+    def __post_init__(self) -> None:
+        if len(self.x) != len(self.y):
+            raise ValueError("a line's x and y differ in length")
+
+
+class Chart(msgspec.Struct, kw_only=True):
+    title: str
+    lines: list[Line]
+    x_label: str = "step"
+    log: bool = False
+    mark: tuple[float, str] | None = None
+    """The first place that is out of bounds."""
+    places: list[str] = []
+    """The names of x = 0, 1, ..., if x is not a number."""
+
+
+class Result(msgspec.Struct, omit_defaults=True):
+    target: str
+    recipe: str
+    """Or the operator."""
+    check: str
+    dtype: str
+    status: Status = "error"
+    text: str = ""
+    """In one line."""
+    message: str = ""
+    """Of a difference or an error, in full."""
+    findings: list[Finding] = []
+    figures: dict[str, str] = {}
+    charts: list[Chart] = []
+    divergences: list[str] = []
+    notices: list[str] = []
+    version: str = ""
+    """The framework's name and version."""
+    environment: dict[str, str] = {}
+    command: str = ""
+    ran_as: str = ""
+    update: str = ""
+    """What --update-golden did."""
+
+    @property
+    def label(self) -> str:
+        return " / ".join(filter(None, (self.target, self.recipe, self.check, self.dtype)))
+
+    @property
+    def rank(self) -> tuple[str, str, int, str]:
+        position = CHECKS.index(self.check) if self.check in CHECKS else len(CHECKS)
+        return self.target, self.recipe, position, self.dtype
+
+
+class _Document(msgspec.Struct):
+    format: int
+    results: list[Result]
+
+
+def encode(results: list[Result]) -> str:
+    return json.dumps(jsonable(_Document(FORMAT, results)), separators=(",", ":"))
+
+
+def decode(text: str, path: Path) -> list[Result]:
+    fix = "Write it again."
+    try:
+        document = json.loads(text)
+        check_format(path, document, FORMAT, fix)
+        return msgspec.convert(document, _Document, strict=False).results
+    except (ValueError, RecursionError) as error:
+        raise CannotJudge(f"the results in {path} are damaged ({error}). {fix}") from None
+
+
+def nothing_judged(results: list[Result], reference_counts: bool = False) -> bool:
+    """The reference alone does not make a run in which every framework is missing a pass."""
+    frameworks = [x for x in results if x.target != "reference"]
+    counted = results if reference_counts or not frameworks else frameworks
+    return not any(x.status in ("ok", "differs") for x in counted)
+
+
+def overall_status(results: list[Result], reference_counts: bool = False) -> int:
+    statuses = {result.status for result in results}
+    if "differs" in statuses:
+        return DIFFERS
+    unsure = "error" in statuses or nothing_judged(results, reference_counts)
+    return COULD_NOT_JUDGE if unsure else CONFORMS
+
+
+def distinct(texts: Iterable[Iterable[str]]) -> list[str]:
+    return list(dict.fromkeys(text for own in texts for text in own if text))
