@@ -99,6 +99,9 @@ def test_a_text_as_people_save_it(tmp_path, kind, save, monkeypatch):
         ('{"m": {"loss": 2.5}}\n{"m": {"loss": 1.25}}\n{"m": {"loss": 0.5}}\n{"m": {"lo', None),
         ("{'loss': 2.5, 'epoch': 0.1}\n{'loss': 1.25, 'epoch': 0.2}\n{'loss': 0.5}\n", None),
         ("loss=2.5\nloss scale: 1024\nloss_scale=8\nloss 1.25\nLoss : 0.5.\nloss: info\n", None),
+        ('{"lr": 0.1,\n "a": [1]}\nloss 2.5\nloss 1.25\nloss 0.5\n', None),
+        ("| key | value |\n| lr | 0.1 |\n| n | 3 |\nloss 2.5\nloss 1.25\nloss 0.5\n", None),
+        ('```json\n{"step": [5, 6, 7],\n"loss": [2.5, 1.25, 0.5]}\n```\n', [5, 6, 7]),
         ("loss: [2.5]\nloss: [1.25]\nloss: [0.5]\n", None),
         ("iter 1 loss: 2,5\niter 2 loss：1,25\niter 3 loss: 0,5\n", [1, 2, 3]),  # noqa: RUF001
         ("epoch 1 loss 2.5\nepoch 2 loss 1.25\nepoch 3 loss 0.5\n", [1, 2, 3]),
@@ -129,7 +132,7 @@ def test_a_text_as_people_save_it(tmp_path, kind, save, monkeypatch):
             [0, 1, 2],
         ),
         (
-            "step 0 loss 2.5\nstep 1 loss 1.25\nstep 0 loss 2.5\nstep 1 loss 1.25\nstep 2 loss 0.5\n",
+            "it 0 loss 2.5\nit 1 loss 1.25\nit 0 loss 2.5\nit 1 loss 1.25\nit 2 loss 0.5\n",
             [0, 1, 2],
         ),
     ],
@@ -219,6 +222,7 @@ def test_a_nan_stays(tmp_path, content):
         ("[(0, 2.5), (1, 1.25)]", "holds pairs"),
         ('{"loss": [2.5, 1.2', "cut off or is not valid JSON"),
         ('{"loss": 2.5}\n{"loss": \n{"loss": 0.5}\n', "line 2: it is not a whole JSON"),
+        ('{"loss": 2.5}\n{"loss": 1.25}\n{"loss": 0.5,}\n', "line 3: it is not a whole JSON"),
         ("step 0 loss 2.5\nstep 1 loss 2\nstep 0 loss 1\n", "line 3: the steps start again"),
         ("".join(f"step {x // 2} loss {x}.5\n" for x in range(8)), "a second, different loss"),
         (b"\x1f\x8b\x08", "is gzipped"),

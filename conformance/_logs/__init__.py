@@ -58,7 +58,8 @@ def _fill_from_text(sheet: Sheet) -> None:
     if documents.is_lines(head):
         documents.read_lines(sheet)
     elif documents.is_document(head):
-        documents.read_document(sheet)
+        if not documents.read_document(sheet):
+            console.read(sheet)
     elif layout := tables.find_layout(head, sheet):
         tables.read(sheet, layout)
     elif (line := numbers.first_number_line(head)) and not numbers.opens_list(head):

@@ -25,7 +25,7 @@ _LONGEST_LINE = 2**14
 
 
 def read(sheet: Sheet) -> None:
-    sheet.format, done = "a console log", 0
+    sheet.format, sheet.unit, done = "a console log", "line", 0
     chosen = re.sub(r"\d", "0", sheet.chosen.lower()).strip().encode().decode("latin1")
     for piece in text.pieces(sheet.path, mark_redrawn=True):
         shapes = piece.translate(_TO_SHAPE).removesuffix(b"\n").split(b"\n")

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 _DECODER = json.JSONDecoder(parse_float=str, parse_constant=str)
 _NOT_FINITE = re.compile(rb"(?<=[:,\[\s])(-?(?:NaN|nan|Infinity|inf))(?=\s*[,\]}])")
+_AROUND = re.compile(rb"\A(\s*(```|//|#).*\n)+")
+"""Comments above a document, and the fence that comes with a pasted one."""
 _ROWS_AT_ONCE = 50_000
 _MOST_DEPTH = 4
 
@@ -35,7 +37,8 @@ def is_lines(head: list[str]) -> bool:
 
 
 def is_document(head: list[str]) -> bool:
-    return re.match(r'\s*(\{\s*"|\[\s*\{\s*"|\[\s*\[[^][]*,)', "\n".join(head[:9])) is not None
+    start = _AROUND.sub(b"", "\n".join(head[:20]).encode())
+    return re.match(rb'\s*(\{\s*"|\[\s*\{\s*"|\[\s*\[[^][]*,)', start) is not None
 
 
 def read_lines(sheet: Sheet) -> None:
@@ -59,7 +62,7 @@ def object_lines(sheet: Sheet) -> Iterator[tuple[list[Any], Array]]:
             pass
         rows = list(map(_object, lines))
         for index in (i for i, row in enumerate(rows) if row is None and "{" in lines[i]):
-            if index == len(lines) - 1:
+            if index == len(lines) - 1 and lines[index].count("{") > lines[index].count("}"):
                 sheet.notes.append(f"its last line, {done}, is cut off, and was left out")
             elif re.match(r'\s*\{\s*"', lines[index]):
                 raise sheet.error(numbers[index], "it is not a whole JSON object. Remove it.")
@@ -87,17 +90,21 @@ def columns_of(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
     return columns
 
 
-def read_document(sheet: Sheet) -> None:
+def read_document(sheet: Sheet) -> bool:
+    """False if other text follows it, as a console log follows the settings that it printed."""
+    content = _AROUND.sub(b"", text.whole(sheet.path)).strip().removesuffix(b"```").rstrip()
     sheet.format, sheet.unit = "JSON", "item"
-    content = text.whole(sheet.path)
     if any(word in content for word in (b"NaN", b"nan", b"Inf", b"inf")):
         content = _NOT_FINITE.sub(rb'"\1"', content)
     try:
-        _enter(sheet, "", content.strip(), 0)
+        _enter(sheet, "", content, 0)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        if "trailing characters" in str(error):
+            return False
         raise CannotJudge(
             f"{sheet.path} is cut off or is not valid JSON ({error}). Save it again."
         ) from None
+    return True
 
 
 def _enter(sheet: Sheet, name: str, raw: Any, depth: int) -> None:

@@ -4,7 +4,6 @@ import csv
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
@@ -30,12 +29,14 @@ class Layout:
 def find_layout(head: list[str], sheet: Sheet) -> Layout | None:
     """A header that names a loss, above a row with a number; or else rows of numbers alone."""
     rows = [(n, line) for n, line in enumerate(head, 1) if re.search(r"\w", line)]
-    for (_, line), (number, below) in pairwise(rows):
+    for index, (_, line) in enumerate(rows[:-1]):
         for delimiter in _DELIMITERS:
-            names, cells = (next(_split([x], delimiter), []) for x in (line.lstrip("# "), below))
-            names = [name.strip() for name in names]
-            if _is_header(names, sheet) and _fits(cells, names, delimiter):
-                return Layout(delimiter, names, len(names), number)
+            names = [name.strip() for name in next(_split([line.lstrip("# ")], delimiter), [])]
+            if _is_header(names, sheet):
+                below = _split([x for _, x in rows[index + 1 : index + 21]], delimiter)
+                fits = [_fits(cells, names, delimiter) for cells in below]
+                if sum(fits) * 2 >= len(fits) and any(fits[:2]):
+                    return Layout(delimiter, names, len(names), rows[index + 1][0])
     rows = [(number, line) for number, line in rows if not _RULE.fullmatch(line)][:20]
     for delimiter in _DELIMITERS:
         split = [_trimmed(x) for x in _split([line for _, line in rows], delimiter)]
@@ -90,7 +91,7 @@ def _trimmed(row: list[str]) -> list[str]:
 def _is_header(names: list[str], sheet: Sheet) -> bool:
     if any(is_number(name) or _ASSIGNS.search(name) for name in names if not sheet.is_chosen(name)):
         return False
-    telling = (role(x) in ("loss", "step") or x.lower() == "value" for x in names)
+    telling = (role(x) in ("loss", "step") for x in names)
     return any(telling) or any(sheet.is_chosen(x) and not is_number(x) for x in names)
 
 
