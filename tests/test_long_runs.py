@@ -11,7 +11,6 @@ from safetensors.numpy import load_file
 
 import data_files as files
 from conformance._inputs.shuffle import shuffled
-from conformance._runs.log import read_log
 from conformance._runs.run import load_run
 from support import COMMAND, conformance, python_for, sabotaged
 
@@ -67,7 +66,7 @@ def run(recipe, out, targets, *flags, status=0):
 
 
 def records(folder, kind=None):
-    found = read_log(folder / "log.jsonl")
+    found = map(json.loads, (folder / "log.jsonl").read_text().splitlines())
     kept = (x for x in found if x["kind"] == kind or (not kind and x["kind"] != "start"))
     return [{key: value for key, value in x.items() if key not in TIMES} for x in kept]
 

@@ -1,6 +1,7 @@
 """Loss logs from anywhere: telling a file's format by its content, and reading it."""
 
 import csv
+import gc
 import re
 from pathlib import Path
 
@@ -19,6 +20,9 @@ _PACKED = {b"PK\x03\x04": "a zip or Excel file", b"\x1f\x8b": "gzipped", b"\x89P
 def read_loss_log(path: Path, loss: str = "", by_order: bool = False) -> History:
     """`loss` names the training loss. A folder is taken for TensorBoard's."""
     sheet = Sheet(path, loss)
+    # Millions of short-lived rows would keep the cycle collector busy for half the time.
+    collecting = gc.isenabled()
+    gc.disable()
     try:
         with np.errstate(all="ignore"):
             _fill(sheet)
@@ -27,6 +31,9 @@ def read_loss_log(path: Path, loss: str = "", by_order: bool = False) -> History
         raise CannotJudge(f"cannot read {error.filename or path}: {error.strerror}.") from None
     except csv.Error as error:
         raise CannotJudge(f"{path} is not a whole table ({error}). Close its quotes.") from None
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _fill(sheet: Sheet) -> None:

@@ -43,11 +43,11 @@ def is_document(head: list[str]) -> bool:
 
 def read_lines(sheet: Sheet) -> None:
     sheet.format = "JSON Lines"
-    for rows, lines in object_lines(sheet):
-        records.enter(sheet, columns_of(rows), lines)
+    for rows, lines in _object_lines(sheet):
+        records.enter(sheet, _columns_of(rows), lines)
 
 
-def object_lines(sheet: Sheet) -> Iterator[tuple[list[Any], Array]]:
+def _object_lines(sheet: Sheet) -> Iterator[tuple[list[Any], Array]]:
     """The objects of a JSON Lines file, many at a time, and their line numbers."""
     done = 0
     for piece in text.pieces(sheet.path):
@@ -70,13 +70,13 @@ def object_lines(sheet: Sheet) -> Iterator[tuple[list[Any], Array]]:
         yield [rows[index] for index in kept], numbers[kept]
 
 
-def columns_of(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
+def _columns_of(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
     columns: dict[str, list[Any]] = {}
     for key in dict.fromkeys(chain.from_iterable(rows)):
         cells = [row.get(key) for row in rows]
         kinds = set(map(type, cells))
         if dict in kinds:
-            inner = columns_of([x if isinstance(x, dict) else {} for x in cells])
+            inner = _columns_of([x if isinstance(x, dict) else {} for x in cells])
             columns |= {f"{key}/{name}": own for name, own in inner.items()}
         if type(None) in kinds or dict in kinds:
             nulls = (key in row and not isinstance(row[key], dict) for row in rows)
@@ -137,7 +137,7 @@ def _enter_array(
         rows = _DECODER.decode(text.decoded(b"[%b]" % b",".join(items[part])))
         lines, own = np.arange(len(rows)) + start + 1, {"step": counted[part]} if counted else {}
         if all(isinstance(row, dict) for row in rows):
-            cells = columns_of(rows)
+            cells = _columns_of(rows)
             if name and not any(role(key) == "loss" for key in cells) and "value" in cells:
                 cells[name] = cells.pop("value")
             prefix = f"{name}/" if is_validation(name) else ""

@@ -50,7 +50,7 @@ def first_number_line(head: list[str]) -> int | None:
 def read_lines(sheet: Sheet, first_line: int) -> None:
     sheet.format, done = "one number a line", 0
     for piece in text.pieces(sheet.path):
-        lines = _COMMENT.sub("", text.decoded(piece)).removesuffix("\n").split("\n")
+        lines = _uncommented(text.decoded(piece)).removesuffix("\n").split("\n")
         kept = [i for i, line in enumerate(lines) if line.strip() and done + i + 1 >= first_line]
         if kept and not piece.endswith(b"\n") and not is_number(_cell(lines[kept[-1]])):
             sheet.notes.append(
@@ -62,7 +62,7 @@ def read_lines(sheet: Sheet, first_line: int) -> None:
 
 def read_list(sheet: Sheet) -> None:
     sheet.format, sheet.unit = "a list", "item"
-    content = _COMMENT.sub("", text.decoded(text.whole(sheet.path)))
+    content = _uncommented(text.decoded(text.whole(sheet.path)))
     opened = content.count("[") + content.count("(") > content.count("]") + content.count(")")
     if len(re.findall(r"^\s*[A-Za-z_][\w.]*\s*[:=]\s*[\w.]*[\[(]", content[: 2**20], re.M)) > 1:
         raise sheet.error(1, "the file holds several lists. Keep one, or save them as JSON.")
@@ -77,6 +77,10 @@ def read_list(sheet: Sheet) -> None:
         cells = cells[: len(cells) - cut]
         sheet.notes.append("the list is cut off" + ", and its last item was left out" * cut)
     _enter(sheet, cells, np.arange(len(cells)) + 1)
+
+
+def _uncommented(content: str) -> str:
+    return _COMMENT.sub("", content) if "#" in content or "```" in content else content
 
 
 def _bare(content: str) -> str:

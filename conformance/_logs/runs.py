@@ -1,20 +1,18 @@
 """A run of our own as a history: from its log, which an unfinished one has too."""
 
 from collections import defaultdict
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from conformance._errors import CannotJudge
-from conformance._files import check_format
-from conformance._logs.documents import object_lines
 from conformance._logs.history import History
-from conformance._logs.sheet import Sheet
 from conformance._logs.steps import Series
 from conformance._runs import log
 from conformance._runs.run import RunInfo
 
+_KINDS = ("step", "eval", "difference")
 _OF_EVALS = {"validation loss": "loss", "top-1": "top1", "top-5": "top5"}
 
 
@@ -46,36 +44,21 @@ def run_history(folder: Path, info: RunInfo | None) -> History:
 
 
 def _read_log(path: Path, history: History) -> None:
-    sheet = Sheet(path)
     parts: dict[tuple[str, str], list[Any]] = defaultdict(list)
 
-    def keep(group: str, name: str, rows: list[Any], key: str) -> None:
-        if rows:
-            steps, values = [x["step"] for x in rows], [float(x[key]) for x in rows]
-            parts[group, name].append(np.array([steps, values], float))
+    def keep(group: str, name: str, records: list[log.Record], key: str) -> None:
+        if records:
+            rows = [[x.step for x in records], list(map(attrgetter(key), records))]
+            parts[group, name].append(np.array(rows, float))
 
-    try:
-        for rows, _ in object_lines(sheet):
-            kinds = defaultdict(list)
-            for row in rows:
-                kinds[row["kind"]].append(row)
-            for start in kinds["start"]:
-                check_format(path, start, log.FORMAT, "Repeat the run.")
-            keep("losses", "", kinds["step"], "loss")
-            keep(
-                "figures",
-                "step seconds",
-                [x for x in kinds["step"] if not x["replayed"]],
-                "seconds",
-            )
-            for figure, key in (_OF_EVALS | {"eval seconds": "seconds"}).items():
-                keep("figures", figure, kinds["eval"], key)
-            for other in {x["against"] for x in kinds["difference"]}:
-                own = [x for x in kinds["difference"] if x["against"] == other]
-                keep("differences", str(other), own, "mean")
-    except (KeyError, TypeError, ValueError) as error:
-        raise CannotJudge(f"{path} is damaged ({error!r}). Restore it.") from None
-    history.notes += sheet.notes
+    for records in log.read_records(path):
+        steps, evals, gaps = ([x for x in records if x.kind == kind] for kind in _KINDS)
+        keep("losses", "", steps, "loss")
+        keep("figures", "step seconds", [x for x in steps if not x.replayed], "seconds")
+        for figure, key in (_OF_EVALS | {"eval seconds": "seconds"}).items():
+            keep("figures", figure, evals, key)
+        for other in {x.against for x in gaps}:
+            keep("differences", other, [x for x in gaps if x.against == other], "mean")
     for (group, name), own in parts.items():
         series = Series.exact(*np.concatenate(own, axis=1))
         if name:

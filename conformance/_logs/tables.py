@@ -1,9 +1,12 @@
 """CSV, TSV and columns set apart by spaces or bars, perhaps under a title."""
 
+from __future__ import annotations
+
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,6 +14,9 @@ from conformance._logs import records, text
 from conformance._logs.cells import is_number
 from conformance._logs.names import role
 from conformance._logs.sheet import Sheet
+
+if TYPE_CHECKING:
+    from conformance._contract import Array
 
 _DELIMITERS = ("\t", ";", ",", "|", " ")
 _RULE = re.compile(r"[-=+|:,;\s]*|\s*(#|```).*")
@@ -33,9 +39,9 @@ def find_layout(head: list[str], sheet: Sheet) -> Layout | None:
         for delimiter in _DELIMITERS:
             names = [name.strip() for name in next(_split([line.lstrip("# ")], delimiter), [])]
             if _is_header(names, sheet):
-                below = _split([x for _, x in rows[index + 1 : index + 21]], delimiter)
+                below = list(_split([x for _, x in rows[index + 1 : index + 21]], delimiter))
                 fits = [_fits(cells, names, delimiter) for cells in below]
-                if sum(fits) * 2 >= len(fits) and any(fits[:2]):
+                if sum(fits) * 2 >= len(fits) and any(fits[:2]) and not _is_header(below[0], sheet):
                     return Layout(delimiter, names, len(names), rows[index + 1][0])
     rows = [(number, line) for number, line in rows if not _RULE.fullmatch(line)][:20]
     for delimiter in _DELIMITERS:
@@ -61,21 +67,44 @@ def read(sheet: Sheet, layout: Layout) -> None:
         skip = min(len(lines), max(0, layout.first_line - 1 - done))
         numbers = np.arange(done + skip, done + len(lines)) + 1
         done += len(lines)
-        rows = list(_split(lines[skip:], layout.delimiter))
-        if len(rows) != len(numbers):  # A quoted cell runs over several lines.
-            numbers = numbers[: len(rows)]
-        if not piece.endswith(b"\n") and rows and len(rows[-1]) < layout.width:
-            sheet.notes.append(f"its last line, {done}, is cut off, and was left out")
-            rows, numbers = rows[:-1], numbers[:-1]
-        if _has_odd_rows(rows, layout):
-            kept = [i for i, row in enumerate(rows) if _is_data(row, layout, sheet, numbers[i])]
-            rows = [[*map(str.strip, rows[i]), *[""] * layout.width][: layout.width] for i in kept]
-            numbers = numbers[kept]
-        columns = list(zip(*rows, strict=True))
+        columns = _plain_columns(lines[skip:], layout)
+        if columns is None:
+            columns, numbers = _columns(sheet, lines[skip:], numbers, layout, piece.endswith(b"\n"))
         if columns and layout.names:
             records.enter(sheet, dict(zip(_distinct(layout.names), columns, strict=True)), numbers)
         elif columns:
             records.enter_unnamed(sheet, columns, numbers)
+
+
+def _plain_columns(lines: list[str], layout: Layout) -> list[Sequence[str]] | None:
+    """The quick way, if each row starts with a digit and has all its cells, without quotes."""
+    delimiter, joined = layout.delimiter, layout.delimiter.join(lines)
+    whole = {line.count(delimiter) for line in lines} == {layout.width - 1}
+    if not whole or delimiter == " " or '"' in joined or " " + delimiter in joined:
+        return None
+    if not "".join({line[:1] or " " for line in lines}).isdecimal():
+        return None
+    cells = (joined if "." in joined or delimiter == "," else joined.replace(",", ".")).split(
+        delimiter
+    )
+    return (
+        [cells[column :: layout.width] for column in range(layout.width)]
+        if " " not in cells
+        else None
+    )
+
+
+def _columns(
+    sheet: Sheet, lines: list[str], numbers: Array, layout: Layout, ended: bool
+) -> tuple[list[Sequence[str]], Array]:
+    rows = list(_split(lines, layout.delimiter))
+    numbers = numbers[: len(rows)]  # A quoted cell may run over several lines.
+    if not ended and rows and len(rows[-1]) < layout.width:
+        sheet.notes.append(f"its last line, {numbers[-1]}, is cut off, and was left out")
+        rows.pop()
+    kept = [i for i, row in enumerate(rows) if _is_data(row, layout, sheet, numbers[i])]
+    padded = ([*map(str.strip, rows[i]), *[""] * layout.width][: layout.width] for i in kept)
+    return list(zip(*padded, strict=True)), numbers[kept]
 
 
 def _split(lines: list[str], delimiter: str) -> Iterator[list[str]]:
@@ -105,15 +134,15 @@ def _fits(cells: list[str], names: list[str], delimiter: str) -> bool:
     return len(_trimmed(names)) <= len(cells) <= len(names) + 1 and any(numbers) and not prose
 
 
-def _has_odd_rows(rows: list[list[str]], layout: Layout) -> bool:
-    if set(map(len, rows)) != {layout.width}:
-        return True
-    firsts = {row[0].strip()[:1] for row in rows}
-    return layout.delimiter == "|" or not all(map(str.isdecimal, firsts))
-
-
 def _is_data(row: list[str], layout: Layout, sheet: Sheet, line: int) -> bool:
     """A header that a restart repeats, a rule, a comment and a blank row are none."""
+    if (
+        len(row) == layout.width
+        and row[-1][:1].isdecimal()
+        and row[0][:1] != "#"
+        and row != layout.names
+    ):
+        return True
     cells = _trimmed([cell.strip() for cell in row])
     blank = not any(map(is_number, cells)) and _RULE.fullmatch("".join(cells))
     if blank or (cells[0].startswith("# ")) or cells == _trimmed(layout.names or []):

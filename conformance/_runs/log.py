@@ -1,17 +1,20 @@
 """``log.jsonl``: what a run did, written as it goes, one JSON object a line."""
 
 import json
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from conformance._errors import CannotJudge
-from conformance._files import read_lines, write_failure
+from conformance._files import check_format, write_failure
 from conformance._runs.run import jsonable
 
 FORMAT = 1
 FILE_NAME = "log.jsonl"
+_PIECE_BYTES = 2**22
 
 
 class Log:
@@ -38,9 +41,35 @@ class Log:
         os.close(self._descriptor)
 
 
-def read_log(path: Path) -> Iterator[dict[str, Any]]:
-    for number, line in enumerate(read_lines(path), start=1):
-        try:
-            yield dict(json.loads(line))
-        except (TypeError, ValueError):
-            raise CannotJudge(f"{path}, line {number}, is damaged. Restore the file.") from None
+class Record(msgspec.Struct, gc=False):
+    """What is read back of a line. A figure that its kind lacks is NaN."""
+
+    kind: str
+    step: int
+    format: int = FORMAT
+    loss: float = math.nan
+    seconds: float = math.nan
+    replayed: bool = False
+    top1: float = math.nan
+    top5: float = math.nan
+    against: str = ""
+    mean: float = math.nan
+
+
+def read_records(path: Path) -> Iterator[list[Record]]:
+    """Many at a time. A last line that is still being written is left out."""
+    decoder = msgspec.json.Decoder(Record, strict=False)
+    with path.open("rb") as file:
+        check_format(
+            path, {"format": _decoded(decoder, file.readline(), path)[0].format}, FORMAT, ""
+        )
+        while lines := file.readlines(_PIECE_BYTES):
+            whole = lines if lines[-1].endswith(b"\n") else lines[:-1]
+            yield _decoded(decoder, b"".join(whole), path)
+
+
+def _decoded(decoder: msgspec.json.Decoder[Record], lines: bytes, path: Path) -> list[Record]:
+    try:
+        return decoder.decode_lines(lines)
+    except msgspec.DecodeError as error:
+        raise CannotJudge(f"{path} is damaged ({error}). Restore it.") from None

@@ -173,10 +173,10 @@ class Participant:
         self.unsaved = False
 
     def finish(self) -> Run:
-        standing, records = self.standing, log.read_log(self._opened_log().path)
+        standing, records = self.standing, log.read_records(self._opened_log().path)
         self.memory()
         info = self._info(
-            losses=[float(x["loss"]) for x in records if x.get("kind") == "step"],
+            losses=[x.loss for own in records for x in own if x.kind == "step"],
             evaluations=standing.evaluations,
             first_step=standing.first_step,
             command=self._plan.choices.command,
