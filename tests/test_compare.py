@@ -69,8 +69,8 @@ def test_printed_digits_are_allowed_for_and_no_more(compare):
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_nan_is_a_difference_even_on_both_sides_or_at_a_lone_step(compare, tmp_path, bad):
     spoilt = log([*LOSSES[:3], bad])
-    for other in (spoilt, log(LOSSES), log(LOSSES[:3])):
-        flags = ("--common-steps", "--rtol=1", "--out", tmp_path, "--html", tmp_path / "x.html")
+    for other in (spoilt, log([*LOSSES, 0.5]), log(LOSSES[:3])):
+        flags = ("--rtol=1", "--out", tmp_path, "--html", tmp_path / "x.html")
         assert compare(spoilt, other, *flags)["first_step_out_of_bounds"] == 3
 
 

@@ -33,6 +33,10 @@ class Series:
     def __len__(self) -> int:
         return len(self.steps)
 
+    @property
+    def finite(self) -> bool:
+        return bool(np.isfinite(self.values).all())
+
     def take(self, rows: Array | slice) -> Series:
         return Series(self.steps[rows], self.values[rows], self.rounding[rows], self.numbered)
 

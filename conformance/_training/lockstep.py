@@ -64,7 +64,7 @@ class Lockstep:
                 self._say(lines.epoch_line(plan, member, totals))
         if plan.evaluates(done):
             self._evaluate(done)
-        if lacking := [x for x in self._at(done) if x.lacks_held_out]:
+        if lacking := [x for x in self._at(done) if x.opening.wants_held_out]:
             team.each(lacking, methodcaller("evaluate", plan.feed.held_out(), first=True))
         for member in self._at(done):
             if member.standing.replays.findings and member not in self._reported:

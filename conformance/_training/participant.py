@@ -20,6 +20,7 @@ from conformance._runs import log
 from conformance._runs.run import Replay, Run, RunInfo, Scores, Usage, remove_run, save_run
 from conformance._targets import KnownTarget
 from conformance._training import checkpoint
+from conformance._training.opening import Opening
 from conformance._training.origin import Origin
 from conformance._training.plan import Plan
 from conformance._training.standing import Standing, Totals
@@ -30,8 +31,6 @@ from conformance._workers.settings import Settings
 if TYPE_CHECKING:
     from conformance._contract import Array
 
-_SKETCHED = ("parameters", "gradients", "buffers", "logits")
-
 
 class Participant:
     def __init__(self, plan: Plan, target: KnownTarget, dtype: str, origin: Origin | None) -> None:
@@ -40,10 +39,10 @@ class Participant:
         self.standing = origin.standing if origin else Standing()
         self.recent = Totals()
         """Since the last line that was printed."""
+        self.opening = Opening(plan.opening.steps, self.standing)
         self.finite = True
         self.unsaved = False
         self._plan, self._origin = plan, origin
-        self._sketches: dict[str, list[Array]] = {name: [] for name in _SKETCHED}
         self._log: log.Log | None = None
         self._worked = False
         self._stack = ExitStack()
@@ -68,13 +67,12 @@ class Participant:
         state: checkpoint.State = {"value": dict(weights)}
         if self._origin:
             state, sketches = checkpoint.load_tensors(self._origin.path, self._origin.header)
-            if not self.standing.first_step:
-                self._sketches |= {name: list(rows) for name, rows in sketches.items()}
+            self.opening.restore(sketches)
         remote.load(self.standing.step, state)
         elements = sum(state["value"][name].size for name in PARAMETERS)
         self._parameter_bytes = elements * np.dtype(self.dtype).itemsize
         if not self.standing.step:
-            self._sketches["parameters"] = [remote.sketch()["parameters"]]
+            self.opening.add_sketches(remote.sketch())
 
     def interrupt(self) -> None:
         """From another thread, so that whatever waits for the worker ends."""
@@ -88,10 +86,9 @@ class Participant:
     def train(self, batch: Batch) -> None:
         standing, plan, step = self.standing, self._plan, self.standing.step
         replayed = plan.replays(step) and self.finite and not standing.replays.findings
-        sketched = len(self._sketches["gradients"]) == step < plan.opening.steps
+        sketched = self.opening.wants_sketches
         numbers, sketches = self.remote.train(batch, "step" if replayed else "", sketched)
-        for name, row in sketches.items():
-            self._sketches[name].append(row)
+        self.opening.add_sketches(sketches)
         loss, seconds, pictures = numbers["value"], numbers["seconds"], len(batch.labels)
         for totals in (standing.epoch, standing.run, self.recent):
             totals.add(pictures, loss, seconds)
@@ -138,17 +135,9 @@ class Participant:
         scores = msgspec.convert(numbers["value"], Scores)
         self._worked = True
         self._judge_replay(numbers)
-        if first and self.lacks_held_out:
-            standing.held_out[1:], self._sketches["logits"][1:] = [], []
-            standing.held_out.append(scores)
-            self._sketches["logits"].append(logits)
+        if first and self.opening.wants_held_out:
+            self.opening.add_held_out(scores, logits)
         return scores, numbers["seconds"]
-
-    @property
-    def lacks_held_out(self) -> bool:
-        standing = self.standing
-        due = standing.step in (0, self._plan.opening.steps) and not standing.first_step
-        return due and all(scores.step != standing.step for scores in standing.held_out)
 
     def write(self, kind: str, **fields: object) -> None:
         self._opened_log().write(kind, step=self.standing.step, **fields)
@@ -166,7 +155,9 @@ class Participant:
             weights=plan.weights_digest,
             standing=standing,
         )
-        checkpoint.stage(self.folder, header, checkpoint.read_state(self.remote), self._tensors())
+        checkpoint.stage(
+            self.folder, header, checkpoint.read_state(self.remote), self.opening.tensors()
+        )
 
     def commit_checkpoint(self) -> None:
         checkpoint.commit(self.folder)
@@ -184,18 +175,7 @@ class Participant:
             parameter_differences=standing.differences,
             **self._conclusion(),
         )
-        return Run(info, self._tensors())
-
-    def opening_of(self, run: Run) -> Run | None:
-        """The part that a golden judges, if this run has made all of it."""
-        steps, held_out = self._plan.opening.steps, self.standing.held_out
-        if [scores.step for scores in held_out] != [0, steps]:
-            return None
-        info = msgspec.structs.replace(
-            run.info, losses=run.info.losses[:steps], evaluations=held_out
-        )
-        kept = {"parameters": steps + 1, "gradients": steps, "buffers": steps, "logits": 2}
-        return Run(info, {name: run.tensors[name][:count] for name, count in kept.items()})
+        return Run(info, self.opening.tensors())
 
     def save(self, run: Run, verdicts: list[Verdict]) -> None:
         save_run(
@@ -242,9 +222,6 @@ class Participant:
             # A compiler has nothing to show yet.
             self.evaluate(self._plan.feed.held_out(), first=False)
         return self.remote.conclude()
-
-    def _tensors(self) -> dict[str, Array]:
-        return {name: np.array(rows) for name, rows in self._sketches.items() if rows}
 
     def _info(self, **known: Any) -> RunInfo:
         plan = self._plan

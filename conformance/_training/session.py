@@ -123,7 +123,7 @@ class Session:
             outcome.remarks.append(f"stopped after {standing.step} of {plan.steps} steps")
         if standing.replays.tensors:
             outcome.verdicts.append(member.replay_verdict())
-        if plan.golden and (first := member.opening_of(run)):
+        if plan.golden and (first := member.opening.part_of(run)):
             outcome.verdicts.append(self._checker.judge_golden(first, plan.opening))
             if plan.opening.steps < plan.steps:
                 outcome.remarks.append(f"the golden covers the first {plan.opening.steps} steps")
