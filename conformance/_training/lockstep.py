@@ -124,8 +124,13 @@ class Lockstep:
 
     def _save(self, members: list[Participant]) -> bool:
         """One after another, to bound memory. A diverged target keeps its last good checkpoint."""
-        due = [x for x in members if x.unsaved and x.finite]
-        staged = [x for x in due if self._team.each([x], Participant.stage_checkpoint)]
+        staged = []
+        for member in (x for x in members if x.unsaved):
+            written = self._team.each([member], Participant.stage_checkpoint).get(member)
+            if written:
+                staged.append(member)
+            elif written is not None:
+                self._say(f"{member.label}: no checkpoint is written, as a tensor is not finite")
         for member in staged:
             member.commit_checkpoint()
         self._saved_at = time.monotonic()

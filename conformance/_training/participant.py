@@ -143,7 +143,11 @@ class Participant:
         self._opened_log().write(kind, step=self.standing.step, **fields)
         self.unsaved = True
 
-    def stage_checkpoint(self) -> None:
+    def stage_checkpoint(self) -> bool:
+        """Not if a tensor has overflowed, which the loss may not show yet."""
+        state = checkpoint.read_state(self.remote)
+        if not all(np.isfinite(x).all() for own in state.values() for x in own.values()):
+            return False
         plan, standing, opened = self._plan, self.standing, self._opened_log()
         opened.sync()
         standing.log_bytes = opened.length
@@ -155,9 +159,8 @@ class Participant:
             weights=plan.weights_digest,
             standing=standing,
         )
-        checkpoint.stage(
-            self.folder, header, checkpoint.read_state(self.remote), self.opening.tensors()
-        )
+        checkpoint.stage(self.folder, header, state, self.opening.tensors())
+        return True
 
     def commit_checkpoint(self) -> None:
         checkpoint.commit(self.folder)
