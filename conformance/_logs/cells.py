@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 import numpy as np
 
 from conformance._logs.sheet import Sheet
@@ -17,6 +18,7 @@ _WRAPPED = re.compile(
     r"(?:[\w.]+\()?[\[\s]*([^][(),]+?)[\]\s]*(?:,\s*\w+=.*)?\)|\[\s*([^\s,]+?)\s*\]"
 )
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,. '\u202f])\d{3}(\1\d{3})*")
+_FLOATS = msgspec.json.Decoder(list[float])
 _WINDOWS = {"-nan(ind)": "nan", "nan(ind)": "nan", "1.#inf": "inf", "-1.#ind": "nan"}
 
 
@@ -42,8 +44,27 @@ def is_number(cell: Any) -> bool:
     return "_" not in plain(cell)
 
 
+def quick_floats(joined: str | bytes, count: int) -> Array | None:
+    """Numbers between commas, if they are as JSON has them: several times faster than `float`."""
+    content = joined.encode(errors="replace") if isinstance(joined, str) else joined
+    try:
+        values = _FLOATS.decode(b"[%b]" % content)
+    except msgspec.DecodeError:
+        return None
+    return np.fromiter(values, float, count) if len(values) == count else None
+
+
+def quick_cells(cells: Sequence[Any]) -> Array | None:
+    try:
+        return quick_floats(",".join(cells), len(cells))
+    except TypeError:
+        return None
+
+
 def to_values(sheet: Sheet, name: str, cells: Sequence[Any], lines: Array) -> tuple[Array, Any]:
     """The numbers, and their texts."""
+    if (values := quick_cells(cells)) is not None:
+        return values, cells
     try:
         return np.fromiter(map(float, cells), float, len(cells)), cells
     except (TypeError, ValueError, OverflowError):
@@ -58,6 +79,10 @@ def to_values(sheet: Sheet, name: str, cells: Sequence[Any], lines: Array) -> tu
 
 def to_counts(sheet: Sheet, name: str, cells: Sequence[Any], lines: Array) -> Array:
     """Steps or epochs. An empty cell is NaN, and thousands may be grouped."""
+    if cells and isinstance(cells[0], str) and "." not in "".join(map(str, cells)):
+        values = quick_cells(cells)
+        if values is not None:
+            return values
     try:
         return np.fromiter(map(int, cells), float, len(cells))
     except (TypeError, ValueError, OverflowError):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from conformance._logs import text
-from conformance._logs.cells import plain
+from conformance._logs.cells import plain, quick_floats
 from conformance._logs.console_lines import Shape, Span, analyse
 from conformance._logs.names import is_validation
 from conformance._logs.sheet import Kind, Sheet
@@ -41,6 +41,11 @@ def read(sheet: Sheet) -> None:
         done += len(shapes)
 
 
+def _floats(texts: Array) -> Array:
+    found = quick_floats(b",".join(texts.tolist()), len(texts))
+    return texts.astype(float) if found is None else found
+
+
 class _Alike:
     """Lines of one shape."""
 
@@ -62,7 +67,7 @@ class _Alike:
                 texts = self._texts(figure.value)[rows]
                 if b"," in texts[0]:
                     texts = np.array([plain(x.decode()) for x in texts], "S")
-                values = texts.astype(float) * figure.scale
+                values = _floats(texts) * figure.scale
                 where = (lines[rows], values, steps[rows], epochs[rows])
                 column = sheet.add(
                     name, *where, kind=kind, redrawn=self._shape.endswith(text.REDRAWN)
@@ -85,7 +90,7 @@ class _Alike:
         if b"," in texts[0]:
             grouped = re.fullmatch(rb"\d+(,\d{3})+", texts[0])
             texts = np.array([x.replace(b",", b"") if grouped else x.split(b",")[0] for x in texts])
-        return texts.astype(float)
+        return _floats(texts)
 
     def _keys(self, span: Span) -> list[tuple[str, slice | Array]]:
         """Keys such as top1 and top5 share a shape."""

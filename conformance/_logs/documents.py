@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from conformance._contract import Array
 
 _DECODER = json.JSONDecoder(parse_float=str, parse_constant=str)
+_QUICK = msgspec.json.Decoder(float_hook=str)
 _NOT_FINITE = re.compile(rb"(?<=[:,\[\s])(-?(?:NaN|nan|Infinity|inf))(?=\s*[,\]}])")
 _AROUND = re.compile(rb"\A(\s*(```|//|#).*\n)+")
 """Comments above a document, and the fence that comes with a pasted one."""
@@ -54,7 +55,7 @@ def _object_lines(sheet: Sheet) -> Iterator[tuple[list[Any], Array]]:
         lines = text.decoded(piece).removesuffix("\n").split("\n")
         numbers, done = np.arange(len(lines)) + done + 1, done + len(lines)
         try:
-            rows = _DECODER.decode(f"[{','.join(lines)}]")
+            rows = _array(piece.removesuffix(b"\n").replace(b"\n", b","))
             if len(rows) == len(lines) and set(map(type, rows)) == {dict}:
                 yield rows, numbers
                 continue
@@ -73,7 +74,7 @@ def _object_lines(sheet: Sheet) -> Iterator[tuple[list[Any], Array]]:
 def _columns_of(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
     columns: dict[str, list[Any]] = {}
     for key in dict.fromkeys(chain.from_iterable(rows)):
-        cells = [row.get(key) for row in rows]
+        cells = list(map(dict.get, rows, repeat(key)))
         kinds = set(map(type, cells))
         if dict in kinds:
             inner = _columns_of([x if isinstance(x, dict) else {} for x in cells])
@@ -134,7 +135,7 @@ def _enter_array(
     counted = steps if steps and len(steps) == len(items) else None
     for start in range(0, len(items), _ROWS_AT_ONCE):
         part = slice(start, start + _ROWS_AT_ONCE)
-        rows = _DECODER.decode(text.decoded(b"[%b]" % b",".join(items[part])))
+        rows = _array(b",".join(items[part]))
         lines, own = np.arange(len(rows)) + start + 1, {"step": counted[part]} if counted else {}
         if all(isinstance(row, dict) for row in rows):
             cells = _columns_of(rows)
@@ -151,6 +152,13 @@ def _enter_array(
         else:
             flat = ["nan" if row is None else str(row) if row == 0 else row for row in rows]
             records.enter(sheet, {**own, name or "loss": flat}, lines)
+
+
+def _array(items: bytes) -> Any:
+    try:
+        return _QUICK.decode(b"[%b]" % items)
+    except (msgspec.DecodeError, ValueError):  # It takes no NaN, and no other encoding.
+        return _DECODER.decode(f"[{text.decoded(items)}]")
 
 
 def _opens(raw: Any, bracket: bytes) -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from conformance._logs.cells import is_number, plain, to_counts, to_values
+from conformance._logs.cells import is_number, plain, quick_cells, to_counts, to_values
 from conformance._logs.names import is_validation, role, step_rank
 from conformance._logs.sheet import Sheet, sample
 
@@ -83,6 +83,8 @@ def _only(values: Sequence[Any], tags: Sequence[Any], wanted: str) -> list[Any]:
 
 def _numbers_only(cells: Sequence[Any]) -> Sequence[Any]:
     """A figure that is only reported need not stop the comparison."""
+    if quick_cells(cells) is not None:
+        return cells
     try:
         sum(map(float, filter(None, cells)))
     except (TypeError, ValueError, OverflowError):

@@ -9,7 +9,7 @@ from conformance._reports.plot import plot
 from conformance._results.model import Result, distinct, encode
 
 _FEW = 4
-"""So few results are all shown unfolded."""
+"""So few results all show their charts at once. Of more, only the first does, and failures."""
 
 
 def render(results: list[Result], command: str) -> str:
@@ -23,6 +23,7 @@ def render(results: list[Result], command: str) -> str:
     ordered = sorted(
         results, key=lambda x: (severity(x), x.check != "compare", not _has_cause(x), x.rank)
     )
+    drawn = [result for result in ordered if result.charts]
     anchors = {id(result): f"r{number}" for number, result in enumerate(ordered)}
     environments: dict[tuple[tuple[str, str], ...], list[str]] = {}
     for result in (x for x in ordered if x.environment):
@@ -31,7 +32,7 @@ def render(results: list[Result], command: str) -> str:
     return templates.get_template("report.html").render(
         overview=overview(results),
         results=ordered,
-        unfolded=len(results) <= _FEW,
+        unfolded={anchors[id(x)] for x in drawn[: _FEW if len(results) <= _FEW else 1]},
         anchor=lambda result: anchors[id(result)],
         plot=plot,
         divergences=distinct(x.divergences for x in results),
