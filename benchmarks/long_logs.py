@@ -46,6 +46,12 @@ TEXTS: dict[str, Callable[[Losses], Iterator[str]]] = {
         f"12:{s % 60:02} INFO epoch {s // 5000} step {s} lr: 0.1 loss: {x} acc: {x / 9:.3f}\n"
         for s, x in enumerate(losses)
     ),
+    "cluttered.log": lambda losses: (
+        f"{hash(x):016x} step {s} loss={x} "
+        + " ".join(f"{k}={x / ord(k)}" for k in "uvwxyz")
+        + "\n"
+        for s, x in enumerate(losses)
+    ),
     "log.jsonl": _run_log,
 }
 

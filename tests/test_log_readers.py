@@ -162,6 +162,19 @@ def test_validation_is_kept_apart(tmp_path, content):
     assert found.figures["top-1"].values.tolist() == [50]
 
 
+def test_lines_that_all_look_different(tmp_path):
+    chance = random.Random(0)
+    losses = [chance.random() for _ in range(2000)]
+    lines = (
+        f"{chance.getrandbits(64):x} step {s} lr={x / 1e5} loss: {x} ratio {x * 7} val_acc {s}.5\n"
+        for s, x in enumerate(losses)
+    )
+    found = read(tmp_path, content := "".join(lines))
+    assert found.losses.values.tolist() == losses
+    assert found.figures["top-1"].values[-1] == 1999.5
+    assert read(tmp_path, content, loss="ratio").losses.values[-1] == losses[-1] * 7
+
+
 def test_tensorboard_folders_keep_validation_apart(tmp_path):
     log_files.events(tmp_path / "train", LOSSES, "loss")
     log_files.events(tmp_path / "validation", [7.5], "loss")

@@ -14,31 +14,58 @@ import numpy as np
 from conformance._logs import text
 from conformance._logs.cells import plain, quick_floats
 from conformance._logs.console_lines import Shape, Span, analyse
-from conformance._logs.names import is_validation
-from conformance._logs.sheet import Kind, Sheet
+from conformance._logs.names import is_validation, role
+from conformance._logs.sheet import Kind, Sheet, sample
 
 if TYPE_CHECKING:
     from conformance._contract import Array
 
 _TO_SHAPE = bytes.maketrans(b"123456789", b"0" * 9)
 _LONGEST_LINE = 2**14
+_MANY_SHAPES = 1500
+_HASH = re.compile(rb"(?<![\w.])(?=[0-9e]*[a-df])(?=[a-f]*[0-9])[0-9a-f]{7}[0-9a-f-]*(?![\w.])")
 
 
 def read(sheet: Sheet) -> None:
     sheet.format, sheet.unit, done = "a console log", "line", 0
     chosen = re.sub(r"\d", "0", sheet.chosen.lower()).strip().encode().decode("latin1")
     for piece in text.pieces(sheet.path, mark_redrawn=True):
-        shapes = piece.translate(_TO_SHAPE).removesuffix(b"\n").split(b"\n")
-        groups = defaultdict(list)
-        for index, shape in enumerate(shapes):
-            groups[shape].append(index)
+        groups = _by_shape(piece)
+        if len(groups) > _MANY_SHAPES:
+            piece = _without_clutter(piece, list(groups), chosen, sheet)
+            groups = _by_shape(piece)
         content = np.frombuffer(piece, np.uint8)
         starts = np.concatenate([[0], np.flatnonzero(content == ord("\n")) + 1])
         for shape, indices in groups.items():
             if found := analyse(shape[:_LONGEST_LINE].decode("latin1"), chosen):
                 own = np.array(indices)
                 _Alike(content, starts[own], shape).enter(sheet, found, own + done + 1)
-        done += len(shapes)
+        done += len(starts) - 1
+
+
+def _by_shape(piece: bytes) -> dict[bytes, list[int]]:
+    groups = defaultdict(list)
+    for index, shape in enumerate(piece.translate(_TO_SHAPE).split(b"\n")):
+        groups[shape].append(index)
+    return groups
+
+
+def _without_clutter(piece: bytes, shapes: list[bytes], chosen: str, sheet: Sheet) -> bytes:
+    """Hashes, and many numbers of changing width, give nearly every line a shape of its own."""
+    idle = set()
+    for shape in sample(shapes):
+        found = analyse(shape[:_LONGEST_LINE].decode("latin1"), chosen)
+        idle |= {shape[slice(*x.key)] for x in found.figures} if found else set()
+    chosen_words = sheet.chosen.lower().encode().split()
+    idle = {
+        x for x in idle if not (b"0" in x or role(x.decode("latin1")) or x.lower() in chosen_words)
+    }
+    idle -= {b"time", b"cost"}  # With a word before them, they are times.
+    for key in idle:
+        own = re.escape(key)
+        pair = rb"""%b(?<![\w./@-]%b)["']?[:= ] ?-?[0-9]+\.[0-9]+(?:e[-+][0-9]+)?""" % (own, own)
+        piece = re.sub(pair, b";", piece)
+    return _HASH.sub(b"x", piece) if any(map(_HASH.search, sample(shapes))) else piece
 
 
 def _floats(texts: Array) -> Array:

@@ -89,7 +89,9 @@ class _Follower:
 
     def evaluate(self, given: Arrays, results: Arrays, replay: bool) -> Job:
         replayer = self._replayer()
-        numbers = self._timed(replayer.replay_eval if replay else self._trainer.evaluate, given)
+        if replay:
+            self._timed(replayer.replay_eval, given)
+        numbers = self._timed(self._trainer.evaluate, given)
         results["logits"] = np.asarray(numbers["value"].logits)
         numbers["value"] = record.scores(numbers["value"], given["labels"], self._count)
         return {"result": numbers | ({"replay": replayer.report()[0]} if replay else {})}
