@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 Losses = list[float]
 
@@ -59,7 +60,7 @@ TEXTS: dict[str, Callable[[Losses], Iterator[str]]] = {
 def _events(losses: Losses) -> Iterator[bytes]:
     from conformance._logs.events import checksums
 
-    def framed(rows: np.typing.NDArray[np.uint8]) -> np.typing.NDArray[np.uint8]:
+    def framed(rows: NDArray[np.uint8]) -> NDArray[np.uint8]:
         return np.hstack([rows, checksums(rows).astype("<u4")[:, None].view(np.uint8)])
 
     # Each step is padded to a varint of four bytes, so that all records have one size.

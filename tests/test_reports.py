@@ -172,6 +172,12 @@ def test_what_cannot_be_merged_gets_a_message(tmp_path):
             collect([put(tmp_path / "x.html", content)], [])
 
 
+def test_junit_without_figures_still_merges(tmp_path):
+    row = {"target": "torch_aot", "recipe": "smoke", "check": "pin", "dtype": "", "status": "ok"}
+    text = f"<testsuite><property name='conformance' value='{json.dumps(row)}'/></testsuite>"
+    assert collect([put(tmp_path / "x.xml", text)], [])[0].label == "torch_aot / smoke / pin"
+
+
 def test_skips_alone_are_no_pass():
     assert overall_status([result("reference"), result(status="skipped")]) == 2
     assert overall_status([result(), result(status="error")]) == 2

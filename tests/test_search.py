@@ -161,7 +161,7 @@ def test_a_worker_that_hangs_is_replaced(tmp_path):
     relu = all_operators()["relu"]
     with resident("paddle_dynamic", tmp_path, f"paddle={python}") as worker:
         trials = Trials(worker, relu, [])
-        worker._living[1]._connection.settimeout(1)
+        worker._link._channel._connection.settimeout(1)
         assert "crash" in trials.run(relu.simplest.but(in_place=True)).faults
         assert trials.run(relu.simplest).judged
         assert trials.run(relu.simplest.but(values="nan")).faults == {

@@ -24,6 +24,7 @@ def test_markers_and_recipe_names_select():
         "test_replay[paddle_static-smoke]",
         "test_modes[paddle_static-smoke-float64]",
         "test_modes[paddle_static-smoke-float32]",
+        "test_resume[paddle_static-smoke]",
         "test_pin[paddle_static-smoke]",
     ]
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from conformance._comparison.sides import Yardstick
 from conformance._errors import CannotJudge
@@ -70,7 +71,7 @@ def align_figure(x: Series, y: Series) -> tuple[Series, Series] | None:
 
 
 def _with_lone_nan(
-    x: Series, y: Series, mine: np.typing.NDArray[np.intp], theirs: np.typing.NDArray[np.intp]
+    x: Series, y: Series, mine: NDArray[np.intp], theirs: NDArray[np.intp]
 ) -> tuple[Series, Series]:
     """A NaN is a difference even at a step that the other side lacks."""
     spoilt = np.union1d(*(side.steps[~np.isfinite(side.values)] for side in (x, y)))

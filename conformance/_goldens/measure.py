@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from conformance._errors import CannotJudge
 from conformance._goldens.divergences import load_divergences
@@ -54,7 +55,7 @@ def relevant_conventions(recipe: Recipe, floored: bool = False) -> Conventions:
 
 
 def reaches_floor(recipe: Recipe, pool: Pool) -> bool:
-    def losses(*conventions: str) -> np.typing.NDArray[np.float64]:
+    def losses(*conventions: str) -> NDArray[np.float64]:
         trajectory = pool.run(reference_request(recipe, conventions)).trajectory
         return np.concatenate([trajectory.losses, trajectory.eval_losses])
 

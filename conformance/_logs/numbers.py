@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+from numpy.typing import NDArray
 
 from conformance._logs import text
 from conformance._logs.cells import is_number, to_values
@@ -92,7 +93,7 @@ def _cell(line: str) -> str:
     return line.strip(' \t,;"')
 
 
-def _enter(sheet: Sheet, cells: list[str], lines: np.typing.NDArray[np.int64]) -> None:
+def _enter(sheet: Sheet, cells: list[str], lines: NDArray[np.int64]) -> None:
     if cells:
         values, texts = to_values(sheet, "loss", cells, lines)
         sheet.add("loss", lines, values).digits.see(sample(texts))

@@ -4,7 +4,7 @@ import re
 from xml.etree import ElementTree
 
 from conformance._results.collect import PROPERTY
-from conformance._results.model import Result, encode
+from conformance._results.model import Result, encode_one
 
 _ELEMENTS = {"differs": "failure", "error": "error", "skipped": "skipped"}
 _ILLEGAL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -17,7 +17,7 @@ def properties(result: Result) -> list[tuple[str, str]]:
     for first in result.findings[:1]:
         keys = ("step", "phase", "where", "error", "allowed", "cause")
         found |= {key: str(getattr(first, key)) for key in keys}
-    found |= result.figures | {PROPERTY: encode([result])}
+    found |= result.figures | {PROPERTY: encode_one(result)}
     return [(name, text) for name, text in found.items() if text]
 
 

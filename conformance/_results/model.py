@@ -51,7 +51,7 @@ class Chart(msgspec.Struct, kw_only=True):
     """The names of x = 0, 1, ..., if x is not a number."""
 
 
-class Result(msgspec.Struct, omit_defaults=True):
+class Result(msgspec.Struct):
     target: str
     recipe: str
     """Or the operator."""
@@ -94,10 +94,17 @@ def encode(results: list[Result]) -> str:
     return json.dumps(jsonable(_Document(FORMAT, results)), separators=(",", ":"))
 
 
+def encode_one(result: Result) -> str:
+    return json.dumps({"format": FORMAT, **jsonable(result)}, separators=(",", ":"))
+
+
 def decode(text: str, path: Path) -> list[Result]:
+    """What `encode` or `encode_one` wrote. A lone result without a `format` has the first."""
     fix = "Write it again."
     try:
         document = json.loads(text)
+        if isinstance(document, dict) and "results" not in document:
+            document = {"format": document.get("format", 1), "results": [document]}
         check_format(path, document, FORMAT, fix)
         return msgspec.convert(document, _Document, strict=False).results
     except (ValueError, RecursionError) as error:
