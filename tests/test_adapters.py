@@ -84,12 +84,16 @@ print(max(np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(seen[:12], s
 @pytest.mark.parametrize(
     "target",
     [
-        "torch_dynamic",
         "paddle_dynamic",
-        "oneflow_dynamic",
         *(
             pytest.param(x, marks=SLOW)
-            for x in ("paddle_static", "paddle_program", "oneflow_static")
+            for x in (
+                "torch_dynamic",
+                "oneflow_dynamic",
+                "paddle_static",
+                "paddle_program",
+                "oneflow_static",
+            )
         ),
     ],
 )

@@ -59,7 +59,13 @@ def test_an_unlisted_convention_is_a_finding(golden_dir):
     [
         ("torch_dynamic", ("momentum_0.99", "channels_last"), "1 of 1 | 1 of 1 | 1 of 1 | 0 of 1"),
         ("paddle_static", ("only_in_the_untapped_graph",), "1 of 1 | 1 of 1 | 1 of 1 | "),
-        ("oneflow_static", ("weight_gradient_1.001",), "1 of 1 | 1 of 1 | 1 of 1 | "),
+        ("oneflow_dynamic", ("bn_eps",), "1 of 1 | 1 of 1 | 1 of 1 | "),
+        pytest.param(
+            "oneflow_static",
+            ("weight_gradient_1.001",),
+            "1 of 1 | 1 of 1 | 1 of 1 | ",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_the_benchmark(target, names, rates):

@@ -14,6 +14,7 @@ def test_the_wheel_holds_the_goldens_and_nothing_stray(tmp_path):
     packages = {name.split("/")[0] for name in names if ".dist-info" not in name}
     assert packages == {f"conformance{x}" for x in ("", "_torch", "_paddle", "_oneflow")}
     assert "conformance/_shipped/standard/reference.json" in names
+    assert "conformance/_reports/templates/report.html" in names
 
 
 @pytest.mark.slow

@@ -65,13 +65,13 @@ def drawn(page):
 
 
 def test_a_planted_fault_is_marked_in_its_layer(tmp_path, view):
-    python = make_interpreter(tmp_path, python_for("torch"), "torch", "bn_eps")
-    flags = ("--dtype=float32", f"--python=torch={python}", "--html", tmp_path / "x.html")
-    assert conformance("diagnose", "smoke", "--target=torch_dynamic", *flags).returncode == 1
+    python = make_interpreter(tmp_path, python_for("paddle"), "paddle", "bn_eps")
+    flags = ("--dtype=float32", f"--python=paddle={python}", "--html", tmp_path / "x.html")
+    assert conformance("diagnose", "smoke", "--target=paddle_dynamic", *flags).returncode == 1
     page = view(tmp_path / "x.html")
     assert page.locator("h1").inner_text() == "Differs"
     assert "eps is 1e-3" in page.locator("header").inner_text()
-    assert "torch 2." in page.locator("#matrix").inner_text()
+    assert "paddle 3." in page.locator("#matrix").inner_text()
     assert len(drawn(page)) == 3
     mark = page.locator(".wide .mark path").bounding_box()
     column = page.locator(".wide rect", has_text="layer3.2.bn2").bounding_box()
@@ -82,10 +82,11 @@ def test_a_planted_fault_is_marked_in_its_layer(tmp_path, view):
 @pytest.mark.parametrize(
     "pair",
     [
-        ("paddle_dynamic", "oneflow_dynamic"),
+        ("paddle_dynamic", "reference"),
         *(
             pytest.param(pair, marks=pytest.mark.slow)
             for pair in (
+                ("torch_dynamic", "oneflow_dynamic"),
                 ("torch_dynamic", "torch_aot"),
                 ("paddle_dynamic", "paddle_static"),
                 ("oneflow_dynamic", "oneflow_static"),
@@ -95,7 +96,7 @@ def test_a_planted_fault_is_marked_in_its_layer(tmp_path, view):
     ids="-".join,
 )
 def test_two_runs_side_by_side(tmp_path, view, pair):
-    for target in pair:
+    for target in set(pair) - {"reference"}:
         python_for(target.partition("_")[0])
     conformance("run", "smoke", *(f"--target={x}" for x in pair), "--out", tmp_path)
     found = conformance("compare", *(tmp_path / x for x in pair), "--html", tmp_path / "x.html")
