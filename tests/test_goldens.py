@@ -10,7 +10,7 @@ from conformance._goldens.divergences import load_divergences
 from conformance._goldens.golden import load_golden, save_golden
 from conformance._goldens.store import Store, check_writable
 from conformance._locations import SHIPPED_GOLDENS
-from support import SMOKE, TINY, conformance, snapshot
+from support import SMOKE, TINY, conformance, python_for, snapshot
 
 
 def edit_json(folder, **changes):
@@ -134,3 +134,14 @@ def test_a_recipe_that_blows_up_gets_no_golden(tmp_path):
     assert result.returncode == 2
     assert "is not finite" in result.stdout
     assert not list(tmp_path.rglob("*.json"))
+
+
+@pytest.mark.slow
+def test_a_recipe_whose_losses_pass_paddles_floor_gets_a_variant(tmp_path):
+    python_for("paddle")
+    (tmp_path / "wild.toml").write_text(TINY.replace("0.01", "0.1"))
+    flags = ("--recipe", tmp_path / "wild.toml", "--golden-dir", tmp_path, "-k", "meaning")
+    result = conformance("test", *flags, "-m", "paddle_dynamic", "--update-golden")
+    assert (result.returncode, "at most 64 below" in result.stdout) == (0, True), result.stdout
+    (tmp_path / "divergences.toml").write_text("format = 1\n")
+    assert "loss, forward" in conformance("test", *flags, "-m", "paddle_dynamic").stdout
