@@ -143,5 +143,7 @@ def test_a_recipe_whose_losses_pass_paddles_floor_gets_a_variant(tmp_path):
     flags = ("--recipe", tmp_path / "wild.toml", "--golden-dir", tmp_path, "-k", "meaning")
     result = conformance("test", *flags, "-m", "paddle_dynamic", "--update-golden")
     assert (result.returncode, "at most 64 below" in result.stdout) == (0, True), result.stdout
-    (tmp_path / "divergences.toml").write_text("format = 1\n")
-    assert "loss, forward" in conformance("test", *flags, "-m", "paddle_dynamic").stdout
+    listed = (SHIPPED_GOLDENS / "divergences.toml").read_text()
+    entry = 'name = "floored_logits"\nframework = "paddle"\nversions = "<'
+    (tmp_path / "divergences.toml").write_text(listed.replace(f"{entry}4", f"{entry}1"))
+    assert "where   loss, " in conformance("test", *flags, "-m", "paddle_dynamic").stdout
