@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import data_files as files
+from conformance._files import claimed
 from conformance._inputs.shuffle import shuffled
 from conformance._runs.run import load_run
 from support import COMMAND, conformance, python_for, sabotaged
@@ -131,6 +132,14 @@ def test_targets_in_step_and_a_checkpoint_on_another_framework(recipe, out):
     assert records(paddle, "difference")[-1]["mean"] == pytest.approx(gap.mean(dtype=float))
     assert load_run(paddle).info.usage.parameter_bytes == 4 * gap.size
 
+    # As recorded; and without one side's record, from the two checkpoints.
+    for first_step in (1, 2):
+        compared = json.loads(conformance("compare", torch, paddle, "--json").stdout)
+        ends = {compared[f"{x}_parameter_difference"]["step"] for x in ("smallest", "largest")}
+        assert ends == {first_step, 2}
+        (torch / "log.jsonl").unlink(missing_ok=True)
+    assert compared["largest_parameter_difference"]["value"] == pytest.approx(gap.mean(dtype=float))
+
     pair = ["oneflow_dynamic", "reference"]
     run(recipe, out / "next", pair, "--resume-from", paddle, "--steps=3")
     oneflow, reference = (load_run(out / "next" / name).info for name in pair)
@@ -202,6 +211,21 @@ def test_replay_now_and_then_finds_a_late_fault(recipe, out, tmp_path):
         ("eval", True),
         ("step", False),
     ]
+
+
+def test_a_wrong_accuracy_fails_with_a_golden_and_by_itself(out, tmp_path):
+    fault = "import paddle; paddle.metric.accuracy = lambda x, y, k: paddle.full([], 0.3)"
+    flags = ("--json", f"--python=paddle={sabotaged(tmp_path, 'paddle', fault)}")
+    result = conformance(*arguments("smoke", out, ["paddle_dynamic"], *flags))
+    verdicts = json.loads(result.stdout)["runs"][0]["verdicts"]
+    assert result.returncode == 1
+    found = {x["check"]: x["findings"][0]["where"] for x in verdicts}
+    assert found == {"precision": "top-1", "accuracy": "top-1"}
+
+
+def test_two_runs_cannot_share_a_folder(recipe, out):
+    with claimed(out / "reference"):
+        assert "another run is writing" in run(recipe, out, ["reference"], status=2)
 
 
 @SLOW
