@@ -18,6 +18,7 @@ from conformance._comparison.sides import (
     own_verdicts,
 )
 from conformance._errors import CannotJudge
+from conformance._logs.history import FIGURES
 
 RTOL, ATOL = 1e-5, 1e-8
 _FEWEST_DIGITS = 3
@@ -74,7 +75,7 @@ def compare(checker: Checker, question: Question) -> Comparison:
         losses = within_tolerance(x, y, tolerance)
     losses = without_cut_line(losses, a, b, question.common_steps, notes)
     tracks = {}
-    for name in (x for x in figures.TRACKED if x in a.history.figures and x in b.history.figures):
+    for name in (x for x in FIGURES if x in a.history.figures and x in b.history.figures):
         if pair := align_figure(a.history.figures[name], b.history.figures[name]):
             judged = name == "validation loss" and not yardstick
             tracks[name] = within_tolerance(*pair, tolerance) if judged else Track.unjudged(*pair)

@@ -9,15 +9,12 @@ import numpy as np
 
 from conformance._comparison.outcome import Comparison, Track
 from conformance._comparison.sides import Side
-from conformance._logs.history import FIGURES as TRACKED
 from conformance._logs.steps import Series
 from conformance._reference.network import PARAMETERS
 from conformance._training import checkpoint
 
 if TYPE_CHECKING:
     from conformance._contract import Array
-
-__all__ = ["TRACKED", "Figures", "measure", "parameter_difference"]
 
 
 class Extreme(msgspec.Struct):
@@ -65,13 +62,11 @@ def measure(comparison: Comparison) -> Figures:
 
 def parameter_difference(a: Side, b: Side) -> Series | None:
     """As recorded, if they trained in step; or else from checkpoints of the same step."""
-    for mine in a.history.differences.values() if a.folder != b.folder else ():
-        for theirs in b.history.differences.values():
-            named = b.folder and mine is a.history.differences.get(
-                b.info.target if b.info else b.folder.name
-            )
-            if named and np.array_equal(mine.values, theirs.values, equal_nan=True):
-                return mine
+    if b.folder and a.folder != b.folder:
+        mine = a.history.differences.get(b.info.target if b.info else b.folder.name)
+        theirs = b.history.differences.values()
+        if mine and any(np.array_equal(mine.values, x.values, equal_nan=True) for x in theirs):
+            return mine
     paths = [side.folder / checkpoint.FILE_NAME for side in (a, b) if side.folder]
     if len(paths) < 2 or not all(path.exists() for path in paths):
         return None

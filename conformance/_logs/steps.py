@@ -77,8 +77,13 @@ def side_series(column: Column, training: Series, training_lines: Array) -> Seri
         steps = np.where(before < 0, training.steps[0] - 1, training.steps[order][before])
         if len(lines) > 1 and lines[0] == 1 and (np.diff(lines) == 1).all():
             steps = np.arange(len(values))  # An array of its own, or a dense column.
-    last = np.append(steps[:-1] < np.minimum.accumulate(steps[::-1])[::-1][1:], True)
+    last = _standing(steps)
     return _series(column, steps[last], values[last], numbered)
+
+
+def _standing(steps: Array) -> Array:
+    """Whether each row's step lies below those of all later rows."""
+    return np.append(steps[:-1] < np.minimum.accumulate(steps[::-1])[::-1][1:], True)
 
 
 def _series(column: Column, steps: Array, values: Array, numbered: bool) -> Series:
@@ -128,7 +133,7 @@ def _last_attempt(sheet: Sheet, lines: Array, steps: Array, values: Array) -> tu
                 f"the steps start again at {steps[index]:.0f}, with another loss. If this is "
                 f"another run, keep only one. If it is a new epoch, print the epoch. {_BY_ORDER}",
             )
-    kept = np.append(steps[:-1] < np.minimum.accumulate(steps[::-1])[::-1][1:], True)
+    kept = _standing(steps)
     if (moves < 0).any() or len(twins):
         line = lines[np.flatnonzero(moves <= 0 if len(twins) else moves < 0)[0] + 1]
         sheet.notes.append(

@@ -58,7 +58,8 @@ class Plan:
         return _every(every, done) or self.ends_epoch(done) or 0 < done == self.steps
 
     def replays(self, step: int) -> bool:
-        return bool(every := self.choices.replay_every) and step % (every or 1) == 0
+        every = self.choices.replay_every
+        return every is not None and step % every == 0
 
     def saves(self, done: int, seconds_since: float) -> bool:
         if every := self.choices.checkpoint_every:
