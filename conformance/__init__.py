@@ -18,12 +18,14 @@ from conformance._contract import (
     Trainer,
     Unavailable,
 )
+from conformance._layers import Layer, resnet50_layers
 
 __all__ = [
     "Adapter",
     "Batch",
     "Environment",
     "Evaluation",
+    "Layer",
     "Part",
     "Refused",
     "Resumable",
@@ -32,4 +34,5 @@ __all__ = [
     "Target",
     "Trainer",
     "Unavailable",
+    "resnet50_layers",
 ]

@@ -35,6 +35,8 @@ class Target:
     static: bool = False
     slow: bool = False
     """Compiling takes minutes, so every built-in recipe but ``smoke`` is marked ``slow``."""
+    agrees_with: str = ""
+    """The mode that a static one is compared with. By default, the adapter's first eager one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +55,10 @@ class Adapter:
     """Modules that run single operators. Each has ``OPERATORS``, the names that it knows, and
     ``prepare(call)``, which returns a function from named arrays to named arrays. They are copied
     into standalone reproducers, so they import only the framework, NumPy and each other."""
+    divergences: str = ""
+    """The path of its own divergence list, a TOML file."""
+    options: tuple[str, ...] = ()
+    """What users may set with ``--option <adapter>.<name>=VALUE``."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +107,10 @@ class Setup:
     """The limit on the size of each element of a gradient. At most one limit is set."""
     schedule: tuple[float, ...] = ()
     """Each step's learning rate, or nothing if it is always `learning_rate`."""
+    options: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """Those of the adapter's options that were given. A path that exists is absolute."""
+    graph_folder: str = ""
+    """If set, a static mode writes each graph there as it compiles it, under any file names."""
 
     def rate(self, count: int) -> float:
         """The learning rate after `count` updates. A schedule's last rate holds from then on."""

@@ -10,6 +10,8 @@ HELP = {
     "--device": "cpu (the default), cuda or cuda:N",
     "--threads": "threads for each worker (default: OMP_NUM_THREADS, else half the cores, up to 4)",
     "--worker-timeout": "seconds without progress after which a worker counts as hung",
+    "--option": "a setting that an adapter offers (repeatable)",
+    "--dump-graph": "write each static target's graphs to DIR/<target>",
     "--golden-dir": "the folder of goldens and pins",
     "--report": "write one self-contained HTML page",
     "--markdown": "write a summary for a pull request",

@@ -1,5 +1,7 @@
 """Finding targets through the ``conformance.adapters`` entry points."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import entry_points
@@ -8,6 +10,8 @@ from conformance import _reference
 from conformance._contract import Adapter, Target
 from conformance._errors import CannotJudge
 from conformance._toml import suggest
+
+_TAKEN = ("reference", "static", "dynamic", "slow", "ops", "contract")
 
 
 @dataclass(frozen=True)
@@ -18,9 +22,10 @@ class KnownTarget:
 
     @property
     def dynamic(self) -> "KnownTarget | None":
-        """The eager target that this static one must agree with."""
-        eager = (t for t in all_targets() if t.adapter == self.adapter and not t.spec.static)
-        return next(eager, None) if self.spec.static else None
+        """The target that this static one must agree with: an eager one, unless it names one."""
+        own, named = (t for t in all_targets() if t.adapter == self.adapter), self.spec.agrees_with
+        found = (t for t in own if (t.spec.mode == named if named else not t.spec.static))
+        return next(found, None) if self.spec.static else None
 
 
 REFERENCE = KnownTarget("reference", _reference.adapter, _reference.adapter.targets[0])
@@ -28,17 +33,43 @@ REFERENCE = KnownTarget("reference", _reference.adapter, _reference.adapter.targ
 
 @cache
 def all_adapters() -> tuple[Adapter, ...]:
-    adapters = {}
+    adapters: dict[str, Adapter] = {}
     for entry in entry_points(group="conformance.adapters"):
+        if entry.name in adapters:
+            raise CannotJudge(f"two installed adapters are named `{entry.name}`. Remove one.")
         try:
             adapters[entry.name] = entry.load()
         except Exception as error:
             raise CannotJudge(
                 f"the adapter `{entry.value}` does not load ({error!r}). Reinstall or remove it."
             ) from None
+        if problem := next(_problems(entry.name, adapters[entry.name]), None):
+            raise CannotJudge(f"the adapter `{entry.value}` {problem}")
     if not adapters:
         raise CannotJudge("no adapter is installed. Run `pip install -e .` in the clone.")
     return tuple(adapter for _, adapter in sorted(adapters.items()))
+
+
+def _problems(name: str, adapter: object) -> Iterator[str]:
+    if not isinstance(adapter, Adapter):
+        yield f"is a {type(adapter).__name__}. Point the entry point at a `conformance.Adapter`."
+        return
+    if adapter.name != name:
+        yield f"is named `{adapter.name}`, but its entry point `{name}`. Give both one name."
+    if name in _TAKEN:
+        yield f"is named `{name}`, which is one of the suite's own markers. Rename it."
+    for key in ("targets", "operators", "options"):
+        if not isinstance(getattr(adapter, key), tuple):
+            yield f"has `{key}` that are not a tuple. Write them as `(first, ...)`."
+    if not adapter.targets or not all(isinstance(x, Target) for x in adapter.targets):
+        yield "needs `targets` to hold at least one `conformance.Target`, and nothing else."
+    modes = [target.mode for target in adapter.targets]
+    for word in (x for x in (name, *modes) if not re.fullmatch(r"[A-Za-z]\w*", x, re.ASCII)):
+        yield f"cannot have `{word}` in a pytest marker. Use letters, digits and underscores."
+    if len(set(modes)) < len(modes):
+        yield "has two targets with one mode. Rename one."
+    for target in (x for x in adapter.targets if x.agrees_with not in ("", *set(modes) - {x.mode})):
+        yield f"has no other mode `{target.agrees_with}`. Correct `agrees_with`."
 
 
 @cache

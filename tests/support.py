@@ -13,7 +13,7 @@ from conformance._recipes import load_recipe
 from conformance._reproducers.replayed import translate
 from conformance._runs.run import Run
 from conformance._search.expectation import compare
-from conformance._targets import find_target
+from conformance._targets import all_adapters, find_target
 from conformance._workers.resident import Resident
 from conformance._workers.settings import make_settings
 
@@ -49,7 +49,7 @@ def conformance(*arguments, cwd=CLONE, **variables):
 
 def python_for(framework):
     try:
-        return make_settings().interpreter(find_target(f"{framework}_dynamic").adapter)
+        return make_settings().interpreter(next(x for x in all_adapters() if x.name == framework))
     except Skipped as reason:
         pytest.skip(str(reason))
 

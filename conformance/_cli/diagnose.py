@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from conformance._cli.options import (
+    dump_graph_option,
     golden_dir_option,
     json_option,
     load_golden_part,
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 @with_recipe_flags
 @with_outputs
 @golden_dir_option
+@dump_graph_option
 @with_pool
 @json_option
 def diagnose(

@@ -21,6 +21,7 @@ Command = Callable[..., int]
 
 json_option = click.option("--json", "as_json", is_flag=True, help="print one JSON document")
 golden_dir_option = click.option("--golden-dir", metavar="DIR", help=HELP["--golden-dir"])
+dump_graph_option = click.option("--dump-graph", metavar="DIR", help=HELP["--dump-graph"])
 
 
 def with_recipe_flags(command: Command) -> Command:
@@ -86,11 +87,11 @@ def with_pool(command: Command) -> Command:
         metavar="SECONDS",
         help=HELP["--worker-timeout"],
     )
+    @click.option("--option", multiple=True, metavar="ADAPTER.NAME=VALUE", help=HELP["--option"])
     @functools.wraps(command)
-    def wrapper(
-        python: tuple[str, ...], device: str, threads: int | None, worker_timeout: float, **own: Any
-    ) -> int:
-        with _open_pool(python, device, threads, worker_timeout) as pool:
+    def wrapper(**own: Any) -> int:
+        settings = [own.pop(x) for x in ("python", "device", "threads", "worker_timeout", "option")]
+        with _open_pool(*settings, own.pop("dump_graph", None)) as pool:
             return command(pool=pool, **own)
 
     return wrapper

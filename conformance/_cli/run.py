@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from conformance._cli.options import (
+    dump_graph_option,
     golden_dir_option,
     json_option,
     open_checker,
@@ -47,6 +48,7 @@ _interval = partial(click.option, type=click.IntRange(min=1), metavar="N")
 @click.option("--overwrite", is_flag=True, help="start again although OUT holds checkpoints")
 @click.option("--eval-only", is_flag=True, help="evaluate the weights, and do not train")
 @golden_dir_option
+@dump_graph_option
 @with_pool
 @json_option
 def run(

@@ -1,6 +1,7 @@
 """``divergences.toml``: where each framework is known to depart from the reference."""
 
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
 
@@ -9,6 +10,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from conformance._errors import CannotJudge
+from conformance._judge.verdict import Finding, Phase
 from conformance._locations import SHIPPED_GOLDENS
 from conformance._operators import all_operators
 from conformance._reference.conventions import CONVENTIONS
@@ -24,9 +26,15 @@ Condition = dict[str, Value | list[Value | list[int]]]
 """Holds if each option or fact has that value, one of those, or is in a range such as ">= 16"."""
 
 
+class Place(msgspec.Struct, frozen=True):
+    phase: Phase
+    where: str
+    """A layer or a tensor, in which * stands for any text."""
+
+
 class Divergence(msgspec.Struct, frozen=True, kw_only=True):
     name: str
-    """Unless there are `excuses`, a convention that the reference can follow."""
+    """Without `excuses`, `fails_at` or `workaround`, a convention that the reference can follow."""
     framework: str
     versions: str
     devices: tuple[Literal["cpu", "cuda"], ...]
@@ -49,6 +57,10 @@ class Divergence(msgspec.Struct, frozen=True, kw_only=True):
     """The first operator's minimal case: the options that differ from their simplest."""
     varies: bool = False
     """It depends on the processor or on the state of memory, so its absence is no news."""
+    fails_at: tuple[Place, ...] = ()
+    """A check of training that first goes wrong at one of these still fails, and cites it."""
+    workaround: str = ""
+    """How the adapter keeps clear of it."""
     reproduction: str
     """A script for people to run. The suite never does."""
     prints: str
@@ -73,10 +85,19 @@ class Divergence(msgspec.Struct, frozen=True, kw_only=True):
         """Whether a training run may follow it. No excuse reaches that far."""
         return (
             self.name in CONVENTIONS
-            and not self.excuses
-            and self.concerns(run.target, run.versions, run.device)
-            and (not self.dtypes or run.dtype in self.dtypes)
+            and not (self.excuses or self.fails_at or self.workaround)
+            and self._holds_for(run)
         )
+
+    def may_explain(self, run: RunInfo, finding: Finding) -> bool:
+        return self._holds_for(run) and any(
+            place.phase == finding.phase and fnmatchcase(finding.where, place.where)
+            for place in self.fails_at
+        )
+
+    def _holds_for(self, run: RunInfo) -> bool:
+        in_dtype = not self.dtypes or run.dtype in self.dtypes
+        return in_dtype and self.concerns(run.target, run.versions, run.device)
 
 
 class _File(msgspec.Struct):
@@ -90,8 +111,24 @@ def divergences_path(golden_dir: Path) -> Path:
     return path if path.exists() else SHIPPED_GOLDENS / FILE_NAME
 
 
+def divergence_lists(golden_dir: Path) -> dict[Path, list[Divergence]]:
+    """The folder's, then each adapter's own."""
+    lists = {(path := divergences_path(golden_dir)): _read(path)}
+    for adapter in (x for x in all_adapters() if x.divergences):
+        lists[path] = own = _read(path := Path(adapter.divergences))
+        for entry in (x for x in own if x.framework != adapter.name):
+            raise CannotJudge(
+                f"{path}: `{entry.name}` is about `{entry.framework}`, but this list is the "
+                f"{adapter.name} adapter's. Correct `framework`."
+            )
+    return lists
+
+
 def load_divergences(golden_dir: Path) -> list[Divergence]:
-    path = divergences_path(golden_dir)
+    return [entry for own in divergence_lists(golden_dir).values() for entry in own]
+
+
+def _read(path: Path) -> list[Divergence]:
     divergences = read_toml(path, _File, FORMAT).divergence
     frameworks = [adapter.name for adapter in all_adapters()]
     of_operators = {name for x in all_operators().values() for name in x.conventions}
@@ -101,9 +138,11 @@ def load_divergences(golden_dir: Path) -> list[Divergence]:
             hint = suggest(entry.framework.lower(), frameworks)
             raise CannotJudge(f"{path}: unknown framework `{entry.framework}`. {hint}")
         known = sorted({*CONVENTIONS, *(of_operators if entry.operators else ())})
-        if entry.name not in known and not (entry.operators and entry.excuses):
+        described = (entry.operators and entry.excuses) or entry.fails_at or entry.workaround
+        if entry.name not in known and not described:
             hint = suggest(entry.name, known)
-            other = " For another kind of entry, say what it `excuses`." * bool(entry.operators)
+            keys = "what it `excuses`" if entry.operators else "what it `fails_at`"
+            other = f" For another kind of entry, say {keys}."
             raise CannotJudge(f"{path}: unknown convention `{entry.name}`. {hint}{other}")
         try:
             SpecifierSet(entry.versions)

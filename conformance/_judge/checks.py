@@ -55,7 +55,18 @@ def check_golden(
             )
     verdict.summary = coverage(trajectory, expected(verdict.conventions), bounds)
     _add_detail(verdict, trajectory, expected(verdict.conventions), bounds)
+    cite_defects(verdict, run.info, listed)
     return verdict
+
+
+def cite_defects(verdict: Verdict, run: RunInfo, listed: Sequence[Divergence]) -> None:
+    """A listed defect that the reference cannot follow excuses nothing."""
+    for first in verdict.findings[:1]:
+        verdict.notices += [
+            f"the listed defect `{entry.name}` shows at this place: {entry.summary}"
+            for entry in listed
+            if entry.may_explain(run, first)
+        ]
 
 
 def check_modes(

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from conformance._diagnosis.fit import number
 from conformance._goldens.divergences import Divergence
-from conformance._judge.checks import new_verdict
+from conformance._judge.checks import cite_defects, new_verdict
 from conformance._judge.envelope import MEANINGFUL_TENSOR_BOUND, PLACES, Bounds
 from conformance._judge.verdict import Finding, Verdict
 from conformance._runs.run import Replay, RunInfo, Untapped
@@ -33,6 +33,7 @@ def check_replay(run: RunInfo, bounds: Bounds | None, listed: Sequence[Divergenc
     verdict.findings = untapped + findings
     verdict.layers = replay.layers
     verdict.summary = _coverage(replay, bounds is not None)
+    cite_defects(verdict, run, listed)
     return verdict
 
 

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from conformance._contract import Batch, Environment, Evaluation, Part, Setup, Taps
+from conformance._layers import IMAGES, LOGITS
 from conformance._reference import operators
 from conformance._reference.conventions import EXACT_CLIP_NORM, FLOORED_LOGITS
-from conformance._reference.network import IMAGES, LOGITS, PARAMETERS, Layer, resnet50
+from conformance._reference.network import PARAMETERS, Layer, resnet50
 from conformance._reference.noise import Noise
 from conformance._reference.optimizer import blocks
 from conformance._reference.update import (

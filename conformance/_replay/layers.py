@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from conformance._contract import Batch, Taps
+from conformance._layers import IMAGES, LOGITS
 from conformance._reference import operators as ops
-from conformance._reference.network import IMAGES, LOGITS, Layer
+from conformance._reference.network import Layer
 from conformance._replay.bounds import Bounds, open_choices, undecided
 from conformance._replay.claim import Call, Claim
 

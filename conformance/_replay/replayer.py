@@ -10,7 +10,8 @@ import numpy as np
 
 from conformance._contract import Batch, Evaluation, Part, Setup, Taps, Trainer
 from conformance._diagnosis.case import isolate
-from conformance._reference.network import BUFFERS, LOGITS, PARAMETERS, resnet50
+from conformance._layers import LOGITS
+from conformance._reference.network import BUFFERS, PARAMETERS, resnet50
 from conformance._replay.bounds import Bounds
 from conformance._replay.claim import Claim
 from conformance._replay.layers import NetworkReplay

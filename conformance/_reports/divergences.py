@@ -20,8 +20,8 @@ own documentation, or loses a result that the dtype could hold. Each was seen wi
 [these versions](targets.md#what-has-run), on a CPU. A minimal case gives the
 [options](operators.md#what-is-searched) that differ from their simplest values.
 
-This page is made from [`divergences.toml`](../golden/divergences.toml) by
-`python -m conformance._reports.divergences > docs/differences.md`."""
+This page is made from [`divergences.toml`](../golden/divergences.toml) and the adapters' own
+lists by `python -m conformance._reports.divergences > docs/differences.md`."""
 _FAULTS = {ERROR: "an error", CRASH: "a crash", RACE: "a crash that does not repeat"}
 
 
@@ -70,11 +70,14 @@ def _section(entry: Divergence) -> Iterator[str]:
     scope = (f"`{entry.framework}{entry.versions}`", *entry.devices, *entry.dtypes)
     excused = ", ".join(_FAULTS.get(name, f"a wrong `{name}`") for name in entry.excuses)
     every = entry.operators == (EVERY_OPERATOR,)
+    search = f"accepts {excused}" if excused else "holds the target to this behaviour"
     facts = {
         "Holds for": ", ".join(scope) + f"; only {_names(entry.targets)}" * bool(entry.targets),
         "Operators": "all" if every else _names(entry.operators),
         "When": "; or ".join(map(_condition, entry.when)),
-        "The search": f"accepts {excused}" if excused else "holds the target to this behaviour",
+        "The search": "" if entry.fails_at or entry.workaround else search,
+        "Training fails at": ", ".join(f"`{x.where}` ({x.phase})" for x in entry.fails_at),
+        "The adapter": _prose(entry.workaround),
         "Minimal case": "" if entry.case is None else f"`{describe_case(entry.case)}`",
         "Varies": "it may not show on every processor, or in every run" * entry.varies,
         "Upstream": entry.upstream and f"<{entry.upstream}>",

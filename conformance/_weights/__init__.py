@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from conformance._errors import CannotJudge
+from conformance._layers import Shapes
 from conformance._pickles import Damaged
 from conformance._recipes import is_hub_name
-from conformance._reference.network import Shapes
 from conformance._weights import formats, hub, torch_files
 from conformance._weights.names import translate
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from conformance._errors import CannotJudge
-from conformance._reference.network import Shapes
+from conformance._layers import Shapes
 from conformance._weights.formats import Tensors
 
 if TYPE_CHECKING:

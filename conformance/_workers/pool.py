@@ -16,15 +16,15 @@ import numpy as np
 from conformance._contract import Adapter, Environment
 from conformance._errors import CannotJudge
 from conformance._files import locked
-from conformance._inputs import make_inputs, make_setup
+from conformance._inputs import make_inputs
 from conformance._recipes import Recipe
 from conformance._reference.conventions import Conventions
 from conformance._reports.progress import Progress
 from conformance._runs.run import Run, RunInfo
 from conformance._targets import REFERENCE, KnownTarget
-from conformance._workers.machine import describe_platform
 from conformance._workers.process import run_worker, unwrap
 from conformance._workers.settings import Settings
+from conformance._workers.setups import platform_of, setup_for
 
 
 @dataclass(frozen=True)
@@ -137,21 +137,14 @@ class Pool:
     def _train(self, request: Request) -> Run:
         target, recipe, settings = request.target, request.recipe, self.settings
         python = settings.interpreter(target.adapter)
-        device = "cpu" if target is REFERENCE else settings.device
-        setup = make_setup(
-            recipe,
-            mode=target.spec.mode,
-            dtype=request.dtype,
-            device=device,
-            threads=settings.threads,
-        )
+        setup = setup_for(target, recipe, request.dtype, settings)
         identity = {
             "target": target.name,
             "recipe": recipe.name,
             "recipe_digest": recipe.digest,
             "inputs_digest": self.inputs_digest(recipe),
             "dtype": request.dtype,
-            "device": device,
+            "device": setup.device,
         }
         job: dict[str, Any] = {
             "setup": dataclasses.asdict(setup),
@@ -177,6 +170,6 @@ class Pool:
                 )
             finally:
                 self._stages.pop(label, None)
-        result["platform"] |= describe_platform(device, settings.threads, request.dtype)
+        result["platform"] |= platform_of(setup)
         with np.load(folder / "tensors.npz") as tensors:
             return Run(msgspec.convert(identity | result, RunInfo), dict(tensors))

@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from conformance._contract import Batch, Part
-from conformance._inputs import make_setup
 from conformance._recipes import Recipe
-from conformance._targets import REFERENCE, KnownTarget
+from conformance._targets import KnownTarget
 from conformance._workers import process
 from conformance._workers.link import Link
-from conformance._workers.machine import describe_platform
 from conformance._workers.serve import Job
 from conformance._workers.settings import Settings
+from conformance._workers.setups import platform_of, setup_for
 
 if TYPE_CHECKING:
     from conformance._contract import Array
@@ -30,13 +29,7 @@ class Remote:
     def __init__(
         self, target: KnownTarget, recipe: Recipe, dtype: str, settings: Settings, scratch: Path
     ) -> None:
-        self.setup = make_setup(
-            recipe,
-            mode=target.spec.mode,
-            dtype=dtype,
-            device="cpu" if target is REFERENCE else settings.device,
-            threads=settings.threads,
-        )
+        self.setup = setup_for(target, recipe, dtype, settings)
         self._adapter, self._settings = target.adapter, settings
         self._folder = Path(tempfile.mkdtemp(prefix=f"{target.name}-", dir=scratch))
         job = {"setup": dataclasses.asdict(self.setup), "static": target.spec.static}
@@ -51,7 +44,7 @@ class Remote:
     def introduce(self) -> Job:
         """The run's `device`, `platform` and `versions`."""
         setup, found = self.setup, self._unwrap(self.link.ask(None, {})[0])
-        found["platform"] |= describe_platform(setup.device, setup.threads, setup.dtype)
+        found["platform"] |= platform_of(setup)
         return found | {"device": setup.device}
 
     def load(self, count: int, state: Mapping[Part, Mapping[str, Array]]) -> None:

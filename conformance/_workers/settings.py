@@ -5,7 +5,7 @@ import re
 import shutil
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from conformance._contract import Adapter
@@ -26,6 +26,9 @@ class Settings:
     device: str
     threads: int
     timeout: float
+    options: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """By adapter."""
+    graphs: Path | None = None
 
     def interpreter(self, adapter: Adapter) -> str:
         """The setting, else this interpreter if it has the framework, else tox's environment."""
@@ -56,6 +59,8 @@ def make_settings(
     device: str = "cpu",
     threads: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
+    options: Iterable[str] = (),
+    graphs: str | None = None,
 ) -> Settings:
     if not re.fullmatch(r"cpu|cuda(:\d+)?", device):
         raise CannotJudge(f"--device {device}: use cpu, cuda or cuda:N.")
@@ -64,7 +69,23 @@ def make_settings(
         threads = (inherited.isdecimal() and int(inherited)) or max(1, min(4, _cores() // 2))
     if threads < 1 or not timeout > 0:
         raise CannotJudge("--threads and --worker-timeout must be above zero.")
-    return Settings(_interpreters(pythons), device, threads, timeout)
+    folder = Path(graphs).expanduser().absolute() if graphs else None
+    return Settings(_interpreters(pythons), device, threads, timeout, _options(options), folder)
+
+
+def _options(flags: Iterable[str]) -> dict[str, dict[str, str]]:
+    known = [f"{adapter.name}.{name}" for adapter in all_adapters() for name in adapter.options]
+    chosen: dict[str, dict[str, str]] = {}
+    for flag in flags:
+        key, _, value = flag.partition("=")
+        if not value:
+            raise CannotJudge(f"--option {flag}: write it as ADAPTER.NAME=VALUE.")
+        if key not in known:
+            raise CannotJudge(f"--option {flag}: no option `{key}`. {suggest(key, known)}")
+        adapter, _, name = key.partition(".")
+        path = os.path.abspath(os.path.expanduser(value))
+        chosen.setdefault(adapter, {})[name] = path if os.path.exists(path) else value
+    return chosen
 
 
 def _interpreters(flags: Iterable[str]) -> dict[str, str]:

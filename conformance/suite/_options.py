@@ -62,6 +62,15 @@ def add_options(parser: pytest.Parser) -> None:
     add("--ops-seconds", type=float, metavar="S", help="of random search for each operator")
     add("--reproducers", default="reproducers", metavar="DIR", help="for the failures of `ops`")
     add("--python", action="append", default=[], metavar="FRAMEWORK=PATH", help=HELP["--python"])
+    add(
+        "--option",
+        action="append",
+        default=[],
+        dest="conformance_options",
+        metavar="ADAPTER.NAME=VALUE",
+        help=HELP["--option"],
+    )
+    add("--dump-graph", metavar="DIR", help=HELP["--dump-graph"])
     add("--device", default="cpu", help=HELP["--device"])
     add("--threads", type=int, metavar="N", help=HELP["--threads"])
     add(
@@ -90,6 +99,7 @@ def read_options(config: pytest.Config) -> Options:
         check_writable(root)
     seed = getattr(config, "workerinput", {}).get(SEED, given.ops_seed)
     flags = [word for python in given.python for word in ("--python", python)]
+    flags += [word for option in given.conformance_options for word in ("--option", option)]
     flags += flag_words(changes)
     for flag, value in (
         ("--device", given.device != "cpu" and given.device),
@@ -99,7 +109,14 @@ def read_options(config: pytest.Config) -> Options:
         flags += [flag, str(value)] if value else []
     files = given.conformance_report, given.conformance_markdown
     return Options(
-        settings=make_settings(given.python, given.device, given.threads, given.worker_timeout),
+        settings=make_settings(
+            given.python,
+            given.device,
+            given.threads,
+            given.worker_timeout,
+            given.conformance_options,
+            given.dump_graph,
+        ),
         recipes=recipes,
         notes=[note for _, notes in parts.values() for note in notes],
         golden_root=root,

@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from conformance._checker import Checker
-from conformance._goldens.divergences import Divergence, divergences_path, load_divergences
+from conformance._goldens.divergences import Divergence, divergence_lists
 from conformance._goldens.store import Store
 from conformance._reports.progress import Progress
 from conformance._search.known import check_entries
@@ -126,9 +126,10 @@ class Suite:
 
     @cached_property
     def _listed(self) -> list[Divergence]:
-        listed = load_divergences(self._options.golden_root)
-        check_entries(listed, divergences_path(self._options.golden_root))
-        return listed
+        lists = divergence_lists(self._options.golden_root)
+        for path, own in lists.items():
+            check_entries(own, path)
+        return [entry for own in lists.values() for entry in own]
 
     @cached_property
     def _shared_scratch(self) -> Path:

@@ -1,0 +1,17 @@
+"""Chainer: a ResNet-50 of its links, define-by-run and under `static_graph`."""
+
+from pathlib import Path
+
+from conformance import Adapter, Target
+
+adapter = Adapter(
+    name="chainer",
+    targets=(Target("dynamic"), Target("static", static=True)),
+    module="conformance_chainer._trainer",
+    requires="chainer",
+    install=(
+        "Run `tox -e chainer --notest` in a clone. Chainer needs Python 3.11 or older, "
+        "numpy<2, and setuptools<81 to build."
+    ),
+    divergences=str(Path(__file__).with_name("divergences.toml")),
+)

@@ -1,0 +1,49 @@
+"""What a worker is told to build, and the platform that its results then belong to."""
+
+import dataclasses
+import hashlib
+from pathlib import Path
+
+from conformance._contract import Setup
+from conformance._files import write_failure
+from conformance._inputs import make_setup
+from conformance._recipes import Recipe
+from conformance._targets import REFERENCE, KnownTarget
+from conformance._workers.machine import describe_platform
+from conformance._workers.settings import Settings
+
+_BLOCK_BYTES = 2**20
+
+
+def setup_for(target: KnownTarget, recipe: Recipe, dtype: str, settings: Settings) -> Setup:
+    device = "cpu" if target is REFERENCE else settings.device
+    setup = make_setup(
+        recipe, mode=target.spec.mode, dtype=dtype, device=device, threads=settings.threads
+    )
+    graphs = ""
+    if settings.graphs and target.spec.static:
+        folder = settings.graphs / target.name / f"{recipe.name}-{dtype}"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise write_failure(folder, error) from None
+        graphs = str(folder)
+    options = dict(settings.options.get(target.adapter.name, {}))
+    return dataclasses.replace(setup, options=options, graph_folder=graphs)
+
+
+def platform_of(setup: Setup) -> dict[str, str]:
+    """An option may change the kernels, so each has a pin of its own. A file counts by content."""
+    options = {f"option {name}": _identity(value) for name, value in setup.options.items()}
+    return describe_platform(setup.device, setup.threads, setup.dtype) | options
+
+
+def _identity(value: str) -> str:
+    path, digest = Path(value), hashlib.sha256()
+    if not path.is_absolute():
+        return value
+    for file in filter(Path.is_file, [path, *sorted(path.glob("*"))]):
+        with file.open("rb") as content:
+            while block := content.read(_BLOCK_BYTES):
+                digest.update(block)
+    return digest.hexdigest()[:16]
