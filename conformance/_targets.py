@@ -43,20 +43,18 @@ def all_adapters() -> tuple[Adapter, ...]:
             raise CannotJudge(
                 f"the adapter `{entry.value}` does not load ({error!r}). Reinstall or remove it."
             ) from None
-        if problem := next(_problems(entry.name, adapters[entry.name]), None):
+        if problem := next(_problems(adapters[entry.name]), None):
             raise CannotJudge(f"the adapter `{entry.value}` {problem}")
     if not adapters:
         raise CannotJudge("no adapter is installed. Run `pip install -e .` in the clone.")
     return tuple(adapter for _, adapter in sorted(adapters.items()))
 
 
-def _problems(name: str, adapter: object) -> Iterator[str]:
+def _problems(adapter: object) -> Iterator[str]:
     if not isinstance(adapter, Adapter):
         yield f"is a {type(adapter).__name__}. Point the entry point at a `conformance.Adapter`."
         return
-    if adapter.name != name:
-        yield f"is named `{adapter.name}`, but its entry point `{name}`. Give both one name."
-    if name in _TAKEN:
+    if (name := adapter.name) in _TAKEN:
         yield f"is named `{name}`, which is one of the suite's own markers. Rename it."
     for key in ("targets", "operators", "options"):
         if not isinstance(getattr(adapter, key), tuple):
@@ -64,7 +62,7 @@ def _problems(name: str, adapter: object) -> Iterator[str]:
     if not adapter.targets or not all(isinstance(x, Target) for x in adapter.targets):
         yield "needs `targets` to hold at least one `conformance.Target`, and nothing else."
     modes = [target.mode for target in adapter.targets]
-    for word in (x for x in (name, *modes) if not re.fullmatch(r"[A-Za-z]\w*", x, re.ASCII)):
+    for word in (x for x in (name, *modes) if not re.fullmatch(r"[A-Za-z][\w-]*", x, re.ASCII)):
         yield f"cannot have `{word}` in a pytest marker. Use letters, digits and underscores."
     if len(set(modes)) < len(modes):
         yield "has two targets with one mode. Rename one."

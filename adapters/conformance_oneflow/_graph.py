@@ -1,6 +1,7 @@
 """Training as an `nn.Graph`, with the optimizer inside."""
 
 import gc
+from pathlib import Path
 from typing import Any
 
 from conformance import Part, Refused, Setup
@@ -53,7 +54,7 @@ class GraphTrainer(EagerTrainer):
 
     def _execute(self, images: Any, labels: Any, training: bool, tapped: bool) -> Results:
         graph = self._graph(training, tapped, labels.shape[0])
-        if not graph._is_compiled:
+        if new := not graph._is_compiled:
             # Another graph's gradients would be added to this one's.
             self._model.zero_grad(set_to_none=True)
         takes_over = training and not tapped and graph is not self._updating
@@ -67,6 +68,9 @@ class GraphTrainer(EagerTrainer):
             raise lacking("cannot build a float64 training graph") from None
         if not graph._is_compiled:
             raise Refused("nn.Graph fell back silently: the graph was never compiled.")
+        if new and self._setup.graph_folder:
+            name = f"{'train' if training else 'eval'}{'-tapped' * tapped}-{len(labels)}.prototxt"
+            Path(self._setup.graph_folder, name).write_text(str(graph._full_graph_proto), "utf-8")
         if takes_over:
             self._updating, self._variables = graph, _optimizer_variables(graph)
             self._confirm_implementation(graph)

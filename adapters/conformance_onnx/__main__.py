@@ -1,4 +1,4 @@
-"""``python -m conformance_onnx MODEL.onnx WEIGHTS.safetensors``: a model's weights, for --weights."""
+"""``python -m conformance_onnx MODEL.onnx OUT.safetensors``: a model's weights, for --weights."""
 
 import sys
 from pathlib import Path
@@ -12,7 +12,7 @@ from conformance_onnx._files import read_model
 def main(arguments: list[str]) -> int:
     try:
         if len(arguments) != 2:
-            raise Refused("run `python -m conformance_onnx MODEL.onnx WEIGHTS.safetensors`.")
+            raise Refused("run `python -m conformance_onnx MODEL.onnx OUT.safetensors`.")
         content = save(read_model(Path(arguments[0])).weights)
         with open(arguments[1], "xb") as file:
             file.write(content)

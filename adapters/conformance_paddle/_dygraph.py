@@ -42,7 +42,9 @@ class DygraphTrainer:
         self._unclipped: Tensors = {}
         self._tapper = Tapper(self._model)
         self._pass = _Pass(self._model, self._tapper)
-        self._static = None if setup.mode == "dynamic" else StaticLayer(self._pass, setup.mode)
+        self._static = None
+        if setup.mode != "dynamic":
+            self._static = StaticLayer(self._pass, setup.mode, setup.graph_folder)
         self._forward = self._static or self._pass
 
     def load(self, values: Mapping[str, NDArray[Any]], velocities: Mapping[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """Training with a hand-built `Program` and an `Executor`, the optimizer inside the program."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,9 @@ class _Program:
                 self.fetches["output_gradients"] = {name: gradients[name] for name in seen}
                 if not tapped:
                     self._add_update(Optimizer(setup, model), trained)
+        if setup.graph_folder:
+            name = f"{'train' if training else 'eval'}{'-tapped' * tapped}.txt"
+            Path(setup.graph_folder, name).write_text(str(self.main), "utf-8")
 
     def _add_update(self, optimizer: Optimizer, trained: dict[str, Any]) -> None:
         self.optimizer, gradients = optimizer, self.fetches["gradients"]

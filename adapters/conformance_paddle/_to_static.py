@@ -1,5 +1,6 @@
 """Converting a layer with `jit.to_static`, and proving what was applied to its program."""
 
+from pathlib import Path
 from typing import Any
 
 import paddle
@@ -10,7 +11,8 @@ from conformance import Refused
 class StaticLayer:
     """`layer` returns `paddle.in_dynamic_mode()` and its results."""
 
-    def __init__(self, layer: Any, mode: str) -> None:
+    def __init__(self, layer: Any, mode: str, graph_folder: str = "") -> None:
+        self._folder = graph_folder
         self._prim, self._cinn = "prim" in mode, "cinn" in mode
         if self._prim:
             paddle.base.core._set_prim_all_enabled(True)
@@ -26,7 +28,11 @@ class StaticLayer:
             )
         _, (_, converted) = self._layer.forward.program_cache.last()
         if id(converted) not in self._operators:
-            self._operators[id(converted)] = self._confirm(_operator_names(converted))
+            programs = _programs(converted)
+            if self._folder:
+                name = f"{len(self._operators)}-{'train' if converted.training else 'eval'}.txt"
+                Path(self._folder, name).write_text("\n".join(map(str, programs)), "utf-8")
+            self._operators[id(converted)] = self._confirm(_operator_names(programs))
         return False, results
 
     def evidence(self) -> str:
@@ -42,9 +48,13 @@ class StaticLayer:
         return names
 
 
-def _operator_names(converted: Any) -> list[str]:
+def _programs(converted: Any) -> list[Any]:
     program = converted.program
     if not hasattr(program, "forward_program"):  # Paddle 2
-        return [operator.type for operator in program.global_block().ops]
-    parts = [program.forward_program, *([program.backward_program] if converted.training else [])]
-    return [operator.name() for part in parts for operator in part.global_block().ops]
+        return [program]
+    return [program.forward_program, *([program.backward_program] if converted.training else [])]
+
+
+def _operator_names(programs: list[Any]) -> list[str]:
+    operators = (x for program in programs for x in program.global_block().ops)
+    return [x.type if hasattr(x, "type") else x.name() for x in operators]

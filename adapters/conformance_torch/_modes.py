@@ -1,6 +1,8 @@
 """Compiling a function for a mode, and proving that it ran compiled."""
 
+import logging
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,8 +15,10 @@ _MOST_GRAPHS = 32
 
 
 class Compiler:
-    def __init__(self, mode: str) -> None:
+    def __init__(self, mode: str, graph_folder: str = "") -> None:
         self.backend = BACKENDS.get(mode)
+        if graph_folder:
+            _log_graphs(Path(graph_folder))
         self._calls = 0
         if self.backend:
             from torch._dynamo import config as dynamo
@@ -60,3 +64,14 @@ class Compiler:
                 "Check TORCHDYNAMO_DISABLE, TORCH_COMPILE_DISABLE and suppress_errors."
             )
         self._calls += 1
+
+
+def _log_graphs(folder: Path) -> None:
+    """Dynamo's graphs, their forward and backward halves, and inductor's generated code."""
+    artifacts = {"graph_code": "dynamo.txt", "aot_graphs": "aot.txt", "output_code": "inductor.txt"}
+    torch._logging.set_logs(**dict.fromkeys(artifacts, True))
+    for artifact, name in artifacts.items():
+        handler = logging.FileHandler(folder / name, "w", "utf-8", delay=True)
+        handler.addFilter(lambda record, own=artifact: record.name.endswith(f".__{own}"))  # type: ignore[misc]
+        for package in ("_dynamo", "_functorch", "_inductor"):
+            logging.getLogger(f"torch.{package}").addHandler(handler)

@@ -33,7 +33,7 @@ class TorchTrainer:
         self._criterion = torch.nn.CrossEntropyLoss()
         self._optimizer = Optimizer(setup, dict(self._model.named_parameters()))
         self._tapper = Tapper(self._model)
-        self._compiler = Compiler(setup.mode)
+        self._compiler = Compiler(setup.mode, setup.graph_folder)
         self._forward = self._compiler.compile(self._loss_and_accuracy)
 
     def load(self, values: Mapping[str, NDArray[Any]], velocities: Mapping[str, Any]) -> None:

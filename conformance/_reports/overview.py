@@ -13,6 +13,7 @@ _WORST_FIRST: dict[Status, str] = {
     "ok": "ok",
     "skipped": "skipped",
 }
+_GROUPS = {"ops": "operators", "contract": "clauses"}
 
 
 @dataclass
@@ -60,7 +61,7 @@ def overview(results: list[Result]) -> Overview:
         # A skipped check never learnt the version, and joins the row that did.
         own = places[result.target]
         where = min(own) if len(own) == 1 else (result.version, machine(result))
-        key = (result.target, *where, "operators" if result.check == "ops" else result.recipe)
+        key = (result.target, *where, _GROUPS.get(result.check, result.recipe))
         rows.setdefault(key, {}).setdefault(result.check, Cell()).results.append(result)
     present = {result.check for result in results}
     verdicts: dict[int, tuple[Status, str]] = {

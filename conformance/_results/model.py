@@ -24,6 +24,7 @@ CHECKS = (
     "accuracy",
     "run",
     "ops",
+    "contract",
 )
 
 Status = Literal["ok", "skipped", "differs", "error"]

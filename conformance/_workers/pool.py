@@ -23,6 +23,7 @@ from conformance._reports.progress import Progress
 from conformance._runs.run import Run, RunInfo
 from conformance._targets import REFERENCE, KnownTarget
 from conformance._workers.process import run_worker, unwrap
+from conformance._workers.serve import Job
 from conformance._workers.settings import Settings
 from conformance._workers.setups import platform_of, setup_for
 
@@ -116,8 +117,12 @@ class Pool:
         return found
 
     def inputs_digest(self, recipe: Recipe) -> str:
-        """Make the recipe's inputs, once."""
-        folder = self._inputs_folder(recipe)
+        return (self.inputs_folder(recipe) / "digest").read_text()
+
+    def inputs_folder(self, recipe: Recipe) -> Path:
+        """It holds the recipe's inputs, which are made once."""
+        sources = repr((recipe.digest, recipe.data.path, recipe.init.weights))
+        folder = self.scratch / hashlib.sha256(sources.encode()).hexdigest()[:16]
         with locked(folder):
             if not (folder / "digest").exists():
                 inputs = make_inputs(recipe)
@@ -128,11 +133,19 @@ class Pool:
                         f"cannot write to {folder}: {error.strerror}. Set TMPDIR to another place."
                     ) from None
                 (folder / "digest").write_text(inputs.digest())
-            return (folder / "digest").read_text()
+        return folder
 
-    def _inputs_folder(self, recipe: Recipe) -> Path:
-        sources = repr((recipe.digest, recipe.data.path, recipe.init.weights))
-        return self.scratch / hashlib.sha256(sources.encode()).hexdigest()[:16]
+    def perform(self, adapter: Adapter, job: Job, folder: Path, label: str) -> Any:
+        """Do the job in a worker, unless some process has already done it in that folder."""
+
+        def report(stage: str) -> None:
+            self._stages[label] = stage
+
+        with locked(folder):
+            try:
+                return run_worker(adapter, job, folder, self.settings, self._stop, report)
+            finally:
+                self._stages.pop(label, None)
 
     def _train(self, request: Request) -> Run:
         target, recipe, settings = request.target, request.recipe, self.settings
@@ -148,7 +161,7 @@ class Pool:
         }
         job: dict[str, Any] = {
             "setup": dataclasses.asdict(setup),
-            "inputs": str(self._inputs_folder(recipe)),
+            "inputs": str(self.inputs_folder(recipe)),
             "static": target.spec.static,
             "replay": request.replay,
             "options": dataclasses.asdict(request.variation) if target is REFERENCE else {},
@@ -158,18 +171,7 @@ class Pool:
         ]
         folder = self.scratch / f"{target.name}-{key}"
         label = f"{request}{' / perturbed' if request.variation.noise else ''}"
-        with locked(folder):
-            try:
-                result = run_worker(
-                    target.adapter,
-                    job,
-                    folder,
-                    settings,
-                    self._stop,
-                    lambda stage: self._stages.update({label: stage}),
-                )
-            finally:
-                self._stages.pop(label, None)
+        result = self.perform(target.adapter, job, folder, label)
         result["platform"] |= platform_of(setup)
         with np.load(folder / "tensors.npz") as tensors:
             return Run(msgspec.convert(identity | result, RunInfo), dict(tensors))

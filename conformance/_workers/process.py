@@ -41,7 +41,7 @@ def run_worker(
 
 
 def write_job(adapter: Adapter, job: Job, folder: Path) -> None:
-    modules = ("conformance", adapter.module, *adapter.operators)
+    modules = ("conformance", adapter.module, job.get("entry", adapter.module), *adapter.operators)
     packages = {name: _location(name) for name in (module.split(".")[0] for module in modules)}
     job = job | {"module": adapter.module, "requires": adapter.requires, "packages": packages}
     (folder / "job.json").write_text(json.dumps(job), encoding="utf-8")

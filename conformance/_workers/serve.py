@@ -26,6 +26,10 @@ def serve(job: Job, folder: Path) -> None:
         progress(f"importing {job['requires']}")
         if not is_installed(job["requires"]):
             return {"missing": job["requires"]}
+        if "entry" in job:
+            from conformance._clauses.trainer import try_clauses
+
+            return {"result": try_clauses(job, progress)}
         adapter = importlib.import_module(job["module"])
         if "modes" in job:
             probe = {

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from conformance._checker import DTYPES
+from conformance._clauses.check import CLAUSES
 from conformance._errors import CannotJudge
 from conformance._operators import all_operators
 from conformance._operators._spec import Operator
@@ -12,7 +13,11 @@ from conformance._recipes import BUILT_IN, Recipe
 from conformance._targets import REFERENCE, KnownTarget, all_adapters, all_targets
 from conformance._toml import suggest
 
-OPT_IN = {"slow": "takes many minutes", "ops": "operator tests"}
+OPT_IN = {
+    "slow": "takes many minutes",
+    "ops": "operator tests",
+    "contract": "tests of an adapter itself",
+}
 """Tests with these markers run only when ``-m`` names the marker."""
 
 
@@ -63,6 +68,25 @@ class OperatorCell:
         return [*_target_markers(self.target), "ops"]
 
 
+@dataclass(frozen=True)
+class ClauseCell:
+    """One test: a clause of the adapter contract on a target."""
+
+    target: KnownTarget
+    clause: str
+
+    @property
+    def id(self) -> str:
+        return f"{self.target.name}-{self.clause}"
+
+    @property
+    def markers(self) -> list[str]:
+        return [*_target_markers(self.target), "contract"]
+
+
+AnyCell = Cell | OperatorCell | ClauseCell
+
+
 def _target_markers(target: KnownTarget) -> list[str]:
     return [target.name, target.adapter.name, "static" if target.spec.static else "dynamic"]
 
@@ -70,6 +94,11 @@ def _target_markers(target: KnownTarget) -> list[str]:
 def operator_cells() -> Iterator[OperatorCell]:
     for target in (x for x in all_targets() if x is not REFERENCE):
         yield from (OperatorCell(target, operator) for operator in all_operators().values())
+
+
+def clause_cells() -> Iterator[ClauseCell]:
+    for target in (x for x in all_targets() if x is not REFERENCE):
+        yield from (ClauseCell(target, clause) for clause in CLAUSES)
 
 
 def cells(check: str, recipes: Iterable[Recipe]) -> Iterator[Cell]:

@@ -20,6 +20,7 @@ from conformance._workers.pool import Pool, make_scratch
 from conformance._workers.resident import Resident
 from conformance.suite import _matrix
 from conformance.suite._case import Case
+from conformance.suite._clause_case import ClauseCase
 from conformance.suite._operator_case import OperatorCase
 from conformance.suite._options import SEED, Options, read_options
 from conformance.suite._summary import Summary
@@ -45,9 +46,9 @@ def register(config: pytest.Config) -> None:
         config.add_cleanup(restore)
 
 
-def _cell(item: pytest.Item) -> _matrix.Cell | _matrix.OperatorCell | None:
+def _cell(item: pytest.Item) -> _matrix.AnyCell | None:
     values = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    return next((x for x in values if isinstance(x, _matrix.Cell | _matrix.OperatorCell)), None)
+    return next((x for x in values if isinstance(x, _matrix.AnyCell)), None)
 
 
 class Suite:
@@ -64,17 +65,15 @@ class Suite:
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if metafunc.module.__name__.startswith(f"{__package__}."):
             check = metafunc.function.__name__.removeprefix("test_")
-            searches = check == "operator"
-            cells = (
-                _matrix.operator_cells()
-                if searches
-                else _matrix.cells(check, self._options.recipes)
+            special = {"operator": _matrix.operator_cells, "clause": _matrix.clause_cells}.get(
+                check
             )
+            cells = special() if special else _matrix.cells(check, self._options.recipes)
             parameters = [
                 pytest.param(x, id=x.id, marks=[getattr(pytest.mark, name) for name in x.markers])
                 for x in cells
             ]
-            metafunc.parametrize("operator_case" if searches else "case", parameters, indirect=True)
+            metafunc.parametrize(f"{check}_case" if special else "case", parameters, indirect=True)
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         unnamed = set(_matrix.OPT_IN) - _matrix.named_markers(self._config.option.markexpr)
@@ -84,7 +83,7 @@ class Suite:
             cell = _cell(item)
             if cell is None:
                 return -1, False, ""
-            if isinstance(cell, _matrix.OperatorCell):
+            if not isinstance(cell, _matrix.Cell):
                 return len(recipes), False, cell.target.name
             return recipes.index(cell.recipe), cell.target is not REFERENCE, cell.target.name
 
@@ -114,6 +113,10 @@ class Suite:
         return OperatorCase(
             cell, self._options, request.node, worker, lambda: self._listed, self._progress
         )
+
+    @pytest.fixture
+    def clause_case(self, request: pytest.FixtureRequest) -> ClauseCase:
+        return ClauseCase(request.param, request.node, lambda: self._checker)
 
     def _resident(self, target: KnownTarget) -> Resident:
         """One at a time: a target's tests come in a row."""

@@ -1,0 +1,1 @@
+"""The contract tests: what an adapter gets wrong, or lacks, apart from any number."""
