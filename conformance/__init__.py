@@ -1,9 +1,10 @@
 """Tells whether frameworks train ResNet-50 the same way.
 
-The public API is the adapter contract below. Everything else is reached through pytest and the
+The public API is the adapter contract, and `assert_conforms` for models. Everything else is reached through pytest and the
 ``conformance`` command.
 """
 
+from conformance._api import assert_conforms
 from conformance._contract import (
     Adapter,
     Batch,
@@ -18,11 +19,13 @@ from conformance._contract import (
     Trainer,
     Unavailable,
 )
+from conformance._errors import CannotJudge
 from conformance._layers import Layer, resnet50_layers
 
 __all__ = [
     "Adapter",
     "Batch",
+    "CannotJudge",
     "Environment",
     "Evaluation",
     "Layer",
@@ -34,5 +37,6 @@ __all__ = [
     "Target",
     "Trainer",
     "Unavailable",
+    "assert_conforms",
     "resnet50_layers",
 ]

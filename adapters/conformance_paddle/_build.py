@@ -1,12 +1,15 @@
 """Choosing the device, the flags and the trainer for a mode."""
 
 import os
+from collections.abc import Callable
+from typing import Any
 
 import paddle
 
 from conformance import Environment, Refused, Setup, Trainer, Unavailable
 from conformance_paddle._dygraph import DygraphTrainer
 from conformance_paddle._program import ProgramTrainer
+from conformance_paddle._user_model import UserModel
 
 
 def environment(mode: str, device: str) -> Environment:
@@ -31,6 +34,19 @@ def build(setup: Setup) -> Trainer:
     # Every tensor is loaded next, and Paddle's random initialisers are slow.
     paddle.nn.initializer.set_global_initializer(paddle.nn.initializer.Constant(0))
     return ProgramTrainer(setup) if setup.mode == "program" else DygraphTrainer(setup)
+
+
+def open_model(factory: Callable[[], Any], setup: Setup, seed: int) -> UserModel:
+    if setup.mode == "program":
+        raise Unavailable("a Program is built by hand, not from a factory. Use paddle_static.")
+    _select(setup.device)
+    paddle.base.core.set_num_threads(setup.threads)
+    paddle.set_default_dtype("float32")
+    paddle.seed(seed)
+    if not isinstance(model := factory(), paddle.nn.Layer):
+        raise TypeError(paddle.nn.Layer)
+    paddle.set_default_dtype(setup.dtype)
+    return UserModel(model, setup)
 
 
 def _select(device: str) -> None:

@@ -11,8 +11,8 @@ from conformance import Refused
 class StaticLayer:
     """`layer` returns `paddle.in_dynamic_mode()` and its results."""
 
-    def __init__(self, layer: Any, mode: str, graph_folder: str = "") -> None:
-        self._folder = graph_folder
+    def __init__(self, layer: Any, mode: str, graph_folder: str = "", name: str = "") -> None:
+        self._folder, self._name = graph_folder, name
         self._prim, self._cinn = "prim" in mode, "cinn" in mode
         if self._prim:
             paddle.base.core._set_prim_all_enabled(True)
@@ -30,8 +30,10 @@ class StaticLayer:
         if id(converted) not in self._operators:
             programs = _programs(converted)
             if self._folder:
-                name = f"{len(self._operators)}-{'train' if converted.training else 'eval'}.txt"
-                Path(self._folder, name).write_text("\n".join(map(str, programs)), "utf-8")
+                own = f"{len(self._operators)}-{'train' if converted.training else 'eval'}"
+                Path(self._folder, f"{self._name or own}.txt").write_text(
+                    "\n".join(map(str, programs)), "utf-8"
+                )
             self._operators[id(converted)] = self._confirm(_operator_names(programs))
         return False, results
 

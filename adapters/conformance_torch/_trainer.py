@@ -12,8 +12,9 @@ from conformance_torch._device import environment, select
 from conformance_torch._modes import Compiler
 from conformance_torch._optimizer import Optimizer
 from conformance_torch._taps import Tapper, Tensors
+from conformance_torch._user_model import open_model
 
-__all__ = ["build", "environment"]
+__all__ = ["build", "environment", "open_model"]
 
 
 def build(setup: Setup) -> "TorchTrainer":

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
@@ -21,7 +22,12 @@ from conformance._cli.output import print_json
 from conformance._errors import CONFORMS, DIFFERS, CannotJudge
 
 if TYPE_CHECKING:
+    from conformance._checker import Checker
+    from conformance._judge.verdict import Verdict
+    from conformance._recipes import Recipe
     from conformance._reports.files import Outputs
+    from conformance._runs.run import RunInfo
+    from conformance._targets import KnownTarget
     from conformance._workers.pool import Pool
 
 
@@ -39,6 +45,18 @@ if TYPE_CHECKING:
     type=click.Path(file_okay=False, path_type=Path),
     help="write a standalone script that shows the first finding",
 )
+@click.option("--model", metavar="FACTORY", help="examine your model: MODULE:FUNCTION")
+@click.option("--against", metavar="TARGET", help="the target of the trusted model")
+@click.option("--against-model", metavar="FACTORY", help="the trusted model")
+@click.option("--against-python", metavar="PATH", help="the trusted model's own interpreter")
+@click.option(
+    "--map",
+    "pairs",
+    multiple=True,
+    metavar="YOURS=TRUSTED",
+    help="pair two modules, and all in them (repeatable)",
+)
+@click.option("--update-golden", is_flag=True, help="store the trusted model's golden")
 @with_recipe_flags
 @with_outputs
 @golden_dir_option
@@ -55,44 +73,80 @@ def diagnose(
     outputs: Outputs,
     golden_dir: str | None,
     as_json: bool,
+    **of_models: Any,
 ) -> int:
     """Find the first wrong step, phase and layer, and the cause.
 
-    RECIPE is a built-in name or a TOML file. It needs no golden.
+    RECIPE is a built-in name or a TOML file. It needs no golden. With --model, your own model
+    takes ResNet-50's place, and is held to a trusted one.
     """
-    from conformance import _diagnose
     from conformance._reports.text import describe_diagnosis
-    from conformance._reproducers.replayed import finding_reproducer
     from conformance._results.build import of_verdict, this_command
     from conformance._targets import find_target
 
     target, recipe = find_target(name), load_golden_part(source, flags)
-    checker = open_checker(pool, golden_dir, flags)
-    diagnosis = _diagnose.diagnose(checker, target, recipe, dtype)
-    findings, script = diagnosis.verdicts[-1].findings, None
-    if reproducer and findings:
-        try:
-            found = finding_reproducer(target, diagnosis.run, findings[0])
-            script = str(found.write(target.adapter, reproducer))
-        except CannotJudge as reason:
-            click.echo(f"no reproducer: {reason}", err=True)
+    given = {key: x for key, x in of_models.items() if x}
+    if given and reproducer:
+        raise click.UsageError("--reproducer is for ResNet-50, and does not go with --model.")
+    if given:
+        found = _of_model(pool, recipe, name, dtype=dtype, golden_dir=golden_dir, **given)
+    else:
+        checker = open_checker(pool, golden_dir, flags)
+        found = _of_resnet(checker, recipe, target, dtype, reproducer)
+    findings = found.verdicts[-1].findings
     if outputs.paths:
-        results = [of_verdict(x, diagnosis.run.info, this_command()) for x in diagnosis.verdicts]
+        results = [of_verdict(x, found.info, this_command()) for x in found.verdicts]
         outputs.write(results, this_command())
     if as_json:
-        print_json(
-            {
-                "target": target.name,
-                "recipe": recipe.name,
-                "conforms": not findings,
-                "findings": findings,
-                "verdicts": diagnosis.verdicts,
-                "skipped": diagnosis.skipped,
-                "reproducer": script,
-            }
-        )
+        document = {"target": target.name, "recipe": recipe.name, "conforms": not findings}
+        document |= {"findings": findings, "verdicts": found.verdicts, "skipped": found.skipped}
+        print_json(document | {"reproducer": None} | found.more)
     else:
-        click.echo(describe_diagnosis(diagnosis.verdicts, diagnosis.skipped))
-        if script:
-            click.echo(f"  script  {script}")
+        click.echo(describe_diagnosis(found.verdicts, found.skipped))
+        for label, key in (("script", "reproducer"), ("golden", "golden")):
+            if found.more.get(key):
+                click.echo(f"  {label}  {found.more[key]}")
     return DIFFERS if findings else CONFORMS
+
+
+class _Found(NamedTuple):
+    verdicts: list[Verdict]
+    skipped: list[str]
+    info: RunInfo
+    more: dict[str, Any]
+
+
+def _of_resnet(
+    checker: Checker, recipe: Recipe, target: KnownTarget, dtype: str | None, folder: Path | None
+) -> _Found:
+    from conformance import _diagnose
+    from conformance._reproducers.replayed import finding_reproducer
+
+    diagnosis, more = _diagnose.diagnose(checker, target, recipe, dtype), {}
+    if folder and (findings := diagnosis.verdicts[-1].findings):
+        try:
+            found = finding_reproducer(target, diagnosis.run, findings[0])
+            more["reproducer"] = str(found.write(target.adapter, folder))
+        except CannotJudge as reason:
+            click.echo(f"no reproducer: {reason}", err=True)
+    return _Found(diagnosis.verdicts, diagnosis.skipped, diagnosis.run.info, more)
+
+
+def _of_model(
+    pool: Pool,
+    recipe: Recipe,
+    target: str,
+    model: str = "",
+    pairs: Iterable[str] = (),
+    **given: Any,
+) -> _Found:
+    from conformance._models.check import check_model
+    from conformance._models.request import Request
+
+    for pair in (x for x in pairs if "=" not in x):
+        raise CannotJudge(f"--map {pair}: write it as YOURS=TRUSTED.")
+    names = dict(pair.split("=", 1) for pair in pairs)
+    outcome = check_model(Request(target=target, model=model, names=names, **given), recipe, pool)
+    assert outcome.info is not None
+    more = {"pairing": outcome.pairing, "golden": outcome.golden or None}
+    return _Found(outcome.verdicts, outcome.skipped, outcome.info, more)

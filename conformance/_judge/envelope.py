@@ -39,16 +39,17 @@ def findings_outside(found: Trajectory, expected: Trajectory, bounds: Bounds) ->
 
     def at(quantities: Sequence[str], index: int, step: int) -> Iterator[Finding]:
         for quantity in (name for name in PLACES if name in quantities):
-            yield from _first_wrong(
-                quantity, errors[quantity][index], bounds[quantity][index], step
-            )
+            names, bound = PLACES[quantity][1], bounds[quantity][index]
+            yield from first_wrong(quantity, names, errors[quantity][index], bound, step)
 
     training = next(filter(None, (list(at(TRAINING, step, step)) for step in range(steps))), [])
     return [*training, *at(EVALUATION, 0, 0), *at(EVALUATION, 1, steps)]
 
 
-def _first_wrong(quantity: str, errors: Array, bound: float, step: int) -> Iterator[Finding]:
-    phase, names = PLACES[quantity]
+def first_wrong(
+    quantity: str, names: Sequence[str], errors: Array, bound: float, step: int
+) -> Iterator[Finding]:
+    phase = PLACES[quantity][0]
     # Unrelated tensors are about 1.4 apart, so past this point only NaN and infinity count.
     judged = quantity.endswith("loss") or bound < MEANINGFUL_TENSOR_BOUND
     wrong = np.flatnonzero(errors > bound if judged else np.isinf(errors))
@@ -105,10 +106,13 @@ def accuracy_findings(run: RunInfo) -> list[Finding]:
 
 
 def coverage(found: Trajectory, expected: Trajectory, bounds: Bounds) -> str:
+    return describe_coverage(relative_errors(found, expected), bounds)
+
+
+def describe_coverage(errors: Mapping[str, Array], bounds: Bounds) -> str:
     """How much of its bounds a passing run used, and where they are too wide to mean anything."""
-    errors = relative_errors(found, expected)
     used, blind = 0.0, dict[str, list[str]]()
-    for quantity in (*TRAINING, *EVALUATION):
+    for quantity in (x for x in (*TRAINING, *EVALUATION) if x in errors and errors[x].size):
         limit = MEANINGFUL_LOSS_BOUND if quantity.endswith("loss") else MEANINGFUL_TENSOR_BOUND
         sharp = sum(bound < limit for bound in bounds[quantity])
         for error, bound in zip(errors[quantity][:sharp], bounds[quantity], strict=False):

@@ -114,7 +114,9 @@ def _layer_chart(layers: Mapping[str, Mapping[str, float]], findings: list[Findi
         own, name = shares[finding.phase], layer_of(finding.where)
         share = finding.error / finding.allowed if finding.allowed else np.inf
         own[name] = max(own.get(name, 0), share)
-    places = list(dict.fromkeys([*LAYERS, *(name for own in shares.values() for name in own)]))
+    # A user's model has layers of its own, in the order in which they come.
+    known = LAYERS if {name for own in layers.values() for name in own} <= set(LAYERS) else ()
+    places = list(dict.fromkeys([*known, *(name for own in shares.values() for name in own)]))
     position = {name: index for index, name in enumerate(places)}
     lines = [
         line(phase, [position[name] for name in own], list(own.values()), "dots")

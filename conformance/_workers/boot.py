@@ -39,10 +39,14 @@ def main() -> None:
     job = json.loads((folder / "job.json").read_text(encoding="utf-8"))
     sys.path[:] = [entry for entry in sys.path if entry != str(Path(__file__).resolve().parent)]
     sys.meta_path.insert(0, _ByLocation(job["packages"]))
-    if "channel" in job and "setup" in job:
-        from conformance._workers.follow import follow
+    if "factory" in job:
+        from conformance._models.worker.host import Host
 
-        follow(job, folder)
+        Host(job, folder).serve()
+    elif "channel" in job and "setup" in job:
+        from conformance._workers.follow import Follower
+
+        Follower(job, folder).serve()
     elif "channel" in job:
         from conformance._workers.answer import answer
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import importlib
 import time
-from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,14 +12,10 @@ from conformance._contract import Batch, Part, Unavailable
 from conformance._reference.network import PARAMETERS
 from conformance._replay.replayer import Replayer
 from conformance._runs import record
-from conformance._workers.channel import Channel
+from conformance._workers.actor import Actor
 from conformance._workers.serve import (
     Job,
-    _describe,
-    _outcome,
-    is_installed,
     load_weights,
-    read_setup,
 )
 
 if TYPE_CHECKING:
@@ -30,37 +24,11 @@ if TYPE_CHECKING:
     Arrays = dict[str, Array]
 
 
-def follow(job: Job, folder: Path) -> None:
-    channel, follower = Channel.inherited(job["channel"]), _Follower(job, folder)
-    channel.send(_outcome(follower.introduce), {})
-    while True:
-        message, arrays = channel.receive()
-        follower.stage(message.pop("stage"))
-        action, results = getattr(follower, message.pop("action")), dict[str, Any]()
-        with np.errstate(all="ignore"):
-            channel.send(_outcome(partial(action, arrays, results, **message)), results)
-        del arrays, results
-
-
-class _Follower:
-    """Each action takes the arrays that came, and a table for those that go back."""
-
-    def __init__(self, job: Job, folder: Path) -> None:
-        self._job, self._folder, self._setup = job, folder, read_setup(job)
-        self._count = 0
-
-    def stage(self, text: str) -> None:
-        (self._folder / "progress.txt").write_text(text, encoding="utf-8")
-
+class Follower(Actor):
     def introduce(self) -> Job:
-        job, setup = self._job, self._setup
-        self.stage(f"importing {job['requires']}")
-        if not is_installed(job["requires"]):
-            return {"missing": job["requires"]}
-        adapter = importlib.import_module(job["module"])
-        environment = _describe(adapter, setup.mode, setup.device)
-        self.stage("building")
-        self._trainer = adapter.build(setup)
+        if "result" in (environment := super().introduce()):
+            self.stage("building")
+            self._trainer = importlib.import_module(self._job["module"]).build(self._setup)
         return environment
 
     def load(self, given: Arrays, _: Arrays, count: int) -> Job:

@@ -1,4 +1,4 @@
-"""A trainer in a worker, as its parent drives it."""
+"""A worker that stays, as its parent drives it."""
 
 from __future__ import annotations
 
@@ -23,19 +23,23 @@ if TYPE_CHECKING:
     Arrays = dict[str, Array]
 
 
-class Remote:
-    """Its worker starts at once. `introduce` comes first, and `load` second."""
+class Handle:
+    """Of an `Actor`, which starts at once. `introduce` comes first."""
 
     def __init__(
-        self, target: KnownTarget, recipe: Recipe, dtype: str, settings: Settings, scratch: Path
+        self,
+        target: KnownTarget,
+        recipe: Recipe,
+        dtype: str,
+        settings: Settings,
+        scratch: Path,
+        more: Job | None = None,
     ) -> None:
         self.setup = setup_for(target, recipe, dtype, settings)
         self._adapter, self._settings = target.adapter, settings
         self._folder = Path(tempfile.mkdtemp(prefix=f"{target.name}-", dir=scratch))
         job = {"setup": dataclasses.asdict(self.setup), "static": target.spec.static}
-        self.link = Link(target.adapter, job, self._folder, settings)
-        self.count = 0
-        """The updates so far."""
+        self.link = Link(target.adapter, job | (more or {}), self._folder, settings)
 
     @property
     def stage(self) -> str:
@@ -46,6 +50,23 @@ class Remote:
         setup, found = self.setup, self._unwrap(self.link.ask(None, {})[0])
         found["platform"] |= platform_of(setup)
         return found | {"device": setup.device}
+
+    def close(self) -> None:
+        self.link.close()
+
+    def _ask(self, stage: str, action: str, arrays: Arrays, **more: Any) -> tuple[Job, Arrays]:
+        outcome, results = self.link.ask({"stage": stage, "action": action, **more}, arrays)
+        return self._unwrap(outcome), results
+
+    def _unwrap(self, outcome: Job) -> Job:
+        return dict(process.unwrap(outcome, self._adapter, self._folder, self._settings))
+
+
+class Remote(Handle):
+    """Of a trainer. `load` comes second."""
+
+    count = 0
+    """The updates so far."""
 
     def load(self, count: int, state: Mapping[Part, Mapping[str, Array]]) -> None:
         arrays = {f"{part}/{name}": x for part, own in state.items() for name, x in own.items()}
@@ -76,13 +97,3 @@ class Remote:
     def conclude(self) -> Job:
         """The run's `state_checksum` and `evidence`."""
         return self._ask("proving its mode", "conclude", {})[0]
-
-    def close(self) -> None:
-        self.link.close()
-
-    def _ask(self, stage: str, action: str, arrays: Arrays, **more: Any) -> tuple[Job, Arrays]:
-        outcome, results = self.link.ask({"stage": stage, "action": action, **more}, arrays)
-        return self._unwrap(outcome), results
-
-    def _unwrap(self, outcome: Job) -> Job:
-        return dict(process.unwrap(outcome, self._adapter, self._folder, self._settings))

@@ -5,7 +5,7 @@ import re
 import shutil
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from conformance._contract import Adapter
@@ -40,6 +40,10 @@ class Settings:
             if (python := root / ".tox" / adapter.name / "bin" / "python").exists():
                 return str(python)
         raise missing(adapter)
+
+    def with_python(self, adapter: Adapter, path: str) -> "Settings":
+        chosen = {adapter.name: _executable(adapter.name, path)}
+        return replace(self, pythons={**self.pythons, **chosen})
 
     @property
     def workers(self) -> int:

@@ -1,0 +1,143 @@
+"""A user's `paddle.nn.Layer`, as the suite's model check runs it."""
+
+import pickle
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+
+from conformance import Setup
+from conformance_paddle._to_static import StaticLayer
+
+Arrays = dict[str, NDArray[Any]]
+
+_BUFFERS = {"_mean": "running_mean", "_variance": "running_var"}
+_SETTINGS = {"epsilon": "eps", "ksize": "kernel_size"}
+
+
+class _Pass(paddle.nn.Layer):
+    """`to_static` converts the user's code, and only traces the suite's."""
+
+    def __init__(self, model: Any, run: Callable[..., Any]) -> None:
+        super().__init__()
+        self.model = model
+        convert = paddle.jit.dy2static.Call
+        self.run = paddle.jit.not_to_static(lambda given: run(convert(model), given))
+
+    def forward(self, given: dict[str, Any]) -> Any:
+        return paddle.in_dynamic_mode(), self.run(given)
+
+
+class UserModel:
+    def __init__(self, model: Any, setup: Setup) -> None:
+        self._model, self._setup = model, setup
+        model.to(dtype=setup.dtype)
+        self.modules = dict(model.named_sublayers(include_self=True))
+        self._static: dict[str, tuple[_Pass, StaticLayer]] = {}
+        self._places: dict[str, tuple[Any, str]] = {}
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            owner, dot, last = name.rpartition(".")
+            if self.is_float(tensor):
+                self._places[owner + dot + _BUFFERS.get(last, last)] = self.modules[owner], last
+
+    def settings(self, module: Any) -> dict[str, Any]:
+        stripped = {name.lstrip("_"): x for name, x in vars(module).items()}
+        found = {_SETTINGS.get(name, name): x for name, x in stripped.items()}
+        if "_variance" in module._parameters:
+            found["momentum"] = 1 - float(found["momentum"])
+            layout = found.get("data_format") or found.get("data_layout", "")
+            found["channels_last"] = layout[1:2] != "C"
+        if "exclusive" in found:
+            found["count_include_pad"] = not found["exclusive"]
+        if isinstance(found.get("approximate"), bool):
+            found["approximate"] = "tanh" if found["approximate"] else "none"
+        return found
+
+    def treatments(self) -> dict[str, str]:
+        return {name: _treatment(*place) for name, place in self._places.items()}
+
+    def read(self, name: str) -> NDArray[Any]:
+        return self._relayout(name, getattr(*self._places[name]).numpy())
+
+    def load(self, values: Mapping[str, NDArray[Any]]) -> None:
+        for name, value in values.items():
+            array = np.array(self._relayout(name, value), self._setup.dtype, order="C")
+            getattr(*self._places[name]).set_value(array)
+
+    def hook(
+        self, name: str, before: Callable[[Any], Any], after: Callable[[Any, Any], Any]
+    ) -> Callable[[], object]:
+        first = self.modules[name].register_forward_pre_hook(lambda _, x: before(x))
+        second = self.modules[name].register_forward_post_hook(lambda _, x, y: after(x, y))
+        return lambda: (first.remove(), second.remove())
+
+    def random_state(self) -> bytes:
+        return pickle.dumps(paddle.get_rng_state())
+
+    def is_float(self, value: Any) -> bool:
+        kinds = paddle.Tensor, paddle.static.Variable, paddle.pir.Value
+        return isinstance(value, kinds) and bool(paddle.is_floating_point(value))
+
+    def array(self, tensor: Any) -> NDArray[Any]:
+        return np.asarray(tensor.numpy())
+
+    def cross_entropy(self, logits: Any, labels: Any) -> Any:
+        return paddle.nn.functional.cross_entropy(logits, labels)
+
+    def execute(
+        self,
+        kind: str,
+        run: Callable[..., Any],
+        inputs: Mapping[str, NDArray[Any]],
+        tracked: Collection[str] | None,
+    ) -> tuple[float, Arrays, Arrays]:
+        tensors = {
+            name: paddle.to_tensor(
+                np.array(x, order="C"), stop_gradient=name not in (tracked or ())
+            )
+            for name, x in inputs.items()
+        }
+        self._model.clear_gradients(set_to_zero=False)
+        with paddle.set_grad_enabled(tracked is not None):
+            if kind and self._setup.mode != "dynamic":
+                scalar, seen = self._converted(kind, run, tracked is not None)(tensors)[1]
+            else:
+                scalar, seen = run(self._model, tensors)
+        gradients = {}
+        if tracked is not None and not scalar.stop_gradient:
+            scalar.backward()
+            leaves = {name: getattr(*place) for name, place in self._places.items()}
+            for name, leaf in (leaves | {name: tensors[name] for name in tracked}).items():
+                if leaf.grad is not None:
+                    gradients[name] = self._relayout(name, leaf.grad.numpy())
+        return float(scalar), {name: self.array(x) for name, x in seen.items()}, gradients
+
+    def evidence(self) -> str:
+        return "; ".join(static.evidence() for _, static in self._static.values()) or "eager"
+
+    def _converted(self, kind: str, run: Callable[..., Any], training: bool) -> StaticLayer:
+        if kind not in self._static:
+            own = _Pass(self._model, run)
+            own.training = training
+            self._static[kind] = (
+                own,
+                StaticLayer(own, self._setup.mode, self._setup.graph_folder, kind),
+            )
+        return self._static[kind][1]
+
+    def _relayout(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
+        module, last = self._places.get(name, (None, ""))
+        return array.T if isinstance(module, paddle.nn.Linear) and last == "weight" else array
+
+
+def _treatment(module: Any, last: str) -> str:
+    tensor = getattr(module, last)
+    if last in _BUFFERS or last not in module._parameters:
+        return "buffer"
+    rate = tensor.optimize_attr.get("learning_rate", 1.0)
+    if tensor.stop_gradient or not rate:
+        return "frozen"
+    regulariser = f" with its own {tensor.regularizer}" if tensor.regularizer else ""
+    return "trained" + f" at {rate:g} times the rate" * (rate != 1) + regulariser

@@ -1,0 +1,71 @@
+"""Checking a model from a user's own tests."""
+
+import inspect
+import os
+from collections.abc import Callable, Mapping
+
+Factory = str | Callable[[], object]
+
+
+def assert_conforms(
+    target: str,
+    model: Factory,
+    against: str = "",
+    against_model: Factory = "",
+    *,
+    recipe: str | os.PathLike[str] = "smoke",
+    names: Mapping[str, str] | None = None,
+    python: str | os.PathLike[str] = "",
+    against_python: str | os.PathLike[str] = "",
+    device: str = "cpu",
+    golden_dir: str | os.PathLike[str] = "",
+    update_golden: bool = False,
+) -> str:
+    """Hold `model` on `target` to a trusted one, as ``conformance diagnose --model`` does.
+
+    A factory is "module:function", "file.py:function", or a function at the top of a file.
+    `names` is the map from your layers to the trusted ones. Returns the report. Raises
+    `AssertionError` with it if they differ, and `CannotJudge` if there is no verdict.
+    """
+    __tracebackhide__ = True
+    # Workers import this package too, and have none of what these need.
+    from conformance._inputs import golden_part
+    from conformance._models.check import check_model
+    from conformance._models.request import Request
+    from conformance._recipes import load_recipe
+    from conformance._reports.progress import Progress
+    from conformance._reports.text import describe_diagnosis
+    from conformance._workers.pool import Pool
+    from conformance._workers.settings import make_settings
+
+    request = Request(
+        target=target,
+        model=_spec(model),
+        against=against,
+        against_model=_spec(against_model),
+        python=os.fspath(python),
+        against_python=os.fspath(against_python),
+        names=names or {},
+        golden_dir=os.fspath(golden_dir),
+        update_golden=update_golden,
+    )
+    with Pool(make_settings(device=device), Progress(None)) as pool:
+        outcome = check_model(request, golden_part(load_recipe(os.fspath(recipe)))[0], pool)
+    report = describe_diagnosis(outcome.verdicts, outcome.skipped)
+    if not outcome.verdicts[-1].conforms:
+        raise AssertionError(report)
+    return report
+
+
+def _spec(factory: Factory) -> str:
+    from conformance._errors import CannotJudge
+
+    if isinstance(factory, str):
+        return factory
+    name, module = getattr(factory, "__qualname__", "<"), inspect.getmodule(factory)
+    if "<" in name or not (file := getattr(module, "__file__", None)):
+        raise CannotJudge(
+            f"the factory {factory!r:.80} cannot be imported by a worker. Define it with `def` at "
+            "the top of a file."
+        )
+    return f"{factory.__module__ if getattr(module, '__package__', '') else file}:{name}"

@@ -1,0 +1,179 @@
+"""Checking a port from end to end: replay in float32, its own training, then replay in float64."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from typing import Any
+
+from conformance._contract import Batch
+from conformance._errors import CannotJudge
+from conformance._goldens.divergences import Divergence, load_divergences
+from conformance._goldens.store import check_writable, golden_root
+from conformance._inputs import inputs_digest, open_feed
+from conformance._judge.verdict import Verdict
+from conformance._models import declared
+from conformance._models.cuts import facing_ports
+from conformance._models.golden import golden_folder, load_golden, save_golden
+from conformance._models.measure import Replay
+from conformance._models.pairing import Pairing, pair
+from conformance._models.precision import judge_training
+from conformance._models.replay import Judge
+from conformance._models.request import Request
+from conformance._models.side import Side
+from conformance._models.trusted import Live, Stored, graph_name
+from conformance._recipes import Recipe
+from conformance._runs.run import RunInfo
+from conformance._targets import find_target
+from conformance._workers.pool import Pool
+
+
+@dataclass
+class Outcome:
+    verdicts: list[Verdict] = field(default_factory=list)
+    """If one of them differs, it is the last."""
+    skipped: list[str] = field(default_factory=list)
+    pairing: dict[str, Any] = field(default_factory=dict)
+    golden: str = ""
+    """What --update-golden did."""
+    info: RunInfo | None = None
+
+
+def check_model(request: Request, recipe: Recipe, pool: Pool) -> Outcome:
+    request.validate(recipe)
+    root = golden_root(request.golden_dir)
+    if request.update_golden:
+        check_writable(root)
+    listed, folder = load_divergences(root), golden_folder(root, recipe.name, request.model)
+    with open_feed(recipe) as feed:
+        batches = [feed.held_out(), *feed.training(0, recipe.steps)]
+        digest = f"{recipe.digest}-{inputs_digest({}, feed, recipe.steps)}"
+    names = dict(request.names)
+    with ExitStack() as stack:
+        mine = Side(find_target(request.target), request.model, recipe, pool, request.python)
+        stack.callback(mine.close)
+        if request.against:
+            other = find_target(request.against), request.against_model, recipe, pool
+            side = stack.enter_context(closing(Side(*other, request.against_python)))
+            survey = mine.open("float32", batches, listed)
+            trusted: Live | Stored = Live(side, batches, listed)
+        else:
+            golden = load_golden(folder, digest)
+            survey, trusted = mine.open("float32", batches, listed), Stored(golden)
+            names = golden.header.map | names
+        pairing = pair(survey, trusted.survey, names)
+        declared.require_shapes(pairing, request.model, trusted.label)
+        check = _Check(mine, trusted, pairing, recipe)
+        outcome = check.run(request.dtype, batches, listed)
+        if request.update_golden:
+            assert isinstance(trusted, Live)
+            check.require_all_weights("No golden was written.")
+            made = trusted.golden(check.ports, set(pairing.tensors.values()), names, digest)
+            outcome.golden = save_golden(folder, made)
+    return outcome
+
+
+class _Check:
+    def __init__(
+        self, mine: Side, trusted: Live | Stored, pairing: Pairing, recipe: Recipe
+    ) -> None:
+        self._mine, self._trusted, self._pairing, self._recipe = mine, trusted, pairing, recipe
+        self._facing = facing_ports(pairing)
+        self._unmatched = declared.unmatched_weights(pairing)
+        self._notices = declared.pairing_notices(pairing, trusted.label)
+        self.ports = [cut.theirs for cut in self._facing if cut.fits]
+
+    def run(self, dtype: str | None, batches: list[Batch], listed: list[Divergence]) -> Outcome:
+        outcome = Outcome(pairing=declared.describe_pairing(self._pairing))
+        verdicts, replay = outcome.verdicts, self._trusted.replay(self.ports)
+        for each in [dtype] if dtype else ["float32", "float64"]:
+            try:
+                if each == "float64":
+                    self._mine.open(each, batches, listed)
+                self._mine.keep(weight=self._for_mine(self._trusted.weights))
+                verdict, replay = self._replay(replay)
+            except CannotJudge as reason:
+                if not verdicts:
+                    raise
+                outcome.skipped.append(f"{each}: {str(reason).splitlines()[0]}")
+                break
+            verdicts.append(verdict)
+            if verdict.conforms:
+                self.require_all_weights("The paired layers agree, each by itself.")
+            if verdict.conforms and each == "float32":
+                verdicts.append(self._precision())
+            outcome.info = self._info()
+            if not verdicts[-1].conforms:
+                break
+        for verdict in verdicts:
+            verdict.notices += self._notices
+        return outcome
+
+    def require_all_weights(self, more: str) -> None:
+        if self._unmatched:
+            raise CannotJudge(
+                f"{len(self._unmatched)} weights have no pair, so the models cannot be given the "
+                f"same ones: {declared.some(self._unmatched)}. {more} Add the layer that is "
+                "missing, or pair them with --map YOURS=TRUSTED."
+            )
+
+    def _replay(self, replay: Replay) -> tuple[Verdict, Replay]:
+        """A right port may order or divide its weightless layers in another way."""
+        verdict, judge = self._judge(replay)
+        layers = self._pairing.mine.layers
+        bare = [x for x in judge.suspects if layers.get(x.mine.layer) == {} and x.how != "map"]
+        if bare and isinstance(self._trusted, Live):
+            kept = (cut for cut in judge.cuts if cut.pair not in bare)
+            coarser = self._trusted.replay(ports := [cut.theirs for cut in kept])
+            if (again := self._judge(coarser)[0]).conforms:
+                names = declared.some(list(dict.fromkeys(x.mine.layer for x in bare)))
+                self._notices.append(
+                    f"these agree only together with the code around them: {names}"
+                )
+                self.ports = ports
+                return again, coarser
+        return verdict, replay
+
+    def _judge(self, replay: Replay) -> tuple[Verdict, Judge]:
+        judge = Judge(self._pairing, self._facing, replay, between=not self._unmatched)
+        tape = {
+            kind: {cut.mine: cut.to_mine(replay.tape[f"{kind}:{cut.theirs}"]) for cut in judge.cuts}
+            for kind in ("value", "gradient")
+        }
+        self._mine.keep(moved=self._for_mine(replay.moved), **tape)
+        return judge.fill(self._verdict("replay"), self._mine.cut(graph_name(replay.ports))), judge
+
+    def _precision(self) -> Verdict:
+        mine = {theirs: own for own, theirs in self._pairing.tensors.items()}
+        training = self._trusted.training(set(mine))
+        names = {kind: [mine[name] for name in own] for kind, own in training.names.items()}
+        return judge_training(self._verdict("precision"), self._mine.train(names), names, training)
+
+    def _for_mine(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+        tensors, paired = self._pairing.mine.tensors, self._pairing.tensors.items()
+        return {k: arrays[x].reshape(tensors[k].shape) for k, x in paired if x in arrays}
+
+    def _verdict(self, check: str) -> Verdict:
+        return Verdict(
+            target=self._mine.label,
+            recipe=self._recipe.name,
+            check=check,
+            dtype=self._mine.setup.dtype,
+            against=self._trusted.label,
+            divergences=list(dict.fromkeys([*self._mine.divergences, *self._trusted.divergences])),
+        )
+
+    def _info(self) -> RunInfo:
+        return RunInfo(
+            target=self._mine.label,
+            recipe=self._recipe.name,
+            recipe_digest=self._recipe.digest,
+            inputs_digest="",
+            dtype=self._mine.setup.dtype,
+            evidence=self._mine.evidence(),
+            losses=[],
+            evaluations=[],
+            state_checksum="",
+            **self._mine.environment,
+        )

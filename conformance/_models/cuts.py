@@ -1,0 +1,63 @@
+"""The ports at which both models are cut, and how a tensor crosses from one to the other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from conformance._models.pairing import Pair, Pairing
+from conformance._models.survey import Shape, squeezed
+
+if TYPE_CHECKING:
+    from conformance._contract import Array
+
+_AXES = {(0, 2, 3, 1): (0, 3, 1, 2), (0, 3, 1, 2): (0, 2, 3, 1)}
+"""To and from channels-last, each with its inverse."""
+
+
+@dataclass(frozen=True)
+class Cut:
+    pair: Pair
+    side: str
+    mine: str
+    theirs: str
+    shapes: tuple[Shape, Shape]
+    """Mine, then theirs."""
+    axes: tuple[int, ...] = ()
+
+    def to_mine(self, x: Array) -> Array:
+        return x.transpose(self.axes) if self.axes else x.reshape(self.shapes[0])
+
+    def to_theirs(self, x: Array) -> Array:
+        """One of another shape than was surveyed is left to be found wrong."""
+        if list(x.shape) != self.shapes[0]:
+            return x
+        return x.transpose(_AXES[self.axes]) if self.axes else x.reshape(self.shapes[1])
+
+    @property
+    def fits(self) -> bool:
+        return bool(self.axes) or squeezed(self.shapes[0]) == squeezed(self.shapes[1])
+
+
+def facing_ports(pairing: Pairing) -> list[Cut]:
+    """In the port's order. Only those that fit can be cut."""
+    found = []
+    for pair in (*pairing.calls, Pair(pairing.mine.whole, pairing.theirs.whole, "name")):
+        others = {name.split("/", name.count("/") - 1)[-1]: name for name in pair.theirs.ports}
+        for name, shape in pair.mine.ports.items():
+            *_, side, index = name.split("/")
+            if other := others.get(f"{side}/{index}"):
+                found.append(Cut(pair, side, name, other, (shape, pair.theirs.ports[other])))
+    for axes in _AXES:
+        if any(_turns(cut, axes) and not cut.fits for cut in found):
+            turned = (axes if _turns(cut, axes) else () for cut in found)
+            return [
+                Cut(x.pair, x.side, x.mine, x.theirs, x.shapes, own)
+                for x, own in zip(found, turned, strict=True)
+            ]
+    return found
+
+
+def _turns(cut: Cut, axes: tuple[int, ...]) -> bool:
+    mine, theirs = cut.shapes
+    return len(theirs) == len(axes) and mine == [theirs[axis] for axis in axes]

@@ -1,0 +1,147 @@
+"""A trusted model's golden: all that its port is held to, so that it need not run again."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+import numpy as np
+import safetensors.numpy
+
+from conformance._errors import CannotJudge
+from conformance._files import NewerFormat, locked, read_json, write_atomically, write_json
+from conformance._models.measure import Expected, Replay, Training
+from conformance._models.survey import Survey
+from conformance._models.tape import drawn
+from conformance._models.worker.host import group, named
+
+if TYPE_CHECKING:
+    from conformance._contract import Array
+
+    Arrays = dict[str, Array]
+
+FORMAT = 1
+FILE_NAME = "model.json"
+_MOST_TEXT_BYTES = 2**26
+_MOST_BYTES = 2**31
+_FIX = "Write it with --against, --against-model and --update-golden."
+_FLOAT64_NOISE = 1e-7
+
+
+class Header(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+    trusted: str
+    made_on: dict[str, str]
+    inputs_digest: str
+    """Of the recipe's settings and batches."""
+    losses: list[float]
+    bounds: dict[str, list[float]]
+    map: dict[str, str]
+    divergences: list[str]
+    tensors: str = ""
+    """The file beside it. Its name holds its digest."""
+    names: dict[str, list[str]]
+    survey: Survey
+
+
+@dataclass(frozen=True)
+class Golden:
+    header: Header
+    weights: Arrays
+    levels: Arrays
+    """The quantiles from which the replay's tape is drawn."""
+    replay: Replay
+    training: Training
+
+
+def golden_folder(root: Path, recipe: str, factory: str) -> Path:
+    name = re.sub(r"[^\w.]+", "-", factory.rpartition("/")[2].replace(".py:", ":"))
+    return root / recipe / name
+
+
+def load_golden(folder: Path, inputs_digest: str) -> Golden:
+    path = folder / FILE_NAME
+    if not path.exists():
+        raise CannotJudge(f"there is no golden {path}. {_FIX}")
+    header = read_json(path, Header, FORMAT, _FIX, _MOST_TEXT_BYTES)
+    if header.inputs_digest != inputs_digest:
+        raise CannotJudge(f"{path} is stale: the recipe or its data have changed. {_FIX}")
+    file = folder / Path(header.tensors).name
+    whole = file.is_file() and file.stat().st_size <= _MOST_BYTES
+    if not whole or _name(content := file.read_bytes(), header) != file.name:
+        raise CannotJudge(
+            f"{file} is missing, damaged or a Git LFS pointer, or {path.name} was edited. {_FIX}"
+        )
+    arrays = safetensors.numpy.load(content)
+    levels = group(arrays, "levels")
+    expected = {k: Expected(x[0], x[1, 0], x[2]) for k, x in group(arrays, "expected").items()}
+    replay = Replay(drawn(levels, header.survey.ports), group(arrays, "moved"), expected, True)
+    training = Training(header.names, group(arrays, "training"), header.bounds)
+    return Golden(header, group(arrays, "weight"), levels, replay, training)
+
+
+def save_golden(folder: Path, golden: Golden) -> str:
+    """Say what happened. Movement within float64 noise is no change."""
+    path = folder / FILE_NAME
+    with locked(folder):
+        try:
+            if _same(load_golden(folder, golden.header.inputs_digest), golden):
+                return f"{path}: unchanged"
+        except NewerFormat:
+            raise
+        except CannotJudge:
+            pass
+        change = "replaced" if path.exists() else "new"
+        content = safetensors.numpy.save(_arrays(golden))
+        name = _name(content, golden.header)
+        write_atomically(folder / name, content)
+        write_json(path, msgspec.structs.replace(golden.header, tensors=name))
+        for old in (x for x in folder.glob("tensors-*.safetensors") if x.name != name):
+            old.unlink()
+    return f"{path}: {change}"
+
+
+def _arrays(golden: Golden) -> Arrays:
+    expected = {
+        name: np.stack(np.broadcast_arrays(x.value, x.scale, x.jumps))
+        for name, x in golden.replay.expected.items()
+    }
+    groups = {"weight": golden.weights, "levels": golden.levels, "moved": golden.replay.moved}
+    groups |= {"expected": expected, "training": golden.training.trajectory}
+    found = {key: x for kind, own in groups.items() for key, x in named(kind, own).items()}
+    return {name: np.array(x, order="C") for name, x in found.items()}
+
+
+def _name(content: bytes, header: Header) -> str:
+    """It also covers what in the header describes those tensors."""
+    digest = hashlib.sha256(content)
+    lengths = {name: len(own) for name, own in header.bounds.items()}
+    described = [header.names, lengths, header.survey.ports, header.survey.tensors]
+    digest.update(msgspec.json.encode(described, order="sorted"))
+    return f"tensors-{digest.hexdigest()[:12]}.safetensors"
+
+
+def _same(old: Golden, new: Golden) -> bool:
+    a, b = (
+        {**x.weights, **{k: y.value for k, y in x.replay.expected.items()}, "": x.header.losses[:2]}
+        for x in (old, new)
+    )
+    described = all(getattr(old.header, x) == getattr(new.header, x) for x in ("survey", "map"))
+    return (
+        described
+        and a.keys() == b.keys()
+        and all(
+            np.linalg.norm(np.subtract(a[name], x))
+            <= _FLOAT64_NOISE
+            * (
+                new.replay.expected[name].scale
+                if name in new.replay.expected
+                else np.linalg.norm(x)
+            )
+            for name, x in b.items()
+        )
+    )

@@ -1,0 +1,197 @@
+"""Judging each paired layer, and the code between layers, on the trusted model's tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from msgspec.structs import replace
+
+from conformance._diagnosis.explain import NO_CAUSE, explain
+from conformance._judge.verdict import Finding, Phase, Verdict
+from conformance._models.cuts import Cut
+from conformance._models.declared import declared_findings, difference
+from conformance._models.measure import Replay
+from conformance._models.pairing import Pair, Pairing
+from conformance._models.worker.ports import MODEL
+from conformance._models.worker.training import condense
+from conformance._replay.bounds import Bounds
+from conformance._replay.claim import Claim
+
+if TYPE_CHECKING:
+    from conformance._contract import Array
+
+    Arrays = dict[str, Array]
+
+MARGIN = 2
+PHASES: tuple[Phase, ...] = ("forward", "buffers", "backward", "update", "eval")
+_MOST_PER_PHASE = 5
+_BOUNDS = Bounds("float32")
+
+
+@dataclass(frozen=True)
+class _Item:
+    """One of the port's results, and the place that answers for it."""
+
+    phase: Phase
+    where: str
+    what: str
+    mine: str
+    theirs: str
+    pair: Pair | None
+    """None for the code between layers."""
+    cut: Cut | None = None
+
+
+class Judge:
+    """`ports` are all that face each other. Without `between`, only paired layers are judged."""
+
+    def __init__(self, pairing: Pairing, ports: list[Cut], replay: Replay, between: bool) -> None:
+        self._pairing, self._ports, self._replay, self._between = pairing, ports, replay, between
+        taken = set(replay.ports)
+        self.cuts = [cut for cut in ports if cut.theirs in taken]
+        self.suspects: list[Pair] = []
+        """The pairs whose ports the wrong tensors were seen at."""
+
+    def fill(self, verdict: Verdict, results: Arrays) -> Verdict:
+        findings, counts, used = [], dict.fromkeys(PHASES, 0), (0.0, "")
+        for item in (x for x in self._items() if self._between or x.pair):
+            if not (claim := self._claim(item, results, verdict.dtype)):
+                continue
+            share, own = claim.excess(), verdict.layers.setdefault(item.phase, {})
+            layer = item.pair.mine.layer if item.pair else item.where
+            own[layer] = max(own.get(layer, 0.0), float(f"{share:.2g}"))
+            if share <= 1:
+                used = max(used, (share, f"{item.where}, {item.what}"))
+            else:
+                self.suspects += [item.cut.pair] if item.cut else []
+                earlier = sum(x.phase == item.phase for x in findings)
+                if earlier < _MOST_PER_PHASE:
+                    findings.append(self._finding(item, claim, counts[item.phase], not earlier))
+            counts[item.phase] += 1
+        verdict.findings = self._with_declared(findings)
+        verdict.summary = (
+            f"{sum(counts.values())} {'sketches' if self._replay.condensed else 'tensors'} in a step "
+            f"and an eval; uses {used[0]:.0%} of its bounds ({used[1]})"
+        )
+        return verdict
+
+    def _items(self) -> Iterator[_Item]:
+        """In each phase, in the order in which they are computed."""
+        mine, tensors = self._pairing.mine, self._pairing.tensors
+        pairs = {pair.mine.layer: pair for pair in self._pairing.calls}
+        owners = {
+            name: pairs.get(layer) for layer, own in mine.layers.items() for name in own.values()
+        }
+        for phase in ("forward", "eval"):
+            for cut in self.cuts:
+                layer, own = cut.pair.mine.layer, cut.side == "output"
+                if layer == MODEL:
+                    yield _Item(
+                        phase, "the model's output", "value", cut.mine, cut.theirs, None, cut
+                    )
+                else:
+                    where, pair = (layer, cut.pair) if own else (f"before {layer}", None)
+                    yield _Item(phase, where, cut.side, cut.mine, cut.theirs, pair, cut)
+        left = [*(x for x in owners if x in tensors), *(x for x in mine.loose if x in tensors)]
+        for name in (x for x in left if mine.tensors[x].treatment == "buffer"):
+            yield _Item("buffers", name, "new value", name, tensors[name], owners.get(name))
+        left = [name for name in left if mine.tensors[name].treatment.startswith("trained")]
+        for cut in (x for x in reversed(self.cuts) if x.pair.mine.layer != MODEL):
+            layer, own = cut.pair.mine.layer, cut.side == "input"
+            where, pair = (layer, cut.pair) if own else (f"after {layer}", None)
+            yield _Item("backward", where, f"{cut.side} gradient", cut.mine, cut.theirs, pair, cut)
+            for name in (x for x in mine.layers[layer].values() if own and x in left):
+                left.remove(name)
+                yield _Item("backward", name, "gradient", name, tensors[name], cut.pair)
+        for name in reversed(left):
+            yield _Item("backward", name, "gradient", name, tensors[name], owners.get(name))
+
+    def _claim(self, item: _Item, results: Arrays, dtype: str) -> Claim | None:
+        """A result that only one side has is held against zeros."""
+        found = results.get(f"{item.phase}:{item.mine}")
+        expected = self._replay.expected.get(f"{item.phase}:{item.theirs}")
+        if expected is None and (found is None or item.phase != "backward"):
+            return None
+        if found is not None:
+            found = item.cut.to_theirs(found) if item.cut else np.squeeze(found)
+            found = condense(found) if self._replay.condensed else found
+        if expected is None:
+            assert found is not None
+            return Claim(item.phase, item.where, item.what, found, 0 * found, _BOUNDS.tiny)
+        # In float64 only settings round: frameworks keep some of them in float32.
+        rounding = _BOUNDS.of_sum(self._terms(item) if dtype == "float32" else 0)
+        allowed = MARGIN * (rounding * expected.scale + expected.jumps) + _BOUNDS.tiny
+        found = np.zeros_like(expected.value) if found is None else found
+        if not item.cut:
+            found = found.reshape(expected.value.shape)
+        return Claim(item.phase, item.where, item.what, found, expected.value, allowed)
+
+    def _terms(self, item: _Item) -> int:
+        """The longest sum that a layer is likely to hold: over a weight's row, or a channel."""
+        theirs, pair = self._pairing.theirs, item.pair or (item.cut and item.cut.pair)
+        shapes = list((pair.theirs.ports if pair else theirs.ports).values())
+        rows = [
+            math.prod(x) // min(x[1], x[-1]) if len(x) == 3 else _per_channel(x) for x in shapes
+        ]
+        own = theirs.layers.get(pair.theirs.layer, {}).values() if pair else ()
+        return max([1, *rows, *(math.prod(theirs.tensors[name].shape[1:]) for name in own)])
+
+    def _finding(self, item: _Item, claim: Claim, before: int, first: bool) -> Finding:
+        where, pair, cause = item.where, item.pair, ""
+        context = item.what + f"; {before} before it agree" * (first and before > 0)
+        if first:
+            cause = explain([claim])[1]
+            cause = NO_CAUSE if cause.startswith(NO_CAUSE) and self._replay.condensed else cause
+        if item.cut and item.phase == "forward" and (misfit := self._misfit_before(item.cut)):
+            pair, (mine, theirs) = misfit.pair, misfit.shapes
+            where = pair.mine.layer if misfit.side == "output" else f"before {pair.mine.layer}"
+            context, cause = f"its {misfit.side} is {mine}; its pair's is {theirs}", NO_CAUSE
+        if first and pair and cause.startswith(NO_CAUSE):
+            cause = difference(self._pairing, pair) or cause
+            if item.mine in self._pairing.mine.biased:
+                cause = "the running variance is biased (divided by n, not n - 1)"
+        if pair and pair.mine.number:
+            context += f"; its call number {pair.mine.number + 1}"
+        if pair and pair.how == "order":
+            context += f"; paired by order with {pair.theirs.layer}"
+        error, allowed = claim.worst_element()
+        step = int(item.phase == "eval")
+        return Finding(
+            step=step,
+            phase=item.phase,
+            where=where or "the model",
+            error=error,
+            allowed=allowed,
+            cause=cause,
+            context=context,
+        )
+
+    def _misfit_before(self, cut: Cut) -> Cut | None:
+        """Where the shapes part, if they meet again only here."""
+        found = None
+        for other in reversed(self._ports[: self._ports.index(cut)]):
+            if other.fits:
+                break
+            found = other
+        return found
+
+    def _with_declared(self, measured: list[Finding]) -> list[Finding]:
+        """A declared difference explains what was measured at its layer, or stands by itself."""
+        findings = list(measured)
+        for declared in declared_findings(self._pairing):
+            for index, x in enumerate(findings):
+                there = declared.where in (x.where, x.where.rpartition(".")[0])
+                if there and x.phase == declared.phase and x in measured:
+                    findings[index] = replace(x, cause=declared.cause)
+                    break
+            else:
+                findings.append(declared)
+        return sorted(findings, key=lambda x: PHASES.index(x.phase))
+
+
+def _per_channel(shape: list[int]) -> int:
+    return max(shape, default=1) if len(shape) < 3 else math.prod(shape) // shape[1]

@@ -1,0 +1,116 @@
+"""A worker that keeps a user's model, and runs it as it is told."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import os
+import random
+import sys
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from conformance._contract import Batch
+from conformance._models.worker.factory import blaming, open_model
+from conformance._models.worker.runner import Runner
+from conformance._models.worker.survey import survey
+from conformance._models.worker.training import perturbed, train
+from conformance._models.worker.variances import Variances
+from conformance._workers.actor import Actor
+from conformance._workers.serve import Job
+
+if TYPE_CHECKING:
+    from conformance._contract import Array
+
+    Arrays = dict[str, Array]
+
+
+def group(arrays: Arrays, kind: str) -> Arrays:
+    """Those named ``<kind>:<name>``, by name."""
+    return {key[len(kind) + 1 :]: x for key, x in arrays.items() if key.startswith(f"{kind}:")}
+
+
+def named(kind: str, arrays: Arrays) -> Arrays:
+    return {f"{kind}:{name}": x for name, x in arrays.items()}
+
+
+class Host(Actor):
+    def __init__(self, job: Job, folder: Path) -> None:
+        super().__init__(job, folder)
+        os.chdir(job["directory"])
+        sys.path.append(job["directory"])
+        self._kept: Arrays = {}
+
+    def open(self, given: Arrays, _: Arrays, dtype: str, convert: bool) -> Job:
+        """`given` has the batches; `convert` says that a biased running variance is listed."""
+        job, self._setup = self._job, dataclasses.replace(self._setup, dtype=dtype)
+        self._batches = list(map(Batch, *(group(given, x).values() for x in Batch._fields)))
+        random.seed(job["seed"])
+        np.random.seed(job["seed"])
+        adapter = importlib.import_module(job["module"])
+        self._model = open_model(adapter, job["factory"], self._setup, job["seed"])
+        self._runner, self._variances = Runner(self._model, dtype), Variances(self._model, convert)
+        with self._running():
+            return {
+                "result": survey(self._runner, self._variances, self._batches[1], job["factory"])
+            }
+
+    def read(self, _: Arrays, results: Arrays) -> Job:
+        results |= {name: self._model.read(name) for name in self._model.treatments()}
+        return {"result": {}}
+
+    def keep(self, given: Arrays, _: Arrays) -> Job:
+        """Each later pass starts from the `weight` group; a cut one takes `value` and `gradient`."""
+        kinds = tuple({key.partition(":")[0] + ":" for key in given})
+        self._kept = {k: x for k, x in self._kept.items() if not k.startswith(kinds)} | given
+        return {"result": {}}
+
+    def tap(self, _: Arrays, results: Arrays, shapes: dict[str, list[int]]) -> Job:
+        self._model.load(group(self._kept, "weight"))
+        with self._running():
+            _loss, values, gradients = self._runner.tapped(self._batches[1], shapes)
+        for name, shape in shapes.items():
+            results[f"value:{name}"] = values[name].astype(np.float32)
+            results[f"gradient:{name}"] = gradients.get(name, np.zeros(shape)).astype(np.float32)
+        return {"result": {}}
+
+    def cut(self, _: Arrays, results: Arrays, graph: str, noise: float, seed: int) -> Job:
+        """A training pass, then an eval on the `moved` buffers if there are any."""
+        images, labels = self._batches[1]
+        given = perturbed(self._kept | {"": images}, noise, np.random.RandomState(seed))
+        batch, values = Batch(given[""], labels), group(given, "value")
+        self._model.load(group(given, "weight"))
+        with self._running():
+            with self._variances.converted(len(labels)):
+                found = self._runner.cut(f"train-{graph}", batch, values, group(given, "gradient"))
+            results |= named("forward", found.values) | named("backward", found.gradients)
+            buffers = (name for name, x in self._model.treatments().items() if x == "buffer")
+            results |= named("buffers", {name: self._model.read(name).copy() for name in buffers})
+            self._model.load(group(given, "moved"))
+            results |= named("eval", self._runner.cut(f"eval-{graph}", batch, values, None).values)
+        return {"result": {}}
+
+    def train(
+        self, _: Arrays, results: Arrays, names: dict[str, list[str]], noise: float, seed: int
+    ) -> Job:
+        self._model.load(group(self._kept, "weight"))
+        shake = partial(perturbed, noise=noise, random=np.random.RandomState(seed))
+        with self._running():
+            results |= train(
+                self._runner, self._variances, self._setup, self._batches, names, shake, self.stage
+            )
+        return {"result": {}}
+
+    def conclude(self, *_: Arrays) -> Job:
+        return {"result": {"evidence": self._model.evidence()}}
+
+    def _running(self) -> AbstractContextManager[None]:
+        setup, shape = self._setup, list(self._batches[1].images.shape)
+        return blaming(
+            f"your model {self._job['factory']}, in {setup.dtype} and {setup.mode} mode,",
+            f"It must take pictures of {shape}; --image-size and --batch-size change that.",
+        )

@@ -1,0 +1,91 @@
+"""Training a whole model through a recipe. The update is the reference's, on both sides."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from conformance._contract import Batch, Setup
+from conformance._models.worker.runner import Runner
+from conformance._models.worker.variances import Variances
+from conformance._reference.optimizer import blocks
+from conformance._reference.update import choose_clipping, optimizer_at, state_parts, sum_of_squares
+from conformance._runs.sketch import WIDTH, sketch
+
+if TYPE_CHECKING:
+    from conformance._contract import Array
+
+    Arrays = dict[str, Array]
+
+
+def condense(array: Array) -> Any:
+    """A sketch that axes of size one do not change."""
+    return sketch(np.atleast_1d(np.squeeze(array)).astype(np.float64, copy=False))
+
+
+def perturbed(arrays: Mapping[str, Array], noise: float, random: np.random.RandomState) -> Arrays:
+    """Each element is scaled by up to 1 +- noise."""
+    if not noise:
+        return dict(arrays)
+    steps = {name: random.randint(-127, 128, x.shape, np.int8) for name, x in arrays.items()}
+    return {name: x * (1 + steps[name] * (noise / 127)) for name, x in arrays.items()}
+
+
+def train(
+    runner: Runner,
+    variances: Variances,
+    setup: Setup,
+    batches: list[Batch],
+    names: Mapping[str, list[str]],
+    shake: Callable[[Arrays], Arrays],
+    progress: Callable[[str], None],
+) -> Arrays:
+    """The first batch is for the evals. `names` has the "gradients" and "buffers" to sketch.
+
+    Each result is [step or eval, tensor, sketch].
+    """
+    model = runner.model
+    weights = {name: np.array(model.read(name), order="C") for name in names["gradients"]}
+    parts = state_parts(optimizer_at(setup, 0))
+    state = {name: [np.zeros_like(x) for _ in parts] for name, x in weights.items()}
+    rows: dict[str, list[Any]] = {x: [] for x in ("loss", *names, "eval_loss", "eval_logits")}
+
+    def prepare(batch: Batch) -> Batch:
+        model.load(shake(weights))
+        return Batch(shake({"": batch.images})[""], batch.labels)
+
+    def evaluate() -> None:
+        results = runner.whole(prepare(batches[0]), training=False)
+        rows["eval_loss"].append([[results.loss]])
+        rows["eval_logits"].append([condense(x) for x in results.values.values()])
+
+    evaluate()
+    for step, batch in enumerate(batches[1:]):
+        progress(f"step {step + 1} of {len(batches) - 1}")
+        with variances.converted(len(batch.labels)):
+            loss, _, found = runner.whole(prepare(batch), training=True)
+        gradients = {name: np.ascontiguousarray(found[name]) for name in weights if name in found}
+        sketches = (condense(found[x]) if x in found else np.zeros(WIDTH) for x in weights)
+        rows["loss"].append([[loss]])
+        rows["gradients"].append(np.reshape(list(sketches), (-1, WIDTH)))
+        sketches = (condense(model.read(name)) for name in names["buffers"])
+        rows["buffers"].append(np.reshape(list(sketches), (-1, WIDTH)))
+        _update(setup, step, weights, gradients, state)
+    evaluate()
+    return {name: np.array(own, np.float64) for name, own in rows.items()}
+
+
+def _update(
+    setup: Setup, count: int, weights: Arrays, gradients: Arrays, state: Mapping[str, list[Array]]
+) -> None:
+    optimizer = optimizer_at(setup, count)
+    norm = math.sqrt(sum(map(sum_of_squares, gradients.values()))) if setup.clip_norm else 0.0
+    clip = choose_clipping(setup, norm, exact=False)
+    for name, gradient in gradients.items():
+        for g, *old in blocks(gradient, weights[name], *state[name]):
+            new = optimizer.step(count, old[0], clip(g) if clip else g, *old[1:])
+            for block, result in zip(old, new, strict=True):
+                block[:] = result

@@ -1,0 +1,39 @@
+"""A worker that stays, and does what its parent asks. Needs only NumPy and the framework."""
+
+import importlib
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from conformance._workers.channel import Channel
+from conformance._workers.serve import Job, _describe, _outcome, is_installed, read_setup
+
+
+class Actor:
+    """Each action is a method. It takes the arrays that came, and a table for those that go back."""
+
+    def __init__(self, job: Job, folder: Path) -> None:
+        self._job, self._folder, self._setup = job, folder, read_setup(job)
+
+    def serve(self) -> None:
+        channel = Channel.inherited(self._job["channel"])
+        channel.send(_outcome(self.introduce), {})
+        while True:
+            message, arrays = channel.receive()
+            self.stage(message.pop("stage"))
+            action, results = getattr(self, message.pop("action")), dict[str, Any]()
+            with np.errstate(all="ignore"):
+                channel.send(_outcome(partial(action, arrays, results, **message)), results)
+            del arrays, results
+
+    def stage(self, text: str) -> None:
+        (self._folder / "progress.txt").write_text(text, encoding="utf-8")
+
+    def introduce(self) -> Job:
+        job, setup = self._job, self._setup
+        self.stage(f"importing {job['requires']}")
+        if not is_installed(job["requires"]):
+            return {"missing": job["requires"]}
+        return _describe(importlib.import_module(job["module"]), setup.mode, setup.device)
