@@ -1,7 +1,7 @@
 """Tells whether frameworks train ResNet-50 the same way.
 
-The public API is the adapter contract, and `assert_conforms` for models. Everything else is reached through pytest and the
-``conformance`` command.
+The public API is the adapter contract, and `assert_conforms` for models. Everything else is
+reached through pytest and the ``conformance`` command.
 """
 
 from conformance._api import assert_conforms

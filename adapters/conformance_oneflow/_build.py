@@ -1,9 +1,13 @@
 """Choosing the device, the flags and the trainer for a mode."""
 
+from collections.abc import Callable
+from typing import Any
+
 from conformance import Environment, Refused, Setup, Trainer
 from conformance_oneflow._eager import EagerTrainer
 from conformance_oneflow._graph import GraphTrainer
 from conformance_oneflow._libraries import flow
+from conformance_oneflow._user_model import UserModel
 
 
 def environment(mode: str, device: str) -> Environment:
@@ -16,6 +20,15 @@ def build(setup: Setup) -> Trainer:
     _select(setup.device)
     flow.set_num_threads(setup.threads)
     return GraphTrainer(setup) if setup.mode == "static" else EagerTrainer(setup)
+
+
+def open_model(factory: Callable[[], Any], setup: Setup, seed: int) -> UserModel:
+    _select(setup.device)
+    flow.set_num_threads(setup.threads)
+    flow.manual_seed(seed)
+    if not isinstance(model := factory(), flow.nn.Module):
+        raise TypeError(flow.nn.Module)
+    return UserModel(model, setup)
 
 
 def _select(device: str) -> None:

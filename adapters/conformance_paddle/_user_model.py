@@ -140,4 +140,4 @@ def _treatment(module: Any, last: str) -> str:
     if tensor.stop_gradient or not rate:
         return "frozen"
     regulariser = f" with its own {tensor.regularizer}" if tensor.regularizer else ""
-    return "trained" + f" at {rate:g} times the rate" * (rate != 1) + regulariser
+    return f"trained{'' if rate == 1 else f' at {rate:g} times the rate'}{regulariser}"

@@ -65,7 +65,7 @@ def training(setup: Setup, size: int, optimizer: Any | None) -> Graph:
 
 def _unpack(builder: Any, call: Any, *groups: list[Key]) -> dict[Key, Any]:
     """The call returns a tuple for each group."""
-    result, found = builder.emit(call), {}
+    result, found = builder.emit(call), dict[Key, Any]()
     for position, keys in enumerate(groups):
         group = builder.emit(result[position])
         found |= {key: builder.emit(group[index]) for index, key in enumerate(keys)}

@@ -22,7 +22,9 @@ from conformance._models.precision import judge_training
 from conformance._models.replay import Judge
 from conformance._models.request import Request
 from conformance._models.side import Side
+from conformance._models.tape import stretches
 from conformance._models.trusted import Live, Stored, graph_name
+from conformance._models.worker.ports import MODEL
 from conformance._recipes import Recipe
 from conformance._runs.run import RunInfo
 from conformance._targets import find_target
@@ -119,21 +121,23 @@ class _Check:
             )
 
     def _replay(self, replay: Replay) -> tuple[Verdict, Replay]:
-        """A right port may order or divide its weightless layers in another way."""
+        """A right port may divide the work among its layers in another way.
+
+        So where tensors differ it is tried again, uncut there. A fault then shows at the next cut.
+        """
         verdict, judge = self._judge(replay)
-        layers = self._pairing.mine.layers
-        bare = [x for x in judge.suspects if layers.get(x.mine.layer) == {} and x.how != "map"]
-        if bare and isinstance(self._trusted, Live):
-            kept = (cut for cut in judge.cuts if cut.pair not in bare)
-            coarser = self._trusted.replay(ports := [cut.theirs for cut in kept])
-            if (again := self._judge(coarser)[0]).conforms:
-                names = declared.some(list(dict.fromkeys(x.mine.layer for x in bare)))
-                self._notices.append(
-                    f"these agree only together with the code around them: {names}"
-                )
-                self.ports = ports
-                return again, coarser
-        return verdict, replay
+        wrong = [x for x in judge.cuts if x.theirs in judge.suspects and x.pair.mine.layer != MODEL]
+        sure = self._unmatched or any(declared.declared_findings(self._pairing))
+        if not wrong or sure or not isinstance(self._trusted, Live):
+            return verdict, replay
+        ports = [cut.theirs for cut in judge.cuts if cut not in wrong]
+        again = self._judge(coarser := self._trusted.replay(ports))[0]
+        if not again.conforms:
+            return verdict, replay
+        names = declared.some(list(dict.fromkeys(cut.pair.mine.layer for cut in wrong)))
+        self._notices.append(f"these layers agree only together with what is around them: {names}")
+        self.ports = ports
+        return again, coarser
 
     def _judge(self, replay: Replay) -> tuple[Verdict, Judge]:
         judge = Judge(self._pairing, self._facing, replay, between=not self._unmatched)
@@ -142,7 +146,10 @@ class _Check:
             for kind in ("value", "gradient")
         }
         self._mine.keep(moved=self._for_mine(replay.moved), **tape)
-        return judge.fill(self._verdict("replay"), self._mine.cut(graph_name(replay.ports))), judge
+        theirs = stretches(replay.tape, self._pairing.theirs)
+        own = {cut.mine: theirs[cut.theirs] for cut in judge.cuts if cut.theirs in theirs}
+        results = self._mine.cut(graph_name(replay.ports), own)
+        return judge.fill(self._verdict("replay"), results), judge
 
     def _precision(self) -> Verdict:
         mine = {theirs: own for own, theirs in self._pairing.tensors.items()}

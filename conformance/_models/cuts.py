@@ -11,7 +11,10 @@ from conformance._models.survey import Shape, squeezed
 if TYPE_CHECKING:
     from conformance._contract import Array
 
-_AXES = {(0, 2, 3, 1): (0, 3, 1, 2), (0, 3, 1, 2): (0, 2, 3, 1)}
+_AXES: dict[tuple[int, ...], tuple[int, ...]] = {
+    (0, 2, 3, 1): (0, 3, 1, 2),
+    (0, 3, 1, 2): (0, 2, 3, 1),
+}
 """To and from channels-last, each with its inverse."""
 
 
@@ -44,9 +47,13 @@ def facing_ports(pairing: Pairing) -> list[Cut]:
     found = []
     for pair in (*pairing.calls, Pair(pairing.mine.whole, pairing.theirs.whole, "name")):
         others = {name.split("/", name.count("/") - 1)[-1]: name for name in pair.theirs.ports}
+        # A layer may have an activation built in, which the other model applies after it.
+        sides = ((pairing.mine, pair.mine), (pairing.theirs, pair.theirs))
+        modules = (survey.modules.get(call.layer) for survey, call in sides)
+        ends_alike = len({x and x.settings.get("act") for x in modules}) == 1
         for name, shape in pair.mine.ports.items():
             *_, side, index = name.split("/")
-            if other := others.get(f"{side}/{index}"):
+            if (other := others.get(f"{side}/{index}")) and (side == "input" or ends_alike):
                 found.append(Cut(pair, side, name, other, (shape, pair.theirs.ports[other])))
     for axes in _AXES:
         if any(_turns(cut, axes) and not cut.fits for cut in found):

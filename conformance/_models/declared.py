@@ -10,7 +10,7 @@ from conformance._models.pairing import Pair, Pairing, kind
 from conformance._models.survey import Survey
 
 _DECISIVE: dict[str, Phase] = {"p": "forward", "eps": "forward", "momentum": "buffers"}
-"""A difference in these is a fault even if it is too small to measure, or never takes effect here."""
+"""A difference in these is a fault even if it is too small to measure, or is idle here."""
 _TELLING = (
     *("kernel_size", "stride", "padding", "padding_mode", "dilation", "groups", "ceil_mode"),
     *("count_include_pad", "negative_slope", "approximate", "align_corners"),

@@ -17,7 +17,7 @@ from conformance._files import NewerFormat, locked, read_json, write_atomically,
 from conformance._models.measure import Expected, Replay, Training
 from conformance._models.survey import Survey
 from conformance._models.tape import drawn
-from conformance._models.worker.host import group, named
+from conformance._models.worker.groups import group, named
 
 if TYPE_CHECKING:
     from conformance._contract import Array
@@ -112,8 +112,7 @@ def _arrays(golden: Golden) -> Arrays:
     }
     groups = {"weight": golden.weights, "levels": golden.levels, "moved": golden.replay.moved}
     groups |= {"expected": expected, "training": golden.training.trajectory}
-    found = {key: x for kind, own in groups.items() for key, x in named(kind, own).items()}
-    return {name: np.array(x, order="C") for name, x in found.items()}
+    return {name: np.array(x, order="C") for name, x in named(**groups).items()}
 
 
 def _name(content: bytes, header: Header) -> str:
@@ -126,22 +125,13 @@ def _name(content: bytes, header: Header) -> str:
 
 
 def _same(old: Golden, new: Golden) -> bool:
-    a, b = (
-        {**x.weights, **{k: y.value for k, y in x.replay.expected.items()}, "": x.header.losses[:2]}
-        for x in (old, new)
-    )
-    described = all(getattr(old.header, x) == getattr(new.header, x) for x in ("survey", "map"))
+    a, b = old.replay.expected, new.replay.expected
     return (
-        described
+        (old.header.survey, old.header.map) == (new.header.survey, new.header.map)
+        and all(np.array_equal(old.weights[name], x) for name, x in new.weights.items())
+        and np.allclose(old.header.losses[0], new.header.losses[0], rtol=_FLOAT64_NOISE)
         and a.keys() == b.keys()
         and all(
-            np.linalg.norm(np.subtract(a[name], x))
-            <= _FLOAT64_NOISE
-            * (
-                new.replay.expected[name].scale
-                if name in new.replay.expected
-                else np.linalg.norm(x)
-            )
-            for name, x in b.items()
+            np.abs(a[k].value - x.value).max() <= _FLOAT64_NOISE * x.scale for k, x in b.items()
         )
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from conformance._errors import CannotJudge
 from conformance._goldens.measure import METHODS
 from conformance._models.side import Side
 from conformance._models.survey import Survey
-from conformance._models.worker.host import group
+from conformance._models.tape import stretches
+from conformance._models.worker.groups import group
 from conformance._models.worker.training import condense
 
 if TYPE_CHECKING:
@@ -61,17 +63,21 @@ class Training:
     bounds: dict[str, list[float]]
 
 
-def measure_replay(side: Side, graph: str, tape: Arrays, condensed: bool) -> Replay:
+def measure_replay(side: Side, survey: Survey, graph: str, tape: Arrays, condensed: bool) -> Replay:
     view: Callable[[Array], Any] = condense if condensed else np.asarray
     side.keep(value=group(tape, "value"), gradient=group(tape, "gradient"))
-    moved = {k: x.astype(np.float32) for k, x in group(side.cut(graph), "buffers").items()}
+    cut = partial(side.cut, graph, stretches(tape, survey))
+    moved = {k: x.astype(np.float32) for k, x in group(cut(), "buffers").items()}
     side.keep(moved=moved)
-    plain = {name: view(x) for name, x in side.cut(graph).items()}
-    for name in (name for name, x in plain.items() if not np.isfinite(x).all()):
-        raise CannotJudge(f"the trusted {side.factory} gives NaN or infinity at {name}. Mend it.")
+    plain = {name: view(x) for name, x in cut().items()}
+    for name in [name for name, x in plain.items() if not np.isfinite(x).all()]:
+        if not name.startswith("eval:"):
+            raise CannotJudge(f"the trusted {side.factory} is not finite at {name}. Mend it.")
+        # The stretched input lies outside the layer's domain.
+        del plain[name]
 
     def moves(noise: float, seed: int) -> Arrays:
-        found = side.cut(graph, noise, seed)
+        found = cut(noise, seed)
         return {k: np.asarray(view(found.pop(k)) - x, np.float32) for k, x in plain.items()}
 
     slopes, jumps = dict.fromkeys(plain, 0.0), dict[str, Any].fromkeys(plain, 0.0)

@@ -43,7 +43,7 @@ class Pairing:
 
 
 def pair(mine: Survey, theirs: Survey, names: Mapping[str, str]) -> Pairing:
-    """`names` gives theirs for a module or tensor of mine and all in it; or "", to cut nowhere in it."""
+    """`names` gives theirs for a module of mine and all in it; or "", to cut nowhere in it."""
     _check_names(mine, theirs, names)
     pairing = Pairing(mine, theirs)
     layers = _pair_by_name(mine, theirs, names)
@@ -125,7 +125,7 @@ def _pair_by_order(pairing: Pairing, layers: dict[str, tuple[str, How]]) -> None
 
 def _align(mine: Mapping[str, Hashable], theirs: Mapping[str, Hashable]) -> dict[str, str]:
     """The longest runs of equals first; then what is left, in order."""
-    own, others, found = list(mine), list(theirs), {}
+    own, others, found = list(mine), list(theirs), dict[str, str]()
     matcher = SequenceMatcher(None, list(mine.values()), list(theirs.values()), autojunk=False)
     for i, j, length in matcher.get_matching_blocks():
         found.update(zip(own[i : i + length], others[j : j + length], strict=True))
@@ -143,7 +143,7 @@ def _pair_tensors(pairing: Pairing, mine: Mapping[str, str], theirs: Mapping[str
         side: Survey, own: Mapping[str, str], other: Mapping[str, str]
     ) -> dict[str, Hashable]:
         tensors = {name: side.tensors[name] for short, name in own.items() if short not in other}
-        return {k: (squeezed(x.shape), x.treatment == "buffer") for k, x in tensors.items()}
+        return {k: (squeezed(x.shape), x.treatment == "buffer", x.used) for k, x in tensors.items()}
 
     for own, other in ((mine[short], theirs[short]) for short in mine if short in theirs):
         shapes = pairing.mine.tensors[own].shape, pairing.theirs.tensors[other].shape

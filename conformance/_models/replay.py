@@ -53,11 +53,11 @@ class Judge:
         self._pairing, self._ports, self._replay, self._between = pairing, ports, replay, between
         taken = set(replay.ports)
         self.cuts = [cut for cut in ports if cut.theirs in taken]
-        self.suspects: list[Pair] = []
-        """The pairs whose ports the wrong tensors were seen at."""
+        self.suspects: set[str] = set()
+        """The trusted ports at which wrong tensors were seen in training."""
 
     def fill(self, verdict: Verdict, results: Arrays) -> Verdict:
-        findings, counts, used = [], dict.fromkeys(PHASES, 0), (0.0, "")
+        findings, counts, used = list[Finding](), dict.fromkeys(PHASES, 0), (0.0, "")
         for item in (x for x in self._items() if self._between or x.pair):
             if not (claim := self._claim(item, results, verdict.dtype)):
                 continue
@@ -67,15 +67,15 @@ class Judge:
             if share <= 1:
                 used = max(used, (share, f"{item.where}, {item.what}"))
             else:
-                self.suspects += [item.cut.pair] if item.cut else []
+                self.suspects |= {item.theirs} if item.cut and item.phase != "eval" else set()
                 earlier = sum(x.phase == item.phase for x in findings)
                 if earlier < _MOST_PER_PHASE:
                     findings.append(self._finding(item, claim, counts[item.phase], not earlier))
             counts[item.phase] += 1
         verdict.findings = self._with_declared(findings)
         verdict.summary = (
-            f"{sum(counts.values())} {'sketches' if self._replay.condensed else 'tensors'} in a step "
-            f"and an eval; uses {used[0]:.0%} of its bounds ({used[1]})"
+            f"{sum(counts.values())} {'sketches' if self._replay.condensed else 'tensors'} in a "
+            f"step and an eval; uses {used[0]:.0%} of its bounds ({used[1]})"
         )
         return verdict
 
@@ -124,6 +124,10 @@ class Judge:
             return Claim(item.phase, item.where, item.what, found, 0 * found, _BOUNDS.tiny)
         # In float64 only settings round: frameworks keep some of them in float32.
         rounding = _BOUNDS.of_sum(self._terms(item) if dtype == "float32" else 0)
+        if item.phase == "buffers" and item.pair:
+            # A share of 0.001 is far from exact if it is kept as a float32 0.999.
+            share = self._pairing.theirs.modules[item.pair.theirs.layer].settings.get("momentum")
+            rounding += _BOUNDS.unit / share if share and isinstance(share, float) else 0
         allowed = MARGIN * (rounding * expected.scale + expected.jumps) + _BOUNDS.tiny
         found = np.zeros_like(expected.value) if found is None else found
         if not item.cut:
@@ -150,10 +154,13 @@ class Judge:
             pair, (mine, theirs) = misfit.pair, misfit.shapes
             where = pair.mine.layer if misfit.side == "output" else f"before {pair.mine.layer}"
             context, cause = f"its {misfit.side} is {mine}; its pair's is {theirs}", NO_CAUSE
+        unlike = difference(self._pairing, pair) if pair else ""
         if first and pair and cause.startswith(NO_CAUSE):
-            cause = difference(self._pairing, pair) or cause
+            cause = unlike or cause
             if item.mine in self._pairing.mine.biased:
                 cause = "the running variance is biased (divided by n, not n - 1)"
+        elif first and unlike:
+            cause += f"; {unlike}"
         if pair and pair.mine.number:
             context += f"; its call number {pair.mine.number + 1}"
         if pair and pair.how == "order":

@@ -13,7 +13,7 @@ from conformance._contract import Batch
 from conformance._errors import CannotJudge
 from conformance._goldens.divergences import Divergence
 from conformance._models.survey import Shape, Survey
-from conformance._models.worker.host import named
+from conformance._models.worker.groups import named
 from conformance._recipes import Recipe
 from conformance._reference.conventions import BIASED_RUNNING_VARIANCE
 from conformance._targets import KnownTarget
@@ -71,16 +71,19 @@ class Side(Handle):
         return self._do("reading its weights", "read", {})[1]
 
     def keep(self, **groups: Arrays) -> None:
-        arrays = {key: x for kind, own in groups.items() for key, x in named(kind, own).items()}
-        self._do("loading", "keep", arrays)
+        self._do("loading", "keep", named(**groups))
 
     def tap(self, shapes: Mapping[str, Shape]) -> Arrays:
         return self._do("tapping a step", "tap", {}, shapes=shapes)[1]
 
-    def cut(self, graph: str, noise: float = 0.0, seed: int = 0) -> Arrays:
+    def cut(
+        self, graph: str, stretches: Mapping[str, float], noise: float = 0.0, seed: int = 0
+    ) -> Arrays:
         """Named ``<phase>:<port or tensor>``. Each set of ports needs a `graph` of its own."""
         stage = "measuring noise, layer by layer" if noise else "replaying"
-        return self._do(stage, "cut", {}, graph=graph, noise=noise, seed=seed)[1]
+        return self._do(stage, "cut", {}, graph=graph, stretches=stretches, noise=noise, seed=seed)[
+            1
+        ]
 
     def train(self, names: Mapping[str, list[str]], noise: float = 0.0, seed: int = 0) -> Arrays:
         stage = "measuring noise in training" if noise else "training"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from conformance._models.survey import Shape, Survey
+from conformance._models.worker.groups import group
 
 if TYPE_CHECKING:
     from conformance._contract import Array
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 _SPREAD = 0.1
 _JITTER = 2.0**-10
+_FARTHEST = 24
+_MOST_DOUBLINGS = 5
 _LEVELS = np.linspace(0, 1, 33)
 
 
@@ -36,6 +39,19 @@ def jittered(tape: Arrays) -> Arrays:
         size = _JITTER * float(np.abs(x).mean(dtype=np.float64))
         result[name] = np.asarray(x + size * random.random_sample(x.shape), np.float32)
     return result
+
+
+def stretches(tape: Arrays, survey: Survey) -> dict[str, float]:
+    """By port, the factor for its value in the eval, so that far kinks such as ReLU6's are reached.
+
+    What a layer without weights gives may be bounded, and the code after it may rely on that.
+    """
+    found = {}
+    for name, x in group(tape, "value").items():
+        layer, _, side, _ = name.rsplit("/", 3)
+        if (side == "input" or survey.layers.get(layer)) and (size := np.abs(x).max(initial=0)):
+            found[name] = 2.0 ** max(0, min(_MOST_DOUBLINGS, int(np.log2(_FARTHEST / size))))
+    return found
 
 
 def quantiles(tape: Arrays) -> Arrays:

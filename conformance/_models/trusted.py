@@ -33,7 +33,9 @@ class Live:
         self._training: Training | None = None
 
     def replay(self, ports: list[str]) -> Replay:
-        return measure_replay(self._side, graph_name(ports), tape.jittered(self._tap(ports)), False)
+        return measure_replay(
+            self._side, self.survey, graph_name(ports), tape.jittered(self._tap(ports)), False
+        )
 
     def training(self, paired: set[str]) -> Training:
         self._training = self._training or measure_training(self._side, self.survey, paired)
@@ -55,7 +57,7 @@ class Live:
             names=training.names,
             survey=self.survey,
         )
-        replay = measure_replay(self._side, graph_name(ports), drawn, True)
+        replay = measure_replay(self._side, self.survey, graph_name(ports), drawn, True)
         return Golden(header, self.weights, levels, replay, training)
 
     def _tap(self, ports: list[str]) -> dict[str, Array]:

@@ -1,5 +1,7 @@
 """Verdicts and runs as plain text."""
 
+import math
+
 from conformance._judge.verdict import Finding, Verdict
 
 _MOST_OTHERS = 4
@@ -7,9 +9,10 @@ _MOST_OTHERS = 4
 
 def describe_failure(verdict: Verdict, again: str = "") -> str:
     first, *others = verdict.findings
+    measured = bool(first.allowed) or math.isfinite(first.error)
     rows = [
         ("where", _place(first) + (f" ({first.context})" if first.context else "")),
-        ("error", f"{first.error:.1e}, allowed {first.allowed:.1e}"),
+        ("error", f"{first.error:.1e}, allowed {first.allowed:.1e}" * measured),
         ("cause", first.cause),
         *(("also", f"{_place(x)}, step {x.step}: {x.error:.1e}") for x in others[:_MOST_OTHERS]),
         *(("note", notice) for notice in verdict.notices),

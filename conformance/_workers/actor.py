@@ -12,7 +12,7 @@ from conformance._workers.serve import Job, _describe, _outcome, is_installed, r
 
 
 class Actor:
-    """Each action is a method. It takes the arrays that came, and a table for those that go back."""
+    """An action is a method. It takes the arrays that came, and a table for those to send."""
 
     def __init__(self, job: Job, folder: Path) -> None:
         self._job, self._folder, self._setup = job, folder, read_setup(job)

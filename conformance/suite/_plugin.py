@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import threading
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,11 @@ from conformance.suite._options import SEED, Options, read_options
 from conformance.suite._summary import Summary
 
 _SCRATCH = "conformance_scratch"
+_SPECIAL: dict[str, Callable[[], Iterator[_matrix.AnyCell]]] = {
+    "operator": _matrix.operator_cells,
+    "clause": _matrix.clause_cells,
+}
+"""The tests that take no recipe."""
 
 
 def register(config: pytest.Config) -> None:
@@ -65,9 +71,7 @@ class Suite:
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if metafunc.module.__name__.startswith(f"{__package__}."):
             check = metafunc.function.__name__.removeprefix("test_")
-            special = {"operator": _matrix.operator_cells, "clause": _matrix.clause_cells}.get(
-                check
-            )
+            special = _SPECIAL.get(check)
             cells = special() if special else _matrix.cells(check, self._options.recipes)
             parameters = [
                 pytest.param(x, id=x.id, marks=[getattr(pytest.mark, name) for name in x.markers])

@@ -16,6 +16,7 @@ import numpy as np
 
 from conformance._contract import Batch
 from conformance._models.worker.factory import blaming, open_model
+from conformance._models.worker.groups import group, named
 from conformance._models.worker.runner import Runner
 from conformance._models.worker.survey import survey
 from conformance._models.worker.training import perturbed, train
@@ -27,15 +28,6 @@ if TYPE_CHECKING:
     from conformance._contract import Array
 
     Arrays = dict[str, Array]
-
-
-def group(arrays: Arrays, kind: str) -> Arrays:
-    """Those named ``<kind>:<name>``, by name."""
-    return {key[len(kind) + 1 :]: x for key, x in arrays.items() if key.startswith(f"{kind}:")}
-
-
-def named(kind: str, arrays: Arrays) -> Arrays:
-    return {f"{kind}:{name}": x for name, x in arrays.items()}
 
 
 class Host(Actor):
@@ -64,7 +56,7 @@ class Host(Actor):
         return {"result": {}}
 
     def keep(self, given: Arrays, _: Arrays) -> Job:
-        """Each later pass starts from the `weight` group; a cut one takes `value` and `gradient`."""
+        """Later passes start from the `weight` group. Cut ones take `value` and `gradient`."""
         kinds = tuple({key.partition(":")[0] + ":" for key in given})
         self._kept = {k: x for k, x in self._kept.items() if not k.startswith(kinds)} | given
         return {"result": {}}
@@ -78,7 +70,15 @@ class Host(Actor):
             results[f"gradient:{name}"] = gradients.get(name, np.zeros(shape)).astype(np.float32)
         return {"result": {}}
 
-    def cut(self, _: Arrays, results: Arrays, graph: str, noise: float, seed: int) -> Job:
+    def cut(
+        self,
+        _: Arrays,
+        results: Arrays,
+        graph: str,
+        stretches: dict[str, float],
+        noise: float,
+        seed: int,
+    ) -> Job:
         """A training pass, then an eval on the `moved` buffers if there are any."""
         images, labels = self._batches[1]
         given = perturbed(self._kept | {"": images}, noise, np.random.RandomState(seed))
@@ -87,11 +87,12 @@ class Host(Actor):
         with self._running():
             with self._variances.converted(len(labels)):
                 found = self._runner.cut(f"train-{graph}", batch, values, group(given, "gradient"))
-            results |= named("forward", found.values) | named("backward", found.gradients)
+            results |= named(forward=found.values) | named(backward=found.gradients)
             buffers = (name for name, x in self._model.treatments().items() if x == "buffer")
-            results |= named("buffers", {name: self._model.read(name).copy() for name in buffers})
+            results |= named(buffers={name: self._model.read(name).copy() for name in buffers})
             self._model.load(group(given, "moved"))
-            results |= named("eval", self._runner.cut(f"eval-{graph}", batch, values, None).values)
+            values |= {name: factor * values[name] for name, factor in stretches.items()}
+            results |= named(eval=self._runner.cut(f"eval-{graph}", batch, values, None).values)
         return {"result": {}}
 
     def train(

@@ -106,7 +106,10 @@ class Runner:
         self._calls[name] = self._calls.get(name, 0) + 1
         # The caller's tensor must change too, since other code may go on to use it.
         if getattr(self.model.modules[name], "inplace", False) and self.model.is_float(new):
-            return self._entered[0].copy_(new)
+            own = self._entered[0]
+            own *= 0
+            own += new
+            return own
         return new
 
     def _swap(self, name: str, side: str, value: Any) -> Any:

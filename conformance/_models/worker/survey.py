@@ -15,6 +15,8 @@ from conformance._models.worker.ports import floats
 from conformance._models.worker.runner import Results, Runner
 from conformance._models.worker.variances import Variances
 
+_REPEATS_WITHIN = 1e-3
+
 
 class _Watch:
     """A layer is a module that calls no other."""
@@ -79,7 +81,7 @@ def survey(runner: Runner, variances: Variances, batch: Batch, spec: str) -> dic
     while True:
         variances.start()
         watch = _Watch(runner, variances, spec)
-        trained = watch.run(batch, True).gradients
+        loss, _, trained = watch.run(batch, True)
         variances.conclude()
         model.load(buffers)
         for name in (x for x in watch.random if x in runner.still):
@@ -90,6 +92,13 @@ def survey(runner: Runner, variances: Variances, batch: Batch, spec: str) -> dic
         if not watch.random:
             break
         runner.still.update(watch.random)
+    again = runner.whole(batch, True, eager=True).loss
+    model.load(buffers)
+    if abs(again - loss) > _REPEATS_WITHIN * abs(loss):
+        raise Refused(
+            f"your model {spec} gives a loss of {loss:.6g} and then {again:.6g} for one batch. "
+            "Take out the randomness or the state that does this."
+        )
     calls = [call for call in watch.calls if call["layer"] not in watch.containers]
     return {
         "calls": calls,

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from conformance._contract import Batch, Setup
+from conformance._models.worker.groups import group, named
 from conformance._models.worker.runner import Runner
 from conformance._models.worker.variances import Variances
 from conformance._reference.optimizer import blocks
@@ -27,11 +28,19 @@ def condense(array: Array) -> Any:
 
 
 def perturbed(arrays: Mapping[str, Array], noise: float, random: np.random.RandomState) -> Arrays:
-    """Each element is scaled by up to 1 +- noise."""
+    """Each element is scaled by up to 1 +- noise; and so is each row and each plane of a picture.
+
+    Neighbours often have one sign, and their running sum then rounds as if they moved together.
+    """
     if not noise:
         return dict(arrays)
-    steps = {name: random.randint(-127, 128, x.shape, np.int8) for name, x in arrays.items()}
-    return {name: x * (1 + steps[name] * (noise / 127)) for name, x in arrays.items()}
+    found = {}
+    for name, x in arrays.items():
+        depths = {x.ndim, *(() if name.startswith("weight:") else (2, x.ndim - 1))}
+        shapes = (x.shape[:k] + (1,) * (x.ndim - k) for k in sorted(depths) if k > 1 or k == x.ndim)
+        steps = sum(random.randint(-127, 128, shape, np.int16) for shape in shapes)
+        found[name] = np.asarray(x * (1 + steps * (noise / 127)))
+    return found
 
 
 def train(
@@ -54,7 +63,7 @@ def train(
     rows: dict[str, list[Any]] = {x: [] for x in ("loss", *names, "eval_loss", "eval_logits")}
 
     def prepare(batch: Batch) -> Batch:
-        model.load(shake(weights))
+        model.load(group(shake(named(weight=weights)), "weight"))
         return Batch(shake({"": batch.images})[""], batch.labels)
 
     def evaluate() -> None:

@@ -1,0 +1,113 @@
+"""The small Paddle network with one thing changed. Each factory's name says what."""
+
+import paddle
+from paddle import nn
+from small_paddle import Net
+
+
+def changed(**layers):
+    model = Net()
+    for name, layer in layers.items():
+        owner, _, last = name.replace("__", ".").rpartition(".")
+        setattr(dict(model.named_sublayers(include_self=True))[owner], last, layer)
+    return model
+
+
+class Steeper(nn.Conv2D):
+    def forward(self, x):
+        return super().forward(1.01 * x - 0.01 * x.detach())
+
+
+class Forgetful(nn.BatchNorm2D):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * (1.5 if self.calls > 7 else 1)
+
+
+class Noisy(nn.Layer):
+    def forward(self, x):
+        return x + paddle.rand([1])
+
+
+def eps():
+    return changed(second__norm=nn.BatchNorm2D(8, epsilon=1e-3))
+
+
+def gradient():
+    return changed(first__conv=Steeper(8, 8, 3, padding=1))
+
+
+def relu_for_relu6():
+    return changed(second__act=nn.ReLU())
+
+
+def no_bias():
+    return changed(first__conv=nn.Conv2D(8, 8, 3, padding=1, bias_attr=False))
+
+
+def stride():
+    return changed(conv=nn.Conv2D(3, 8, 3, 1, 1, bias_attr=False))
+
+
+def state():
+    return changed(norm=Forgetful(8))
+
+
+def dropout_rate():
+    model = Net()
+    model.top[2].p = 0.5
+    return model
+
+
+def frozen():
+    model = Net()
+    model.first.conv.weight.stop_gradient = True
+    return model
+
+
+def no_skip():
+    model = Net()
+    block = model.second
+    block.forward = lambda x: nn.functional.relu(block.act(3 * block.norm(block.conv(x))))
+    return model
+
+
+def scale_moved():
+    """Right: 3 relu6(x) / 3, with the factor on the other side of the layer."""
+    model = Net()
+    block = model.second
+    block.act = nn.Hardtanh(0, 2)
+    block.forward = lambda x: nn.functional.relu(x + 3 * block.act(block.norm(block.conv(x))))
+    return model
+
+
+def extra_layer():
+    return changed(pool=nn.Sequential(nn.MaxPool2D(3, 2, 1), nn.Conv2D(8, 8, 5, padding=2)))
+
+
+def wider():
+    return changed(first__conv=nn.Conv2D(8, 8, 5, padding=2))
+
+
+def always_random():
+    return changed(first__act=Noisy())
+
+
+def grey():
+    return changed(conv=nn.Conv2D(1, 8, 3))
+
+
+def labels():
+    model = Net()
+    model.forward = lambda x: x.flatten(1).argmax(1)
+    return model
+
+
+def raises():
+    return {}["missing"]
+
+
+def nothing():
+    Net()
