@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 from conformance._recipes import load_recipe
 from conformance._reference.network import tensor_shapes
 from conformance._runs.run import load_run
+from conformance._targets import all_adapters
 from support import SMOKE, TINY, conformance, shell_script
 
 
@@ -69,10 +70,10 @@ def test_bad_input_exits_2_with_one_json_document(tmp_path, arguments, message):
 
 def test_doctor_says_why_a_target_is_not_usable(tmp_path):
     python = shell_script(tmp_path / "python", "echo broken build; exit 1")
-    flags = (f"--python={name}={python}" for name in ("torch", "paddle", "oneflow"))
+    flags = (f"--python={name}={python}" for name in (x.name for x in all_adapters()))
     result = conformance("doctor", *flags, "--json")
     targets = {row["target"]: row for row in json.loads(result.stdout)["targets"]}
     assert result.returncode == 2
-    assert len(targets) == 12
+    assert len(targets) == 17
     assert targets["reference"]["usable"]
     assert "broken build" in targets["oneflow_static"]["reason"]

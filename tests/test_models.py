@@ -1,6 +1,7 @@
 """Users' models on the real frameworks: right ports pass, and faults are named."""
 
 import json
+import re
 
 import pytest
 
@@ -89,7 +90,7 @@ def test_a_fault_is_named(name):
 @SLOW
 def test_a_factor_on_the_other_side_of_a_layer_is_no_fault():
     report = assert_conforms("paddle_dynamic", fault("scale_moved"), "paddle_dynamic", PADDLE)
-    assert "agree only together with what is around them: second.act" in report
+    assert re.search("agree only together with what is around them: .*second.act", report)
 
 
 @SLOW
@@ -109,7 +110,8 @@ def test_a_golden_stands_in_for_the_trusted_model(tmp_path):
     assert diagnose("port:build", *flags, against=None, **where)[0] == 0
     (tmp_path / "port.py").write_text("from faults import gradient as build")
     status, document = diagnose("port:build", *flags, "--html", "x.html", against=None, **where)
-    assert (status, place(document)) == (1, FAULTS["gradient"])
+    assert (status, *place(document)[:2]) == (1, "first.conv", "backward")
+    assert "scaled by 1.01" in place(document)[2]
     assert "first.conv, backward" in (tmp_path / "x.html").read_text()
     assert (
         "is stale" in diagnose("port:build", *flags, "--seed=7", against=None, **where)[1]["error"]
@@ -176,7 +178,7 @@ def test_a_function_can_be_the_factory_and_a_difference_is_an_assertion(monkeypa
     monkeypatch.syspath_prepend(MODELS)
     from zoo_faults import small
 
-    with pytest.raises(AssertionError, match="top.3.weight, update(?s:.*)0.1 times the rate"):
+    with pytest.raises(AssertionError, match=r"top.3.weight, update(?s:.*)0.1 times the rate"):
         assert_conforms("paddle_dynamic", small, "paddle_dynamic", PADDLE)
 
 

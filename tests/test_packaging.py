@@ -12,7 +12,9 @@ def test_the_wheel_holds_the_goldens_and_nothing_stray(tmp_path):
     subprocess.run([*pip, "--wheel-dir", tmp_path, CLONE], check=True)
     names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
     packages = {name.split("/")[0] for name in names if ".dist-info" not in name}
-    assert packages == {f"conformance{x}" for x in ("", "_torch", "_paddle", "_oneflow")}
+    adapters = ("torch", "paddle", "oneflow", "chainer", "onnx", "tvm")
+    assert packages == {"conformance", *(f"conformance_{name}" for name in adapters)}
+    assert "conformance_chainer/divergences.toml" in names
     assert "conformance/_shipped/standard/reference.json" in names
     assert "conformance/_reports/templates/report.html" in names
 

@@ -25,11 +25,13 @@ jobs:
           - environment: torch
           - environment: paddle
           - environment: oneflow
+          - environment: chainer
+          - environment: onnx
           # These two run in the frameworks' environments.
           - environment: ops
             prepare: torch,paddle,oneflow
           - environment: unit
-            prepare: torch,paddle,oneflow
+            prepare: torch,paddle,oneflow,chainer
     name: ${{ matrix.environment }}
     env:
       ENVIRONMENT: ${{ matrix.environment }}

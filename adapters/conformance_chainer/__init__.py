@@ -10,8 +10,8 @@ adapter = Adapter(
     module="conformance_chainer._trainer",
     requires="chainer",
     install=(
-        "Run `tox -e chainer --notest` in a clone. Chainer needs Python 3.11 or older, "
-        "numpy<2, and setuptools<81 to build."
+        "Run `tox -e chainer --notest` in a clone. Chainer needs numpy<2, and setuptools<81 both "
+        "to build and to run."
     ),
     divergences=str(Path(__file__).with_name("divergences.toml")),
 )

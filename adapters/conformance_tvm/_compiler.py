@@ -28,7 +28,7 @@ class Compiler:
     def compile(self, module: Any, name: str) -> Any:
         passes = [transform.CanonicalizeBindings(), transform.DeadCodeElimination()]
         module = tvm.transform.Sequential(passes)(module)
-        self._dump(f"{name}.relax.py", module.script)
+        self._dump(f"{name}.relax.py", module)
         passes = [transform.LegalizeOps(), transform.AnnotateTIROpPattern()]
         passes += [
             transform.FoldConstant(),
@@ -36,7 +36,7 @@ class Compiler:
         ]
         with self._target:
             module = tvm.transform.Sequential([*passes, transform.DeadCodeElimination()])(module)
-            self._dump(f"{name}.tir.py", module.script)
+            self._dump(f"{name}.tir.py", module)
             if self._log:
                 module = transform.MetaScheduleApplyDatabase(self._log)(module)
         self._confirm(module)
@@ -62,9 +62,9 @@ class Compiler:
         self._kernels.append(len(kernels))
         self._tuned += sum("tirx.is_scheduled" in x.attrs for x in kernels.values())
 
-    def _dump(self, name: str, text: Any) -> None:
+    def _dump(self, name: str, module: Any) -> None:
         if self._folder:
-            Path(self._folder, name).write_text(text(), encoding="utf-8")
+            Path(self._folder, name).write_text(module.script(show_meta=True), encoding="utf-8")
 
 
 def _log_folder(given: str) -> str:
