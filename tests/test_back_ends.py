@@ -106,7 +106,7 @@ def test_a_mode_that_is_not_applied_is_an_error(tmp_path, target, sabotage, mess
     ],
 )
 def test_dump_graph_writes_the_backward_pass_too(tmp_path, target, text):
-    assert run(tmp_path, target, "--dump-graph", "my graphs").returncode == 0
+    assert run(tmp_path, target, "--steps=1", "--dump-graph", "my graphs").returncode == 0
     files = (tmp_path / "my graphs" / target / "tiny-float32").iterdir()
     assert any(text.encode() in file.read_bytes() for file in files)
 

@@ -1,5 +1,6 @@
 """Compiling a function for a mode, and proving that it ran compiled."""
 
+import importlib
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -68,10 +69,12 @@ class Compiler:
 
 def _log_graphs(folder: Path) -> None:
     """Dynamo's graphs, their forward and backward halves, and inductor's generated code."""
+    # A logger exists once its module is imported.
+    importlib.import_module("torch._inductor.compile_fx")
     artifacts = {"graph_code": "dynamo.txt", "aot_graphs": "aot.txt", "output_code": "inductor.txt"}
     torch._logging.set_logs(**dict.fromkeys(artifacts, True))
-    for artifact, name in artifacts.items():
-        handler = logging.FileHandler(folder / name, "w", "utf-8", delay=True)
-        handler.addFilter(lambda record, own=artifact: record.name.endswith(f".__{own}"))  # type: ignore[misc]
-        for package in ("_dynamo", "_functorch", "_inductor"):
-            logging.getLogger(f"torch.{package}").addHandler(handler)
+    for artifact, file in artifacts.items():
+        handler = logging.FileHandler(folder / file, "w", "utf-8", delay=True)
+        for name in [x for x in logging.root.manager.loggerDict if x.endswith(f".__{artifact}")]:
+            logging.getLogger(name).handlers = [handler]
+            logging.getLogger(name).propagate = False

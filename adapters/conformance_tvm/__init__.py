@@ -12,7 +12,7 @@ adapter = Adapter(
     ),
     module="conformance_tvm._trainer",
     requires="tvm",
-    install='Run `pip install ".[tvm]"` in a clone, or `pip install apache-tvm`.',
+    install='Run `pip install ".[tvm]"` in a clone, or `tox -e tvm --notest`.',
     divergences=str(Path(__file__).with_name("divergences.toml")),
     options=("tuning_log",),
 )
