@@ -63,7 +63,9 @@ def general_hypotheses(claim: Claim) -> Iterator[Hypothesis]:
     if expected.ndim == 4:
         yield Guess(f"{what} is flipped in height and width", lambda: expected[..., ::-1, ::-1])
         yield Guess(f"{what} has height and width swapped", lambda: expected.swapaxes(2, 3))
-    for name, rounding in ROUNDINGS:
+    # Float32's own rounding explains nothing in float32, or in a tensor that holds more digits.
+    narrowed = claim.found.dtype == np.float64 and (claim.found == np.float32(claim.found)).all()
+    for name, rounding in ROUNDINGS[0 if narrowed else 1 :]:
         # A value near a tie may go either way, so the target's own is taken if it is a neighbour.
         yield Guess(f"{what} {name}", partial(_rounded_result, claim, rounding))
     if claim.call:

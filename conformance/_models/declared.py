@@ -92,7 +92,7 @@ def pairing_notices(pairing: Pairing, trusted: str) -> list[str]:
     ways = list({x.mine.layer: x.how for x in pairing.calls}.values())
     counts = ", ".join(f"{ways.count(x)} by {x}" for x in ("map", "name", "order") if x in ways)
     notices = [
-        f"{len(ways)} layers are paired with those of {trusted}" + f": {counts}" * bool(ways)
+        f"layers paired with those of {trusted}, {len(ways)} in all" + f": {counts}" * bool(ways)
     ]
     for side, whose in ((pairing.mine, "your"), (pairing.theirs, "the trusted")):
         layers, tensors = pairing.unpaired(side)

@@ -80,7 +80,8 @@ def load_golden(folder: Path, inputs_digest: str) -> Golden:
     levels = group(arrays, "levels")
     expected = {k: Expected(x[0], x[1, 0], x[2]) for k, x in group(arrays, "expected").items()}
     replay = Replay(drawn(levels, header.survey.ports), group(arrays, "moved"), expected, True)
-    training = Training(header.names, group(arrays, "training"), header.bounds)
+    losses = {"loss": np.reshape(header.losses, (-1, 1, 1))}
+    training = Training(header.names, group(arrays, "training") | losses, header.bounds)
     return Golden(header, group(arrays, "weight"), levels, replay, training)
 
 
@@ -118,7 +119,7 @@ def _arrays(golden: Golden) -> Arrays:
 def _name(content: bytes, header: Header) -> str:
     """It also covers what in the header describes those tensors."""
     digest = hashlib.sha256(content)
-    lengths = {name: len(own) for name, own in header.bounds.items()}
+    lengths = {name: len(own) for name, own in (header.bounds | {"": header.losses}).items()}
     described = [header.names, lengths, header.survey.ports, header.survey.tensors]
     digest.update(msgspec.json.encode(described, order="sorted"))
     return f"tensors-{digest.hexdigest()[:12]}.safetensors"

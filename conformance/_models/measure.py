@@ -25,6 +25,9 @@ if TYPE_CHECKING:
 _METHOD = METHODS["float32"]
 _MIRRORED_PAIRS = 2
 _TRAINING_RUNS = 3
+_LOSS_MARGIN = 24
+"""Once training is chaotic, a right loss is one more draw; it tops 24 times three others' largest
+once in about 17,000 tries."""
 _ASYMMETRY = 0.1
 _FLOOR = 0.01
 _WIDEST = 1e6
@@ -120,7 +123,8 @@ def measure_training(side: Side, survey: Survey, paired: set[str]) -> Training:
     errors, bounds = [relative_errors(run, plain) for run in runs], {}
     for quantity in plain:
         worst = np.max([x[quantity] for x in errors], axis=(0, 2), initial=_METHOD.noise)
-        worst = np.minimum(_METHOD.margin * np.maximum.accumulate(worst), _WIDEST)
+        margin = _LOSS_MARGIN if quantity.endswith("loss") else _METHOD.margin
+        worst = np.minimum(margin * np.maximum.accumulate(worst), _WIDEST)
         bounds[quantity] = [float(f"{x:.1e}") for x in worst]
     return Training(names, plain, bounds)
 

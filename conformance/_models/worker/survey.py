@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import pickle
 import random
 from contextlib import ExitStack
@@ -123,6 +124,6 @@ def _plain(settings: dict[str, Any]) -> dict[str, str | float | list[float]]:
         items = list(value) if isinstance(value, list | tuple) else [value]
         if isinstance(value, str):
             found[name] = value
-        elif items and all(isinstance(x, int | float) for x in items):
+        elif items and all(isinstance(x, int | float) and math.isfinite(x) for x in items):
             found[name] = float(items[0]) if len(set(items)) == 1 else list(map(float, items))
     return found
