@@ -4,6 +4,9 @@ import inspect
 import os
 from collections.abc import Callable, Mapping
 
+from conformance._errors import CannotJudge
+
+IN_WORKER = "CONFORMANCE_IN_WORKER"
 Factory = str | Callable[[], object]
 
 
@@ -28,6 +31,10 @@ def assert_conforms(
     `AssertionError` with it if they differ, and `CannotJudge` if there is no verdict.
     """
     __tracebackhide__ = True
+    if IN_WORKER in os.environ:
+        raise CannotJudge(
+            'a factory\'s file runs a check: put that under `if __name__ == "__main__"`.'
+        )
     # Workers import this package too, and have none of what these need.
     from conformance._inputs import golden_part
     from conformance._models.check import check_model
@@ -58,8 +65,6 @@ def assert_conforms(
 
 
 def _spec(factory: Factory) -> str:
-    from conformance._errors import CannotJudge
-
     if isinstance(factory, str):
         return factory
     name, module = getattr(factory, "__qualname__", "<"), inspect.getmodule(factory)

@@ -69,7 +69,8 @@ def run(tmp_path, target, *flags):
         (
             "onnx_static",
             "import onnxruntime as x, types; off = x.GraphOptimizationLevel.ORT_DISABLE_ALL;"
-            "x.GraphOptimizationLevel = types.SimpleNamespace(ORT_ENABLE_ALL=off, ORT_DISABLE_ALL=off)",
+            "levels = types.SimpleNamespace(ORT_ENABLE_ALL=off, ORT_DISABLE_ALL=off);"
+            "x.GraphOptimizationLevel = levels",
             "optimisations were not applied",
         ),
         (
@@ -158,8 +159,9 @@ def test_a_users_onnx_file_is_matched_by_wiring_and_judged(tmp_path):
     result = conformance("diagnose", "tiny.toml", *flags, cwd=tmp_path)
     assert re.search(r"layer2.1.bn2, forward(?s:.*)eps is 1e-3", result.stdout)
     assert "Pass --classes 10" in conformance("diagnose", "smoke", *flags, cwd=tmp_path).stderr
-    os.truncate(tmp_path / "my model.onnx", 2**20)
-    assert "is truncated" in conformance("diagnose", "smoke", *flags, cwd=tmp_path).stderr
+    for size, message in ((2**20, "is truncated"), (0, "is truncated"), (2**31, "over the limit")):
+        os.truncate(tmp_path / "my model.onnx", size)
+        assert message in conformance("diagnose", "smoke", *flags, cwd=tmp_path).stderr
 
 
 @SLOW

@@ -72,6 +72,7 @@ FAULTS = {
     "stride": ("conv", "forward", "its stride is 1; its pair's is 2"),
     "no_skip": ("before top.0", "forward", ""),
     "dropout_rate": ("top.2", "forward", "its p is 0.5; its pair's is 0.25"),
+    "no_dropout": ("the trusted top.2", "forward", "nothing in your model does"),
     "frozen": ("first.conv.weight", "update", "it is frozen; its pair is trained"),
     "state": ("first.norm.running_mean", "buffers", ""),
 }
@@ -180,6 +181,26 @@ def test_a_function_can_be_the_factory_and_a_difference_is_an_assertion(monkeypa
 
     with pytest.raises(AssertionError, match=r"top.3.weight, update(?s:.*)0.1 times the rate"):
         assert_conforms("paddle_dynamic", small, "paddle_dynamic", PADDLE)
+
+
+SCRIPT = """
+import torch
+from conformance import assert_conforms
+
+def build():
+    return torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4, momentum=None))
+
+"""
+
+
+@SLOW
+def test_a_count_of_batches_starts_afresh_and_a_check_at_import_does_not_recur(tmp_path):
+    (tmp_path / "counts.py").write_text(SCRIPT)
+    sides = ("torch_dynamic", f"{tmp_path}/counts.py:build") * 2
+    assert "float64: conforms" in assert_conforms(*sides)
+    (tmp_path / "counts.py").write_text(f"{SCRIPT}assert_conforms(*{sides})")
+    with pytest.raises(CannotJudge, match="__main__"):
+        assert_conforms(*sides)
 
 
 ZOO = {

@@ -75,6 +75,7 @@ class UserModel:
         self.modules = dict(model.named_modules())
         self._graphs: dict[str, _Graph] = {}
         self._hooks: Hooks = {}
+        self._counters = {k: x.clone() for k, x in model.named_buffers() if not self.is_float(x)}
 
     def settings(self, module: Any) -> dict[str, Any]:
         return dict(vars(module))
@@ -93,6 +94,10 @@ class UserModel:
             for name, value in values.items():
                 self._tensor(name).copy_(self._given(np.asarray(value, self._setup.dtype)))
         flow._oneflow_internal.eager.Sync()
+
+    def rewind(self) -> None:
+        for name, first in self._counters.items():
+            self._tensor(name).copy_(first)
 
     def hook(
         self, name: str, before: Callable[[Any], Any], after: Callable[[Any, Any], Any]
@@ -123,7 +128,7 @@ class UserModel:
         tracked: Collection[str] | None,
     ) -> tuple[float, Arrays, Arrays]:
         one = self._given(np.ones(1, self._setup.dtype))
-        function = _Pass(self._model, one, partial(run), tracked and list(tracked))
+        function: Any = _Pass(self._model, one, partial(run), tracked and list(tracked))
         if new := bool(kind) and self._setup.mode == "static" and kind not in self._graphs:
             self._graphs[kind] = _Graph(function, list(inputs))
         function = self._graphs[kind].run if kind in self._graphs else function

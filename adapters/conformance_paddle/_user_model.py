@@ -37,10 +37,13 @@ class UserModel:
         self.modules = dict(model.named_sublayers(include_self=True))
         self._static: dict[str, tuple[_Pass, StaticLayer]] = {}
         self._places: dict[str, tuple[Any, str]] = {}
+        self._counters = []
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             owner, dot, last = name.rpartition(".")
             if self.is_float(tensor):
                 self._places[owner + dot + _BUFFERS.get(last, last)] = self.modules[owner], last
+            else:
+                self._counters.append(((self.modules[owner], last), tensor.numpy()))
 
     def settings(self, module: Any) -> dict[str, Any]:
         stripped = {name.lstrip("_"): x for name, x in vars(module).items()}
@@ -65,6 +68,10 @@ class UserModel:
         for name, value in values.items():
             array = np.array(self._relayout(name, value), self._setup.dtype, order="C")
             getattr(*self._places[name]).set_value(array)
+
+    def rewind(self) -> None:
+        for place, first in self._counters:
+            getattr(*place).set_value(first)
 
     def hook(
         self, name: str, before: Callable[[Any], Any], after: Callable[[Any, Any], Any]

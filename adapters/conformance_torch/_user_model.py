@@ -28,6 +28,7 @@ class UserModel:
         self._device = select(setup.device)
         self._model = model.to(self._device, getattr(torch, setup.dtype))
         self.modules = dict(model.named_modules())
+        self._counters = {k: x.clone() for k, x in model.named_buffers() if not self.is_float(x)}
         self._compiler = Compiler(setup.mode, setup.graph_folder)
         self._compiled: dict[str, Callable[..., Any]] = {}
 
@@ -46,6 +47,10 @@ class UserModel:
         with torch.no_grad():
             for name, value in values.items():
                 self._tensor(name).copy_(torch.as_tensor(value))
+
+    def rewind(self) -> None:
+        for name, first in self._counters.items():
+            self._tensor(name).copy_(first)
 
     def hook(
         self, name: str, before: Callable[[Any], Any], after: Callable[[Any, Any], Any]

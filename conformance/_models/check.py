@@ -103,7 +103,7 @@ class _Check:
             verdicts.append(verdict)
             if verdict.conforms:
                 self.require_all_weights("The paired layers agree, each by itself.")
-            if verdict.conforms and each == "float32":
+            if verdict.conforms and len(verdicts) == 1:
                 verdicts.append(self._precision())
             outcome.info = self._info()
             if not verdicts[-1].conforms:

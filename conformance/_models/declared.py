@@ -63,7 +63,8 @@ def declared_findings(pairing: Pairing) -> Iterator[Finding]:
         random = layer in mine.random and pair.theirs.layer in theirs.random
         if random or kind(mine, layer) == kind(theirs, pair.theirs.layer):
             for name, phase in _DECISIVE.items():
-                if cause := _setting_difference(pairing, pair, name):
+                tracks = phase != "buffers" or "running_var" in mine.layers[layer]
+                if tracks and (cause := _setting_difference(pairing, pair, name)):
                     yield _finding(phase, layer, cause)
         for side, own, left, text in (
             (mine, layer, lacking[0], "it has a {}, which its pair lacks"),
@@ -72,6 +73,11 @@ def declared_findings(pairing: Pairing) -> Iterator[Finding]:
             for short, name in side.layers[own].items():
                 if name in left and side.tensors[name].used:
                     yield _finding("forward", layer, text.format(short))
+    if bool(mine.random) != bool(theirs.random):
+        other = "the trusted" if mine.random else "your"
+        cause = f"it draws random numbers, and nothing in {other} model does"
+        where = mine.random[0] if mine.random else f"the trusted {theirs.random[0]}"
+        yield _finding("forward", where or "the model", cause)
     for own, other in pairing.tensors.items():
         a, b = mine.tensors[own].treatment, theirs.tensors[other].treatment
         if a != b and {a, b} != {"buffer", "frozen"}:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from conformance._errors import CannotJudge
 from conformance._recipes import Recipe
+from conformance._targets import find_target
 
 _FACTORY = re.compile(r"(\w+(\.\w+)*|.+\.py):\w+(\.\w+)*")
 
@@ -28,7 +29,9 @@ class Request:
         for flag, spec in (("--model", self.model), ("--against-model", self.against_model)):
             source = spec.rpartition(":")[0]
             if (spec or flag == "--model") and not _FACTORY.fullmatch(spec):
-                file = " A model's file goes to its adapter, with --option." * Path(spec).is_file()
+                own = find_target(self.target).adapter
+                takes = "model" in own.options and Path(spec).is_file()
+                file = f" For a model's file, use --option {own.name}.model=FILE." * takes
                 raise CannotJudge(
                     f"{flag} must name a factory, as MODULE:FUNCTION or FILE.py:FUNCTION.{file}"
                 )

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -39,6 +41,7 @@ class Side(Handle):
         if python:
             settings = settings.with_python(target.adapter, python)
         job = {"factory": factory, "seed": recipe.seed, "directory": os.getcwd()}
+        job["path"] = [os.getcwd(), *_roots(factory)]
         super().__init__(target, recipe, "float32", settings, pool.scratch, job)
         self.target, self.factory = target, factory
         self.environment: Job = {}
@@ -100,3 +103,12 @@ class Side(Handle):
             raise type(error)(f"{self.target.name}: {error}") from None
         finally:
             self._progress.clear()
+
+
+def _roots(factory: str) -> list[str]:
+    """Where this process would find the factory's package, as pytest arranges, unless installed."""
+    package = factory.partition(":")[0].partition(".")[0]
+    installed = os.path.dirname(os.__file__)
+    own = (Path(x).absolute() for x in sys.path if "-packages" not in x and installed not in x)
+    found = (x for x in own if (x / package).is_dir() or (x / f"{package}.py").is_file())
+    return list(map(str, found)) if package.isidentifier() else []

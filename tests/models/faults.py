@@ -61,6 +61,12 @@ def dropout_rate():
     return model
 
 
+def no_dropout():
+    model = Net()
+    model.top[2] = nn.Identity()
+    return model
+
+
 def frozen():
     model = Net()
     model.first.conv.weight.stop_gradient = True

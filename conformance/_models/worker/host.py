@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from conformance._api import IN_WORKER
 from conformance._contract import Batch
 from conformance._models.worker.factory import blaming, open_model
 from conformance._models.worker.groups import group, named
@@ -34,7 +35,7 @@ class Host(Actor):
     def __init__(self, job: Job, folder: Path) -> None:
         super().__init__(job, folder)
         os.chdir(job["directory"])
-        sys.path.append(job["directory"])
+        os.environ[IN_WORKER] = "1"
         self._kept: Arrays = {}
 
     def open(self, given: Arrays, _: Arrays, dtype: str, convert: bool) -> Job:
@@ -44,6 +45,7 @@ class Host(Actor):
         random.seed(job["seed"])
         np.random.seed(job["seed"])
         adapter = importlib.import_module(job["module"])
+        sys.path[:0] = job["path"]
         self._model = open_model(adapter, job["factory"], self._setup, job["seed"])
         self._runner, self._variances = Runner(self._model, dtype), Variances(self._model, convert)
         with self._running():
@@ -62,7 +64,7 @@ class Host(Actor):
         return {"result": {}}
 
     def tap(self, _: Arrays, results: Arrays, shapes: dict[str, list[int]]) -> Job:
-        self._model.load(group(self._kept, "weight"))
+        self._start(self._kept)
         with self._running():
             _loss, values, gradients = self._runner.tapped(self._batches[1], shapes)
         for name, shape in shapes.items():
@@ -83,7 +85,7 @@ class Host(Actor):
         images, labels = self._batches[1]
         given = perturbed(self._kept | {"": images}, noise, np.random.RandomState(seed))
         batch, values = Batch(given[""], labels), group(given, "value")
-        self._model.load(group(given, "weight"))
+        self._start(given)
         with self._running():
             with self._variances.converted(len(labels)):
                 found = self._runner.cut(f"train-{graph}", batch, values, group(given, "gradient"))
@@ -98,7 +100,7 @@ class Host(Actor):
     def train(
         self, _: Arrays, results: Arrays, names: dict[str, list[str]], noise: float, seed: int
     ) -> Job:
-        self._model.load(group(self._kept, "weight"))
+        self._start(self._kept)
         shake = partial(perturbed, noise=noise, random=np.random.RandomState(seed))
         with self._running():
             results |= train(
@@ -108,6 +110,10 @@ class Host(Actor):
 
     def conclude(self, *_: Arrays) -> Job:
         return {"result": {"evidence": self._model.evidence()}}
+
+    def _start(self, arrays: Arrays) -> None:
+        self._model.rewind()
+        self._model.load(group(arrays, "weight"))
 
     def _running(self) -> AbstractContextManager[None]:
         setup, shape = self._setup, list(self._batches[1].images.shape)

@@ -93,14 +93,19 @@ class Runner:
         self._given, self._seen, self._entered = {}, {}, []
         return outputs, seen
 
+    @property
+    def _tapping(self) -> bool:
+        """Otherwise the hooks leave no trace, in a graph or anywhere."""
+        return any(name not in (_IMAGES, _LABELS) for name in self._given)
+
     def _before(self, name: str, arguments: Any) -> Any:
-        if len(self._given) <= 2:
+        if not self._tapping:
             return arguments
         self._entered = floats(self.model, arguments)
         return self._swap(name, "input", arguments)
 
     def _after(self, name: str, arguments: Any, result: Any) -> Any:
-        if len(self._given) <= 2:
+        if not self._tapping:
             return result
         new = self._swap(name, "output", result)
         self._calls[name] = self._calls.get(name, 0) + 1

@@ -34,6 +34,9 @@ class Model(Protocol):
 
     def load(self, values: Mapping[str, Array]) -> None: ...
 
+    def rewind(self) -> None:
+        """Put back the buffers that hold no floats, such as counts of batches."""
+
     def hook(
         self, name: str, before: Callable[[Any], Any], after: Callable[[Any, Any], Any]
     ) -> Callable[[], object]:

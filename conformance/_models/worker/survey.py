@@ -80,6 +80,7 @@ def survey(runner: Runner, variances: Variances, batch: Batch, spec: str) -> dic
     treatments = model.treatments()
     buffers = {name: model.read(name).copy() for name, x in treatments.items() if x == "buffer"}
     while True:
+        model.rewind()
         variances.start()
         watch = _Watch(runner, variances, spec)
         loss, _, trained = watch.run(batch, True)
@@ -93,6 +94,7 @@ def survey(runner: Runner, variances: Variances, batch: Batch, spec: str) -> dic
         if not watch.random:
             break
         runner.still.update(watch.random)
+    model.rewind()
     again = runner.whole(batch, True, eager=True).loss
     model.load(buffers)
     if abs(again - loss) > _REPEATS_WITHIN * abs(loss):
