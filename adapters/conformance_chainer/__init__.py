@@ -10,7 +10,7 @@ adapter = Adapter(
     module="conformance_chainer._trainer",
     requires="chainer",
     install=(
-        "Run `tox -e chainer --notest` in a clone. Chainer needs numpy<2, and setuptools<81 both "
+        "Run `tox -e chainer --notest` in a clone. Chainer needs numpy<2, and setuptools<74 both "
         "to build and to run."
     ),
     divergences=str(Path(__file__).with_name("divergences.toml")),
