@@ -7,7 +7,7 @@ import pytest
 import tomli_w
 
 from conformance._errors import CannotJudge
-from conformance._goldens.divergences import load_divergences
+from conformance._goldens.divergences import divergence_lists, load_divergences
 from conformance._locations import SHIPPED_GOLDENS
 from conformance._operators import all_operators
 from conformance._reports.divergences import describe_divergences
@@ -36,7 +36,7 @@ ENTRY = {
 def load(folder, **changes):
     entry = {key: value for key, value in (ENTRY | changes).items() if value is not None}
     (folder / "divergences.toml").write_text(tomli_w.dumps({"divergence": [entry]}))
-    listed = load_divergences(folder)
+    listed = divergence_lists(folder)[folder / "divergences.toml"]
     check_entries(listed, folder / "divergences.toml")
     return listed
 

@@ -103,7 +103,7 @@ def test_a_divergence_holds_only_in_its_scope(biased, golden):
 
 
 def test_a_divergence_can_be_limited_to_targets(biased):
-    [listed] = (x for x in LISTED if x.name == "biased_running_variance")
+    [listed] = (x for x in LISTED if (x.framework, x.name) == ("paddle", "biased_running_variance"))
     entry = msgspec.structs.replace(listed, targets=("paddle_prim",))
     assert not entry.covers(as_paddle(biased).info)
     assert entry.covers(changed(as_paddle(biased), target="paddle_prim").info)
