@@ -203,6 +203,14 @@ def test_a_count_of_batches_starts_afresh_and_a_check_at_import_does_not_recur(t
         assert_conforms(*sides)
 
 
+@SLOW
+def test_shared_layers_pass_and_activation_checkpointing_is_refused():
+    sides = [f"{MODELS}/small_torch.py:{name}" for name in ("shared", "checkpointed")]
+    assert "float64: conforms" in assert_conforms(*("torch_dynamic", sides[0]) * 2)
+    with pytest.raises(CannotJudge, match="without activation checkpointing"):
+        assert_conforms("torch_dynamic", sides[1], "torch_dynamic", TORCH)
+
+
 ZOO = {
     "resnet18": ("torch_dynamic", "paddle_static", "layer3.1.conv2.weight"),
     "mobilenet_v2": ("paddle_dynamic", "torch_dynamic", "features.7.conv.1.2"),

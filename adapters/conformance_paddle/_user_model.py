@@ -106,7 +106,8 @@ class UserModel:
             )
             for name, x in inputs.items()
         }
-        self._model.clear_gradients(set_to_zero=False)
+        for parameter in self._model.parameters():
+            parameter.clear_gradient(False)
         with paddle.set_grad_enabled(tracked is not None):
             if kind and self._setup.mode != "dynamic":
                 scalar, seen = self._converted(kind, run, tracked is not None)(tensors)[1]

@@ -62,7 +62,8 @@ class Judge:
             if not (claim := self._claim(item, results, verdict.dtype)):
                 continue
             share, own = claim.excess(), verdict.layers.setdefault(item.phase, {})
-            layer = item.pair.mine.layer if item.pair else item.where
+            pair = item.cut.pair if item.cut else item.pair
+            layer = pair.mine.layer if pair and pair.mine.layer != MODEL else item.where
             own[layer] = max(own.get(layer, 0.0), float(f"{share:.2g}"))
             if share <= 1:
                 used = max(used, (share, f"{item.where}, {item.what}"))

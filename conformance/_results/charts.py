@@ -108,10 +108,15 @@ def _first(steps: Any, outside: Any) -> tuple[float, str] | None:
     return (step, f"step {step:,}") if outside.any() else None
 
 
+def _column(where: str) -> str:
+    """In a user's model, the code before and after a layer is drawn with it."""
+    return layer_of(where.removeprefix("before ").removeprefix("after "))
+
+
 def _layer_chart(layers: Mapping[str, Mapping[str, float]], findings: list[Finding]) -> Chart:
     shares = {phase: dict(layers.get(phase, {})) for phase in _PHASES}
     for finding in findings:
-        own, name = shares[finding.phase], layer_of(finding.where)
+        own, name = shares[finding.phase], _column(finding.where)
         share = finding.error / finding.allowed if finding.allowed else np.inf
         own[name] = max(own.get(name, 0), share)
     # A user's model has layers of its own, in the order in which they come.
@@ -124,7 +129,7 @@ def _layer_chart(layers: Mapping[str, Mapping[str, float]], findings: list[Findi
         if own
     ]
     lines.append(line("allowed", [0, len(places) - 1], [1, 1], "bound"))
-    marks = ((position[layer_of(x.where)], f"{x.where}, {x.phase}") for x in findings)
+    marks = ((position[_column(x.where)], f"{x.where}, {x.phase}") for x in findings)
     return Chart(
         title="Error layer by layer, as a multiple of what is allowed",
         x_label="layer",

@@ -1,4 +1,4 @@
-"""A small residual network, for torch and for OneFlow, and ways to get it wrong."""
+"""A small residual network, for torch and for OneFlow."""
 
 import importlib.util
 
@@ -36,3 +36,18 @@ class Net(nn.Module):
 
 def build():
     return Net()
+
+
+def shared():
+    model = Net()
+    model.second = model.first
+    return model
+
+
+def checkpointed():
+    from torch.utils.checkpoint import checkpoint
+
+    model = Net()
+    forward = model.first.forward
+    model.first.forward = lambda x: checkpoint(forward, x, use_reentrant=False)
+    return model

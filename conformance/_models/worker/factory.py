@@ -19,14 +19,19 @@ _MOST_CHARACTERS = 600
 
 
 @contextmanager
-def blaming(what: str, fix: str) -> Iterator[None]:
-    """Turn an exception into a message about the user's code, with their own frames."""
+def blaming(what: str, fix: str, sure: bool = True) -> Iterator[None]:
+    """Turn an exception into a message about the user's code, with their own frames.
+
+    Unless we are `sure`, one that never left our own code is ours.
+    """
     try:
         yield
     except (Refused, Unavailable):
         raise
     except (Exception, SystemExit) as error:
         frames = [x for x in traceback.extract_tb(error.__traceback__) if not _is_ours(x.filename)]
+        if not frames and not sure:
+            raise
         frames = [x for x in frames if "-packages" not in x.filename] or frames
         places = (f"\n  {x.filename}:{x.lineno}: {x.line}" for x in frames[-_MOST_FRAMES:])
         text = f"{type(error).__name__}: {str(error).strip()[:_MOST_CHARACTERS]}"

@@ -30,6 +30,11 @@ if TYPE_CHECKING:
 
     Arrays = dict[str, Array]
 
+_RAN_BEFORE = (
+    "It ran eagerly and uncut. In a static mode it must compile as one graph; to leave a layer "
+    "uncut, use --map LAYER=."
+)
+
 
 class Host(Actor):
     def __init__(self, job: Job, folder: Path) -> None:
@@ -48,7 +53,8 @@ class Host(Actor):
         sys.path[:0] = job["path"]
         self._model = open_model(adapter, job["factory"], self._setup, job["seed"])
         self._runner, self._variances = Runner(self._model, dtype), Variances(self._model, convert)
-        with self._running():
+        shape = list(self._batches[1].images.shape)
+        with self._running(f"It must take pictures of {shape}; --image-size changes their size."):
             return {
                 "result": survey(self._runner, self._variances, self._batches[1], job["factory"])
             }
@@ -115,9 +121,6 @@ class Host(Actor):
         self._model.rewind()
         self._model.load(group(arrays, "weight"))
 
-    def _running(self) -> AbstractContextManager[None]:
-        setup, shape = self._setup, list(self._batches[1].images.shape)
-        return blaming(
-            f"your model {self._job['factory']}, in {setup.dtype} and {setup.mode} mode,",
-            f"It must take pictures of {shape}; --image-size and --batch-size change that.",
-        )
+    def _running(self, fix: str = _RAN_BEFORE) -> AbstractContextManager[None]:
+        mode = f"in {self._setup.dtype} and {self._setup.mode} mode"
+        return blaming(f"your model {self._job['factory']}, {mode},", fix, sure=False)

@@ -40,6 +40,11 @@ class _Watch:
             return self._runner.whole(batch, training, eager=True)
 
     def _before(self, name: str, arguments: Any) -> Any:
+        if self.outputs:
+            raise Refused(
+                f"your model {self._spec} runs {name} again in its backward pass. Build it without "
+                "activation checkpointing."
+            )
         self._note_draws()
         self.containers.update(call["layer"] for call in self._open[-1:])
         self._open.append({"layer": name, "inputs": self._shapes(arguments)})
@@ -79,6 +84,10 @@ def survey(runner: Runner, variances: Variances, batch: Batch, spec: str) -> dic
     _Watch(runner, None, spec).run(batch, False)
     treatments = model.treatments()
     buffers = {name: model.read(name).copy() for name, x in treatments.items() if x == "buffer"}
+    # Not every framework shows its generator's state, so the plain cases go by name.
+    for name, module in model.modules.items():
+        if "Dropout" in type(module).__name__ and getattr(module, "p", 0):
+            runner.still.add(name)
     while True:
         model.rewind()
         variances.start()
@@ -103,6 +112,7 @@ def survey(runner: Runner, variances: Variances, batch: Batch, spec: str) -> dic
             "Take out the randomness or the state that does this."
         )
     calls = [call for call in watch.calls if call["layer"] not in watch.containers]
+    called = {call["layer"] for call in watch.calls}
     return {
         "calls": calls,
         "outputs": watch.outputs,
@@ -114,7 +124,7 @@ def survey(runner: Runner, variances: Variances, batch: Batch, spec: str) -> dic
             name: {"shape": model.read(name).shape, "treatment": x, "used": name in trained}
             for name, x in treatments.items()
         },
-        "random": [name for name in model.modules if name in runner.still],
+        "random": [name for name in model.modules if name in runner.still & called],
         "biased": list(variances.biased),
     }
 
