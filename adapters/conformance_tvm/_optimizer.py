@@ -47,7 +47,9 @@ class Optimizer:
 
     def variables(self, weights: dict[str, Any]) -> dict[Key, Any]:
         """The state in the order in which `function` takes it. This comes first."""
-        self._own.init(list(weights.values()))
+        # In place of `init`, which raises for Adam.
+        own = self._own
+        own.param_list, own.dtype, own.state = list(weights.values()), self._setup.dtype, ()
         types = {key: relax.TensorType((), x.dtype.name) for key, x in self.scalars(0).items()}
         types |= {(part, name): x.ty for part in self._parts for name, x in weights.items()}
         return {key: relax.Var("_".join(key).replace(".", "_"), x) for key, x in types.items()}
