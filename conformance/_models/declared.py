@@ -73,6 +73,7 @@ def declared_findings(pairing: Pairing) -> Iterator[Finding]:
             for short, name in side.layers[own].items():
                 if name in left and side.tensors[name].used:
                     yield _finding("forward", layer, text.format(short))
+    yield from _idle_namesakes(pairing)
     if bool(mine.random) != bool(theirs.random):
         other = "the trusted" if mine.random else "your"
         cause = f"it draws random numbers, and nothing in {other} model does"
@@ -90,7 +91,7 @@ def difference(pairing: Pairing, pair: Pair) -> str:
     mine, theirs = pairing.mine, pairing.theirs
     if kind(mine, pair.mine.layer) != kind(theirs, pair.theirs.layer):
         kinds = mine.modules[pair.mine.layer].kind, theirs.modules[pair.theirs.layer].kind
-        return "it is a {}; its pair is a {}".format(*kinds)
+        return "its class is {}; its pair's is {}".format(*kinds)
     return "; ".join(filter(None, (_setting_difference(pairing, pair, x) for x in _TELLING)))
 
 
@@ -109,6 +110,23 @@ def pairing_notices(pairing: Pairing, trusted: str) -> list[str]:
         ):
             notices += [f"{whose} {label}: {some(names)}"] * bool(names)
     return notices
+
+
+def _idle_namesakes(pairing: Pairing) -> Iterator[Finding]:
+    """A layer that trains on one side, and on the other is never called or has no weights."""
+    sides = pairing.mine, pairing.theirs
+    for (side, other), own in zip((sides, sides[::-1]), (True, False), strict=True):
+        unpaired, taken = set(pairing.unpaired(other)[1]), _paired_layers(pairing, other)
+        for layer in (x for x in pairing.unpaired(side)[0] if x in other.modules):
+            tensors = [name for name in side.layers[layer].values() if side.tensors[name].used]
+            if tensors and layer not in taken and other.layers.get(layer) == {}:
+                kinds = (x.modules[layer].kind for x in sides)
+                yield _finding(
+                    "forward", layer, "its class is {}; its namesake's is {}".format(*kinds)
+                )
+            elif tensors and all(x in unpaired and not other.tensors[x].used for x in tensors):
+                callers = ("your model", "the trusted one")[:: 1 if own else -1]
+                yield _finding("forward", layer, "{} calls it, and {} never does".format(*callers))
 
 
 def _paired_layers(pairing: Pairing, side: Survey) -> set[str]:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,7 +13,8 @@ from conformance._judge.verdict import Finding, Phase, Verdict
 from conformance._models.cuts import Cut
 from conformance._models.declared import declared_findings, difference
 from conformance._models.measure import Replay
-from conformance._models.pairing import Pair, Pairing
+from conformance._models.pairing import Pairing
+from conformance._models.places import Item, items
 from conformance._models.worker.ports import MODEL
 from conformance._models.worker.training import condense
 from conformance._replay.bounds import Bounds
@@ -32,20 +31,6 @@ _MOST_PER_PHASE = 5
 _BOUNDS = Bounds("float32")
 
 
-@dataclass(frozen=True)
-class _Item:
-    """One of the port's results, and the place that answers for it."""
-
-    phase: Phase
-    where: str
-    what: str
-    mine: str
-    theirs: str
-    pair: Pair | None
-    """None for the code between layers."""
-    cut: Cut | None = None
-
-
 class Judge:
     """`ports` are all that face each other. Without `between`, only paired layers are judged."""
 
@@ -58,12 +43,12 @@ class Judge:
 
     def fill(self, verdict: Verdict, results: Arrays) -> Verdict:
         findings, counts, used = list[Finding](), dict.fromkeys(PHASES, 0), (0.0, "")
-        for item in (x for x in self._items() if self._between or x.pair):
+        for item in (x for x in items(self._pairing, self.cuts) if self._between or x.pair):
             if not (claim := self._claim(item, results, verdict.dtype)):
                 continue
             share, own = claim.excess(), verdict.layers.setdefault(item.phase, {})
             pair = item.cut.pair if item.cut else item.pair
-            layer = pair.mine.layer if pair and pair.mine.layer != MODEL else item.where
+            layer = pair.mine.layer.replace(MODEL, "the output") if pair else item.where
             own[layer] = max(own.get(layer, 0.0), float(f"{share:.2g}"))
             if share <= 1:
                 used = max(used, (share, f"{item.where}, {item.what}"))
@@ -80,38 +65,7 @@ class Judge:
         )
         return verdict
 
-    def _items(self) -> Iterator[_Item]:
-        """In each phase, in the order in which they are computed."""
-        mine, tensors = self._pairing.mine, self._pairing.tensors
-        pairs = {pair.mine.layer: pair for pair in self._pairing.calls}
-        owners = {
-            name: pairs.get(layer) for layer, own in mine.layers.items() for name in own.values()
-        }
-        for phase in ("forward", "eval"):
-            for cut in self.cuts:
-                layer, own = cut.pair.mine.layer, cut.side == "output"
-                if layer == MODEL:
-                    yield _Item(
-                        phase, "the model's output", "value", cut.mine, cut.theirs, None, cut
-                    )
-                else:
-                    where, pair = (layer, cut.pair) if own else (f"before {layer}", None)
-                    yield _Item(phase, where, cut.side, cut.mine, cut.theirs, pair, cut)
-        left = [*(x for x in owners if x in tensors), *(x for x in mine.loose if x in tensors)]
-        for name in (x for x in left if mine.tensors[x].treatment == "buffer"):
-            yield _Item("buffers", name, "new value", name, tensors[name], owners.get(name))
-        left = [name for name in left if mine.tensors[name].treatment.startswith("trained")]
-        for cut in (x for x in reversed(self.cuts) if x.pair.mine.layer != MODEL):
-            layer, own = cut.pair.mine.layer, cut.side == "input"
-            where, pair = (layer, cut.pair) if own else (f"after {layer}", None)
-            yield _Item("backward", where, f"{cut.side} gradient", cut.mine, cut.theirs, pair, cut)
-            for name in (x for x in mine.layers[layer].values() if own and x in left):
-                left.remove(name)
-                yield _Item("backward", name, "gradient", name, tensors[name], cut.pair)
-        for name in reversed(left):
-            yield _Item("backward", name, "gradient", name, tensors[name], owners.get(name))
-
-    def _claim(self, item: _Item, results: Arrays, dtype: str) -> Claim | None:
+    def _claim(self, item: Item, results: Arrays, dtype: str) -> Claim | None:
         """A result that only one side has is held against zeros."""
         found = results.get(f"{item.phase}:{item.mine}")
         expected = self._replay.expected.get(f"{item.phase}:{item.theirs}")
@@ -135,7 +89,7 @@ class Judge:
             found = found.reshape(expected.value.shape)
         return Claim(item.phase, item.where, item.what, found, expected.value, allowed)
 
-    def _terms(self, item: _Item) -> int:
+    def _terms(self, item: Item) -> int:
         """The longest sum that a layer is likely to hold: over a weight's row, or a channel."""
         theirs, pair = self._pairing.theirs, item.pair or (item.cut and item.cut.pair)
         shapes = list((pair.theirs.ports if pair else theirs.ports).values())
@@ -145,7 +99,7 @@ class Judge:
         own = theirs.layers.get(pair.theirs.layer, {}).values() if pair else ()
         return max([1, *rows, *(math.prod(theirs.tensors[name].shape[1:]) for name in own)])
 
-    def _finding(self, item: _Item, claim: Claim, before: int, first: bool) -> Finding:
+    def _finding(self, item: Item, claim: Claim, before: int, first: bool) -> Finding:
         where, pair, cause = item.where, item.pair, ""
         context = item.what + f"; {before} before it agree" * (first and before > 0)
         if first:
@@ -162,6 +116,8 @@ class Judge:
                 cause = "the running variance is biased (divided by n, not n - 1)"
         elif first and unlike:
             cause += f"; {unlike}"
+        if item.uncut and not pair:
+            context += f"; these run there: {item.uncut}"
         if pair and pair.mine.number:
             context += f"; its call number {pair.mine.number + 1}"
         if pair and pair.how == "order":

@@ -109,8 +109,8 @@ def _first(steps: Any, outside: Any) -> tuple[float, str] | None:
 
 
 def _column(where: str) -> str:
-    """In a user's model, the code before and after a layer is drawn with it."""
-    return layer_of(where.removeprefix("before ").removeprefix("after "))
+    """In a user's model, the code between two layers is drawn with the later one."""
+    return layer_of(where.rpartition(" and ")[2].removeprefix("before "))
 
 
 def _layer_chart(layers: Mapping[str, Mapping[str, float]], findings: list[Finding]) -> Chart:

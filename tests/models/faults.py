@@ -67,6 +67,21 @@ def no_dropout():
     return model
 
 
+def no_norm():
+    return changed(first__norm=nn.Identity())
+
+
+def norm_not_called():
+    model = Net()
+    block = model.first
+    block.forward = lambda x: nn.functional.relu(x + block.act(3 * block.conv(x)))
+    return model
+
+
+def extra_activation():
+    return changed(first__conv=nn.Sequential(nn.Conv2D(8, 8, 3, padding=1), nn.Softsign()))
+
+
 def frozen():
     model = Net()
     model.first.conv.weight.stop_gradient = True

@@ -86,7 +86,7 @@ def survey(runner: Runner, variances: Variances, batch: Batch, spec: str) -> dic
     buffers = {name: model.read(name).copy() for name, x in treatments.items() if x == "buffer"}
     # Not every framework shows its generator's state, so the plain cases go by name.
     for name, module in model.modules.items():
-        if "Dropout" in type(module).__name__ and getattr(module, "p", 0):
+        if "Dropout" in type(module).__name__ and getattr(module, "p", None):
             runner.still.add(name)
     while True:
         model.rewind()
