@@ -36,8 +36,9 @@ def doctor(pool: Pool, as_json: bool) -> int:
     else:
         for target, row in zip(all_targets(), rows, strict=True):
             if row["usable"]:
-                name = target.adapter.requires
-                text = f"usable      {name} {row['versions'].get(name, '')}, {row['python']}"
+                name, versions = target.adapter.requires, row["versions"]
+                version = versions.get(name) or versions.get(target.adapter.name, "")
+                text = f"usable      {name} {version}, {row['python']}"
             else:
                 text = f"not usable  {row['reason']}"
             click.echo(f"{target.name:<17} {text}")
