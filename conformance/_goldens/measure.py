@@ -129,12 +129,16 @@ def _require_clipping_to_matter(recipe: Recipe, pool: Pool) -> None:
 
 
 def envelope(perturbed: list[Trajectory], plain: Trajectory, method: Method) -> Envelope:
-    """The worst error of any run and tensor up to each step, times the margin."""
     errors = [relative_errors(trajectory, plain) for trajectory in perturbed]
-    bounds = {}
-    for quantity in QUANTITIES:
-        worst = np.max([error[quantity] for error in errors], axis=(0, 2))
-        # A few scalars can all be small by chance; none is taken as smaller than the noise.
-        worst = np.maximum.accumulate(np.maximum(worst, method.noise))
-        bounds[quantity] = [float(f"{min(method.margin * x, _WIDEST):.1e}") for x in worst]
+    bounds = {
+        quantity: running_bounds([x[quantity] for x in errors], method.noise, method.margin)
+        for quantity in QUANTITIES
+    }
     return Envelope(method.noise, len(perturbed), method.margin, bounds)
+
+
+def running_bounds(errors: list[NDArray[np.float64]], noise: float, margin: float) -> list[float]:
+    """The worst of any run's errors [step, tensor] up to each step, times the margin."""
+    # A few scalars can all be small by chance; none is taken as smaller than the noise.
+    worst = np.maximum.accumulate(np.max(errors, axis=(0, 2), initial=noise))
+    return [float(f"{min(margin * x, _WIDEST):.1e}") for x in worst]

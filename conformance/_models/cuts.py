@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from conformance._models.pairing import Pair, Pairing
@@ -57,11 +57,7 @@ def facing_ports(pairing: Pairing) -> list[Cut]:
                 found.append(Cut(pair, side, name, other, (shape, pair.theirs.ports[other])))
     for axes in _AXES:
         if any(_turns(cut, axes) and not cut.fits for cut in found):
-            turned = (axes if _turns(cut, axes) else () for cut in found)
-            return [
-                Cut(x.pair, x.side, x.mine, x.theirs, x.shapes, own)
-                for x, own in zip(found, turned, strict=True)
-            ]
+            return [replace(cut, axes=axes) if _turns(cut, axes) else cut for cut in found]
     return found
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from conformance._errors import CannotJudge
-from conformance._goldens.measure import METHODS
+from conformance._goldens.measure import METHODS, running_bounds
 from conformance._models.side import Side
 from conformance._models.survey import Survey
 from conformance._models.tape import stretches
@@ -30,7 +30,6 @@ _LOSS_MARGIN = 24
 once in about 17,000 tries."""
 _ASYMMETRY = 0.1
 _FLOOR = 0.01
-_WIDEST = 1e6
 
 
 @dataclass(frozen=True)
@@ -122,10 +121,8 @@ def measure_training(side: Side, survey: Survey, paired: set[str]) -> Training:
     runs = (side.train(names, _METHOD.noise, seed) for seed in range(_TRAINING_RUNS))
     errors, bounds = [relative_errors(run, plain) for run in runs], {}
     for quantity in plain:
-        worst = np.max([x[quantity] for x in errors], axis=(0, 2), initial=_METHOD.noise)
         margin = _LOSS_MARGIN if quantity.endswith("loss") else _METHOD.margin
-        worst = np.minimum(margin * np.maximum.accumulate(worst), _WIDEST)
-        bounds[quantity] = [float(f"{x:.1e}") for x in worst]
+        bounds[quantity] = running_bounds([x[quantity] for x in errors], _METHOD.noise, margin)
     return Training(names, plain, bounds)
 
 

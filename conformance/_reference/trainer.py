@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -11,15 +10,13 @@ import numpy as np
 from conformance._contract import Batch, Environment, Evaluation, Part, Setup, Taps
 from conformance._layers import IMAGES, LOGITS
 from conformance._reference import operators
-from conformance._reference.conventions import EXACT_CLIP_NORM, FLOORED_LOGITS
+from conformance._reference.conventions import FLOORED_LOGITS
 from conformance._reference.network import PARAMETERS, Layer, resnet50
 from conformance._reference.noise import Noise
-from conformance._reference.optimizer import blocks
 from conformance._reference.update import (
-    choose_clipping,
     optimizer_at,
     state_parts,
-    sum_of_squares,
+    update_in_place,
 )
 
 if TYPE_CHECKING:
@@ -113,18 +110,12 @@ class ReferenceTrainer:
                     pending[name] = pending[name] + gradient if name in pending else gradient
 
     def _update(self) -> None:
-        setup, gradients = self._setup, self._gradients
-        optimizer = optimizer_at(setup, self._count, self._conventions)
-        norm = math.sqrt(sum(map(sum_of_squares, gradients.values()))) if setup.clip_norm else 0.0
-        clip = choose_clipping(setup, norm, exact=EXACT_CLIP_NORM in self._conventions)
-        for name in PARAMETERS:
-            kept = [self._values[name], *(state[name] for state in self._state.values())]
-            for g, *old in blocks(gradients[name], *kept):
-                new = optimizer.step(self._count, old[0], clip(g) if clip else g, *old[1:])
-                for block, result in zip(old, new, strict=True):
-                    block[:] = result
-            if self._noise:
-                self._noise.on_weight(kept[0])
+        tables = (self._values, *self._state.values())
+        kept = {name: [table[name] for table in tables] for name in PARAMETERS}
+        update_in_place(self._setup, self._count, self._gradients, kept, self._conventions)
+        if self._noise:
+            for name in PARAMETERS:
+                self._noise.on_weight(self._values[name])
         self._count += 1
 
     def _rounded(self, layer: Layer, x: Array) -> Array:

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from conformance._contract import Part, Setup
-from conformance._reference.conventions import DAMPED_FIRST_STEP, FLOAT32_ADAM_SCALARS, Conventions
+from conformance._reference.conventions import (
+    DAMPED_FIRST_STEP,
+    EXACT_CLIP_NORM,
+    FLOAT32_ADAM_SCALARS,
+    Conventions,
+)
 from conformance._reference.optimizer import SGD, Adam, blocks, clip_factor, clip_value
 
 if TYPE_CHECKING:
@@ -74,3 +81,21 @@ def choose_clipping(setup: Setup, norm: float, *, exact: bool) -> Clipping | Non
 
 def sum_of_squares(gradient: Array) -> float:
     return sum(float(np.square(block, dtype=np.float64).sum()) for (block,) in blocks(gradient))
+
+
+def update_in_place(
+    setup: Setup,
+    count: int,
+    gradients: Mapping[str, Array],
+    kept: Mapping[str, Sequence[Array]],
+    conventions: Conventions = (),
+) -> None:
+    """For each name in `gradients`, `kept` has the weight and then its `state_parts`."""
+    optimizer = optimizer_at(setup, count, conventions)
+    norm = math.sqrt(sum(map(sum_of_squares, gradients.values()))) if setup.clip_norm else 0.0
+    clip = choose_clipping(setup, norm, exact=EXACT_CLIP_NORM in conventions)
+    for name, gradient in gradients.items():
+        for g, *old in blocks(gradient, *kept[name]):
+            new = optimizer.step(count, old[0], clip(g) if clip else g, *old[1:])
+            for block, result in zip(old, new, strict=True):
+                block[:] = result

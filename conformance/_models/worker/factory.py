@@ -1,7 +1,6 @@
 """Calling a user's factory, and telling faults of their code from ours."""
 
 import importlib
-import importlib.util
 import inspect
 import sys
 import traceback

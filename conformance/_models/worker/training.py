@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +11,11 @@ from conformance._contract import Batch, Setup
 from conformance._models.worker.groups import group, named
 from conformance._models.worker.runner import Runner
 from conformance._models.worker.variances import Variances
-from conformance._reference.optimizer import blocks
-from conformance._reference.update import choose_clipping, optimizer_at, state_parts, sum_of_squares
+from conformance._reference.update import (
+    optimizer_at,
+    state_parts,
+    update_in_place,
+)
 from conformance._runs.sketch import WIDTH, sketch
 
 if TYPE_CHECKING:
@@ -59,7 +61,7 @@ def train(
     model = runner.model
     weights = {name: np.array(model.read(name), order="C") for name in names["gradients"]}
     parts = state_parts(optimizer_at(setup, 0))
-    state = {name: [np.zeros_like(x) for _ in parts] for name, x in weights.items()}
+    kept = {name: [x, *(np.zeros_like(x) for _ in parts)] for name, x in weights.items()}
     rows: dict[str, list[Any]] = {x: [] for x in ("loss", *names, "eval_loss", "eval_logits")}
 
     def prepare(batch: Batch) -> Batch:
@@ -82,19 +84,6 @@ def train(
         rows["gradients"].append(np.reshape(list(sketches), (-1, WIDTH)))
         sketches = (condense(model.read(name)) for name in names["buffers"])
         rows["buffers"].append(np.reshape(list(sketches), (-1, WIDTH)))
-        _update(setup, step, weights, gradients, state)
+        update_in_place(setup, step, gradients, kept)
     evaluate()
     return {name: np.array(own, np.float64) for name, own in rows.items()}
-
-
-def _update(
-    setup: Setup, count: int, weights: Arrays, gradients: Arrays, state: Mapping[str, list[Array]]
-) -> None:
-    optimizer = optimizer_at(setup, count)
-    norm = math.sqrt(sum(map(sum_of_squares, gradients.values()))) if setup.clip_norm else 0.0
-    clip = choose_clipping(setup, norm, exact=False)
-    for name, gradient in gradients.items():
-        for g, *old in blocks(gradient, weights[name], *state[name]):
-            new = optimizer.step(count, old[0], clip(g) if clip else g, *old[1:])
-            for block, result in zip(old, new, strict=True):
-                block[:] = result
