@@ -106,3 +106,12 @@ def test_the_bounds_hold_for_the_plainest_float32_sums(flat):
     assert (
         np.abs(found - operator.forward(*arguments)) < BOUNDS.forward(operator, *arguments)
     ).all()
+
+
+def test_rounding_to_float32_is_a_cause_only_of_a_float64_tensor_that_shows_it():
+    exact = np.random.RandomState(0).uniform(1, 2, 64)
+    narrowed = exact.astype(np.float32).astype(np.float64)
+    assert "to float32" in explain([Claim("forward", "x", "output", narrowed, exact, 1e-12)])[1]
+    barely = exact.astype(np.float32)
+    barely[3] += 1.5e-5
+    assert "no known cause" in explain([Claim("forward", "x", "output", barely, exact, 1e-5)])[1]

@@ -76,6 +76,9 @@ FAULTS = {
     "no_norm": ("first.norm", "forward", "its class is Identity; its namesake's is BatchNorm2D"),
     "norm_not_called": ("first.norm", "forward", "your model never does"),
     "extra_activation": ("between first.conv.0 and first.norm", "forward", ""),
+    "only_in_eval": ("top.3", "eval", "output scaled by 1.01"),
+    "only_in_float64": ("top.3", "forward", "output scaled by 1.01"),
+    "momentum": ("norm.running_mean", "buffers", "its momentum is 0.01; its pair's is 0.1"),
     "frozen": ("first.conv.weight", "update", "it is frozen; its pair is trained"),
     "state": ("first.norm.running_mean", "buffers", ""),
 }
@@ -147,6 +150,8 @@ MISTAKES = {
     "labels": "returned Tensor for 4 pictures. Return float",
     "always_random": "first.act draws random numbers even when it is not training",
     "extra_layer": r"2 weights have no pair.*your pool.1.weight \[8, 8, 5, 5\]",
+    "unrepeatable": "gives a loss of .* and then .* for one batch",
+    "two_outputs": r"it returns \[\[4, 10\], \[4, 10\]\], but",
     "absent": "faults.py has no `absent`",
 }
 
@@ -184,6 +189,26 @@ def test_a_function_can_be_the_factory_and_a_difference_is_an_assertion(monkeypa
 
     with pytest.raises(AssertionError, match=r"top.3.weight, update(?s:.*)0.1 times the rate"):
         assert_conforms("paddle_dynamic", small, "paddle_dynamic", PADDLE)
+
+
+@SLOW
+def test_what_cannot_be_trusted_or_held_is_refused(monkeypatch):
+    python_for("oneflow")
+    with pytest.raises(CannotJudge, match="returns NaN or infinity"):
+        assert_conforms("paddle_dynamic", PADDLE, "paddle_dynamic", fault("not_finite"))
+    with pytest.raises(CannotJudge, match="must run in float64"):
+        assert_conforms("paddle_dynamic", PADDLE, "oneflow_static", TORCH)
+    monkeypatch.setattr("conformance._models.side.MOST_NUMBERS", 1000)
+    with pytest.raises(CannotJudge, match="over the limit of 1,000"):
+        assert_conforms("paddle_dynamic", PADDLE, "paddle_dynamic", PADDLE)
+
+
+@SLOW
+def test_a_golden_is_an_error_once_a_layer_that_it_was_cut_at_has_no_pair(tmp_path):
+    own = {"golden_dir": tmp_path}
+    assert_conforms("paddle_dynamic", PADDLE, "paddle_dynamic", PADDLE, update_golden=True, **own)
+    with pytest.raises(CannotJudge, match=r"around the trusted first\.act"):
+        assert_conforms("paddle_dynamic", PADDLE, names={"first.act": ""}, **own)
 
 
 SCRIPT = """

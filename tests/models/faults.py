@@ -1,5 +1,7 @@
 """The small Paddle network with one thing changed. Each factory's name says what."""
 
+import itertools
+
 import paddle
 from paddle import nn
 from small_paddle import Net
@@ -132,3 +134,47 @@ def raises():
 
 def nothing():
     Net()
+
+
+class Off(nn.Linear):
+    """1% too large where `wrong` holds."""
+
+    def forward(self, x):
+        return super().forward(x) * (1.01 if self.wrong(self, x) else 1)
+
+
+def off(wrong):
+    model = Net()
+    model.top[3] = Off(8, 10)
+    model.top[3].wrong = wrong
+    return model
+
+
+def only_in_eval():
+    return off(lambda layer, x: not layer.training)
+
+
+def only_in_float64():
+    return off(lambda layer, x: x.dtype == paddle.float64)
+
+
+def momentum():
+    return changed(norm=nn.BatchNorm2D(8, momentum=0.99))
+
+
+def unrepeatable():
+    model, calls = Net(), itertools.count(1)
+    model.register_forward_post_hook(lambda _, x, y: y * next(calls))
+    return model
+
+
+def two_outputs():
+    model = Net()
+    model.register_forward_post_hook(lambda _, x, y: (y, 2 * y))
+    return model
+
+
+def not_finite():
+    model = Net()
+    model.register_forward_post_hook(lambda _, x, y: y * float("nan"))
+    return model
