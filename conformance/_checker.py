@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator
 
+from conformance._axes import FULL
 from conformance._errors import CannotJudge, Skipped
 from conformance._goldens.measure import relevant_conventions
 from conformance._goldens.pins import Pin, load_pin, pin_path, save_pin
@@ -17,23 +18,21 @@ from conformance._runs.run import Run
 from conformance._targets import KnownTarget
 from conformance._workers.pool import Pool, Request
 
-DTYPES = ("float64", "float32")
-
 
 def every_step(target: KnownTarget, recipe: Recipe, dtype: str) -> Request:
     return Request(target, recipe, dtype, replay=tuple(range(recipe.steps)))
 
 
-def _chosen_steps(target: KnownTarget, recipe: Recipe) -> Request:
+def _chosen_steps(target: KnownTarget, recipe: Recipe, dtype: str) -> Request:
     """The first and the last, and the two around a schedule's first change, where a shift shows."""
     rates = scheduled_rates(recipe)
     changes = ((x - 1, x) for x in range(1, len(rates)) if rates[x - 1] != rates[x])
     steps = {0, *next(changes, ()), recipe.steps - 1}
-    return Request(target, recipe, "float32", replay=tuple(sorted(steps)))
+    return Request(target, recipe, dtype, replay=tuple(sorted(steps)))
 
 
 class Checker:
-    """The float32 runs of `replayed` pairs carry their replay, and serve every other check too."""
+    """Below float64, the runs of `replayed` pairs carry their replay, and serve all checks."""
 
     def __init__(
         self, pool: Pool, store: Store, replayed: Container[tuple[KnownTarget, Recipe]] = ()
@@ -43,43 +42,46 @@ class Checker:
         self._replayed = replayed
 
     def request(self, target: KnownTarget, recipe: Recipe, dtype: str) -> Request:
-        replays = dtype == "float32" and (target, recipe) in self._replayed
-        return _chosen_steps(target, recipe) if replays else Request(target, recipe, dtype)
+        replays = dtype != "float64" and (target, recipe) in self._replayed
+        return _chosen_steps(target, recipe, dtype) if replays else Request(target, recipe, dtype)
 
     def run(self, target: KnownTarget, recipe: Recipe, dtype: str) -> Run:
         return self.pool.run(self.request(target, recipe, dtype))
 
     def golden(self, target: KnownTarget, recipe: Recipe, dtype: str) -> Verdict:
-        """Meaning in float64, precision in float32."""
+        """Meaning in float64, precision in any other."""
         self._fail_early(target, recipe)
         return self.judge_golden(self.run(target, recipe, dtype), recipe)
 
     def judge_golden(self, run: Run, recipe: Recipe) -> Verdict:
-        return check_golden(
+        verdict = check_golden(
             run,
             lambda conventions: self.store.expected(recipe, conventions),
-            self.store.golden(recipe).envelopes[run.info.dtype].bounds,
+            self.store.bounds(recipe, run.info.dtype),
             self.store.divergences,
             relevant_conventions(recipe, self.store.golden(recipe).floored),
         )
+        if self.store.is_live(recipe, run.info.dtype):
+            verdict.summary += (
+                "; its bounds were measured for this run: --update-golden stores them"
+            )
+        return verdict
 
-    def replay(self, target: KnownTarget, recipe: Recipe) -> Verdict:
+    def replay(self, target: KnownTarget, recipe: Recipe, dtype: str = "float32") -> Verdict:
         """A few steps and eval; and every step, if one was left out before a wrong one."""
         self._fail_early(target, recipe)
-        request = _chosen_steps(target, recipe)
+        request = _chosen_steps(target, recipe, dtype)
         verdict = self.judge_replay(request)
         first = next(iter(verdict.findings), None)
         if first and first.step in request.replay and request.replay.index(first.step) < first.step:
-            earlier = self.judge_replay(every_step(target, recipe, "float32"))
+            earlier = self.judge_replay(every_step(target, recipe, dtype))
             return verdict if earlier.conforms else earlier
         return verdict
 
     def judge_replay(self, request: Request) -> Verdict:
-        golden = (
-            self.store.golden(request.recipe) if self.store.has_golden(request.recipe) else None
-        )
-        bounds = golden.envelopes[request.dtype].bounds if golden else None
-        info = self.pool.run(request).info
+        info, recipe = self.pool.run(request).info, request.recipe
+        golden = self.store.golden(recipe) if self.store.has_golden(recipe) else None
+        bounds = self.store.bounds(recipe, request.dtype) if golden else None
         verdict = check_replay(info, bounds, self.store.divergences)
         if not verdict.conforms:
             # Beside the fault, a report shows how much of it the losses would have told.
@@ -96,11 +98,13 @@ class Checker:
             for side in (target, target.dynamic)
         )
         runs = (self.run(side, recipe, dtype) for side in (target, target.dynamic))
-        bounds = self.store.golden(recipe).envelopes[dtype].bounds
+        bounds = self.store.bounds(recipe, dtype)
         return check_modes(next(runs), next(runs), mine, theirs, bounds)
 
-    def pin(self, target: KnownTarget, recipe: Recipe, required: bool) -> Verdict:
-        run, folder = self.run(target, recipe, "float32").info, self.store.folder(recipe)
+    def pin(
+        self, target: KnownTarget, recipe: Recipe, required: bool, dtype: str = "float32"
+    ) -> Verdict:
+        run, folder = self.run(target, recipe, dtype).info, self.store.folder(recipe)
         pin = load_pin(folder, run)
         if pin is None:
             absent = "no pin for this platform"
@@ -112,18 +116,16 @@ class Checker:
                 f"the pin {pin_path(folder, run)} is stale: the recipe or its inputs have "
                 "changed. Rewrite it with --update-golden."
             )
-        excusable = (
-            not required
-            and bool(pins.version_changes(pin, run) and pins.moves(pin, run))
-            and all(verdict.conforms for verdict in self._other_checks(target, recipe))
-        )
-        return pins.check_pin(run, pin, excusable)
+        upgraded = pins.version_changes(pin, run) and pins.moves(pin, run)
+        others = self._other_checks(target, recipe, dtype) if upgraded else ()
+        broken = next((verdict for verdict in others if not verdict.conforms), None)
+        return pins.check_pin(run, pin, not required, broken)
 
-    def update_pin(self, target: KnownTarget, recipe: Recipe) -> Verdict:
+    def update_pin(self, target: KnownTarget, recipe: Recipe, dtype: str = "float32") -> Verdict:
         """Pin a run only if it is finite, follows the reference and repeats."""
-        run, folder = self.run(target, recipe, "float32").info, self.store.folder(recipe)
+        run, folder = self.run(target, recipe, dtype).info, self.store.folder(recipe)
         path, old = pin_path(folder, run), load_pin(folder, run)
-        for other in self._other_checks(target, recipe):
+        for other in self._other_checks(target, recipe, dtype):
             if not other.conforms:
                 raise CannotJudge(f"refused to pin {path}, because\n{describe_failure(other)}")
         verdict = new_verdict(run, "pin", "its pin")
@@ -136,7 +138,7 @@ class Checker:
         else:
             verdict.summary = f"{path}: unchanged"
             return verdict
-        again = self.pool.run(Request(target, recipe, "float32", attempt=1)).info
+        again = self.pool.run(Request(target, recipe, dtype, attempt=1)).info
         if moved := pins.moves(Pin.of(run), again):
             raise CannotJudge(
                 f"refused to pin {path}: the run does not repeat. A second one differs in "
@@ -149,11 +151,12 @@ class Checker:
     def _fail_early(self, target: KnownTarget, recipe: Recipe) -> None:
         """A missing framework or golden is reported without waiting for a run."""
         self.pool.settings.interpreter(target.adapter)
-        self.store.golden(recipe)
+        if self.store.path(recipe).exists() or not self.store.has_golden(recipe):
+            self.store.golden(recipe)
 
-    def _other_checks(self, target: KnownTarget, recipe: Recipe) -> Iterator[Verdict]:
-        yield self.replay(target, recipe)
-        for dtype in DTYPES:
+    def _other_checks(self, target: KnownTarget, recipe: Recipe, pinned: str) -> Iterator[Verdict]:
+        yield self.replay(target, recipe, pinned)
+        for dtype in FULL if pinned in FULL else (pinned,):
             try:
                 yield self.golden(target, recipe, dtype)
                 if target.dynamic:

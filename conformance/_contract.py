@@ -59,6 +59,9 @@ class Adapter:
     """The path of its own divergence list, a TOML file."""
     options: tuple[str, ...] = ()
     """What users may set with ``--option <adapter>.<name>=VALUE``."""
+    axes: tuple[str, ...] = ()
+    """Which of "ranks", "accumulation", "channels_last", "tf32", "bfloat16" and "float16" its
+    trainers know of. A run that needs any other is a skip."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +114,20 @@ class Setup:
     """Those of the adapter's options that were given. A path that exists is absolute."""
     graph_folder: str = ""
     """If set, a static mode writes each graph there as it compiles it, under any file names."""
+    precision: str = ""
+    """With dtype float32: "tf32"; or autocast to "bfloat16" or "float16" with the framework's
+    dynamic loss scaling. An autocasting trainer also has ``loss_scale() -> float``, the scale of
+    its next step. Its taps and gradients are unscaled float32. A step that overflows, tapped or
+    not, lowers the scale and makes no update."""
+    channels_last: bool = False
+    """For the framework's own tensors. Those that cross the seam keep their layouts."""
+    ranks: int = 1
+    """Each is a process with the framework's usual rank variables, and gets the same calls and
+    the whole batch. It trains on ``batch.split(ranks)[rank]``, returns that shard's loss and
+    taps, and averages its gradients with the others'. Evaluation takes the whole batch."""
+    accumulation: int = 1
+    """A step splits its shard into so many micro-batches, and minimises the mean of their losses.
+    Their taps are joined along the first axis."""
 
     def rate(self, count: int) -> float:
         """The learning rate after `count` updates. A schedule's last rate holds from then on."""
@@ -123,6 +140,12 @@ class Batch(NamedTuple):
 
     images: Array
     labels: Array
+
+    def split(self, count: int) -> list[Batch]:
+        """Into consecutive parts of one size."""
+        size = len(self.labels) // count
+        parts = (slice(x * size, (x + 1) * size) for x in range(count))
+        return [Batch(self.images[part], self.labels[part]) for part in parts]
 
 
 class Evaluation(NamedTuple):

@@ -7,7 +7,8 @@ DEFAULT_TIMEOUT = 1200.0
 
 HELP = {
     "--python": "the interpreter that has a framework (repeatable)",
-    "--device": "cpu (the default), cuda or cuda:N",
+    "--device": "cpu (the default), cuda, cuda:N, or a vendor's name such as xpu:0",
+    "--channels-last": "keep the framework's tensors in NHWC order",
     "--threads": "threads for each worker (default: OMP_NUM_THREADS, else half the cores, up to 4)",
     "--worker-timeout": "seconds without progress after which a worker counts as hung",
     "--option": "a setting that an adapter offers (repeatable)",
@@ -43,7 +44,14 @@ RECIPE_FLAGS = {
     "lr": RecipeFlag("optimizer.learning_rate", float, "X", "learning rate", ("--learning-rate",)),
     "momentum": RecipeFlag("optimizer.momentum", float, "X", "SGD's momentum"),
     "seed": RecipeFlag("seed", int, "N", "of the weights, the order and the augmentation"),
+    "ranks": RecipeFlag("parallel.ranks", int, "N", "split each batch over data-parallel ranks"),
+    "accumulate": RecipeFlag("parallel.accumulation", int, "N", "micro-batches for each update"),
 }
+
+
+def needs_own_golden(flags: Mapping[str, Any]) -> bool:
+    """A recipe's golden folder serves every way of splitting its batches."""
+    return any(not RECIPE_FLAGS[name].key.startswith("parallel.") for name in flags)
 
 
 def flag_of(name: str) -> str:

@@ -7,6 +7,7 @@ from functools import cache
 from importlib.metadata import entry_points
 
 from conformance import _reference
+from conformance._axes import AXES
 from conformance._contract import Adapter, Target
 from conformance._errors import CannotJudge
 from conformance._toml import suggest
@@ -56,11 +57,13 @@ def _problems(adapter: object) -> Iterator[str]:
         return
     if (name := adapter.name) in _TAKEN:
         yield f"is named `{name}`, which is one of the suite's own markers. Rename it."
-    for key in ("targets", "operators", "options"):
+    for key in ("targets", "operators", "options", "axes"):
         if not isinstance(getattr(adapter, key), tuple):
             yield f"has `{key}` that are not a tuple. Write them as `(first, ...)`."
     if not adapter.targets or not all(isinstance(x, Target) for x in adapter.targets):
         yield "needs `targets` to hold at least one `conformance.Target`, and nothing else."
+    for axis in (x for x in adapter.axes if x not in AXES):
+        yield f"has the unknown axis `{axis}`. {suggest(str(axis), list(AXES))}"
     modes = [target.mode for target in adapter.targets]
     for word in (x for x in (name, *modes) if not re.fullmatch(r"[A-Za-z][\w-]*", x, re.ASCII)):
         yield f"cannot have `{word}` in a pytest marker. Use letters, digits and underscores."

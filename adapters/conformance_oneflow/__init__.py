@@ -11,6 +11,7 @@ adapter = Adapter(
         "conformance_oneflow._ops_optimizers",
         "conformance_oneflow._ops_initialisers",
     ),
+    axes=("ranks", "accumulation", "channels_last", "tf32"),
     requires="oneflow",
     install=(
         'Run `pip install ".[oneflow]"` in a clone with Python 3.10 on Linux x86-64, or '

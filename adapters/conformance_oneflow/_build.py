@@ -1,24 +1,32 @@
 """Choosing the device, the flags and the trainer for a mode."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
 from conformance import Environment, Refused, Setup, Trainer
 from conformance_oneflow._eager import EagerTrainer
 from conformance_oneflow._graph import GraphTrainer
-from conformance_oneflow._libraries import flow
+from conformance_oneflow._libraries import TF32_SWITCH, cuda_versions, flow
+from conformance_oneflow._optimizer import lacking
 from conformance_oneflow._user_model import UserModel
 
 
 def environment(mode: str, device: str) -> Environment:
     _select(device)
-    platform = {"gpu": flow.cuda.get_device_name(device)} if device != "cpu" else {}
-    return Environment(versions={"oneflow": flow.__version__}, platform=platform)
+    versions, platform = {"oneflow": flow.__version__}, {}
+    if device.startswith("cuda"):
+        versions |= cuda_versions()
+        platform = {"gpu": flow.cuda.get_device_name(int(device.partition(":")[2] or 0))}
+    return Environment(versions=versions, platform=platform)
 
 
 def build(setup: Setup) -> Trainer:
     _select(setup.device)
     flow.set_num_threads(setup.threads)
+    if setup.precision == "tf32":
+        _allow_tf32(setup.device)
+    os.environ["ONEFLOW_ENABLE_NHWC"] = str(int(setup.channels_last))
     return GraphTrainer(setup) if setup.mode == "static" else EagerTrainer(setup)
 
 
@@ -42,3 +50,19 @@ def _select(device: str) -> None:
         # OneFlow has no switch for deterministic cuDNN kernels. This one at least keeps timing
         # out of their choice.
         flow.backends.cudnn.enable_conv_heuristic_search_algo(True)
+    elif device != "cpu":
+        try:
+            flow.zeros(1, device=device).numpy()
+        except RuntimeError:
+            raise Refused(
+                f"--device {device}: OneFlow {flow.__version__} has no such device. Install its "
+                "plugin, or use --device cpu."
+            ) from None
+
+
+def _allow_tf32(device: str) -> None:
+    """OneFlow reads the switch when it first uses a GPU."""
+    index = int(device.partition(":")[2] or 0)
+    if not device.startswith("cuda") or flow.cuda.get_device_capability(index)[0] < 8:
+        raise lacking("has TF32 only on an NVIDIA GPU from Ampere on")
+    os.environ[TF32_SWITCH] = "1"

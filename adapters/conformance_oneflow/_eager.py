@@ -6,17 +6,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from conformance import Batch, Evaluation, Part, Setup, Taps
+from conformance import Batch, Evaluation, Part, Refused, Setup, Taps
 from conformance_oneflow._libraries import flow
 from conformance_oneflow._model import ResNet50
-from conformance_oneflow._optimizer import make_optimizer, make_scheduler
+from conformance_oneflow._optimizer import lacking, make_optimizer, make_scheduler
 
 Results = dict[str, dict[str, Any]]
 
 _STATE = {"velocity": "momentum_buf", "mean": "exp_avg", "square": "exp_avg_sq"}
 
 
-def run_pass(model: Any, images: Any, labels: Any, training: bool, tapped: bool) -> Results:
+def run_pass(
+    model: Any, images: Any, labels: Any, training: bool, tapped: bool, parts: int = 1
+) -> Results:
     """Forward, then backward or the accuracies. The same code runs in a graph's `build`."""
     seen = {}
 
@@ -30,7 +32,7 @@ def run_pass(model: Any, images: Any, labels: Any, training: bool, tapped: bool)
     logits = model(images, tap)
     loss = flow.nn.functional.cross_entropy(logits, labels)
     if training:
-        loss.backward()
+        (loss if parts == 1 else loss / parts).backward()
         gradients = {name: x.grad for name, x in seen.items() if x.grad is not None}
         return {"main": {"loss": loss}, "outputs": seen, "output_gradients": gradients}
     best = flow.topk(logits, min(5, logits.shape[1]), dim=1)[1]
@@ -45,6 +47,9 @@ class EagerTrainer:
         self._model = ResNet50(setup).to(setup.device)
         if setup.dtype == "float64":
             self._model.double()
+        self._rank = 0
+        if setup.ranks > 1:
+            self._rank = _replicate(self._model, setup)
         self._tensors = dict(self._model.named_parameters()) | dict(self._model.named_buffers())
         self._optimizer = make_optimizer(setup, self._model)
         self._scheduler = make_scheduler(setup, self._optimizer)
@@ -65,11 +70,10 @@ class EagerTrainer:
         tensor = found = self._tensors[name]
         if part != "value":
             found = self._gradients.get(name) if part == "gradient" else self._state(name, part)
-        array: NDArray[Any] = (flow.zeros_like(tensor) if found is None else found).numpy()
-        return array
+        return self._array(flow.zeros_like(tensor) if found is None else found)
 
     def train_step(self, batch: Batch, taps: Taps | None = None) -> float:
-        return float(self._pass(batch, True, taps)["loss"])
+        return float(self._pass(batch.split(self._setup.ranks)[self._rank], True, taps)["loss"])
 
     def evaluate(self, batch: Batch, taps: Taps | None = None) -> Evaluation:
         main = self._pass(batch, False, taps)
@@ -85,18 +89,20 @@ class EagerTrainer:
         images, labels = (self._tensor(x) for x in batch)
         results = self._execute(images, labels, training, taps is not None)
         if taps is not None:
-            taps.outputs = _numpy(results["outputs"])
-            taps.gradients = _numpy(results.get("output_gradients", {}))
-        return _numpy(results["main"])
+            taps.outputs = self._arrays(results["outputs"])
+            taps.gradients = self._arrays(results.get("output_gradients", {}))
+        return self._arrays(results["main"])
 
     def _execute(self, images: Any, labels: Any, training: bool, tapped: bool) -> Results:
         if not training:
             with flow.no_grad():
                 return run_pass(self._model, images, labels, training, tapped)
         self._optimizer.zero_grad()
-        results = run_pass(self._model, images, labels, training, tapped)
+        count = self._setup.accumulation
+        parts = zip(images.chunk(count), labels.chunk(count), strict=True)
+        passes = [run_pass(self._model, *part, training, tapped, count) for part in parts]
         self._update()
-        return results
+        return _joined(passes) if passes[1:] else passes[0]
 
     def _update(self) -> None:
         setup, parameters = self._setup, dict(self._model.named_parameters())
@@ -129,8 +135,33 @@ class EagerTrainer:
         self._optimizer._state[self._tensors[name]][_STATE[part]] = value
 
     def _tensor(self, array: NDArray[Any]) -> Any:
-        return flow.from_numpy(np.array(array, order="C")).to(self._setup.device)
+        """With channels last, a convolution's weight has its input channels last too."""
+        last = self._setup.channels_last and array.ndim == 4
+        own = np.array(array.transpose(0, 2, 3, 1) if last else array, order="C")
+        return flow.from_numpy(own).to(self._setup.device)
+
+    def _array(self, tensor: Any) -> NDArray[Any]:
+        array: NDArray[Any] = tensor.numpy()
+        last = self._setup.channels_last and array.ndim == 4
+        return array.transpose(0, 3, 1, 2) if last else array
+
+    def _arrays(self, tensors: dict[str, Any]) -> dict[str, Any]:
+        return {name: self._array(tensor) for name, tensor in tensors.items()}
 
 
-def _numpy(tensors: dict[str, Any]) -> dict[str, Any]:
-    return {name: tensor.numpy() for name, tensor in tensors.items()}
+def _replicate(model: Any, setup: Setup) -> int:
+    """DDP works through hooks on the model itself. Returns this process's rank."""
+    if setup.dtype != "float32":
+        raise lacking("has DDP only in float32")
+    if (found := flow.env.get_world_size()) != setup.ranks:
+        raise Refused(f"OneFlow counts {found} ranks, not {setup.ranks}. Check WORLD_SIZE.")
+    flow.nn.parallel.DistributedDataParallel(model)
+    return int(flow.env.get_rank())
+
+
+def _joined(passes: list[Results]) -> Results:
+    tapped = {
+        kind: {name: flow.cat([x[kind][name] for x in passes]) for name in passes[0][kind]}
+        for kind in ("outputs", "output_gradients")
+    }
+    return tapped | {"main": {"loss": flow.stack([x["main"]["loss"] for x in passes]).mean()}}

@@ -4,7 +4,7 @@ import gc
 from pathlib import Path
 from typing import Any
 
-from conformance import Part, Refused, Setup
+from conformance import Part, Refused, Setup, Unavailable
 from conformance_oneflow._eager import EagerTrainer, Results, run_pass
 from conformance_oneflow._libraries import flow
 from conformance_oneflow._model import nn
@@ -40,6 +40,8 @@ class GraphTrainer(EagerTrainer):
     def __init__(self, setup: Setup) -> None:
         if setup.clip_value:
             raise lacking("clips only by norm in a graph")
+        if setup.ranks * setup.accumulation > 1:
+            raise Unavailable("DDP and accumulation are for eager modules. Use oneflow_dynamic.")
         super().__init__(setup)
         self._graphs: dict[tuple[bool, bool, int], _Graph] = {}
         self._updating: _Graph | None = None

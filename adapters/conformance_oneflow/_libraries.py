@@ -9,6 +9,7 @@ from typing import Any
 
 from conformance import Refused
 
+TF32_SWITCH = "ONEFLOW_EP_CUDA_ENABLE_TF32_EXECUTION"
 # In dependency order. cuDNN opens the last four by name at its first convolution on a GPU.
 _LIBRARIES = (
     "cublas/lib/libcublasLt.so.11",
@@ -22,7 +23,7 @@ _LIBRARIES = (
 
 
 def import_oneflow() -> Any:
-    os.environ["ONEFLOW_EP_CUDA_ENABLE_TF32_EXECUTION"] = "0"
+    os.environ[TF32_SWITCH] = "0"
     for library in _LIBRARIES:
         candidates = (Path(folder, "nvidia", library) for folder in sys.path)
         found = next((path for path in candidates if path.is_file()), None)
@@ -40,3 +41,11 @@ def import_oneflow() -> Any:
 
 
 flow = import_oneflow()
+
+
+def cuda_versions() -> dict[str, str]:
+    """Of the cuDNN that is loaded, which OneFlow does not tell."""
+    versions = {"cuda": str(flow._oneflow_internal.flags.cuda_version())}
+    library = ctypes.CDLL(flow._oneflow_internal.__file__)
+    known = hasattr(library, "cudnnGetVersion")
+    return versions | {"cudnn": str(library.cudnnGetVersion()) if known else "unknown"}

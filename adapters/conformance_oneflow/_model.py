@@ -25,6 +25,13 @@ def _through(module: Any, at: str, names: tuple[str, ...], x: Any, tap: Tap) -> 
     return x
 
 
+class _AverageOfChannelsLast(nn.Module):
+    """OneFlow's adaptive pool takes only NCHW."""
+
+    def forward(self, x: Any) -> Any:
+        return x.mean(dim=(1, 2), keepdim=True)
+
+
 class Bottleneck(nn.Module):
     def __init__(self, at: str, wide: int, narrow: int, stride: int, setup: Setup) -> None:
         super().__init__()
@@ -59,7 +66,9 @@ class ResNet50(nn.Module):
                 blocks.append(Bottleneck(f"layer{stage}.{index}.", wide, narrow, stride, setup))
                 wide = 4 * narrow
             setattr(self, f"layer{stage}", nn.ModuleList(blocks))
-        self.avgpool = nn.AdaptiveAvgPool2d((1, 1))
+        self.avgpool = (
+            _AverageOfChannelsLast() if setup.channels_last else nn.AdaptiveAvgPool2d((1, 1))
+        )
         self.fc = nn.Linear(wide, setup.classes)
 
     def forward(self, x: Any, tap: Tap) -> Any:

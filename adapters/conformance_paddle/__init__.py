@@ -18,6 +18,7 @@ adapter = Adapter(
         "conformance_paddle._ops_optimizers",
         "conformance_paddle._ops_initialisers",
     ),
+    axes=("ranks", "accumulation", "channels_last", "tf32", "bfloat16", "float16"),
     requires="paddle",
     install='Run `pip install ".[paddle]"` in a clone, or `pip install paddlepaddle setuptools`.',
 )

@@ -8,6 +8,7 @@ import paddle
 
 from conformance import Environment, Refused, Setup, Trainer, Unavailable
 from conformance_paddle._dygraph import DygraphTrainer
+from conformance_paddle._precision import allow_tf32
 from conformance_paddle._program import ProgramTrainer
 from conformance_paddle._user_model import UserModel
 
@@ -23,7 +24,7 @@ def environment(mode: str, device: str) -> Environment:
     platform = {name: os.environ[name] for name in switches if name in os.environ}
     if device.startswith("cuda"):
         versions |= {"cuda": paddle.version.cuda(), "cudnn": str(paddle.get_cudnn_version())}
-        platform = {"gpu": paddle.device.cuda.get_device_name()}
+        platform = {"gpu": paddle.device.cuda.get_device_name(int(device.partition(":")[2] or 0))}
     return Environment(versions=versions, platform=platform)
 
 
@@ -33,6 +34,8 @@ def build(setup: Setup) -> Trainer:
     paddle.set_default_dtype(setup.dtype)
     # Every tensor is loaded next, and Paddle's random initialisers are slow.
     paddle.nn.initializer.set_global_initializer(paddle.nn.initializer.Constant(0))
+    if setup.precision == "tf32":
+        allow_tf32(setup.device)
     return ProgramTrainer(setup) if setup.mode == "program" else DygraphTrainer(setup)
 
 
@@ -62,4 +65,10 @@ def _select(device: str) -> None:
         )
         paddle.base.core.set_cublas_switch(False)
         paddle.base.core.set_cudnn_switch(False)
-    paddle.set_device(device.replace("cuda", "gpu"))
+    try:
+        paddle.set_device(device.replace("cuda", "gpu"))
+    except ValueError as error:
+        raise Refused(
+            f"--device {device}: Paddle {paddle.__version__} has no such device ({error}). Install "
+            "its plugin, or use --device cpu."
+        ) from None

@@ -8,8 +8,17 @@ import paddle
 from numpy.typing import NDArray
 
 from conformance import Batch, Evaluation, Part, Setup, Taps
-from conformance_paddle._model import loss_and_accuracy, make_model, named_tensors, relayout
+from conformance_paddle._model import (
+    from_own_layout,
+    loss_and_accuracy,
+    make_model,
+    named_tensors,
+    relayout,
+    to_own_layout,
+)
 from conformance_paddle._optimizer import Optimizer
+from conformance_paddle._precision import Precision, widened
+from conformance_paddle._replica import Replica
 from conformance_paddle._taps import Tapper, Tensors
 from conformance_paddle._to_static import StaticLayer
 
@@ -34,7 +43,8 @@ class _Pass(paddle.nn.Layer):
 
 class DygraphTrainer:
     def __init__(self, setup: Setup) -> None:
-        self._dtype = setup.dtype
+        self._setup = setup
+        self._precision = Precision(setup)
         self._model = make_model(setup)
         self._tensors = named_tensors(self._model)
         self._optimizer = Optimizer(setup, self._model)
@@ -46,6 +56,7 @@ class DygraphTrainer:
         if setup.mode != "dynamic":
             self._static = StaticLayer(self._pass, setup.mode, setup.graph_folder)
         self._forward = self._static or self._pass
+        self._replica = Replica(self._model, self._forward, setup)
 
     def load(self, values: Mapping[str, NDArray[Any]], velocities: Mapping[str, Any]) -> None:
         for name, value in values.items():
@@ -63,32 +74,59 @@ class DygraphTrainer:
         return relayout(name, found.numpy())
 
     def train_step(self, batch: Batch, taps: Taps | None = None) -> float:
-        images, labels = (paddle.to_tensor(x) for x in batch)
-        probes = None if taps is None else self._probes(images)
-        self._pass.train()
+        parts = batch.split(self._setup.ranks)[self._replica.rank].split(self._setup.accumulation)
         self._unclipped = {}
         self._optimizer.own.clear_grad(set_to_zero=False)
-        _, (loss, _, _, seen) = self._forward(images, labels, probes)
-        loss.backward()
-        if taps is not None and probes is not None:
-            taps.outputs = _views(seen)
-            taps.gradients = _views({name: x.grad for name, x in probes.items()})
-        if taps is None or not self._static:
-            self._update()
-        return float(loss)
+        losses, outputs, gradients = [], [], []
+        for part in parts:
+            images, labels = self._inputs(part)
+            with self._replica.averaging(part is parts[-1]):
+                with self._precision.autocast():
+                    probes = None if taps is None else self._probes(images)
+                    self._pass.train()
+                    _, (loss, logits, _, seen) = self._replica.forward(images, labels, probes)
+                self._precision.confirm(logits)
+                self._precision.scale(loss / len(parts) if parts[1:] else loss).backward()
+            losses.append(float(loss))
+            outputs.append(seen)
+            gradients.append({k: x.grad for k, x in (probes or {}).items() if x.grad is not None})
+        if taps is not None:
+            taps.outputs = self._joined(outputs)
+            taps.gradients = self._joined(gradients, self.loss_scale())
+        with self._precision.unscaled(self._optimizer.own) as finite:
+            if finite and (taps is None or not self._static):
+                self._update()
+        return sum(losses) / len(parts)
+
+    def loss_scale(self) -> float:
+        return self._precision.loss_scale()
 
     def evaluate(self, batch: Batch, taps: Taps | None = None) -> Evaluation:
-        images, labels = (paddle.to_tensor(x) for x in batch)
+        images, labels = self._inputs(batch)
         self._pass.eval()
-        with paddle.no_grad():
+        with paddle.no_grad(), self._precision.autocast():
             probes: Tensors | None = None if taps is None else {}
             _, (loss, logits, top, seen) = self._forward(images, labels, probes)
+        self._precision.confirm(logits)
         if taps is not None:
-            taps.outputs = _views(seen)
-        return Evaluation(float(loss), logits.numpy(), float(top[0]), float(top[1]))
+            taps.outputs = self._joined([seen])
+        return Evaluation(float(loss), widened(logits).numpy(), float(top[0]), float(top[1]))
 
     def evidence(self) -> str:
         return self._static.evidence() if self._static else "eager"
+
+    def _inputs(self, batch: Batch) -> list[Any]:
+        return [paddle.to_tensor(x) for x in to_own_layout(batch, self._setup)]
+
+    def _joined(self, parts: list[Tensors], scale: float = 1.0) -> dict[str, NDArray[Any]]:
+        def join(name: str) -> NDArray[Any]:
+            whole = widened(
+                paddle.concat([x[name] for x in parts]) if parts[1:] else parts[0][name]
+            )
+            # Unlike `numpy()`, this makes no copy on a CPU, and the taps are most of the memory.
+            return np.asarray((whole if scale == 1 else whole / scale).get_tensor())
+
+        return from_own_layout({name: join(name) for name in parts[0]}, self._setup)
 
     def _update(self) -> None:
         if self._clips_in_place:
@@ -104,7 +142,9 @@ class DygraphTrainer:
         return tensor if part == "value" else self._optimizer.state(tensor, part)
 
     def _set(self, name: str, part: str, value: NDArray[Any]) -> None:
-        self._find(name, part).set_value(np.ascontiguousarray(relayout(name, value), self._dtype))
+        self._find(name, part).set_value(
+            np.ascontiguousarray(relayout(name, value), self._setup.dtype)
+        )
 
     def _probes(self, images: Any) -> Tensors:
         self._pass.eval()
@@ -113,8 +153,3 @@ class DygraphTrainer:
         for probe in probes.values():
             probe.stop_gradient = False
         return probes
-
-
-def _views(tensors: Tensors) -> dict[str, NDArray[Any]]:
-    """Unlike `numpy()`, this makes no copy on a CPU, and the taps are most of the memory."""
-    return {name: np.asarray(x.get_tensor()) for name, x in tensors.items() if x is not None}

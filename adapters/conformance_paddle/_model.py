@@ -6,9 +6,11 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 
-from conformance import Setup
+from conformance import Batch, Setup
+from conformance_paddle._precision import widened
 
 _DEFAULT_BN = {"_epsilon": 1e-5, "_momentum": 0.9}
+_CHANNELS_LAST = {"_data_format": "NHWC", "data_format": "NHWC", "_channel_dim": 3}
 
 
 def make_model(setup: Setup) -> Any:
@@ -21,7 +23,27 @@ def make_model(setup: Setup) -> Any:
             for layer in model.sublayers():
                 if isinstance(layer, paddle.nn.BatchNorm2D):
                     setattr(layer, key, value)
+    if setup.channels_last:
+        _use_channels_last(model)
     return model
+
+
+def _use_channels_last(model: Any) -> None:
+    """Its layers have the setting, but the model does not pass it on."""
+    for layer in model.sublayers():
+        for key, value in _CHANNELS_LAST.items():
+            if hasattr(layer, key):
+                setattr(layer, key, value)
+
+
+def to_own_layout(batch: Batch, setup: Setup) -> Batch:
+    images = batch.images.transpose(0, 2, 3, 1) if setup.channels_last else batch.images
+    return Batch(np.ascontiguousarray(images), batch.labels)
+
+
+def from_own_layout(taps: dict[str, NDArray[Any]], setup: Setup) -> dict[str, NDArray[Any]]:
+    last = setup.channels_last
+    return {k: x.transpose(0, 3, 1, 2) if last and x.ndim == 4 else x for k, x in taps.items()}
 
 
 def named_tensors(model: Any) -> dict[str, Any]:
@@ -38,6 +60,7 @@ def relayout(name: str, array: NDArray[Any]) -> NDArray[Any]:
 
 
 def loss_and_accuracy(logits: Any, labels: Any, training: bool) -> tuple[Any, list[Any]]:
+    logits = widened(logits)
     loss = paddle.nn.functional.cross_entropy(logits, labels)
     if training:
         return loss, []

@@ -9,7 +9,14 @@ import paddle
 from numpy.typing import NDArray
 
 from conformance import Batch, Evaluation, Part, Refused, Setup, Taps, Unavailable
-from conformance_paddle._model import loss_and_accuracy, make_model, named_tensors, relayout
+from conformance_paddle._model import (
+    from_own_layout,
+    loss_and_accuracy,
+    make_model,
+    named_tensors,
+    relayout,
+    to_own_layout,
+)
 from conformance_paddle._optimizer import Optimizer
 from conformance_paddle._taps import Tapper
 
@@ -21,7 +28,8 @@ class _Program:
         self.main, self.startup = paddle.static.Program(), paddle.static.Program()
         with paddle.static.program_guard(self.main, self.startup), paddle.utils.unique_name.guard():
             size = setup.image_size
-            images = paddle.static.data("images", [-1, 3, size, size], setup.dtype)
+            shape = [-1, size, size, 3] if setup.channels_last else [-1, 3, size, size]
+            images = paddle.static.data("images", shape, setup.dtype)
             labels = paddle.static.data("labels", [-1], "int64")
             model = make_model(setup)
             if not training:
@@ -69,6 +77,11 @@ class _Program:
 
 class ProgramTrainer:
     def __init__(self, setup: Setup) -> None:
+        if setup.ranks * setup.accumulation > 1 or setup.precision.endswith("16"):
+            raise Unavailable(
+                "DataParallel, accumulation and auto_cast are for dygraph and to_static, "
+                "not for a hand-built Program. Use paddle_static."
+            )
         paddle.enable_static()
         if paddle.in_dynamic_mode():
             raise Refused("paddle.enable_static() fell back silently to dygraph.")
@@ -114,9 +127,10 @@ class ProgramTrainer:
         key = (training, taps is not None)
         if key not in self._programs:
             self._programs[key] = _Program(self._setup, *key)
-        fetched = self._programs[key].run(self._executor, batch)
+        fetched = self._programs[key].run(self._executor, to_own_layout(batch, self._setup))
         if taps is not None:
-            taps.outputs, taps.gradients = fetched["outputs"], fetched.get("output_gradients", {})
+            taps.outputs = from_own_layout(fetched["outputs"], self._setup)
+            taps.gradients = from_own_layout(fetched.get("output_gradients", {}), self._setup)
         return fetched
 
     def _set(self, name: str, part: str, value: NDArray[Any]) -> None:

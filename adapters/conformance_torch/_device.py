@@ -20,24 +20,39 @@ def environment(mode: str, device: str) -> Environment:
         "kernels": torch.backends.cpu.get_cpu_capability(),
         "onednn": str(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled),
     }
-    if select(device).type == "cuda":
+    if (kind := select(device).type) == "cuda":
         versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
         platform = {"gpu": torch.cuda.get_device_name(device)}
+    elif kind != "cpu":
+        name = getattr(torch.get_device_module(kind), "get_device_name", str)
+        platform = {"gpu": str(name(device))}
     elif mode == "static":
         versions["compiler"] = _compiler_version()
     return Environment(versions=versions, platform=platform)
 
 
 def select(name: str) -> torch.device:
-    device = torch.device(name)
+    try:
+        device = torch.device(name)
+        module = torch.get_device_module(device)
+    except RuntimeError:
+        raise Refused(
+            f"--device {name}: torch {torch.__version__} has no such back end. Install its plugin, "
+            "or use --device cpu."
+        ) from None
+    if device.type == "cpu":
+        return device
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if (device.index or 0) >= (count := module.device_count()):
+        raise Refused(
+            f"--device {name}: torch {torch.__version__} sees {count} GPUs of that kind. "
+            "Check the driver and which of them are visible, or use --device cpu."
+        )
+    if hasattr(module, "set_device"):
+        module.set_device(device.index or 0)
+    # Some operators have no repeatable kernel. They are still judged, and a pin would show it.
+    torch.use_deterministic_algorithms(True, warn_only=True)
     if device.type == "cuda":
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        if (device.index or 0) >= torch.cuda.device_count():
-            raise Refused(
-                f"--device {name}: torch {torch.__version__} sees {torch.cuda.device_count()} "
-                "GPUs. Check the driver and CUDA_VISIBLE_DEVICES, or use --device cpu."
-            )
-        torch.use_deterministic_algorithms(True)
         torch.backends.cudnn.benchmark = False
         torch.backends.cudnn.allow_tf32 = False
         torch.backends.cuda.matmul.allow_tf32 = False

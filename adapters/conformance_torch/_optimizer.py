@@ -18,16 +18,22 @@ _IMPLEMENTATIONS = {
 
 
 class Optimizer:
-    def __init__(self, setup: Setup, parameters: Tensors) -> None:
-        self._setup, self._parameters = setup, parameters
+    def __init__(self, setup: Setup, parameters: Tensors, scaler: Any) -> None:
+        self._setup, self._parameters, self._scaler = setup, parameters, scaler
         self._own = _make(setup, list(parameters.values()))
         self._count = 0
 
     def clear_gradients(self) -> None:
         self._own.zero_grad()
 
+    def rehearse(self) -> None:
+        """All that a step does to the gradients and the loss scale."""
+        self._scaler.unscale_(self._own)
+        self._scaler.update()
+
     def step(self) -> None:
         setup, parameters = self._setup, list(self._parameters.values())
+        self._scaler.unscale_(self._own)
         gradients = [parameter.grad for parameter in parameters]
         # Clipping works in place, and so does the multi-tensor form of Nesterov's momentum.
         if setup.clip_norm or setup.clip_value or setup.nesterov:
@@ -39,8 +45,10 @@ class Optimizer:
             torch.nn.utils.clip_grad_value_(parameters, setup.clip_value)
         if setup.schedule:
             self._own.param_groups[0]["lr"] = setup.rate(self._count)
-        self._own.step()
-        self._count += 1
+        scale = self._scaler.get_scale()
+        self._scaler.step(self._own)
+        self._scaler.update()
+        self._count += self._scaler.get_scale() >= scale
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient
 

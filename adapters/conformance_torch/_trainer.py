@@ -11,6 +11,8 @@ from conformance import Batch, Evaluation, Part, Setup, Taps
 from conformance_torch._device import environment, select
 from conformance_torch._modes import Compiler
 from conformance_torch._optimizer import Optimizer
+from conformance_torch._precision import Precision
+from conformance_torch._replica import Replica
 from conformance_torch._taps import Tapper, Tensors
 from conformance_torch._user_model import open_model
 
@@ -26,16 +28,21 @@ class TorchTrainer:
     def __init__(self, setup: Setup) -> None:
         import torchvision
 
-        self._device = select(setup.device)
+        self._setup, self._device = setup, select(setup.device)
+        self._precision = Precision(setup.precision, self._device)
+        self._layout = torch.channels_last if setup.channels_last else torch.preserve_format
         norm = partial(torch.nn.BatchNorm2d, eps=setup.bn_eps, momentum=setup.bn_momentum)
         model = torchvision.models.resnet50(num_classes=setup.classes, norm_layer=norm)
-        self._model = model.to(self._device, getattr(torch, setup.dtype))
+        self._model = model.to(
+            self._device, getattr(torch, setup.dtype), memory_format=self._layout
+        )
         self._tensors = self._model.state_dict(keep_vars=True)
         self._criterion = torch.nn.CrossEntropyLoss()
-        self._optimizer = Optimizer(setup, dict(self._model.named_parameters()))
+        self._optimizer = Optimizer(setup, dict(model.named_parameters()), self._precision.scaler)
         self._tapper = Tapper(self._model)
         self._compiler = Compiler(setup.mode, setup.graph_folder)
         self._forward = self._compiler.compile(self._loss_and_accuracy)
+        self._replica = Replica(model, self._forward, setup.ranks, self._device)
 
     def load(self, values: Mapping[str, NDArray[Any]], velocities: Mapping[str, Any]) -> None:
         with torch.no_grad():
@@ -55,30 +62,48 @@ class TorchTrainer:
         return _numpy(torch.zeros_like(tensor) if found is None else found)
 
     def train_step(self, batch: Batch, taps: Taps | None = None) -> float:
-        images, labels = (torch.from_numpy(x).to(self._device) for x in batch)
-        probes = None if taps is None else self._tapper.probes(images)
-        self._model.train()
+        parts = batch.split(self._setup.ranks)[self._replica.rank].split(self._setup.accumulation)
         self._optimizer.clear_gradients()
-        loss, _, _, seen = self._forward(images, labels, probes)
-        loss.backward()
-        if taps is not None and probes is not None:
-            taps.outputs = {name: _numpy(x) for name, x in seen.items()}
-            taps.gradients = {k: _numpy(x.grad) for k, x in probes.items() if x.grad is not None}
+        losses, outputs, gradients = [], [], []
+        for part in parts:
+            images, labels = self._inputs(part)
+            with self._replica.averaging(part is parts[-1]):
+                with self._precision.autocast():
+                    probes = None if taps is None else self._tapper.probes(images)
+                    self._model.train()
+                    loss, logits, _, seen = self._replica.forward(images, labels, probes)
+                self._precision.confirm(logits)
+                self._precision.scaler.scale(loss / len(parts)).backward()
+            losses.append(float(loss.detach()))
+            outputs.append(seen)
+            gradients.append({k: x.grad for k, x in (probes or {}).items() if x.grad is not None})
+        if taps is not None:
+            taps.outputs, taps.gradients = _joined(outputs), _joined(gradients, self.loss_scale())
         if taps is None or not self._compiler.backend:
             self._optimizer.step()
-        return float(loss.detach())
+        else:
+            self._optimizer.rehearse()
+        return sum(losses) / len(parts)
+
+    def loss_scale(self) -> float:
+        return float(self._precision.scaler.get_scale())
 
     def evaluate(self, batch: Batch, taps: Taps | None = None) -> Evaluation:
-        images, labels = (torch.from_numpy(x).to(self._device) for x in batch)
+        images, labels = self._inputs(batch)
         self._model.eval()
-        with torch.no_grad():
+        with torch.no_grad(), self._precision.autocast():
             loss, logits, top, seen = self._forward(images, labels, None if taps is None else {})
+        self._precision.confirm(logits)
         if taps is not None:
-            taps.outputs = {name: _numpy(x) for name, x in seen.items()}
+            taps.outputs = _joined([seen])
         return Evaluation(float(loss), _numpy(logits), float(top[0]), float(top[1]))
 
     def evidence(self) -> str:
         return self._compiler.evidence()
+
+    def _inputs(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        images, labels = (torch.from_numpy(x).to(self._device) for x in batch)
+        return images.to(memory_format=self._layout), labels
 
     def _loss_and_accuracy(
         self, images: torch.Tensor, labels: torch.Tensor, probes: Tensors | None
@@ -95,5 +120,14 @@ class TorchTrainer:
 
 
 def _numpy(tensor: torch.Tensor) -> NDArray[Any]:
-    array: NDArray[Any] = tensor.detach().cpu().numpy()
+    wide = tensor.float() if tensor.element_size() < 4 else tensor
+    array: NDArray[Any] = wide.detach().cpu().numpy()
     return array
+
+
+def _joined(parts: list[Tensors], scale: float = 1.0) -> dict[str, NDArray[Any]]:
+    def join(name: str) -> NDArray[Any]:
+        whole = _numpy(torch.cat([x[name] for x in parts]) if parts[1:] else parts[0][name])
+        return whole if scale == 1 else whole / scale
+
+    return {name: join(name) for name in parts[0]}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from conformance._axes import PRECISIONS
 from conformance._cli.options import golden_dir_option, json_option, open_checker, with_outputs
 from conformance._cli.output import print_json
 from conformance._errors import CONFORMS, DIFFERS
@@ -26,9 +27,7 @@ def _tolerance(_: click.Context, __: click.Parameter, value: float | None) -> fl
 @click.command()
 @click.argument("sources", nargs=2, metavar="A B")
 @click.option("--recipe", metavar="RECIPE", help="judge by its golden's envelope")
-@click.option(
-    "--dtype", type=click.Choice(["float32", "float64"]), help="of the logs (default: float32)"
-)
+@click.option("--dtype", type=click.Choice(PRECISIONS), help="of the logs (default: float32)")
 @click.option("--rtol", type=float, callback=_tolerance, help="without a recipe (default: 1e-5)")
 @click.option("--atol", type=float, callback=_tolerance, help="without a recipe (default: 1e-8)")
 @click.option("--loss", multiple=True, metavar="NAME", help="the loss's name; twice for A and B")

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 from conformance._cli.options import (
+    channels_last_option,
+    dtype_option,
     dump_graph_option,
     golden_dir_option,
     json_option,
@@ -34,11 +36,8 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("source", metavar="RECIPE")
 @click.option("--target", "name", required=True, help="the target to examine")
-@click.option(
-    "--dtype",
-    type=click.Choice(["float32", "float64"]),
-    help="default: float32, then float64 if that finds nothing",
-)
+@dtype_option("float32, then float64 if that finds nothing")
+@channels_last_option
 @click.option(
     "--reproducer",
     metavar="DIR",

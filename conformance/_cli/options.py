@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from conformance._flags import DEFAULT_TIMEOUT, HELP, RECIPE_FLAGS, flag_of, given_flags
+from conformance._axes import PRECISIONS
+from conformance._flags import (
+    DEFAULT_TIMEOUT,
+    HELP,
+    RECIPE_FLAGS,
+    flag_of,
+    given_flags,
+    needs_own_golden,
+)
 
 if TYPE_CHECKING:
     from conformance._checker import Checker
@@ -21,7 +29,13 @@ Command = Callable[..., int]
 
 json_option = click.option("--json", "as_json", is_flag=True, help="print one JSON document")
 golden_dir_option = click.option("--golden-dir", metavar="DIR", help=HELP["--golden-dir"])
+channels_last_option = click.option("--channels-last", is_flag=True, help=HELP["--channels-last"])
 dump_graph_option = click.option("--dump-graph", metavar="DIR", help=HELP["--dump-graph"])
+
+
+def dtype_option(default: str) -> Callable[[Command], Command]:
+    choices = click.Choice(PRECISIONS)
+    return click.option("--dtype", "--precision", type=choices, help=f"default: {default}")
 
 
 def with_recipe_flags(command: Command) -> Command:
@@ -61,7 +75,8 @@ def open_checker(pool: Pool, golden_dir: str | None, flags: dict[str, Any]) -> C
     from conformance._checker import Checker
     from conformance._goldens.store import Store, golden_root
 
-    root = pool.scratch / "no-goldens" if flags and not golden_dir else golden_root(golden_dir)
+    lacking = needs_own_golden(flags) and not golden_dir
+    root = pool.scratch / "no-goldens" if lacking else golden_root(golden_dir)
     return Checker(pool, Store(root, pool))
 
 
@@ -91,7 +106,8 @@ def with_pool(command: Command) -> Command:
     @functools.wraps(command)
     def wrapper(**own: Any) -> int:
         settings = [own.pop(x) for x in ("python", "device", "threads", "worker_timeout", "option")]
-        with _open_pool(*settings, own.pop("dump_graph", None)) as pool:
+        settings += [own.pop("dump_graph", None), own.pop("channels_last", False)]
+        with _open_pool(*settings) as pool:
             return command(pool=pool, **own)
 
     return wrapper

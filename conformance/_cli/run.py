@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from conformance._axes import FULL
 from conformance._cli.options import (
+    channels_last_option,
+    dtype_option,
     dump_graph_option,
     golden_dir_option,
     json_option,
@@ -17,6 +20,7 @@ from conformance._cli.options import (
     with_recipe_flags,
 )
 from conformance._cli.output import exit_status, print_json
+from conformance._errors import CONFORMS
 
 if TYPE_CHECKING:
     from conformance._training.session import Outcome
@@ -29,11 +33,8 @@ _interval = partial(click.option, type=click.IntRange(min=1), metavar="N")
 @click.argument("source", metavar="RECIPE")
 @click.option("--target", "names", multiple=True, required=True, help="a target (repeatable)")
 @click.option("--out", required=True, type=click.Path(file_okay=False, path_type=Path))
-@click.option(
-    "--dtype",
-    type=click.Choice(["float32", "float64"]),
-    help="default: float32, and float64 for the reference",
-)
+@dtype_option("float32, and float64 for the reference")
+@channels_last_option
 @with_recipe_flags
 @_interval("--print-every", help="steps between lines (default: 10 on a data set, else 1)")
 @_interval("--replay-every", help="judge every Nth step, and each eval, by replay")
@@ -69,6 +70,7 @@ def run(
     from conformance._reports.training import describe_outcome
     from conformance._results.build import this_command
     from conformance._targets import REFERENCE, find_target
+    from conformance._training.launched import take_launched_rank
     from conformance._training.plan import Choices
     from conformance._training.session import Session
 
@@ -78,10 +80,12 @@ def run(
     if choices.eval_only and (choices.resume or choices.resume_from):
         raise click.UsageError("--eval-only does not resume. Pass the checkpoint as --weights.")
     recipe = load_recipe(source, flags)
-    dtypes = {
-        target: dtype or ("float64" if target is REFERENCE else "float32")
-        for target in map(find_target, names)
-    }
+    dtypes = dict.fromkeys(map(find_target, names), dtype or "float32")
+    if REFERENCE in dtypes and dtype not in FULL:
+        dtypes[REFERENCE] = "float64"
+    if rank := take_launched_rank(pool, recipe, dtypes):
+        click.echo(f"rank {rank} has ended with rank 0, which has the verdict", err=True)
+        return CONFORMS
     checker = open_checker(pool, golden_dir, flags)
     judged = bool(golden_dir) or checker.store.has_golden(recipe)
     say = partial(click.echo, err=as_json)

@@ -5,6 +5,7 @@ import numpy as np
 from conformance._comparison.outcome import Tolerance, Track
 from conformance._comparison.sides import Side, Yardstick
 from conformance._errors import CannotJudge
+from conformance._goldens.measure import METHODS
 from conformance._judge.envelope import MEANINGFUL_LOSS_BOUND
 from conformance._logs.steps import Series
 
@@ -29,7 +30,12 @@ def within_envelope(
         for side in (a, b)
         if not side.yardstick
     }
-    dtype = "float32" if "float32" in dtypes else "float64"
+    dtype = max(dtypes, key=lambda x: METHODS.get(x, METHODS["float32"]).noise, default="float64")
+    if dtype not in yardstick.bounds:
+        raise CannotJudge(
+            f"the golden of {yardstick.name} has no bounds for {dtype}. Add them: run the suite "
+            f"with `--precision {dtype} --update-golden`."
+        )
     bounds = np.array(yardstick.bounds[dtype])
     inside = (x.steps >= 0) & (x.steps < len(bounds))
     steps = x.steps[inside]

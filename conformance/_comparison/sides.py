@@ -12,6 +12,7 @@ import numpy as np
 from conformance._checker import Checker
 from conformance._errors import CannotJudge
 from conformance._goldens import golden
+from conformance._goldens.store import split_folder
 from conformance._inputs import golden_part
 from conformance._judge.verdict import Verdict
 from conformance._logs import read_loss_log
@@ -84,8 +85,10 @@ def open_yardstick(checker: Checker, source: str) -> Yardstick:
         if source in FOR_DATA:
             raise CannotJudge(f"`{source}` has no shipped golden. Name the folder of your own.")
         recipe = golden_part(load_recipe(source))[0]
+        path = checker.store.path(recipe)
+        if checker.store.has_golden(recipe) and not path.exists():
+            raise CannotJudge(f"there is no {path}. Run the suite on it with --update-golden.")
         checker.store.golden(recipe)
-        path = checker.store.folder(recipe) / golden.FILE_NAME
     digests, losses, bounds = golden.load_losses(path)
     return Yardstick(path.resolve().parent.name, digests, losses, bounds, recipe)
 
@@ -94,7 +97,7 @@ def implied_yardstick(checker: Checker, a: Side, b: Side) -> Yardstick | None:
     """Two runs say themselves which recipe they are of."""
     if not a.info or not b.info:
         return None
-    folder = checker.store.root / a.info.recipe
+    folder = split_folder(checker.store.root / a.info.recipe, a.info.platform)
     if not _golden_file(folder):
         return None
     digests = golden.load_losses(folder / golden.FILE_NAME)[0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -55,7 +55,18 @@ class Fit:
         return self.text.format(number(value, 9))
 
 
-Hypothesis = Guess | Fit
+@dataclass(frozen=True)
+class Factor:
+    """A cause that scales the tensor, and its rounding error with it."""
+
+    text: str
+    factor: float
+
+    def confirm(self, claim: Claim) -> str | None:
+        return self.text if replace(claim, found=claim.found / self.factor).excess() <= 1 else None
+
+
+Hypothesis = Guess | Fit | Factor
 
 
 def number(value: float, digits: int = 6) -> str:

@@ -10,31 +10,24 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from conformance._diagnosis.fit import Fit, Guess, Hypothesis, number
+from conformance._reference.rounding import shorten
 from conformance._replay.claim import Call, Claim
 
 if TYPE_CHECKING:
     from conformance._contract import Array
 
 
-def _shorten(x: Array, dropped: int, nearest: bool) -> Any:
-    """Drop mantissa bits of float32, towards zero or to the nearest, ties to even."""
-    bits = np.array(x, np.float32).view(np.uint32)
-    if nearest:
-        bits = bits + (np.uint32(2 ** (dropped - 1) - 1) + ((bits >> dropped) & np.uint32(1)))
-    return (bits >> dropped << dropped).astype(np.uint32).view(np.float32).astype(np.float64)
-
-
 def _ties_away(x: Array) -> Any:
-    return _shorten((np.array(x, np.float32).view(np.uint32) + 2**12).view(np.float32), 13, False)
+    return shorten((np.array(x, np.float32).view(np.uint32) + 2**12).view(np.float32), 13, False)
 
 
 ROUNDINGS: tuple[tuple[str, Callable[[Any], Any]], ...] = (
     ("rounded to float32", lambda x: np.asarray(x, np.float32).astype(np.float64)),
-    ("rounded to TF32", partial(_shorten, dropped=13, nearest=True)),
+    ("rounded to TF32", partial(shorten, dropped=13, nearest=True)),
     ("rounded to TF32", _ties_away),
-    ("truncated to TF32", partial(_shorten, dropped=13, nearest=False)),
+    ("truncated to TF32", partial(shorten, dropped=13, nearest=False)),
     ("rounded to float16", lambda x: np.asarray(x, np.float16).astype(np.float64)),
-    ("rounded to bfloat16", partial(_shorten, dropped=16, nearest=True)),
+    ("rounded to bfloat16", partial(shorten, dropped=16, nearest=True)),
 )
 
 

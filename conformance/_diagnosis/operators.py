@@ -34,6 +34,8 @@ def operator_hypotheses(claim: Claim) -> Iterator[Hypothesis]:
             yield from _pooling(call)
         case ops.BatchNorm() if call.method == "track":
             yield from _running_statistics(call)
+        case ops.ShardedBatchNorm():
+            return  # The others need one shard's statistics.
         case ops.BatchNorm() | ops.FrozenBatchNorm():
             yield from _batch_norm(call, claim)
         case ops.ReLU():

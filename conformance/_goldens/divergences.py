@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+from conformance._axes import stored_as
 from conformance._errors import CannotJudge
 from conformance._judge.verdict import Finding, Phase
 from conformance._locations import SHIPPED_GOLDENS
@@ -37,7 +38,7 @@ class Divergence(msgspec.Struct, frozen=True, kw_only=True):
     """Without `excuses`, `fails_at` or `workaround`, a convention that the reference can follow."""
     framework: str
     versions: str
-    devices: tuple[Literal["cpu", "cuda"], ...]
+    devices: tuple[Annotated[str, msgspec.Meta(pattern=r"^(?!gpu$)[a-z]\w*$")], ...]
     targets: tuple[str, ...] = ()
     """None named means all of the framework's."""
     dtypes: tuple[Literal["float32", "float64", "bfloat16", "float16"], ...] = ()
@@ -96,7 +97,7 @@ class Divergence(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     def _holds_for(self, run: RunInfo) -> bool:
-        in_dtype = not self.dtypes or run.dtype in self.dtypes
+        in_dtype = not self.dtypes or bool({run.dtype, stored_as(run.dtype)} & set(self.dtypes))
         return in_dtype and self.concerns(run.target, run.versions, run.device)
 
 

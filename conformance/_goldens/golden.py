@@ -14,6 +14,7 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
+from conformance._axes import FULL
 from conformance._errors import CannotJudge
 from conformance._files import locked, read_json, write_atomically, write_json
 from conformance._judge.distance import EVALUATION, TRAINING
@@ -195,6 +196,6 @@ def _check_sizes(
         if not np.isfinite([*x.losses, *x.eval_losses]).all():
             raise ValueError("a loss is not finite")
     sizes = dict.fromkeys(TRAINING, steps) | dict.fromkeys(EVALUATION, 2)
-    for dtype in ("float32", "float64"):
+    for dtype in {*FULL, *envelopes}:
         if {name: len(bounds) for name, bounds in envelopes[dtype].bounds.items()} != sizes:
             raise ValueError(f"the {dtype} bounds are incomplete")

@@ -1,11 +1,13 @@
 """Making a golden: the reference's run, its variants, and the noise that sets its bounds."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from conformance._axes import FULL, stored_as
 from conformance._errors import CannotJudge
 from conformance._goldens.divergences import load_divergences
 from conformance._goldens.golden import Envelope, Golden
@@ -26,6 +28,7 @@ from conformance._targets import REFERENCE
 from conformance._workers.pool import Pool, Request, Variation
 
 _WIDEST = 1e6
+_SIX_SEEDS = tuple((seed, 1) for seed in range(6))
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,11 @@ METHODS = {
     # Mirrored pairs: a ReLU that lies within the noise flips in one run of the two for certain.
     "float64": Method(2.0**-43, 16, ((0, 1), (0, -1), (1, 1), (1, -1))),
     # Enough noise to flip many ReLUs in every run, so that no run is a lucky one.
-    "float32": Method(2.0**-17, 6, tuple((seed, 1) for seed in range(6))),
+    "float32": Method(2.0**-17, 6, _SIX_SEEDS),
+    # The most that one rounding moves a value. TF32 may cut its digits off, and float16 underflows.
+    "tf32": Method(2.0**-10, 6, _SIX_SEEDS),
+    "float16": Method(2.0**-10, 6, _SIX_SEEDS),
+    "bfloat16": Method(2.0**-8, 6, _SIX_SEEDS),
 }
 
 
@@ -80,37 +87,44 @@ def variant_requests(recipe: Recipe, floored: bool = False) -> dict[Conventions,
     }
 
 
-def measure_golden(recipe: Recipe, pool: Pool) -> Golden:
+def measure_golden(recipe: Recipe, pool: Pool, precisions: Iterable[str] = ()) -> Golden:
+    """With envelopes for float64, float32 and these."""
     _require_clipping_to_matter(recipe, pool)
     variants = variant_requests(recipe)
-    perturbed = {
-        dtype: [
-            Request(REFERENCE, recipe, dtype, Variation(noise=sign * method.noise, seed=seed))
-            for seed, sign in method.perturbations
-        ]
-        for dtype, method in METHODS.items()
-    }
-    pool.start(*variants.values(), *perturbed["float64"], *perturbed["float32"])
+    dtypes = [x for x in METHODS if x in (*FULL, *precisions)]
+    pool.start(*variants.values(), *(x for dtype in dtypes for x in _perturbed(recipe, dtype)))
     variants = variant_requests(recipe, reaches_floor(recipe, pool))
     pool.start(*variants.values())
-
-    def finite(request: Request) -> Trajectory:
-        trajectory = pool.run(request).trajectory
-        if not all(np.isfinite(array).all() for array in vars(trajectory).values()):
-            raise CannotJudge(
-                f"no golden was written: {request} is not finite (losses "
-                f"{trajectory.losses.tolist()}). Lower the recipe's learning rate."
-            )
-        return trajectory
-
-    trajectories = {conventions: finite(request) for conventions, request in variants.items()}
-    envelopes = {
-        dtype: envelope([finite(x) for x in requests], trajectories[()], METHODS[dtype])
-        for dtype, requests in perturbed.items()
-    }
+    trajectories = {conventions: _finite(pool, x) for conventions, x in variants.items()}
+    envelopes = {x: measure_envelope(recipe, pool, x, trajectories[()]) for x in dtypes}
     info = pool.run(variants[()]).info
     made_on = {key: info.platform[key] for key in ("system", "cpu", "threads")} | info.versions
     return Golden(info.recipe_digest, info.inputs_digest, made_on, trajectories, envelopes)
+
+
+def measure_envelope(recipe: Recipe, pool: Pool, dtype: str, plain: Trajectory) -> Envelope:
+    pool.start(*(requests := _perturbed(recipe, dtype)))
+    return envelope([_finite(pool, x) for x in requests], plain, METHODS[dtype])
+
+
+def _perturbed(recipe: Recipe, dtype: str) -> list[Request]:
+    method = METHODS[dtype]
+    return [
+        Request(
+            REFERENCE, recipe, stored_as(dtype), Variation(noise=sign * method.noise, seed=seed)
+        )
+        for seed, sign in method.perturbations
+    ]
+
+
+def _finite(pool: Pool, request: Request) -> Trajectory:
+    trajectory = pool.run(request).trajectory
+    if not all(np.isfinite(array).all() for array in vars(trajectory).values()):
+        raise CannotJudge(
+            f"no golden was written: {request} is not finite (losses "
+            f"{trajectory.losses.tolist()}). Lower the recipe's learning rate."
+        )
+    return trajectory
 
 
 def _require_clipping_to_matter(recipe: Recipe, pool: Pool) -> None:

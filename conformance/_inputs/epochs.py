@@ -35,19 +35,26 @@ class Epochs:
         self._eval_count = min(available, data.eval_limit or available)
         self._eval_size = data.eval_batch_size or data.batch_size
         self.fingerprint = catalogue.fingerprint()
-        self.steps_per_epoch = -(-self._count // data.batch_size)
+        shards = recipe.parallel.shards
+        self._used = self._count - self._count % shards
+        self.steps_per_epoch = -(-self._used // data.batch_size)
         self.notes = [
             f"{catalogue.kind}: {_share(self._count, counts['train'])} training pictures, "
             + f"{_share(self._eval_count, available)} for eval"
             + " (training pictures, as there is no validation set)" * (not counts["eval"]),
             *catalogue.notes,
         ]
+        if left := self._count % shards:
+            self.notes.append(f"each epoch leaves out {left}, so that its batches split evenly")
+        if not self._used:
+            raise CannotJudge(f"there are fewer pictures than the {shards} parts of a batch.")
         # Batch norm is not defined on a single value, which is what is left of 32 px.
-        if data.image_size == 32 and self._count % data.batch_size == 1:
-            if self._count == 1:
+        if data.image_size == 32 and self._used % data.batch_size == shards:
+            if self._used == shards:
                 raise CannotJudge("one picture of 32 px is too few to train on. Use more.")
             self.steps_per_epoch -= 1
-            self.notes.append("each epoch's last picture joins the batch before it")
+            last = "picture joins" if shards == 1 else f"{shards} pictures join"
+            self.notes.append(f"each epoch's last {last} the batch before it")
         if catalogue.mean is not None and data.image_size > catalogue.mean.shape[1]:
             raise CannotJudge("mean.bin is 256 px wide. Lower --image-size, or move it away.")
 
@@ -66,7 +73,7 @@ class Epochs:
     def _positions(self, step: int) -> range:
         index, size = step % self.steps_per_epoch, self._data.batch_size
         last = index == self.steps_per_epoch - 1
-        return range(index * size, self._count if last else (index + 1) * size)
+        return range(index * size, self._used if last else (index + 1) * size)
 
     def _training_batch(self, step: int) -> Batch:
         epoch, pairs = step // self.steps_per_epoch, []

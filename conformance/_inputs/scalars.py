@@ -4,17 +4,21 @@ from typing import Any
 
 import numpy as np
 
+from conformance._axes import MIXED, stored_as
 from conformance._contract import Setup
 from conformance._recipes import Recipe
 from conformance._reference.schedule import Schedule
 
 
 def make_setup(recipe: Recipe, *, mode: str, dtype: str, device: str, threads: int) -> Setup:
-    """Round each scalar to float32, because some frameworks store them so."""
+    """Round each scalar to float32, because some frameworks store them so.
+
+    `dtype` may be a mixed precision.
+    """
     optimizer = recipe.optimizer
     return Setup(
         mode=mode,
-        dtype=dtype,
+        dtype=stored_as(dtype),
         device=device,
         threads=threads,
         classes=recipe.model.classes,
@@ -34,6 +38,9 @@ def make_setup(recipe: Recipe, *, mode: str, dtype: str, device: str, threads: i
         clip_norm=optimizer.clip_norm and _float32(optimizer.clip_norm),
         clip_value=optimizer.clip_value and _float32(optimizer.clip_value),
         schedule=scheduled_rates(recipe),
+        precision=dtype if dtype in MIXED else "",
+        ranks=recipe.parallel.ranks,
+        accumulation=recipe.parallel.accumulation,
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from conformance._axes import describe_axes
 from conformance._goldens.divergences import Divergence
 from conformance._judge.envelope import (
     Bounds,
@@ -12,17 +13,21 @@ from conformance._judge.envelope import (
     findings_outside,
     layer_shares,
 )
-from conformance._judge.verdict import Curves, Finding, Verdict
+from conformance._judge.verdict import Curves, Finding, Verdict, in_order
 from conformance._reference.conventions import Conventions, subsets
 from conformance._runs.run import Run, RunInfo, Trajectory
 
 Expected = Callable[[Conventions], Trajectory]
-GOLDEN_CHECKS = {"float64": "meaning", "float32": "precision"}
 
 
 def new_verdict(run: RunInfo, check: str, against: str) -> Verdict:
     return Verdict(
-        target=run.target, recipe=run.recipe, check=check, dtype=run.dtype, against=against
+        target=run.target,
+        recipe=run.recipe,
+        check=check,
+        dtype=run.dtype,
+        against=against,
+        axes=describe_axes(run.platform),
     )
 
 
@@ -34,7 +39,8 @@ def check_golden(
     relevant: Conventions,
 ) -> Verdict:
     """Hold a run to the reference under its listed conventions, or under fewer if it fits those."""
-    verdict = new_verdict(run.info, GOLDEN_CHECKS[run.info.dtype], "the golden")
+    check = "meaning" if run.info.dtype == "float64" else "precision"
+    verdict = new_verdict(run.info, check, "the golden")
     covering = [entry for entry in listed if entry.covers(run.info)]
     assumed = tuple(name for name in relevant if any(entry.name == name for entry in covering))
     trajectory = run.trajectory
@@ -45,6 +51,8 @@ def check_golden(
             break
     verdict.conventions = assumed if attempts[conventions] else conventions
     verdict.findings = attempts[verdict.conventions] + accuracy_findings(run.info)
+    if run.info.breaches:
+        verdict.findings = in_order(verdict.findings + run.info.breaches)
     for entry in covering:
         if entry.name in verdict.conventions:
             verdict.divergences.append(entry.line)

@@ -6,6 +6,7 @@ from conformance._judge.verdict import Curves, Finding, Phase, Verdict
 from conformance._runs.run import RunInfo
 
 TOLERANCE = 1e-5
+MOVED, BROKEN = "moved, still conforms", "no longer conforms"
 
 
 def is_stale(pin: Pin, run: RunInfo) -> bool:
@@ -54,15 +55,19 @@ def version_changes(pin: Pin, run: RunInfo) -> str:
     )
 
 
-def check_pin(run: RunInfo, pin: Pin, excusable: bool) -> Verdict:
-    """A move is excused if versions changed and it is `excusable`: the other checks hold."""
+def check_pin(run: RunInfo, pin: Pin, excusable: bool, broken: Verdict | None = None) -> Verdict:
+    """A move is excused if versions changed and it is `excusable`, unless a check is `broken`."""
     verdict = new_verdict(run, "pin", "its pin")
     findings, changes = moves(pin, run), version_changes(pin, run)
     verdict.curves = Curves(run.losses, "its pin", pin.losses, [TOLERANCE] * len(pin.losses))
     if not findings:
         verdict.summary = "repeats its pin"
+    elif changes and broken:
+        verdict.findings, verdict.against = broken.findings, broken.against
+        verdict.summary = f"{BROKEN} ({changes}): {broken.check} fails"
+        verdict.notices = [f"{verdict.summary}, and it moved {describe_moves(findings)}"]
     elif changes and excusable:
-        verdict.summary = f"moved, still conforms ({changes}): {describe_moves(findings)}"
+        verdict.summary = f"{MOVED} ({changes}): {describe_moves(findings)}"
     else:
         verdict.findings = findings
         reason = f"after {changes}" if changes else "with the same library versions"

@@ -4,15 +4,16 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from msgspec.structs import replace
+
 from conformance._diagnosis.fit import number
 from conformance._goldens.divergences import Divergence
 from conformance._judge.checks import cite_defects, new_verdict
 from conformance._judge.envelope import MEANINGFUL_TENSOR_BOUND, PLACES, Bounds
-from conformance._judge.verdict import Finding, Verdict
+from conformance._judge.verdict import Finding, Verdict, in_order
 from conformance._runs.run import Replay, RunInfo, Untapped
 
 ONLY_UNTAPPED = "it shows only in the untapped graph, which a compiler may fuse differently"
-_PHASES = ("forward", "buffers", "backward", "update", "eval")
 
 
 def check_replay(run: RunInfo, bounds: Bounds | None, listed: Sequence[Divergence]) -> Verdict:
@@ -23,7 +24,7 @@ def check_replay(run: RunInfo, bounds: Bounds | None, listed: Sequence[Divergenc
     covering = {entry.name: entry for entry in listed if entry.covers(run)}
     verdict.divergences = [covering[name].line for name in replay.conventions if name in covering]
     findings = replay.findings + [x for k, x in replay.conventions.items() if k not in covering]
-    findings.sort(key=lambda finding: (finding.step, _PHASES.index(finding.phase)))
+    findings = in_order(findings + run.breaches)
     # Where the tapped graph is wrong, the untapped one adds nothing.
     untapped = [
         finding
@@ -34,6 +35,13 @@ def check_replay(run: RunInfo, bounds: Bounds | None, listed: Sequence[Divergenc
     verdict.layers = replay.layers
     verdict.summary = _coverage(replay, bounds is not None)
     cite_defects(verdict, run, listed)
+    verdict.notices += [
+        f"`{x.name}` is listed only for {', '.join(x.devices)}. If it holds on {run.device} too, "
+        "add that to its `devices` in a divergences.toml of your own"
+        for x in listed
+        if x.name in set(replay.conventions) - set(covering)
+        and any(x.covers(replace(run, device=device)) for device in x.devices)
+    ]
     return verdict
 
 

@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 Phase = Literal["forward", "backward", "update", "buffers", "eval"]
+_ORDER = ("forward", "buffers", "backward", "update", "eval")
 
 
 class Finding(msgspec.Struct, frozen=True, kw_only=True):
@@ -18,6 +19,11 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     cause: str = ""
     context: str = ""
     """What helps to read `where`, such as how much agrees before it."""
+
+
+def in_order(findings: list[Finding]) -> list[Finding]:
+    """As training reaches them. Those of one phase keep their order."""
+    return sorted(findings, key=lambda finding: (finding.step, _ORDER.index(finding.phase)))
 
 
 class Curves(msgspec.Struct, frozen=True):
@@ -35,6 +41,8 @@ class Verdict(msgspec.Struct, kw_only=True):
     check: str
     dtype: str
     against: str
+    axes: str = ""
+    """Such as "2 ranks, channels-last"."""
     findings: list[Finding] = []
     """The likeliest source first."""
     summary: str = ""

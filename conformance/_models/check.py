@@ -44,6 +44,8 @@ class Outcome:
 
 def check_model(request: Request, recipe: Recipe, pool: Pool) -> Outcome:
     request.validate(recipe)
+    if pool.settings.channels_last:
+        raise CannotJudge("--channels-last is for ResNet-50. Choose your model's in its factory.")
     root = golden_root(request.golden_dir)
     if request.update_golden:
         check_writable(root)

@@ -87,8 +87,14 @@ def size_problem(recipe: Recipe) -> str:
 
 
 def _data_problems(recipe: Recipe) -> Iterator[str]:
-    data = recipe.data
-    if data.batch_size == 1 and data.image_size == 32:
+    data, parallel = recipe.data, recipe.parallel
+    if data.batch_size % parallel.shards:
+        yield (
+            f"a batch of {data.batch_size} cannot be split evenly over {parallel.ranks} ranks and "
+            f"{parallel.accumulation} micro-batches. `data.batch_size` counts the pictures of all "
+            f"of them: make it a multiple of {parallel.shards}."
+        )
+    if data.batch_size == parallel.shards and data.image_size == 32:
         yield (
             "one picture of 32 px leaves the last batch norms a single value. "
             "Raise `data.batch_size` or `data.image_size`."

@@ -79,6 +79,16 @@ class Schedule(_Table, frozen=True):
     warm_up_start: Annotated[float, Meta(ge=0, lt=1)] = 0.1
 
 
+class Parallel(_Table, frozen=True):
+    ranks: Annotated[int, Meta(ge=1, le=256)] = 1
+    accumulation: Annotated[int, Meta(ge=1, le=256)] = 1
+
+    @property
+    def shards(self) -> int:
+        """The equal parts of a batch. Each has its own batch-norm statistics."""
+        return self.ranks * self.accumulation
+
+
 class Recipe(_Table, frozen=True):
     data: Data
     optimizer: Optimizer
@@ -91,6 +101,11 @@ class Recipe(_Table, frozen=True):
     model: Model = Model()
     init: Init = Init()
     schedule: Schedule = Schedule()
+    parallel: Parallel = Parallel()
+
+    @property
+    def unsplit(self) -> "Recipe":
+        return replace(self, parallel=Parallel())
 
     @property
     def digest(self) -> str:
@@ -106,6 +121,8 @@ class Recipe(_Table, frozen=True):
             del document[table][key]
         for table in ("init", "data", "optimizer", "schedule"):
             document[table] = {k: x for k, x in document[table].items() if x not in (None, "")}
+        if not self.parallel.choices():
+            del document["parallel"]
         for key in ("steps", "epochs"):
             if not document[key]:
                 del document[key]

@@ -8,4 +8,5 @@ adapter = Adapter(
     module="conformance._reference.trainer",
     requires="numpy",
     install="Run `pip install numpy`.",
+    axes=("ranks", "accumulation"),
 )

@@ -28,13 +28,17 @@ class Layer:
 
 
 def resnet50(setup: Setup, *, training: bool, conventions: Conventions = ()) -> list[Layer]:
-    """The layers in forward order."""
-    biased = BIASED_RUNNING_VARIANCE in conventions
-    norm: operators.Operator = (
-        operators.BatchNorm(setup.bn_eps, setup.bn_momentum, biased)
-        if training
-        else operators.FrozenBatchNorm(setup.bn_eps)
-    )
+    """The layers in forward order.
+
+    The mean of equal shards' mean losses is the batch's mean loss, and so with gradients. Only
+    batch norm can tell that a batch was split over ranks and micro-batches.
+    """
+    settings = setup.bn_eps, setup.bn_momentum, BIASED_RUNNING_VARIANCE in conventions
+    norm: operators.Operator = operators.BatchNorm(*settings)
+    if not training:
+        norm = operators.FrozenBatchNorm(setup.bn_eps)
+    elif (shards := setup.ranks * setup.accumulation) > 1:
+        norm = operators.ShardedBatchNorm(*settings, shards, setup.accumulation)
     pool = operators.GlobalAveragePool(FLOAT32_POOL_GRADIENT in conventions)
     return _layers(setup.classes, norm, pool)
 

@@ -92,6 +92,40 @@ class BatchNorm:
         )
 
 
+@dataclass(frozen=True)
+class ShardedBatchNorm(BatchNorm):
+    """Each rank's micro-batch is normalised by its own statistics. Rank 0's come first."""
+
+    shards: int = 1
+    tracked: int = 1
+    """The running statistics are rank 0's, and move once for each of its micro-batches."""
+
+    @property
+    def plain(self) -> BatchNorm:
+        return BatchNorm(self.eps, self.momentum, self.biased_running_variance)
+
+    def forward(self, x: Array, weight: Array, bias: Array) -> Any:
+        return self.each_forward(self.plain.forward, x, weight, bias)
+
+    def backward(self, dy: Array, x: Array, weight: Array, bias: Array) -> tuple[Any, Any, Any]:
+        return self.each_backward(self.plain.backward, dy, x, weight, bias)
+
+    def track(self, x: Array, running_mean: Array, running_var: Array) -> tuple[Any, Any]:
+        for part in np.split(x, self.shards)[: self.tracked]:
+            running_mean, running_var = self.plain.track(part, running_mean, running_var)
+        return running_mean, running_var
+
+    def each_forward(self, forward: Callable[..., Any], x: Array, *rest: Array) -> Any:
+        return np.concatenate([forward(part, *rest) for part in np.split(x, self.shards)])
+
+    def each_backward(
+        self, backward: Callable[..., Any], dy: Array, x: Array, *rest: Array
+    ) -> tuple[Any, Any, Any]:
+        parts = zip(np.split(dy, self.shards), np.split(x, self.shards), strict=True)
+        dx, dweight, dbias = zip(*(backward(*part, *rest) for part in parts), strict=True)
+        return np.concatenate(dx), sum(dweight), sum(dbias)
+
+
 def centre(x: Array) -> tuple[Any, Any, Any]:
     """Return x - mean, and each channel's mean and variance (over n)."""
     mean = x.mean(PER_CHANNEL)

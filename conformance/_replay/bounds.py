@@ -9,6 +9,7 @@ is six standard deviations. Everything here follows from that, to first order.
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -27,6 +28,10 @@ class Bounds:
         self.few = 16 * self.unit
         self.tiny = float(np.finfo(dtype).tiny) / self.unit
         """Covers terms that a kernel flushes to zero."""
+        self.passed_on = self.few
+        """Of a gradient that is only copied, scaled or added to a few others."""
+        self.least_gradient = 0.0
+        """The step between the smallest gradients, where `tiny` does not cover it."""
 
     def of_sum(self, terms: int) -> float:
         return self.few + 2 * math.sqrt(terms) * self.unit
@@ -43,6 +48,8 @@ class Bounds:
             case ops.Conv() | ops.Linear():
                 sizes = operator.forward(*map(_size, (x, *rest)))
                 return self._of_products(sizes, rest[0][0].size)
+            case ops.ShardedBatchNorm():
+                return operator.each_forward(partial(self.forward, operator.plain), x, *rest)
             case ops.BatchNorm():
                 z, _, shift, stretch = self._statistics(x, operator.eps)
                 gain = np.abs(rest[0])
@@ -72,16 +79,25 @@ class Bounds:
                     np.maximum(self._of_products(sizes, batch), drift)
                     for sizes, drift in zip(dparameters, drifts, strict=True)
                 )
+            case ops.ShardedBatchNorm():
+                return operator.each_backward(partial(self.backward, operator.plain), dy, x, *rest)
             case ops.BatchNorm():
                 return self._batch_norm_backward(operator, dy, x, rest[0])
             case ops.CrossEntropy():
                 exact = np.abs(operator.backward(dy, x, rest[0])[0])
                 return (self._of_log_softmax(x) * (exact + np.exp(ops.log_softmax(x)) / len(x)),)
             case ops.ReLU() | ops.Add() | ops.GlobalAveragePool() | ops.MaxPool():
-                return tuple(self.few * size for size in operator.backward(np.abs(dy), x, *rest))
+                sizes = operator.backward(np.abs(dy), x, *rest)
+                return tuple(self.passed_on * size for size in sizes)
         raise NotImplementedError(operator)
 
     def track(self, operator: ops.BatchNorm, x: Array, *running: Array) -> tuple[Any, ...]:
+        if isinstance(operator, ops.ShardedBatchNorm):
+            total = np.zeros_like(running)
+            for part in np.split(x, operator.shards)[: operator.tracked]:
+                total += self.track(operator.plain, part, *running)
+                running = operator.plain.track(part, *running)
+            return tuple(total)
         count = x[:, 0].size
         square = channel_dot(x, x) / count
         batch = (np.sqrt(square), 3 * square * count / (count - 1))

@@ -170,7 +170,9 @@ class NetworkReplay:
         """However a pool settles its ties, it hands on each gradient exactly once."""
         if (dx := self._taps.gradients.get(layer.inputs[0])) is not None:
             found, expected = (x.sum(axis=(2, 3), dtype=np.float64) for x in (dx, dy))
-            allowed = self._bounds.few * np.abs(dy).sum(axis=(2, 3)) + self._bounds.tiny
+            bounds = self._bounds
+            sizes = bounds.passed_on * np.abs(dy) + bounds.least_gradient
+            allowed = sizes.sum(axis=(2, 3)) + bounds.tiny
             yield [Claim("backward", layer.name, "total input gradient", found, expected, allowed)]
 
     def _inherited(self, call: Call, expected: Array, slack: Mapping[str, Any]) -> float:

@@ -1,7 +1,7 @@
 """Keeps count of the claims, and turns the wrong ones into findings."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +22,7 @@ from conformance._replay.claim import Claim
 _MOST_PER_PHASE = 5
 _CONVENTIONS = {
     (ops.BatchNorm, "track"): (BIASED_RUNNING_VARIANCE, "biased_running_variance"),
+    (ops.ShardedBatchNorm, "track"): (BIASED_RUNNING_VARIANCE, "biased_running_variance"),
     (ops.GlobalAveragePool, "backward"): (FLOAT32_POOL_GRADIENT, "float32_gradient"),
     (ops.CrossEntropy, "forward"): (FLOORED_LOGITS, "floored_logits"),
     (ops.CrossEntropy, "backward"): (FLOORED_LOGITS, "floored_logits"),
@@ -41,6 +42,7 @@ class Ledger:
         self.layers: dict[str, dict[str, float]] = {}
         """By phase and layer, the largest share of a bound, of right and wrong tensors alike."""
         self.explained: list[Claim] = []
+        self.explain: Callable[[list[Claim]], tuple[Claim, str]] = explain
 
     def enter(self, step: int, claims: Iterable[Claim | list[Claim]]) -> bool:
         """Return False if a wrong shape or a NaN makes what follows meaningless."""
@@ -59,7 +61,7 @@ class Ledger:
                 if wrong:
                     wrong.append(_finding(step, claim, "", claim.what))
                 else:
-                    claim, cause = explain(rivals)
+                    claim, cause = self.explain(rivals)
                     self.explained.append(claim)
                     context = f"{claim.what}; {count - 1} before it agree"
                     wrong.append(_finding(step, claim, cause, context if count > 1 else claim.what))

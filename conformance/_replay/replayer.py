@@ -9,14 +9,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from conformance._contract import Batch, Evaluation, Part, Setup, Taps, Trainer
+from conformance._diagnosis.axes import explain_on_axes
 from conformance._diagnosis.case import isolate
+from conformance._diagnosis.explain import explain
 from conformance._layers import LOGITS
 from conformance._reference.network import BUFFERS, PARAMETERS, resnet50
 from conformance._replay.bounds import Bounds
 from conformance._replay.claim import Claim
 from conformance._replay.layers import NetworkReplay
 from conformance._replay.ledger import Ledger
+from conformance._replay.mixed_bounds import bounds_for
 from conformance._replay.update import UpdateReplay
+from conformance._runs.supervised import Supervised
 
 if TYPE_CHECKING:
     from conformance._contract import Array
@@ -59,6 +63,7 @@ class Replayer:
 
     def replay_eval(self, batch: Batch) -> Evaluation:
         self._progress("replaying an eval")
+        self.ledger.explain = explain
         state, taps = self._copy((*PARAMETERS, *BUFFERS)), Taps()
         result = tapped = self._trainer.evaluate(batch, taps)
         if self._static:
@@ -66,9 +71,8 @@ class Replayer:
             self._compare("eval_logits", {"logits": tapped.logits}, lambda _: result.logits)
             self._compare("eval_loss", {"loss": tapped.loss}, lambda _: result.loss)
         taps.outputs[LOGITS] = tapped.logits
-        replay = NetworkReplay(
-            resnet50(self._setup, training=False), self._bounds, state, batch, taps
-        )
+        layers = resnet50(self._setup, training=False)
+        replay = NetworkReplay(layers, bounds_for(self._setup), state, batch, taps)
         if self.ledger.enter(self._step, replay.forward("eval")):
             self.ledger.enter(self._step, [replay.loss("eval", tapped.loss)])
         read, what = self._trainer.read, "value, which eval must not change"
@@ -111,7 +115,10 @@ class Replayer:
         self._progress(f"tapping step {step + 1}")
         loss = trainer.train_step(batch, taps)
         self._progress(f"replaying step {step + 1}")
-        replay = NetworkReplay(resnet50(setup, training=True), self._bounds, state, batch, taps)
+        scale = trainer.last_scale if isinstance(trainer, Supervised) else 1.0
+        self.ledger.explain = partial(explain_on_axes, setup, scale)
+        layers = resnet50(setup, training=True)
+        replay = NetworkReplay(layers, bounds_for(setup, scale), state, batch, taps)
         usable = (
             self.ledger.enter(step, replay.forward("forward"))
             and self.ledger.enter(step, [replay.loss("forward", loss)])

@@ -3,7 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from conformance._axes import MIXED, with_axes
 from conformance._errors import CONFORMS, DIFFERS
+from conformance._judge.pin import BROKEN, MOVED
 from conformance._logs.names import printable
 from conformance._results.model import CHECKS, Result, Status, overall_status
 
@@ -28,6 +30,8 @@ class Cell:
     def text(self) -> str:
         status = self.worst.status
         alike = sum(x.status == status for x in self.results)
+        for news in (x for x in (MOVED, BROKEN) if self.worst.text.startswith(x)):
+            return news
         return status if alike == len(self.results) else f"{status}, {alike} of {len(self.results)}"
 
 
@@ -38,7 +42,7 @@ class Overview:
     counts: str
     checks: list[str]
     rows: dict[tuple[str, str, str, str], dict[str, Cell]]
-    """By target, version, machine and recipe; and by check."""
+    """By target, version, machine, and recipe with its axes; and by check."""
     several_machines: bool
 
 
@@ -61,7 +65,8 @@ def overview(results: list[Result]) -> Overview:
         # A skipped check never learnt the version, and joins the row that did.
         own = places[result.target]
         where = min(own) if len(own) == 1 else (result.version, machine(result))
-        key = (result.target, *where, _GROUPS.get(result.check, result.recipe))
+        recipe = with_axes(result.recipe, result.dtype * (result.dtype in MIXED), result.axes)
+        key = (result.target, *where, _GROUPS.get(result.check, recipe))
         rows.setdefault(key, {}).setdefault(result.check, Cell()).results.append(result)
     present = {result.check for result in results}
     verdicts: dict[int, tuple[Status, str]] = {

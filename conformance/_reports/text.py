@@ -2,6 +2,8 @@
 
 import math
 
+from conformance._axes import with_axes
+from conformance._judge.pin import BROKEN
 from conformance._judge.verdict import Finding, Verdict
 
 _MOST_OTHERS = 4
@@ -19,7 +21,7 @@ def describe_failure(verdict: Verdict, again: str = "") -> str:
         ("again", again),
     ]
     title = (
-        f"{verdict.target} / {verdict.recipe} / {verdict.dtype}: "
+        f"{verdict.target} / {verdict.recipe} / {with_axes(verdict.dtype, verdict.axes)}: "
         f"differs from {verdict.against} at step {first.step}"
     )
     return "\n".join([title, *(f"  {label:<7} {text}" for label, text in rows if text)])
@@ -40,7 +42,11 @@ def describe_diagnosis(verdicts: list[Verdict], skipped: list[str]) -> str:
         return describe_failure(last)
     notes = (f"  skipped {text}" for text in skipped)
     return "\n".join(
-        [f"{last.target} / {last.recipe}: conforms", describe_passes(verdicts), *notes]
+        [
+            f"{last.target} / {with_axes(last.recipe, last.axes)}: conforms",
+            describe_passes(verdicts),
+            *notes,
+        ]
     )
 
 
@@ -48,7 +54,8 @@ def describe_briefly(verdict: Verdict) -> str:
     if verdict.conforms:
         return verdict.summary
     first = verdict.findings[0]
-    return f"from {verdict.against} at step {first.step}: {_place(first)}"
+    text = f"from {verdict.against} at step {first.step}: {_place(first)}"
+    return f"{verdict.summary}; {text}" if verdict.summary.startswith(BROKEN) else text
 
 
 def _place(finding: Finding) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from conformance._axes import MIXED
 from conformance._diagnosis.case import case_key
 from conformance._errors import CannotJudge
 from conformance._judge.verdict import Finding
@@ -35,6 +36,10 @@ def finding_reproducer(target: KnownTarget, run: Run, finding: Finding) -> Repro
     info, key = run.info, case_key(finding.phase, finding.where)
     if info.replay is None or key not in info.replay.cases:
         raise CannotJudge(f"the difference at {finding.where} is not one operator's result.")
+    if info.dtype in MIXED:
+        raise CannotJudge(f"an operator cannot be run alone as it ran under {info.dtype}.")
+    if info.replay.cases[key]["operator"] == "ShardedBatchNorm":
+        raise CannotJudge(f"{finding.where} is the work of several calls, one for each shard.")
     title = (
         f"{target.name} {info.versions[target.adapter.name]}, {info.dtype}: {finding.where}, "
         f"{finding.phase}, at step {finding.step} of {info.recipe}"
@@ -42,7 +47,10 @@ def finding_reproducer(target: KnownTarget, run: Run, finding: Finding) -> Repro
     prefix = f"{key}/"
     tensors = {k.removeprefix(prefix): x for k, x in run.tensors.items() if k.startswith(prefix)}
     where = {"mode": target.spec.mode, "device": info.device}
-    return translate(title, where, info.dtype, info.replay.cases[key], tensors)
+    found = translate(title, where, info.dtype, info.replay.cases[key], tensors)
+    if "layout" in info.platform and "layout" in found.call["options"]:
+        found.call["options"]["layout"] = "nhwc"
+    return found
 
 
 def translate(

@@ -10,6 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from conformance._axes import describe_axes
 from conformance._judge.verdict import Verdict
 from conformance._logs.runs import run_history
 from conformance._reports.text import describe_briefly, describe_failure
@@ -31,6 +32,7 @@ def describe_environment(
     names = (name for name in versions if result.target.startswith(name))
     result.version = next((f"{name} {versions[name]}" for name in names), "")
     result.environment = {"device": device, **versions, **platform}
+    result.axes = describe_axes(platform)
     result.environment["train-conformance"] = version("train-conformance")
 
 

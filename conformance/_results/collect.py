@@ -26,7 +26,7 @@ def collect(sources: list[Path], outputs: list[Path]) -> list[Result]:
     for source in sources:
         if not source.exists():
             raise CannotJudge(f"there is no {source}.")
-        found = [result for path in _paths(source, skipped) for result in _read(path)]
+        found = [result for path in _paths(source, skipped) for result in _versioned(_read(path))]
         if not found:
             raise CannotJudge(
                 f"{source} holds no results. They are in the files of `pytest conformance "
@@ -34,6 +34,17 @@ def collect(sources: list[Path], outputs: list[Path]) -> list[Result]:
             )
         results |= {encode([result]): result for result in found}
     return list(results.values())
+
+
+def _versioned(results: list[Result]) -> list[Result]:
+    """A skipped check never learnt its framework's version, but others in its file may have."""
+    known = [x for x in results if x.version]
+    for result in (x for x in results if not x.version):
+        own = {x.version: x for x in known if result.target.startswith(f"{x.version.split()[0]}_")}
+        if len(own) == 1:
+            [(result.version, other)] = own.items()
+            result.environment = {k: x for k, x in other.environment.items() if k in ("cpu", "gpu")}
+    return results
 
 
 def _paths(source: Path, skipped: set[Path]) -> Iterator[Path]:

@@ -7,6 +7,7 @@ from typing import Literal
 
 import msgspec
 
+from conformance._axes import with_axes
 from conformance._errors import CONFORMS, COULD_NOT_JUDGE, DIFFERS, CannotJudge
 from conformance._files import check_format
 from conformance._judge.verdict import Finding
@@ -21,6 +22,7 @@ CHECKS = (
     "modes",
     "resume",
     "pin",
+    "steps",
     "accuracy",
     "run",
     "ops",
@@ -75,10 +77,16 @@ class Result(msgspec.Struct):
     ran_as: str = ""
     update: str = ""
     """What --update-golden did."""
+    axes: str = ""
+    """Such as "2 ranks, channels-last"."""
+
+    @property
+    def setting(self) -> str:
+        return with_axes(self.dtype, self.axes)
 
     @property
     def label(self) -> str:
-        return " / ".join(filter(None, (self.target, self.recipe, self.check, self.dtype)))
+        return " / ".join(filter(None, (self.target, self.recipe, self.check, self.setting)))
 
     @property
     def rank(self) -> tuple[str, str, int, str]:

@@ -12,6 +12,7 @@ from conformance._contract import Batch, Evaluation, Part, Trainer
 from conformance._reference.network import BUFFERS, PARAMETERS
 from conformance._reference.operators import accuracy_range
 from conformance._runs.sketch import sketch
+from conformance._runs.supervised import Supervised
 
 if TYPE_CHECKING:
     from conformance._contract import Array
@@ -47,6 +48,7 @@ def record(
     numbers = {
         "losses": losses,
         "evaluations": [scores(result, held_out.labels, step) for result, step in scored],
+        "breaches": breaches(trainer),
     }
     return numbers | conclusion(trainer), {name: np.array(x) for name, x in rows.items()}
 
@@ -72,6 +74,10 @@ def scores(result: Evaluation, labels: Array, step: int) -> dict[str, Any]:
         "top1_range": accuracy_range(result.logits, labels, 1),
         "top5_range": accuracy_range(result.logits, labels, 5),
     }
+
+
+def breaches(trainer: Trainer) -> list[dict[str, Any]]:
+    return trainer.breaches if isinstance(trainer, Supervised) else []
 
 
 def conclusion(trainer: Trainer) -> dict[str, str]:

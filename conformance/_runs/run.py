@@ -93,6 +93,8 @@ class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
     """From each target that it trained in step with, at the end."""
     verdicts: list[Verdict] = []
     command: str = ""
+    breaches: list[Finding] = []
+    """Replicas that differ, or an overflow that was mishandled."""
 
     @property
     def finite(self) -> bool:

@@ -57,7 +57,7 @@ class Header(msgspec.Struct, kw_only=True):
 def binding_settings(recipe: Recipe) -> dict[str, Any]:
     """In the form that they have after a trip through JSON."""
     document = json.loads(msgspec.json.encode(with_period(recipe)))
-    tables = ("model", "data", "optimizer", "schedule")
+    tables = ("model", "data", "optimizer", "schedule", "parallel")
     flat = {f"{table}.{key}": x for table in tables for key, x in document[table].items()}
     return {"seed": recipe.seed} | {key: x for key, x in flat.items() if key not in _FREE}
 

@@ -42,9 +42,11 @@ def find_origin(plan: Plan, folder: Path, dtype: str) -> Origin | None:
 
 def _fitting_header(plan: Plan, path: Path) -> Header:
     header, wanted = checkpoint.load_header(path), checkpoint.binding_settings(plan.recipe)
+    # A checkpoint that does not say how its batches were split had whole ones.
+    settings = {"parallel.ranks": 1, "parallel.accumulation": 1} | header.settings
     changes = [
         f"`{key}` was {old!r}, is {wanted.get(key)!r}"
-        for key, old in header.settings.items()
+        for key, old in settings.items()
         if old != wanted.get(key)
     ]
     if header.data != plan.feed.fingerprint:

@@ -14,7 +14,7 @@ import numpy as np
 from conformance._contract import Batch
 from conformance._judge.checks import new_verdict
 from conformance._judge.replay import check_replay
-from conformance._judge.verdict import Verdict
+from conformance._judge.verdict import Finding, Verdict
 from conformance._reference.network import PARAMETERS
 from conformance._runs import log
 from conformance._runs.run import Replay, Run, RunInfo, Scores, Usage, remove_run, save_run
@@ -70,7 +70,7 @@ class Participant:
             self.opening.restore(sketches)
         remote.load(self.standing.step, state)
         elements = sum(state["value"][name].size for name in PARAMETERS)
-        self._parameter_bytes = elements * np.dtype(self.dtype).itemsize
+        self._parameter_bytes = elements * np.dtype(remote.setup.dtype).itemsize
         if not self.standing.step:
             self.opening.add_sketches(remote.sketch())
 
@@ -96,6 +96,7 @@ class Participant:
         self._worked = True
         measured = {"seconds": seconds, "memory_bytes": self.memory(), "replayed": replayed}
         self.write("step", epoch=plan.epoch(step), loss=loss, pictures=pictures, **measured)
+        standing.breaches = standing.breaches or msgspec.convert(numbers["breaches"], list[Finding])
         self._judge_replay(numbers)
         standing.step += 1
 
@@ -235,6 +236,7 @@ class Participant:
             recipe_digest=plan.opening.digest,
             inputs_digest=plan.inputs_digest,
             dtype=self.dtype,
+            breaches=self.standing.breaches,
             **self._environment,
             **known,
         )

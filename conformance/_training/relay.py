@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,32 +21,46 @@ from conformance._training import checkpoint
 from conformance._training.standing import Standing
 from conformance._workers.pool import Pool
 from conformance._workers.remote import Remote
+from conformance._workers.setups import processes
 
 if TYPE_CHECKING:
     from conformance._checker import Checker
 
 
-def check_resume(checker: Checker, target: KnownTarget, recipe: Recipe) -> Verdict:
+def check_resume(
+    checker: Checker, target: KnownTarget, recipe: Recipe, dtype: str = "float32"
+) -> Verdict:
     """It must then hold exactly that state, and make the update that follows from it."""
-    pool, info = checker.pool, checker.run(target, recipe, "float32").info
+    pool, info = checker.pool, checker.run(target, recipe, dtype).info
     rates = scheduled_rates(recipe)
     # Where the rate has changed, so that a schedule which starts over shows.
     step = next((x for x, rate in enumerate(rates) if rate != rates[0]), 1)
-    with closing(Remote(target, recipe, "float32", pool.settings, pool.scratch)) as remote:
-        path = _reference_checkpoint(pool, recipe, step)
+    path = _reference_checkpoint(pool, recipe, step)
+    with _opened(pool, target, recipe, dtype) as remote:
         state = checkpoint.load_tensors(path, checkpoint.load_header(path))[0]
         remote.introduce()
         remote.load(step, state)
         altered = next(_alterations(state, checkpoint.read_state(remote), step), None)
         with open_feed(recipe) as feed:
             [batch] = feed.training(step, step + 1)
-        replay = msgspec.convert(remote.train(batch, "update")[0]["replay"], Replay)
-    replayed = msgspec.structs.replace(info, replay=replay)
+        numbers = remote.train(batch, "update")[0]
+    replay = msgspec.convert(numbers["replay"], Replay)
+    breaches = msgspec.convert(numbers["breaches"], list[Finding])
+    replayed = msgspec.structs.replace(info, replay=replay, breaches=breaches)
     verdict = check_replay(replayed, None, checker.store.divergences)
     verdict.check, verdict.against = "resume", "the reference's checkpoint"
     verdict.findings = [altered] if altered else verdict.findings
     verdict.summary = f"goes on from the reference's checkpoint at step {step}"
     return verdict
+
+
+@contextmanager
+def _opened(pool: Pool, target: KnownTarget, recipe: Recipe, dtype: str) -> Iterator[Remote]:
+    with (
+        pool.occupy(processes(target, recipe)),
+        closing(Remote(target, recipe, dtype, pool.settings, pool.scratch)) as remote,
+    ):
+        yield remote
 
 
 def _alterations(given: checkpoint.State, kept: checkpoint.State, step: int) -> Iterator[Finding]:
@@ -69,8 +83,7 @@ def _reference_checkpoint(pool: Pool, recipe: Recipe, step: int) -> Path:
     folder = pool.scratch / f"checkpoint-{recipe.name}-{recipe.digest}"
     with locked(folder):
         if not (folder / checkpoint.FILE_NAME).exists():
-            remote = Remote(REFERENCE, recipe, "float32", pool.settings, pool.scratch)
-            with closing(remote), open_feed(recipe) as feed:
+            with _opened(pool, REFERENCE, recipe, "float32") as remote, open_feed(recipe) as feed:
                 remote.introduce()
                 remote.load(0, {"value": make_weights(recipe)})
                 for batch in feed.training(0, step):

@@ -82,6 +82,8 @@ class Session:
                 golden=self._checker.store.golden(first, digest) if judged else None,
                 divergences=self._checker.store.divergences,
             )
+            for dtype in dtypes.values() if judged else ():
+                self._checker.store.bounds(first, dtype)
             members = []
             for target, dtype in dtypes.items():
                 folder = stack.enter_context(claimed(choices.out / target.name))
@@ -90,7 +92,8 @@ class Session:
                 self._outcomes[target.name] = Outcome(member.label, folder)
                 if member.standing.step:
                     self._say(f"{member.label}: resumes after {member.standing.step} steps")
-            self._team = team = Team(members, pool.settings.workers, pool.progress, self._fail)
+            at_once = max(1, pool.settings.workers // recipe.parallel.ranks)
+            self._team = team = Team(members, at_once, pool.progress, self._fail)
             stack.enter_context(closing(team))
             team.each(members, lambda x: x.start(pool.settings, pool.scratch, weights))
             weights.clear()
@@ -133,6 +136,12 @@ class Session:
             outcome.remarks.append(
                 "not judged: the recipe has no golden. --replay-every N judges without one."
             )
+        if standing.breaches and not any(
+            standing.breaches[0] in verdict.findings for verdict in outcome.verdicts
+        ):
+            verdict = new_verdict(run.info, "steps", "what every step must keep")
+            verdict.findings = standing.breaches
+            outcome.verdicts.append(verdict)
         if findings := accuracy_findings(run.info):
             verdict = new_verdict(run.info, "accuracy", "its own logits")
             verdict.findings = findings

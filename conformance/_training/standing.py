@@ -78,4 +78,5 @@ class Standing(msgspec.Struct):
     """Of the first validation batch, before and after the opening."""
     differences: dict[str, float] = {}
     """The last mean parameter difference from each other target."""
+    breaches: list[Finding] = []
     replays: Replays = msgspec.field(default_factory=Replays)

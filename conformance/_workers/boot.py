@@ -39,7 +39,11 @@ def main() -> None:
     job = json.loads((folder / "job.json").read_text(encoding="utf-8"))
     sys.path[:] = [entry for entry in sys.path if entry != str(Path(__file__).resolve().parent)]
     sys.meta_path.insert(0, _ByLocation(job["packages"]))
-    if "factory" in job:
+    if "leader" in job:
+        from conformance._workers.replica import serve_replica
+
+        serve_replica(job, folder)
+    elif "factory" in job:
         from conformance._models.worker.host import Host
 
         Host(job, folder).serve()

@@ -1,5 +1,6 @@
 """Messages between a resident worker and its parent: a line of JSON, then the arrays' bytes."""
 
+import contextlib
 import json
 import math
 import os
@@ -47,6 +48,10 @@ class Channel:
                 raise EOFError
             arrays[name] = np.frombuffer(buffer, dtype).reshape(shape)
         return message, arrays
+
+    def hang_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self._incoming.close()

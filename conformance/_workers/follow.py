@@ -12,11 +12,9 @@ from conformance._contract import Batch, Part, Unavailable
 from conformance._reference.network import PARAMETERS
 from conformance._replay.replayer import Replayer
 from conformance._runs import record
+from conformance._runs.ensemble import unflatten
 from conformance._workers.actor import Actor
-from conformance._workers.serve import (
-    Job,
-    load_weights,
-)
+from conformance._workers.serve import Job, load_weights, open_trainer
 
 if TYPE_CHECKING:
     from conformance._contract import Array
@@ -28,15 +26,12 @@ class Follower(Actor):
     def introduce(self) -> Job:
         if "result" in (environment := super().introduce()):
             self.stage("building")
-            self._trainer = importlib.import_module(self._job["module"]).build(self._setup)
+            self._trainer = open_trainer(importlib.import_module(self._job["module"]), self._job)
         return environment
 
     def load(self, given: Arrays, _: Arrays, count: int) -> Job:
         """The arrays are named ``<part>/<name>``."""
-        parts: dict[str, Arrays] = {}
-        for key, array in given.items():
-            part, _slash, name = key.partition("/")
-            parts.setdefault(part, {})[name] = array
+        parts = unflatten(given)
         load_weights(self._trainer, parts.pop("value"), self._setup.dtype)
         if count:
             if not hasattr(self._trainer, "resume"):
@@ -51,6 +46,7 @@ class Follower(Actor):
         train = {"step": replayer.replay_step, "update": replayer.replay_update}
         numbers = self._timed(train.get(replay, self._trainer.train_step), given)
         self._count += 1
+        numbers["breaches"] = record.breaches(self._trainer)
         if sketch:
             results |= record.step_sketches(self._trainer)
         return {"result": numbers | ({"replay": replayer.report()[0]} if replay else {})}

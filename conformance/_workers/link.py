@@ -9,6 +9,7 @@ from typing import Any
 from conformance._contract import Adapter
 from conformance._workers import process
 from conformance._workers.channel import Channel
+from conformance._workers.crew import Crew, describe_ending
 from conformance._workers.serve import Job
 from conformance._workers.settings import Settings
 
@@ -19,49 +20,53 @@ class Link:
     """Where the worker has died, a reply says how, under "died"."""
 
     def __init__(self, adapter: Adapter, job: Job, folder: Path, settings: Settings) -> None:
-        self._settings, python = settings, settings.interpreter(adapter)
+        self._settings = settings
         mine, theirs = socket.socketpair()
         mine.settimeout(settings.timeout)
-        self._channel, self._child, self._ending = Channel(mine), None, ""
+        self._channel, self._crew, self._ending = Channel(mine), None, dict[str, Any]()
         with theirs:
-            process.write_job(adapter, job | {"channel": theirs.fileno()}, folder)
             try:
-                self._child = process.start_process(python, folder, settings, (theirs.fileno(),))
+                self._crew = Crew(adapter, job | {"channel": theirs.fileno()}, folder, settings)
             except OSError as error:
-                self._ending = process.describe_start_failure(error)
+                self._ending = {"died": process.describe_start_failure(error)}
+            except BaseException:
+                self._channel.close()
+                raise
 
     def ask(self, message: Job | None, arrays: Mapping[str, Any]) -> tuple[Job, dict[str, Any]]:
         """Without a message, wait for the worker to introduce itself."""
-        if self._child and not self._ending:
+        if (crew := self._crew) and not self._ending:
             try:
                 if message is not None:
                     self._channel.send(message, arrays)
-                return self._channel.receive()
+                reply, results = self._channel.receive()
+                return reply if "result" in reply else crew.fault() or reply, results
             except (EOFError, OSError) as error:
                 try:
                     wait = 0 if isinstance(error, TimeoutError) else _EXIT_SECONDS
-                    self._ending = process.describe_ending(self._child.wait(wait))
+                    ending = describe_ending(crew.processes[0].wait(wait))
                 except subprocess.TimeoutExpired:
-                    self._ending = process.describe_hang(self._settings)
-                self.kill()
-        return {"died": self._ending}, {}
+                    ending = process.describe_hang(self._settings)
+                self._ending = crew.fault() or {"died": ending}
+                crew.kill()
+        return dict(self._ending), {}
 
     def resident_bytes(self) -> int:
         import psutil
 
         try:
-            return int(psutil.Process(self._child.pid).memory_info().rss) if self._child else 0
+            own = self._crew.processes if self._crew else []
+            return sum(int(psutil.Process(x.pid).memory_info().rss) for x in own)
         except psutil.Error:
             return 0
 
     def kill(self) -> None:
         """Any thread may call this. It ends another one's `ask`."""
-        if self._child:
-            process.kill_group(self._child)
+        if crew := self._crew:
+            crew.kill()
 
     def close(self) -> None:
-        if child := self._child:
-            with child:
-                self.kill()
-            self._child = None
+        if crew := self._crew:
+            crew.close()
+            self._crew = None
         self._channel.close()

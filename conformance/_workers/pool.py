@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,9 +24,10 @@ from conformance._reports.progress import Progress
 from conformance._runs.run import Run, RunInfo
 from conformance._targets import REFERENCE, KnownTarget
 from conformance._workers.process import run_worker, unwrap
-from conformance._workers.serve import Job
+from conformance._workers.serve import OUTCOME, Job
 from conformance._workers.settings import Settings
-from conformance._workers.setups import platform_of, setup_for
+from conformance._workers.setups import platform_of, setup_for, training_job
+from conformance._workers.slots import occupy
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ def make_scratch() -> Path:
 
 
 class Pool:
-    """Processes that are given the same `scratch` folder share their runs through it."""
+    """Processes that are given the same `scratch` folder share their runs and the cores."""
 
     def __init__(self, settings: Settings, progress: Progress, scratch: Path | None = None) -> None:
         self.settings = settings
@@ -65,6 +67,7 @@ class Pool:
         self._owns_scratch = scratch is None
         self.progress = progress
         self._threads = ThreadPoolExecutor(settings.workers)
+        self._training_slots = settings.training_slots
         self._runs: dict[Request, Future[Run]] = {}
         self._stages: dict[str, str] = {}
         self._stop = threading.Event()
@@ -135,13 +138,20 @@ class Pool:
                 (folder / "digest").write_text(inputs.digest())
         return folder
 
+    def occupy(self, workers: int, training: bool = True) -> AbstractContextManager[None]:
+        """Wait until the machine has room for so many more. Nothing inside may ask for more."""
+        among = self._training_slots if training else self.settings.slots
+        return occupy(self.scratch / "slots", workers, among, self._stop)
+
     def perform(self, adapter: Adapter, job: Job, folder: Path, label: str) -> Any:
         """Do the job in a worker, unless some process has already done it in that folder."""
 
         def report(stage: str) -> None:
             self._stages[label] = stage
 
-        with locked(folder):
+        with locked(folder), ExitStack() as stack:
+            if not (folder / OUTCOME).exists():
+                stack.enter_context(self.occupy(job.get("ranks", 1)))
             try:
                 return run_worker(adapter, job, folder, self.settings, self._stop, report)
             finally:
@@ -159,10 +169,8 @@ class Pool:
             "dtype": request.dtype,
             "device": setup.device,
         }
-        job: dict[str, Any] = {
-            "setup": dataclasses.asdict(setup),
+        job = training_job(target, recipe, setup) | {
             "inputs": str(self.inputs_folder(recipe)),
-            "static": target.spec.static,
             "replay": request.replay,
             "options": dataclasses.asdict(request.variation) if target is REFERENCE else {},
         }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -10,12 +9,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from conformance._contract import Batch, Part
 from conformance._recipes import Recipe
+from conformance._runs.ensemble import flatten
 from conformance._targets import KnownTarget
 from conformance._workers import process
 from conformance._workers.link import Link
 from conformance._workers.serve import Job
 from conformance._workers.settings import Settings
-from conformance._workers.setups import platform_of, setup_for
+from conformance._workers.setups import platform_of, setup_for, training_job
 
 if TYPE_CHECKING:
     from conformance._contract import Array
@@ -38,8 +38,8 @@ class Handle:
         self.setup = setup_for(target, recipe, dtype, settings)
         self._adapter, self._settings = target.adapter, settings
         self._folder = Path(tempfile.mkdtemp(prefix=f"{target.name}-", dir=scratch))
-        job = {"setup": dataclasses.asdict(self.setup), "static": target.spec.static}
-        self.link = Link(target.adapter, job | (more or {}), self._folder, settings)
+        job = training_job(target, recipe, self.setup) | (more or {})
+        self.link = Link(target.adapter, job, self._folder, settings)
 
     @property
     def stage(self) -> str:
@@ -69,8 +69,7 @@ class Remote(Handle):
     """The updates so far."""
 
     def load(self, count: int, state: Mapping[Part, Mapping[str, Array]]) -> None:
-        arrays = {f"{part}/{name}": x for part, own in state.items() for name, x in own.items()}
-        self._ask("loading", "load", arrays, count=count)
+        self._ask("loading", "load", flatten(state), count=count)
         self.count = count
 
     def train(

@@ -4,17 +4,20 @@ import dataclasses
 import importlib
 import importlib.util
 import json
-import os
 import platform
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from conformance._axes import AUTOCAST
 from conformance._contract import Refused, Setup, Trainer, Unavailable
+from conformance._workers.machine import describe_driver
 
 Job = dict[str, Any]
+OUTCOME = "outcome.json"
 
 
 def serve(job: Job, folder: Path) -> None:
@@ -38,13 +41,35 @@ def serve(job: Job, folder: Path) -> None:
             return {"result": probe}
         return _train(adapter, job, folder, progress)
 
-    partial = folder / "outcome.partial"
-    partial.write_text(json.dumps(_outcome(perform)), encoding="utf-8")
-    partial.replace(folder / "outcome.json")
+    finish(folder, _outcome(perform))
+
+
+def finish(folder: Path, outcome: Job, announce: Callable[[], None] = lambda: None) -> None:
+    """Wait to be killed: frameworks shut down slowly, and a rank that left would fail the rest."""
     sys.stdout.flush()
     sys.stderr.flush()
-    # Some frameworks take seconds to shut down, or abort while they do.
-    os._exit(0)
+    partial = folder / "outcome.partial"
+    partial.write_text(json.dumps(outcome), encoding="utf-8")
+    partial.replace(folder / OUTCOME)
+    announce()
+    threading.Event().wait()
+
+
+def open_trainer(adapter: Any, job: Job) -> Trainer:
+    """With several ranks, this one leads them."""
+    from conformance._runs.ensemble import Ensemble
+    from conformance._runs.supervised import Supervised
+    from conformance._workers.channel import Channel
+
+    setup, others = read_setup(job), [Channel.inherited(x) for x in job.get("others", ())]
+    for channel in others:
+        channel.send(job["setup"], {})
+    trainer: Any = adapter.build(setup, **job.get("options", {}))
+    if setup.precision in AUTOCAST and not hasattr(trainer, "loss_scale"):
+        raise Refused(f"the adapter declares {setup.precision}, so its trainer needs `loss_scale`.")
+    if not others and setup.precision not in AUTOCAST:
+        return trainer  # type: ignore[no-any-return]
+    return Supervised(Ensemble(trainer, others) if others else trainer, setup, job["static"])
 
 
 def is_installed(module: str) -> bool:
@@ -81,6 +106,7 @@ def _describe(adapter: Any, mode: str, device: str) -> Job:
 
     found = dataclasses.asdict(adapter.environment(mode, device))
     found["versions"] |= {"numpy": np.__version__, "python": platform.python_version()}
+    found["versions"] |= describe_driver(device)
     return {"result": found}
 
 
@@ -92,7 +118,7 @@ def _train(adapter: Any, job: Job, folder: Path, progress: Callable[[str], None]
     setup = read_setup(job)
     environment = _describe(adapter, setup.mode, setup.device)["result"]
     progress("building")
-    trainer = adapter.build(setup, **job["options"])
+    trainer = open_trainer(adapter, job)
     with np.load(Path(job["inputs"], "weights.npz")) as weights:
         load_weights(trainer, weights, setup.dtype)
     replayer = None

@@ -14,6 +14,7 @@ from conformance._flags import DEFAULT_TIMEOUT
 from conformance._locations import CHECKOUT
 from conformance._targets import all_adapters
 from conformance._toml import suggest
+from conformance._workers.launcher import Launch
 from conformance._workers.serve import is_installed
 
 _WORKER_BYTES = 4 * 2**30
@@ -29,6 +30,9 @@ class Settings:
     options: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """By adapter."""
     graphs: Path | None = None
+    channels_last: bool = False
+    launch: Launch | None = None
+    """If set, a job's other ranks are commands that a launcher started."""
 
     def interpreter(self, adapter: Adapter) -> str:
         """The setting, else this interpreter if it has the framework, else tox's environment."""
@@ -45,13 +49,27 @@ class Settings:
         chosen = {adapter.name: _executable(adapter.name, path)}
         return replace(self, pythons={**self.pythons, **chosen})
 
+    def threads_for(self, ranks: int) -> int:
+        """Local ranks all compute at once, so they share the cores."""
+        local = ranks > 1 and not self.launch
+        return max(1, min(self.threads, _cores() // ranks)) if local else self.threads
+
     @property
-    def workers(self) -> int:
-        """As many as the cores and the free memory allow."""
+    def slots(self) -> int:
+        """The workers that the cores have room for."""
+        return max(1, _cores() // self.threads)
+
+    @property
+    def training_slots(self) -> int:
+        """As many of those as the free memory allows."""
         import psutil
 
-        memory = psutil.virtual_memory().available // _WORKER_BYTES
-        return max(1, min(_MOST_WORKERS, _cores() // self.threads, memory))
+        return int(max(1, min(self.slots, psutil.virtual_memory().available // _WORKER_BYTES)))
+
+    @property
+    def workers(self) -> int:
+        """That one process starts at once."""
+        return min(_MOST_WORKERS, self.training_slots)
 
 
 def missing(adapter: Adapter) -> Skipped:
@@ -65,16 +83,21 @@ def make_settings(
     timeout: float = DEFAULT_TIMEOUT,
     options: Iterable[str] = (),
     graphs: str | None = None,
+    channels_last: bool = False,
 ) -> Settings:
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", device):
-        raise CannotJudge(f"--device {device}: use cpu, cuda or cuda:N.")
+    # Paddle's own name for CUDA would get past what makes its kernels repeatable.
+    if not re.fullmatch(r"(?!gpu\b|cpu:)[a-z]\w*(:\d+)?", device, re.ASCII):
+        raise CannotJudge(
+            f"--device {device}: use cpu, cuda, cuda:N, or a vendor's name such as xpu:0."
+        )
     if threads is None:
         inherited = os.environ.get("OMP_NUM_THREADS", "")
         threads = (inherited.isdecimal() and int(inherited)) or max(1, min(4, _cores() // 2))
     if threads < 1 or not timeout > 0:
         raise CannotJudge("--threads and --worker-timeout must be above zero.")
     folder = Path(graphs).expanduser().absolute() if graphs else None
-    return Settings(_interpreters(pythons), device, threads, timeout, _options(options), folder)
+    chosen = _interpreters(pythons)
+    return Settings(chosen, device, threads, timeout, _options(options), folder, channels_last)
 
 
 def _options(flags: Iterable[str]) -> dict[str, dict[str, str]]:

@@ -4,12 +4,15 @@ import dataclasses
 import hashlib
 from pathlib import Path
 
+from conformance._axes import as_platform, axes_of
 from conformance._contract import Setup
+from conformance._errors import Skipped
 from conformance._files import write_failure
 from conformance._inputs import make_setup
 from conformance._recipes import Recipe
 from conformance._targets import REFERENCE, KnownTarget
 from conformance._workers.machine import describe_platform
+from conformance._workers.serve import Job
 from conformance._workers.settings import Settings
 
 _BLOCK_BYTES = 2**20
@@ -17,9 +20,12 @@ _BLOCK_BYTES = 2**20
 
 def setup_for(target: KnownTarget, recipe: Recipe, dtype: str, settings: Settings) -> Setup:
     device = "cpu" if target is REFERENCE else settings.device
-    setup = make_setup(
-        recipe, mode=target.spec.mode, dtype=dtype, device=device, threads=settings.threads
-    )
+    threads = settings.threads_for(processes(target, recipe))
+    setup = make_setup(recipe, mode=target.spec.mode, dtype=dtype, device=device, threads=threads)
+    channels_last = settings.channels_last and target is not REFERENCE
+    setup = dataclasses.replace(setup, channels_last=channels_last)
+    for axis in (x for x in axes_of(setup) if x not in target.adapter.axes):
+        raise Skipped(f"the {target.adapter.name} adapter lacks the axis `{axis}`.")
     graphs = ""
     if settings.graphs and target.spec.static:
         folder = settings.graphs / target.name / f"{recipe.name}-{dtype}"
@@ -32,10 +38,25 @@ def setup_for(target: KnownTarget, recipe: Recipe, dtype: str, settings: Setting
     return dataclasses.replace(setup, options=options, graph_folder=graphs)
 
 
+def processes(target: KnownTarget, recipe: Recipe) -> int:
+    """The reference works out all ranks' shards in one."""
+    return 1 if target is REFERENCE else recipe.parallel.ranks
+
+
+def training_job(target: KnownTarget, recipe: Recipe, setup: Setup) -> Job:
+    return {
+        "target": target.name,
+        "setup": dataclasses.asdict(setup),
+        "static": target.spec.static,
+        "ranks": processes(target, recipe),
+    }
+
+
 def platform_of(setup: Setup) -> dict[str, str]:
     """An option may change the kernels, so each has a pin of its own. A file counts by content."""
     options = {f"option {name}": _identity(value) for name, value in setup.options.items()}
-    return describe_platform(setup.device, setup.threads, setup.dtype) | options
+    machine = describe_platform(setup.device, setup.threads, setup.precision or setup.dtype)
+    return machine | as_platform(setup.ranks, setup.accumulation, setup.channels_last) | options
 
 
 def _identity(value: str) -> str:

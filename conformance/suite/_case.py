@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from conformance._axes import MIXED, as_platform, describe_axes
 from conformance._checker import Checker
 from conformance._judge.verdict import Verdict
 from conformance._recipes import Recipe
@@ -13,7 +14,6 @@ from conformance._reports.text import describe_failure
 from conformance._results.build import fill
 from conformance._results.model import Result
 from conformance._targets import KnownTarget
-from conformance._workers.pool import Request
 from conformance.suite._matrix import Cell
 from conformance.suite._options import Options
 from conformance.suite._summary import conclude
@@ -43,7 +43,9 @@ class Case:
         """Pass only if the check reaches a verdict, and the verdict conforms."""
         __tracebackhide__ = True
         row = Result(self.target.name, self.recipe.name, self.cell.check, self.dtype)
-        label = str(Request(self.target, self.recipe, self.dtype))
+        split, last = self.recipe.parallel, self.options.settings.channels_last
+        row.axes = describe_axes(as_platform(split.ranks, split.accumulation, last))
+        label = f"{row.target} / {row.recipe} / {row.setting}"
         strict = self.options.strict_divergences
         conclude(self.item, row, label, lambda: self._judge(check, row), strict)
 
@@ -51,7 +53,9 @@ class Case:
         checker = self.open_checker()
         if self.options.update:
             self.options.settings.interpreter(self.target.adapter)
-            row.update = checker.store.update_golden(self.recipe, self.reference_selected)
+            row.update = checker.store.update_golden(
+                self.recipe, self.reference_selected, self.options.precisions
+            )
         verdict = check(checker)
         info = checker.run(self.target, self.recipe, self.dtype).info
         fill(row, verdict, info, self._this_test())
@@ -68,9 +72,13 @@ class Case:
             "-m",
             " and ".join(x for x in self.cell.markers if x in (self.target.name, "slow")),
         ]
-        return f"conformance test {shlex.join(words)} {self.options.flags}".strip()
+        return f"conformance test {shlex.join(words)} {self._flags}".strip()
 
     def _again(self) -> str:
         recipe = shlex.quote(self.options.recipes[self.recipe])
         command = f"conformance diagnose {recipe} --target {self.target.name}"
-        return f"{command} {self.options.flags}".strip()
+        return f"{command} {self._flags}".strip()
+
+    @property
+    def _flags(self) -> str:
+        return f"--precision {self.dtype} " * (self.dtype in MIXED) + self.options.flags

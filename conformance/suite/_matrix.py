@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from conformance._checker import DTYPES
+from conformance._axes import FULL, MIXED
 from conformance._clauses.check import CLAUSES
 from conformance._errors import CannotJudge
 from conformance._operators import all_operators
@@ -32,7 +32,7 @@ class Cell:
 
     @property
     def id(self) -> str:
-        suffix = f"-{self.dtype}" if self.check == "modes" else ""
+        suffix = f"-{self.dtype}" if self.check == "modes" or self.dtype in MIXED else ""
         return f"{self.target.name}-{self.recipe.name}{suffix}"
 
     @property
@@ -87,6 +87,13 @@ class ClauseCell:
 AnyCell = Cell | OperatorCell | ClauseCell
 
 
+def group_of(cell: AnyCell) -> str:
+    """Tests of one group share runs or a worker, so they belong on one machine."""
+    if isinstance(cell, Cell):
+        return f"{cell.target.adapter.name}-{cell.recipe.name}"
+    return cell.target.name
+
+
 def _target_markers(target: KnownTarget) -> list[str]:
     return [target.name, target.adapter.name, "static" if target.spec.static else "dynamic"]
 
@@ -101,8 +108,10 @@ def clause_cells() -> Iterator[ClauseCell]:
         yield from (ClauseCell(target, clause) for clause in CLAUSES)
 
 
-def cells(check: str, recipes: Iterable[Recipe]) -> Iterator[Cell]:
-    dtypes = {"meaning": ("float64",), "modes": DTYPES}.get(check, ("float32",))
+def cells(
+    check: str, recipes: Iterable[Recipe], precisions: Iterable[str] = FULL
+) -> Iterator[Cell]:
+    dtypes = [x for x in precisions if check == "modes" or (x == "float64") == (check == "meaning")]
     for recipe in (x for x in recipes if check != "resume" or x.steps > 1):
         for target in all_targets():
             if (target is not REFERENCE or check == "meaning") and (

@@ -7,8 +7,17 @@ from typing import Any
 
 import pytest
 
+from conformance._axes import FULL, PRECISIONS
 from conformance._errors import CannotJudge
-from conformance._flags import DEFAULT_TIMEOUT, HELP, RECIPE_FLAGS, flag_of, flag_words, given_flags
+from conformance._flags import (
+    DEFAULT_TIMEOUT,
+    HELP,
+    RECIPE_FLAGS,
+    flag_of,
+    flag_words,
+    given_flags,
+    needs_own_golden,
+)
 from conformance._goldens.store import check_writable, golden_root
 from conformance._inputs import golden_part
 from conformance._recipes import BUILT_IN, Recipe, load_recipe
@@ -26,6 +35,7 @@ class Options:
     settings: Settings
     recipes: dict[Recipe, str]
     """Each with the name or path by which it was given."""
+    precisions: tuple[str, ...]
     notes: list[str]
     golden_root: Path
     update: bool
@@ -72,6 +82,14 @@ def add_options(parser: pytest.Parser) -> None:
     )
     add("--dump-graph", metavar="DIR", help=HELP["--dump-graph"])
     add("--device", default="cpu", help=HELP["--device"])
+    add(
+        "--precision",
+        action="append",
+        default=[],
+        choices=PRECISIONS,
+        help="run the checks of this precision (repeatable; default: float64 and float32)",
+    )
+    add("--channels-last", action="store_true", help=HELP["--channels-last"])
     add("--threads", type=int, metavar="N", help=HELP["--threads"])
     add(
         "--worker-timeout",
@@ -87,7 +105,8 @@ def read_options(config: pytest.Config) -> Options:
     changes = given_flags({name: getattr(given, _PREFIX + name) for name in RECIPE_FLAGS})
     parts = {x: golden_part(load_recipe(x, changes)) for x in given.recipe or BUILT_IN}
     recipes = {recipe: source for source, (recipe, _) in parts.items()}
-    if not given.golden_dir and (changes or any(x.data.path or x.init.weights for x in recipes)):
+    own = needs_own_golden(changes) or any(x.data.path or x.init.weights for x in recipes)
+    if own and not given.golden_dir:
         raise CannotJudge(
             "the shipped goldens are not for your data, weights or settings. Name a folder of "
             "your own with --golden-dir, and fill it with --update-golden."
@@ -100,7 +119,7 @@ def read_options(config: pytest.Config) -> Options:
     seed = getattr(config, "workerinput", {}).get(SEED, given.ops_seed)
     flags = [word for python in given.python for word in ("--python", python)]
     flags += [word for option in given.conformance_options for word in ("--option", option)]
-    flags += flag_words(changes)
+    flags += flag_words(changes) + ["--channels-last"] * given.channels_last
     for flag, value in (
         ("--device", given.device != "cpu" and given.device),
         ("--threads", given.threads),
@@ -116,8 +135,10 @@ def read_options(config: pytest.Config) -> Options:
             given.worker_timeout,
             given.conformance_options,
             given.dump_graph,
+            given.channels_last,
         ),
         recipes=recipes,
+        precisions=tuple(x for x in PRECISIONS if x in (given.precision or FULL)),
         notes=[note for _, notes in parts.values() for note in notes],
         golden_root=root,
         update=given.update_golden,

@@ -27,6 +27,7 @@ from conformance.suite._options import SEED, Options, read_options
 from conformance.suite._summary import Summary
 
 _SCRATCH = "conformance_scratch"
+_PLACE = Path(__file__).parent
 _SPECIAL: dict[str, Callable[[], Iterator[_matrix.AnyCell]]] = {
     "operator": _matrix.operator_cells,
     "clause": _matrix.clause_cells,
@@ -72,11 +73,9 @@ class Suite:
         if metafunc.module.__name__.startswith(f"{__package__}."):
             check = metafunc.function.__name__.removeprefix("test_")
             special = _SPECIAL.get(check)
-            cells = special() if special else _matrix.cells(check, self._options.recipes)
-            parameters = [
-                pytest.param(x, id=x.id, marks=[getattr(pytest.mark, name) for name in x.markers])
-                for x in cells
-            ]
+            recipes, precisions = self._options.recipes, self._options.precisions
+            cells = special() if special else _matrix.cells(check, recipes, precisions)
+            parameters = [pytest.param(x, id=x.id, marks=self._marks(x)) for x in cells]
             metafunc.parametrize(f"{check}_case" if special else "case", parameters, indirect=True)
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
@@ -92,6 +91,8 @@ class Suite:
             return recipes.index(cell.recipe), cell.target is not REFERENCE, cell.target.name
 
         left_out = [x for x in items if (cell := _cell(x)) and unnamed & set(cell.markers)]
+        # Where no chosen precision has a check, pytest would add a skipped test in its place.
+        left_out += [x for x in items if x.name.endswith("[NOTSET]") and _PLACE in x.path.parents]
         self._config.hook.pytest_deselected(items=left_out)
         items[:] = sorted((item for item in items if item not in left_out), key=position)
 
@@ -111,16 +112,23 @@ class Suite:
         return Case(cell, self._options, request.node, lambda: self._checker, reference)
 
     @pytest.fixture
-    def operator_case(self, request: pytest.FixtureRequest) -> OperatorCase:
+    def operator_case(self, request: pytest.FixtureRequest) -> Iterator[OperatorCase]:
         cell = request.param
         worker = partial(self._resident, cell.target)
-        return OperatorCase(
-            cell, self._options, request.node, worker, lambda: self._listed, self._progress
-        )
+        with self._pool.occupy(1, training=False):
+            yield OperatorCase(
+                cell, self._options, request.node, worker, lambda: self._listed, self._progress
+            )
 
     @pytest.fixture
     def clause_case(self, request: pytest.FixtureRequest) -> ClauseCase:
         return ClauseCase(request.param, request.node, lambda: self._checker)
+
+    def _marks(self, cell: _matrix.AnyCell) -> list[pytest.MarkDecorator]:
+        marks = [getattr(pytest.mark, name) for name in cell.markers]
+        if self._config.pluginmanager.hasplugin("xdist"):
+            marks.append(pytest.mark.xdist_group(_matrix.group_of(cell)))
+        return marks
 
     def _resident(self, target: KnownTarget) -> Resident:
         """One at a time: a target's tests come in a row."""
@@ -147,7 +155,9 @@ class Suite:
     @cached_property
     def _pool(self) -> Pool:
         shared = getattr(self._config, "workerinput", {}).get(_SCRATCH)
-        pool = Pool(self._options.settings, self._progress, shared and Path(shared))
+        # A pytest-xdist worker on another machine has a folder of its own.
+        scratch = Path(shared) if shared and Path(shared).is_dir() else None
+        pool = Pool(self._options.settings, self._progress, scratch)
         self._config.add_cleanup(pool.close)
         return pool
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from conformance._axes import with_axes
 from conformance._errors import CONFORMS, COULD_NOT_JUDGE, CannotJudge, Skipped
 from conformance._reports.files import Outputs
 from conformance._reports.junit import properties
@@ -87,10 +88,10 @@ class Summary:
                 write(f"{target}: skipped: {group[0].text}", yellow=True)
                 continue
             ran_as = next((f"  ({row.ran_as})" for row in group if row.ran_as), "")
-            write(f"{target}{ran_as}", bold=True)
+            write(with_axes(target, *distinct([x.axes] for x in group)) + ran_as, bold=True)
             for row in group:
-                cell = f"{row.recipe:<9} {row.check:<9} {row.dtype}" if row.dtype else row.recipe
-                write(f"  {cell:<27}  {row.status:<7} {row.text}", **{_COLOURS[row.status]: True})
+                cell = f"{row.recipe:<9} {row.check:<9} {row.dtype:<8}" if row.dtype else row.recipe
+                write(f"  {cell:<28} {row.status:<7} {row.text}", **{_COLOURS[row.status]: True})
         for label, texts in (
             ("data", self._notes),
             ("known divergence", distinct(row.divergences for row in rows)),

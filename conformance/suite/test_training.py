@@ -10,13 +10,13 @@ def test_meaning(case: Case) -> None:
 
 
 def test_precision(case: Case) -> None:
-    """In float32, they stay inside the golden's noise envelope."""
-    case.hold(lambda checker: checker.golden(case.target, case.recipe, "float32"))
+    """In float32 or a mixed precision, they stay inside the golden's envelope for it."""
+    case.hold(lambda checker: checker.golden(case.target, case.recipe, case.dtype))
 
 
 def test_replay(case: Case) -> None:
-    """From its own float32 tensors, every layer and the optimizer give what the reference gives."""
-    case.hold(lambda checker: checker.replay(case.target, case.recipe))
+    """From its own tensors, every layer and the optimizer give what the reference gives."""
+    case.hold(lambda checker: checker.replay(case.target, case.recipe, case.dtype))
 
 
 def test_modes(case: Case) -> None:
@@ -26,12 +26,13 @@ def test_modes(case: Case) -> None:
 
 def test_resume(case: Case) -> None:
     """It goes on from a checkpoint that another target wrote, with the optimizer's state."""
-    case.hold(lambda checker: check_resume(checker, case.target, case.recipe))
+    case.hold(lambda checker: check_resume(checker, case.target, case.recipe, case.dtype))
 
 
 def test_pin(case: Case) -> None:
-    """Its float32 losses repeat the ones stored for this platform."""
+    """Its losses repeat the ones stored for this platform."""
+    target, recipe, required = case.target, case.recipe, case.options.require_pin
     if case.options.update:
-        case.hold(lambda checker: checker.update_pin(case.target, case.recipe))
+        case.hold(lambda checker: checker.update_pin(target, recipe, case.dtype))
     else:
-        case.hold(lambda checker: checker.pin(case.target, case.recipe, case.options.require_pin))
+        case.hold(lambda checker: checker.pin(target, recipe, required, case.dtype))
