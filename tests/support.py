@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -105,3 +106,19 @@ def changed(run, tensors=None, **info):
 def snapshot(folder):
     files = (path for path in folder.rglob("*") if path.is_file())
     return {path.name: (path.stat().st_mtime_ns, path.read_bytes()) for path in files}
+
+
+def one_step(folder, batch_size=4, image_size=33):
+    """A recipe that is just large enough to be split."""
+    text = TINY.replace("steps = 2", "steps = 1").replace("size = 2", f"size = {batch_size}")
+    (path := folder / "short.toml").write_text(text.replace("33", str(image_size)))
+    return path
+
+
+def diagnosed(folder, target, *flags, fault="", recipe=None):
+    """The exit status and the document, with `fault` planted in the framework."""
+    framework = target.partition("_")[0]
+    python = sabotaged(folder, framework, fault) if fault else python_for(framework)
+    own = ("--target", target, "--python", f"{framework}={python}", "--json")
+    result = conformance("diagnose", recipe or one_step(folder), *own, *flags)
+    return result.returncode, json.loads(result.stdout)

@@ -132,6 +132,14 @@ def test_runs_are_judged_on_their_tensors_too(compare, tmp_path, run32, run64):
         compare(tmp_path / "one", STANDARD)
 
 
+def test_a_mixed_precision_has_its_own_envelope(compare, tmp_path):
+    losses = log(GOLDEN * (1 + 1e-3))
+    assert not compare(losses, STANDARD)["conforms"]
+    assert compare(losses, STANDARD, "--dtype", "bfloat16")["conforms"]
+    with pytest.raises(CannotJudge, match="--precision bfloat16 --update-golden"):
+        compare(losses, STANDARD / "ranks-2", "--dtype", "bfloat16")
+
+
 def test_a_report_never_replaces_an_input(tmp_path):
     path = str(put(tmp_path / "a", log(LOSSES)))
     assert CliRunner().invoke(cli, ["compare", path, path, "--html", path]).exit_code == 2

@@ -154,6 +154,7 @@ def test_the_other_clauses_can_break_or_be_lacking(pool, tmp_path):
     [
         ({"name": "static"}, "the suite's own markers"),
         ({"name": "my backend"}, "in a pytest marker"),
+        ({"axes": ("rank",)}, "Did you mean `ranks`"),
         ({"targets": [Target("a")]}, "not a tuple"),
         ({"targets": ("a",)}, "at least one `conformance.Target`"),
         ({"targets": (Target("a"), Target("a"))}, "two targets"),

@@ -164,3 +164,13 @@ def test_paths_are_relative_to_the_recipe_and_no_part_of_its_digest(tmp_path, da
 def test_flags_that_cannot_work_are_refused(name, flags, message):
     with pytest.raises(CannotJudge, match=message):
         load_recipe(name, flags)
+
+
+def test_an_epoch_ends_in_a_batch_that_splits_evenly(tmp_path, data):
+    with open_feed(plain(tmp_path, data, ranks=2, limit=7, image_size=33)) as feed:
+        assert [feed.size(step) for step in range(feed.steps_per_epoch)] == [4, 2]
+        assert "each epoch leaves out 1" in feed.notes[-1]
+    with open_feed(plain(tmp_path, data, ranks=2)) as feed:
+        assert [feed.size(step) for step in range(feed.steps_per_epoch)] == [4, 6]
+    with pytest.raises(CannotJudge, match="fewer pictures than the 2 parts"):
+        golden_part(plain(tmp_path, data, ranks=2, limit=1))

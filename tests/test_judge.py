@@ -6,6 +6,8 @@ from conformance._goldens.divergences import load_divergences
 from conformance._goldens.measure import reference_request, relevant_conventions
 from conformance._judge.checks import check_golden, check_modes
 from conformance._judge.envelope import coverage
+from conformance._judge.replay import check_replay
+from conformance._judge.verdict import Finding
 from conformance._locations import SHIPPED_GOLDENS
 from conformance._reference.network import BUFFERS, PARAMETERS
 from conformance._reports.text import describe_failure
@@ -100,6 +102,20 @@ def test_a_divergence_does_not_blind_the_check(biased, golden):
 def test_a_divergence_holds_only_in_its_scope(biased, golden):
     for run in (biased, as_paddle(biased, "4.1"), as_paddle(biased, device="cuda:0")):
         assert place(judge(run, golden)) == (0, "buffers", "bn1.running_var")
+
+
+def test_replay_says_when_a_divergence_is_listed_for_another_device(run32):
+    finding = Finding(step=0, phase="buffers", where="bn1.running_var", error=1, allowed=0)
+    conventions = {"biased_running_variance": finding}
+    replay = msgspec.structs.replace(run32.info.replay, conventions=conventions)
+    verdict = check_replay(as_paddle(run32, device="cuda:0", replay=replay).info, None, LISTED)
+    assert verdict.findings == [finding]
+    assert "is listed only for cpu. If it holds on cuda:0 too" in verdict.notices[0]
+
+
+def test_replicas_that_part_fail_the_golden(run32, golden):
+    breach = Finding(step=1, phase="update", where="fc.bias", error=1e-9, allowed=0)
+    assert judge(changed(run32, breaches=[breach]), golden).findings == [breach]
 
 
 def test_a_divergence_can_be_limited_to_targets(biased):

@@ -258,3 +258,15 @@ def test_the_suite_on_a_users_recipe_and_data(recipe, out):
     assert "precision, float32: conforms" in held
     other = conformance("test", *flags, "-k", "precision", "--data", files.idx(out / "other"))
     assert (other.returncode, "the inputs have changed" in other.stdout) == (2, True)
+
+
+@SLOW
+@pytest.mark.parametrize("target", ["torch_dynamic", "paddle_static", "oneflow_dynamic"])
+def test_two_ranks_resume_bit_for_bit_and_only_as_two(recipe, out, target):
+    run(recipe, out / "whole", [target], "--ranks=2", "--steps=3")
+    run(recipe, out / "parts", [target], "--ranks=2", "--steps=1")
+    words = arguments(recipe, out / "parts", [target], "--steps=3", "--resume")
+    assert "`parallel.ranks` was 2, is 1" in conformance(*words).stderr
+    run(recipe, out / "parts", [target], "--ranks=2", "--steps=3", "--resume")
+    whole, parts = (load_run(out / x / target).info for x in ("whole", "parts"))
+    assert (whole.losses, whole.state_checksum) == (parts.losses, parts.state_checksum)

@@ -78,7 +78,10 @@ def test_a_move_under_other_versions_passes_only_if_all_else_holds(checker, reco
     assert "moved, still conforms" in pin(checker).summary
     assert not pin(checker, required=True).conforms
     recorded.runs["float64"] = recorded.move("float64")
-    assert not pin(checker).conforms
+    broken = pin(checker)
+    assert not broken.conforms
+    assert broken.summary.startswith("no longer conforms (")
+    assert "reference 1 -> 2): meaning fails" in broken.summary
 
 
 def test_a_stale_pin_is_an_error(checker, recorded):

@@ -204,9 +204,11 @@ def test_thinning_keeps_a_lone_spike_and_a_nan():
 
 def test_the_workflow_passes_actionlint_and_runs_every_tox_environment():
     workflow = CLONE / ".github" / "workflows" / "conformance.yml"
-    listed = (CLONE / "tox.ini").read_text().partition("env_list =")[2].splitlines()[0]
+    settings = (CLONE / "tox.ini").read_text()
+    lists = (settings.partition(key)[2].splitlines()[0] for key in ("env_list =", "versions ="))
+    listed = list(dict.fromkeys(" ".join(lists).replace(",", " ").split()))
     lines = (x for x in workflow.read_text().splitlines() if "- environment:" in x)
-    assert [y for x in lines for y in x.split()[-1].split(",")] == listed.replace(",", " ").split()
+    assert [y for x in lines for y in x.split()[-1].split(",")] == listed
     if not shutil.which("actionlint"):
         pytest.skip("Install actionlint.")
     assert subprocess.run(["actionlint", workflow]).returncode == 0

@@ -102,7 +102,8 @@ def test_the_interpreter_is_the_setting_then_this_one_then_toxs(tmp_path, monkey
         ({"pythons": ["/usr/bin/python"]}, "FRAMEWORK=PATH"),
         ({"pythons": ["padle=python"]}, "Did you mean `paddle`"),
         ({"pythons": ["torch=/no/such/python"]}, "not an executable"),
-        ({"device": "gpu"}, "use cpu, cuda or cuda:N"),
+        ({"device": "gpu"}, "use cpu, cuda or cuda:N, or a vendor"),
+        ({"device": "npu:one"}, "use cpu, cuda or cuda:N, or a vendor"),
         ({"threads": 0}, "above zero"),
     ],
 )

@@ -32,6 +32,10 @@ jobs:
             prepare: torch,paddle,oneflow
           - environment: unit
             prepare: torch,paddle,oneflow,chainer
+          # The version axis.
+          - environment: torch213
+          - environment: paddle262
+          - environment: paddle300
     name: ${{ matrix.environment }}
     env:
       ENVIRONMENT: ${{ matrix.environment }}

@@ -26,6 +26,8 @@ def build(setup: Setup) -> Trainer:
     flow.set_num_threads(setup.threads)
     if setup.precision == "tf32":
         _allow_tf32(setup.device)
+    if setup.channels_last and setup.device == "cpu":
+        raise lacking("has no channels-last batch norm on a CPU: it aborts (batch_norm_nhwc_eval)")
     os.environ["ONEFLOW_ENABLE_NHWC"] = str(int(setup.channels_last))
     return GraphTrainer(setup) if setup.mode == "static" else EagerTrainer(setup)
 

@@ -93,9 +93,10 @@ class DygraphTrainer:
         if taps is not None:
             taps.outputs = self._joined(outputs)
             taps.gradients = self._joined(gradients, self.loss_scale())
-        with self._precision.unscaled(self._optimizer.own) as finite:
-            if finite and (taps is None or not self._static):
-                self._update()
+        if taps is None or not self._static:
+            self._update()
+        else:
+            self._precision.rehearse(self._model.parameters())
         return sum(losses) / len(parts)
 
     def loss_scale(self) -> float:
@@ -129,11 +130,12 @@ class DygraphTrainer:
         return from_own_layout({name: join(name) for name in parts[0]}, self._setup)
 
     def _update(self) -> None:
+        self._precision.unscale(self._optimizer.own)
         if self._clips_in_place:
             tensors = self._tensors.items()
             self._unclipped = {k: x.grad.detach().clone() for k, x in tensors if x.grad is not None}
-        self._optimizer.own.step()
-        self._optimizer.count_step()
+        if self._precision.step(self._optimizer.own):
+            self._optimizer.count_step()
 
     def _find(self, name: str, part: str) -> Any:
         tensor = self._tensors[name]

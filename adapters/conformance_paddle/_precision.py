@@ -1,7 +1,6 @@
 """TF32, and `auto_cast` with its loss scaler."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import paddle
@@ -49,13 +48,21 @@ class Precision:
     def scale(self, loss: Any) -> Any:
         return self._scaler.scale(loss) if self._scaler else loss
 
-    @contextmanager
-    def unscaled(self, optimizer: Any) -> Iterator[bool]:
-        """Yields whether the scaler would make the step, and then lets it move its scale."""
+    def unscale(self, optimizer: Any) -> None:
+        if self._scaler:
+            self._scaler.unscale_(optimizer)
+
+    def step(self, optimizer: Any) -> bool:
+        """Whether the step was made."""
         if not self._scaler:
-            yield True
-            return
-        self._scaler.unscale_(optimizer)
-        self._scaler._cache_founf_inf = overflowed = bool(self._scaler._found_inf)
-        yield not overflowed
+            optimizer.step()
+            return True
+        before = self.loss_scale()
+        self._scaler.step(optimizer)
         self._scaler.update()
+        return self.loss_scale() >= before
+
+    def rehearse(self, parameters: list[Any]) -> None:
+        """All that a step does to the gradients and the loss scale."""
+        if self._scaler:
+            self.step(paddle.optimizer.SGD(0.0, parameters))

@@ -16,6 +16,7 @@ from conformance._contract import Setup
 from conformance._reference import operators as ops
 from conformance._reference.operators import PER_CHANNEL, channels
 from conformance._reference.rounding import DROPPED_BITS, shorten
+from conformance._reference.windows import fold
 from conformance._replay.bounds import Bounds
 
 if TYPE_CHECKING:
@@ -108,7 +109,8 @@ class AutocastBounds(TF32Bounds):
                 more = self._of_batch_norm(operator, dy, x, *rest)
                 allowed = [a + b for a, b in zip(allowed, more, strict=True)]
             case ops.Conv() | ops.Linear():
-                allowed[0] += self.least_gradient * rest[0][0, 0].size
+                if isinstance(operator, ops.Conv) and rest[0].shape[-1] > 1:
+                    allowed[0] += self._of_window_sum(operator, dy, x, rest[0])
                 for index, more in enumerate(self._of_batch_sum(operator, dy, x, *rest), 1):
                     allowed[index] += more
             case ops.CrossEntropy():
@@ -121,6 +123,14 @@ class AutocastBounds(TF32Bounds):
             yield [*gradients, *(x.astype(np.float16).astype(np.float64) for x in values)]
         else:
             yield [*gradients, *(shorten(x, self._dropped, nearest=True) for x in values)]
+
+    def _of_window_sum(self, conv: ops.Conv, dy: Array, x: Array, weight: Array) -> Any:
+        """A kernel may add up an input's k^2 windows in the short format, in any order."""
+        size = weight.shape[-1]
+        shares = weight.reshape(len(weight), -1).T @ dy.swapaxes(0, 1).reshape(len(weight), -1)
+        sizes = np.abs(shares, out=shares).reshape(x.shape[1], size**2, len(dy), *dy.shape[2:])
+        total = fold(sizes, x.shape, size, conv.stride, conv.padding)
+        return size * self.short * total + size**2 * self.least_gradient
 
     def _of_batch_sum(
         self, operator: ops.Operator, dy: Array, x: Array, *rest: Array

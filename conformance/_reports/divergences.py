@@ -75,7 +75,7 @@ def _section(entry: Divergence) -> Iterator[str]:
         "Holds for": ", ".join(scope) + f"; only {_names(entry.targets)}" * bool(entry.targets),
         "Operators": "all" if every else _names(entry.operators),
         "When": "; or ".join(map(_condition, entry.when)),
-        "The search": search if entry.operators or not (entry.fails_at or entry.workaround) else "",
+        "The search": "" if entry.fails_at or entry.workaround else search,
         "Training fails at": ", ".join(f"`{x.where}` ({x.phase})" for x in entry.fails_at),
         "The adapter": _prose(entry.workaround),
         "Minimal case": "" if entry.case is None else f"`{describe_case(entry.case)}`",

@@ -88,7 +88,7 @@ def make_settings(
     # Paddle's own name for CUDA would get past what makes its kernels repeatable.
     if not re.fullmatch(r"(?!gpu\b|cpu:)[a-z]\w*(:\d+)?", device, re.ASCII):
         raise CannotJudge(
-            f"--device {device}: use cpu, cuda, cuda:N, or a vendor's name such as xpu:0."
+            f"--device {device}: use cpu, cuda or cuda:N, or a vendor's name such as xpu:0."
         )
     if threads is None:
         inherited = os.environ.get("OMP_NUM_THREADS", "")
