@@ -264,7 +264,7 @@ def test_the_suite_on_a_users_recipe_and_data(recipe, out):
 @pytest.mark.parametrize("target", ["torch_dynamic", "paddle_static", "oneflow_dynamic"])
 def test_two_ranks_resume_bit_for_bit_and_only_as_two(recipe, out, target):
     run(recipe, out / "whole", [target], "--ranks=2", "--steps=3")
-    run(recipe, out / "parts", [target], "--ranks=2", "--steps=1")
+    run(recipe, out / "parts", [target], "--ranks=2", "--steps=2")
     words = arguments(recipe, out / "parts", [target], "--steps=3", "--resume")
     assert "`parallel.ranks` was 2, is 1" in conformance(*words).stderr
     run(recipe, out / "parts", [target], "--ranks=2", "--steps=3", "--resume")

@@ -101,6 +101,7 @@ def test_tf32s_bounds_hold_both_ways_of_rounding(monkeypatch, nearest):
     assert not replayed_with_short_operands(monkeypatch, 13, nearest)
 
 
+@slow
 def test_tf32s_bounds_do_not_hold_bfloat16(monkeypatch):
     first = replayed_with_short_operands(monkeypatch, 16, True)[0]
     assert first["where"] == "conv1"

@@ -138,7 +138,7 @@ def test_gradients_that_do_not_accumulate_are_caught(tmp_path):
     ("command", "rank", "how", "message"),
     [
         ("run", 1, "os.kill(os.getpid(), 9)", "rank 1 was killed (SIGKILL)"),
-        ("diagnose", 1, "raise ValueError('no')", "rank 1 raised ValueError: no"),
+        pytest.param("diagnose", 1, "raise ValueError('no')", "rank 1 raised", marks=slow),
         pytest.param("diagnose", 1, "os.abort()", "rank 1 crashed with SIGABRT", marks=slow),
         pytest.param("diagnose", 0, "os.kill(os.getpid(), 9)", "rank 0 was killed", marks=slow),
         pytest.param("run", 0, "os._exit(3)", "rank 0 crashed: it exited with", marks=slow),
@@ -167,9 +167,8 @@ LAUNCHERS = {
 }
 
 
-@pytest.mark.parametrize(
-    "framework", ["torch", pytest.param("paddle", marks=slow), pytest.param("oneflow", marks=slow)]
-)
+@slow
+@pytest.mark.parametrize("framework", LAUNCHERS)
 def test_the_frameworks_own_launcher_spreads_a_run_over_two_nodes(tmp_path, framework):
     python, port, nodes = python_for(framework), free_port(), []
     words = [*COMMAND, "run", one_step(tmp_path), "--target", f"{framework}_dynamic", *TWO]

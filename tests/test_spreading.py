@@ -21,6 +21,14 @@ exec "{1}" "$@"
 """
 
 
+@pytest.fixture
+def one_core():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    yield
+    os.sched_setaffinity(0, cores)
+
+
 @pytest.mark.parametrize(
     ("target", "chosen", "processes"),
     [
@@ -29,13 +37,13 @@ exec "{1}" "$@"
     ],
 )
 def test_several_workers_give_the_serial_verdicts_from_the_same_runs(
-    tmp_path, target, chosen, processes
+    tmp_path, one_core, target, chosen, processes
 ):
-    verdicts, cores = [], os.cpu_count()
+    verdicts = []
     for workers in (0, 2):
         (folder := tmp_path / str(workers)).mkdir()
         python = shell_script(folder / "python", NOTING.format(folder, python_for("torch")))
-        flags = ("--python", f"torch={python}", "--threads", cores, "--report", folder / "all.html")
+        flags = ("--python", f"torch={python}", "--report", folder / "all.html")
         result = conformance("test", "-m", target, "-k", chosen, "-n", workers, *flags)
         assert result.returncode == 0, result.stdout
         verdicts.append(sorted((x.label, x.status, x.text) for x in collect([folder], [])))
