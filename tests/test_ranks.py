@@ -162,18 +162,21 @@ LAUNCHERS = {
     "--master-port {port} --no-python",
     "paddle": "-m paddle.distributed.launch --nnodes 2 --rank {node} --nproc_per_node 1 "
     "--host 127.0.0.1 --master 127.0.0.1:{port}",
-    "oneflow": "-m oneflow.distributed.launch --nnodes 2 --node_rank {node} "
+    # OneFlow's DDP aborts, in any script, if two nodes have one address.
+    "oneflow": "-m oneflow.distributed.launch --nproc_per_node 2 "
     "--master_addr 127.0.0.1 --master_port {port} --no_python",
 }
 
 
 @slow
 @pytest.mark.parametrize("framework", LAUNCHERS)
-def test_the_frameworks_own_launcher_spreads_a_run_over_two_nodes(tmp_path, framework):
+def test_the_frameworks_own_launcher_spreads_a_run(tmp_path, framework):
     python, port, nodes = python_for(framework), free_port(), []
     words = [*COMMAND, "run", one_step(tmp_path), "--target", f"{framework}_dynamic", *TWO]
     own = " ".join(map(str, [*words, "--replay-every", 1, "--out", "out"]))
-    script = shell_script(tmp_path / "train", f"exec {own} >said 2>&1")
+    script = shell_script(
+        tmp_path / "train", f"cd node-${{PADDLE_TRAINER_ID:-$RANK}}; exec {own} >said 2>&1"
+    )
     variables = {launcher.PORT_VARIABLE: str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
     variables[f"CONFORMANCE_PYTHON_{framework.upper()}"] = python
     libraries = os.path.join(python, "../../lib/python3.10/site-packages/nvidia/{}/lib")
@@ -181,16 +184,17 @@ def test_the_frameworks_own_launcher_spreads_a_run_over_two_nodes(tmp_path, fram
         folders = (os.path.abspath(libraries.format(x)) for x in ("cublas", "cudnn"))
         variables["LD_LIBRARY_PATH"] = os.pathsep.join(folders)
     for node in range(2):
-        (folder := tmp_path / f"node-{node}").mkdir()
+        (tmp_path / f"node-{node}").mkdir()
+    for node in range(1 + ("{node}" in LAUNCHERS[framework])):
         command = [python, *LAUNCHERS[framework].format(node=node, port=port).split(), script]
-        nodes.append(subprocess.Popen(command, cwd=folder, env=os.environ | variables))
+        nodes.append(subprocess.Popen(command, cwd=tmp_path, env=os.environ | variables))
     try:
         statuses = [node.wait(300) for node in nodes]
     finally:
         for node in nodes:
             node.terminate()
     said = [(tmp_path / f"node-{node}" / "said").read_text() for node in range(2)]
-    assert statuses == [0, 0], said
+    assert set(statuses) == {0}, said
     assert "replay, float32: conforms" in said[0]
     assert "rank 0, which has the verdict" in said[1]
     run = json.loads((tmp_path / f"node-0/out/{framework}_dynamic/run.json").read_text())

@@ -85,6 +85,8 @@ def run(
         dtypes[REFERENCE] = "float64"
     if rank := take_launched_rank(pool, recipe, dtypes):
         click.echo(f"rank {rank} has ended with rank 0, which has the verdict", err=True)
+        if as_json:
+            print_json({"recipe": recipe.name, "rank": rank, "runs": []})
         return CONFORMS
     checker = open_checker(pool, golden_dir, flags)
     judged = bool(golden_dir) or checker.store.has_golden(recipe)
