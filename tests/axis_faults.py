@@ -131,3 +131,17 @@ def end(*_):
 if os.environ["RANK"] == "{rank}":
     torch.Tensor.backward = end
 """
+
+
+# Paddle turns its scaler off on a CPU. This turns it on, in float32, overflowing above 2 ** 14.
+PADDLE_SCALER_ON_A_CPU = """
+import dataclasses, types
+import paddle.amp.grad_scaler
+from conformance_paddle._precision import Precision
+place = types.SimpleNamespace(is_gpu_place=lambda: True)
+paddle.amp.grad_scaler._dygraph_tracer = lambda: types.SimpleNamespace(_expected_place=place)
+create, scale = Precision.__init__, Precision.scale
+Precision.__init__ = lambda self, setup: create(self, dataclasses.replace(setup, device="cuda"))
+Precision.confirm = lambda self, logits: None
+Precision.scale = lambda self, x: scale(self, x) * float("inf" if self.loss_scale() > 2**14 else 1)
+"""

@@ -3,7 +3,13 @@ import dataclasses
 import numpy as np
 import pytest
 
-from axis_faults import NO_AUTOCAST, NOT_UNSCALED, STEPS_ON_OVERFLOW, scaled_gradient
+from axis_faults import (
+    NO_AUTOCAST,
+    NOT_UNSCALED,
+    PADDLE_SCALER_ON_A_CPU,
+    STEPS_ON_OVERFLOW,
+    scaled_gradient,
+)
 from conformance import Batch
 from conformance._inputs import make_inputs, make_setup
 from conformance._reference import operators as ops
@@ -72,6 +78,14 @@ def test_torch_passes_the_suite(precision):
     assert result.returncode == 0, result.stdout
     assert "3 passed, 1 skipped" in result.stdout
     assert "measured for this run" not in result.stdout
+
+
+@slow
+@pytest.mark.parametrize("target", ["paddle_dynamic", "paddle_static"])
+def test_paddles_adapter_drives_its_scaler_through_overflows(tmp_path, target):
+    flags = ("--precision", "float16")
+    status, document = diagnosed(tmp_path, target, *flags, fault=PADDLE_SCALER_ON_A_CPU)
+    assert status == 0, document
 
 
 def replayed_with_short_operands(monkeypatch, dropped, nearest):

@@ -124,8 +124,10 @@ class DygraphTrainer:
             whole = widened(
                 paddle.concat([x[name] for x in parts]) if parts[1:] else parts[0][name]
             )
+            # It needs a name: `get_tensor()` does not keep it alive.
+            whole = whole if scale == 1 else whole / scale
             # Unlike `numpy()`, this makes no copy on a CPU, and the taps are most of the memory.
-            return np.asarray((whole if scale == 1 else whole / scale).get_tensor())
+            return np.asarray(whole.get_tensor())
 
         return from_own_layout({name: join(name) for name in parts[0]}, self._setup)
 

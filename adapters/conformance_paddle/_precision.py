@@ -43,7 +43,7 @@ class Precision:
             raise Refused(f"auto_cast fell back silently: the logits are {logits.dtype}.")
 
     def loss_scale(self) -> float:
-        return float(self._scaler._scale) if self._scaler else 1.0
+        return float(self._scaler._scale.item()) if self._scaler else 1.0
 
     def scale(self, loss: Any) -> Any:
         return self._scaler.scale(loss) if self._scaler else loss
