@@ -81,6 +81,13 @@ def test_torch_passes_the_suite(precision):
 
 
 @slow
+def test_inductor_passes_although_it_fuses_and_saves_its_statistics_short(tmp_path):
+    flags = ("--precision", "bfloat16", "--steps", 1)
+    status, document = diagnosed(tmp_path, "torch_static", *flags, recipe="smoke")
+    assert status == 0, document
+
+
+@slow
 @pytest.mark.parametrize("target", ["paddle_dynamic", "paddle_static"])
 def test_paddles_adapter_drives_its_scaler_through_overflows(tmp_path, target):
     flags = ("--precision", "float16")

@@ -34,6 +34,8 @@ class Precision:
             self._scaler = paddle.amp.GradScaler(
                 init_loss_scaling=2.0**16, decr_every_n_nan_or_inf=1
             )
+            # At an overflow it prints float(scale), which NumPy 2.4 refuses for a vector of one.
+            self._scaler._scale = self._scaler._scale.reshape([])
 
     def autocast(self) -> Any:
         return paddle.amp.auto_cast(dtype=self._dtype) if self._dtype else nullcontext()
@@ -43,7 +45,7 @@ class Precision:
             raise Refused(f"auto_cast fell back silently: the logits are {logits.dtype}.")
 
     def loss_scale(self) -> float:
-        return float(self._scaler._scale.item()) if self._scaler else 1.0
+        return float(self._scaler._scale) if self._scaler else 1.0
 
     def scale(self, loss: Any) -> Any:
         return self._scaler.scale(loss) if self._scaler else loss

@@ -58,7 +58,8 @@ def general_hypotheses(claim: Claim) -> Iterator[Hypothesis]:
         yield Guess(f"{what} has height and width swapped", lambda: expected.swapaxes(2, 3))
     # Float32's own rounding explains nothing in float32, or in a tensor that holds more digits.
     narrowed = claim.found.dtype == np.float64 and (claim.found == np.float32(claim.found)).all()
-    for name, rounding in ROUNDINGS[0 if narrowed else 1 :]:
+    # The guesses below may move a value by its bound, so they would fit any error near that.
+    for name, rounding in ROUNDINGS[0 if narrowed else 1 :] if claim.excess() > 3 else ():
         # A value near a tie may go either way, so the target's own is taken if it is a neighbour.
         yield Guess(f"{what} {name}", partial(_rounded_result, claim, rounding))
     if claim.call:

@@ -153,16 +153,22 @@ class AutocastBounds(TF32Bounds):
     def _of_batch_norm(
         self, operator: ops.BatchNorm, dy: Array, x: Array, weight: Array, bias: Array
     ) -> tuple[Any, Any, Any]:
-        """A fused kernel may take the gradient before it was rounded for its tap."""
-        z, _, variance = ops.centre(x)
-        std = np.sqrt(variance + operator.eps)
+        """A fused kernel may take the gradient before it was rounded for its tap.
+
+        And the forward pass may have saved the mean and 1 / std short, as inductor's does.
+        """
+        z, mean, variance = ops.centre(x)
+        std, count = np.sqrt(variance + operator.eps), x[:, 0].size
         z /= channels(std)
+        dx, dweight, dbias = map(np.abs, operator.backward(dy, x, weight, bias))
+        shift = self.short * np.abs(mean) / std
         doubt = 2 * self.short * np.abs(dy) + self.least_gradient
-        dbias, dweight = (self._of_rounded_terms(dy * factor, doubt * factor) for factor in (1, z))
-        doubt += (channels(dbias) + np.abs(z) * channels(dweight)) / x[:, 0].size
+        of_bias, of_weight = (self._of_rounded_terms(dy * by, doubt * by) for by in (1, z))
+        of_weight += shift * dbias + self.short * dweight
+        doubt += channels(of_bias + shift * dweight) / count
+        doubt += np.abs(z) * channels(of_weight + self.short * dweight) / count
         doubt *= channels(np.abs(weight) / std)
-        dx = operator.backward(dy, x, weight, bias)[0]
-        return doubt + 2 * self.short * np.abs(dx), dweight, dbias
+        return doubt + 3 * self.short * dx, of_weight, of_bias
 
     def _of_rounded_terms(self, terms: Array, doubts: Array) -> Any:
         """A plane's terms may all round one way: an average's gradient is the same all over it."""
