@@ -4,24 +4,35 @@ import dataclasses
 import json
 import shutil
 
+import msgspec
+import numpy as np
 import pytest
 
+from conformance import Refused
 from conformance._checker import Checker
+from conformance._diagnosis.axes import explain_on_axes
 from conformance._errors import CannotJudge, Skipped
 from conformance._goldens.pins import load_pin, save_pin
 from conformance._goldens.store import Store
+from conformance._judge.verdict import Finding
 from conformance._locations import SHIPPED_GOLDENS
 from conformance._recipes import BUILT_IN, load_recipe
+from conformance._reference import operators as ops
+from conformance._reference import trainer as reference
+from conformance._replay.claim import Call, Claim
 from conformance._reports.files import Outputs
+from conformance._reproducers.replayed import finding_reproducer
 from conformance._results.model import Result
 from conformance._targets import REFERENCE, find_target
 from conformance._workers.machine import describe_driver
+from conformance._workers.serve import open_trainer
 from conformance._workers.settings import make_settings
 from conformance._workers.setups import platform_of, setup_for
 from support import SMOKE, changed, conformance, one_step, python_for, shell_script
 
 TORCH = find_target("torch_dynamic")
 TWO_RANKS = load_recipe("smoke", {"ranks": 2})
+NORM, LOSS = ops.ShardedBatchNorm(1e-5, 0.1, False, 4, 2), ops.CrossEntropy()
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -114,6 +125,60 @@ def test_what_a_framework_would_ignore_is_a_skip(target, flag, reason):
     assert result.returncode == 2
     assert f"{target}: skipped: " in result.stdout
     assert reason in result.stdout
+
+
+def test_an_adapter_that_autocasts_must_tell_its_loss_scale():
+    job = {"setup": dataclasses.asdict(setup_for(TORCH, SMOKE, "float16", make_settings()))}
+    with pytest.raises(Refused, match="needs `loss_scale`"):
+        open_trainer(reference, job)
+
+
+def wrong_claim(operator, what, index, fault):
+    random = np.random.RandomState(0)
+    x, dy, weight = random.randn(8, 3, 2, 2), random.randn(8, 3, 2, 2), random.randn(3)
+    arguments = {"x": x, "bn.weight": weight, "bn.bias": weight}
+    if operator is LOSS:
+        dy, arguments = 1.0, {"fc": x[:, :, 0, 0], "labels": np.arange(8) % 3}
+    call = Call(operator, "forward", arguments)
+    if index is not None:
+        call = Call(operator, "backward", {"gradient": dy} | arguments, index)
+    return Claim(call.method, "bn", what, fault(call), call(), 1e-9, call)
+
+
+def synchronised(call):
+    return NORM.plain.forward(*call.arguments.values())
+
+
+def without_last_shard(call):
+    return call() * (np.arange(8) < 6)[:, None, None, None]
+
+
+@pytest.mark.parametrize(
+    ("claim", "cause"),
+    [
+        ((NORM, "output", None, synchronised), "over the whole batch"),
+        ((LOSS, "input gradient", 0, lambda x: 2 * x()), "micro-batches are summed"),
+        ((LOSS, "input gradient", 0, lambda x: x() / 512), "loss is not multiplied"),
+        ((NORM, "gradient", 1, lambda x: x() / 512), "divided twice"),
+        ((NORM, "input gradient", 0, without_last_shard), "first rank 1, micro-batch 1"),
+    ],
+)
+def test_the_cause_is_named(claim, cause):
+    recipe = load_recipe("standard", {"ranks": 2, "accumulate": 2})
+    setup = setup_for(TORCH, recipe, "float16", make_settings())
+    assert cause in explain_on_axes(setup, 512, [wrong_claim(*claim)])[1]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "operator", "reason"),
+    [("bfloat16", "Conv", "as it ran under bfloat16"), ("float32", "ShardedBatchNorm", "several")],
+)
+def test_no_reproducer_runs_another_computation(run32, dtype, operator, reason):
+    finding = Finding(step=0, phase="backward", where="x", error=1, allowed=0)
+    cases = {"backward:x": {"operator": operator}}
+    replay = msgspec.structs.replace(run32.info.replay, cases=cases)
+    with pytest.raises(CannotJudge, match=reason):
+        finding_reproducer(TORCH, changed(run32, dtype=dtype, replay=replay), finding)
 
 
 def test_a_precision_selects_its_own_checks():

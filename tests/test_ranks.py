@@ -111,6 +111,19 @@ if os.environ["RANK"] == "1":
     )
 
 
+@slow
+def test_replicas_must_also_update_alike(tmp_path):
+    fault = """
+import os, torch
+create = torch.optim.SGD.__init__
+if os.environ["RANK"] == "1":
+    torch.optim.SGD.__init__ = lambda self, own, lr, **rest: create(self, own, 1.001 * lr, **rest)
+"""
+    first = diagnosed(tmp_path, "torch_dynamic", *TWO, fault=fault)[1]["findings"][0]
+    assert (first["phase"], first["where"]) == ("update", "fc.bias")
+    assert first["cause"] == "rank 1 has another new value from the same gradient"
+
+
 @pytest.mark.parametrize(
     ("target", "flags"),
     [
@@ -154,6 +167,15 @@ def test_a_dead_rank_ends_the_run_and_leaves_no_process(tmp_path, command, rank,
     assert result.returncode == 2
     assert message in result.stderr
     assert "| its last words" in result.stderr
+    assert not workers_in(tmp_path)
+
+
+@slow
+def test_a_rank_that_hangs_ends_the_run_too(tmp_path):
+    python = sabotaged(tmp_path, "torch", dying(1, "signal.pause()"))
+    flags = ("--target", "torch_dynamic", "--python", f"torch={python}", "--worker-timeout", 30)
+    result = conformance("diagnose", one_step(tmp_path), *TWO, *flags)
+    assert "some rank hung" in result.stderr
     assert not workers_in(tmp_path)
 
 

@@ -1,5 +1,6 @@
 """TF32, and autocast with its loss scaler."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -21,9 +22,10 @@ class Precision:
             torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
 
     def autocast(self) -> Any:
+        if not self._dtype:
+            return nullcontext()
         # A cached cast would be shared by the probes' pass, which has no gradients.
-        on = self._dtype is not None
-        return torch.autocast(self._kind, self._dtype, enabled=on, cache_enabled=False)
+        return torch.autocast(self._kind, self._dtype, cache_enabled=False)
 
     def confirm(self, logits: torch.Tensor) -> None:
         if self._dtype and logits.dtype != self._dtype:

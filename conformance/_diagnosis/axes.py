@@ -55,7 +55,7 @@ def _hypotheses(claim: Claim, setup: Setup, scale: float) -> Iterator[Hypothesis
         yield Factor(f"the gradient is divided twice by the loss scale, {scale:g}", 1 / scale)
     if scale > 1 and of_loss:
         yield Factor(f"the loss is not multiplied by the loss scale, {scale:g}", 1 / scale)
-    if setup.accumulation > 1 and (of_loss or of_parameter) and setup.ranks != setup.accumulation:
+    if setup.accumulation > 1 and (of_loss or (of_parameter and setup.ranks != setup.accumulation)):
         yield Factor("the micro-batches are summed, not averaged", setup.accumulation)
     if setup.ranks > 1 and of_parameter:
         yield Factor(f"it is summed over the {setup.ranks} ranks, not averaged", setup.ranks)

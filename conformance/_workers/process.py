@@ -58,7 +58,10 @@ def unwrap(outcome: Job, adapter: Adapter, folder: Path, settings: Settings) -> 
             raise CannotJudge(reason)
     what = f"raised {outcome['raised']}" if "raised" in outcome else outcome["died"]
     rank = outcome.get("rank", 0)
-    who = f"rank {rank}" if rank or rank_folder(folder, 1).exists() else "the worker"
+    who = "the worker"
+    if rank or rank_folder(folder, 1).exists():
+        # Rank 0 waits for whichever hangs.
+        who = "some rank" if what.startswith("hung") else f"rank {rank}"
     lines = tail(rank_folder(folder, rank) / "log.txt", _LOG_LINES)
     log = "".join(f"\n  | {line}" for line in lines)
     raise WorkerFailed(
