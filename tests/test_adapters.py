@@ -167,3 +167,10 @@ except Refused as error:
     print(error)
 """
     assert "CINN was not applied" in in_framework("paddle", script)
+
+
+def test_a_torchvision_for_another_torch_names_the_fix(tmp_path):
+    (tmp_path / "torchvision.py").write_text("raise RuntimeError('nms does not exist')")
+    python = sabotaged(tmp_path, "torch", f"sys.path.insert(0, {str(tmp_path)!r})")
+    message = run_tiny(tmp_path, "torch_dynamic", f"--python=torch={python}")
+    assert "(nms does not exist). Install both from one index" in message

@@ -33,7 +33,7 @@ jobs:
           - environment: unit
             prepare: torch,paddle,oneflow,chainer
           # The version axis.
-          - environment: torch213
+          - environment: torch212
           - environment: paddle262
           - environment: paddle300
     name: ${{ matrix.environment }}

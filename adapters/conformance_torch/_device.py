@@ -15,6 +15,11 @@ def environment(mode: str, device: str) -> Environment:
         if error.name != "torchvision":
             raise
         raise Unavailable("torchvision is not installed. Run `pip install torchvision`.") from None
+    except RuntimeError as error:
+        raise Refused(
+            f"torchvision does not load with torch {torch.__version__} ({error}). Install both "
+            "from one index, in releases that belong together."
+        ) from None
     versions = {"torch": str(torch.__version__), "torchvision": torchvision.__version__}
     platform = {
         "kernels": torch.backends.cpu.get_cpu_capability(),
