@@ -3,6 +3,7 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -222,6 +223,21 @@ def test_the_frameworks_own_launcher_spreads_a_run(tmp_path, framework):
     run = json.loads((tmp_path / f"node-0/out/{framework}_dynamic/run.json").read_text())
     assert run["platform"]["ranks"] == "2"
     assert not (tmp_path / "node-1" / "out").exists()
+
+
+@slow
+def test_a_launched_rank_that_dies_says_why_and_ends_rank_0(tmp_path):
+    python = sabotaged(tmp_path, "torch", dying(1, "os.kill(os.getpid(), 9)"))
+    flags = ("--target", "torch_dynamic", "--python", f"torch={python}", "--out", tmp_path / "out")
+    words = ("run", one_step(tmp_path), *TWO, *flags)
+    shared = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    shared |= {launcher.PORT_VARIABLE: free_port(), "GLOO_SOCKET_IFNAME": "lo"}
+    with ThreadPoolExecutor(2) as threads:
+        first, second = threads.map(lambda x: conformance(*words, RANK=x, **shared), range(2))
+    assert (first.returncode, second.returncode) == (2, 2)
+    assert "rank 1 has ended" in first.stderr
+    assert "was killed (SIGKILL)" in second.stderr
+    assert not workers_in(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,9 @@ class Crew:
         """
         with self._lock:
             if self._links and not self._killed and self._fault is None:
-                lost = self._lost(_NOTICE_MILLISECONDS)
+                # If a launched rank waited, rank 0's giving up would pass for a proper end.
+                launch = self._settings.launch
+                lost = self._lost(0 if launch and launch.rank else _NOTICE_MILLISECONDS)
                 self._fault = self._blame(lost) if lost else None
             return self._fault
 
