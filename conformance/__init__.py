@@ -21,6 +21,7 @@ from conformance._contract import (
 )
 from conformance._errors import CannotJudge
 from conformance._layers import Layer, resnet50_layers
+from conformance._timing.phases import begin_phase
 
 __all__ = [
     "Adapter",
@@ -38,5 +39,6 @@ __all__ = [
     "Trainer",
     "Unavailable",
     "assert_conforms",
+    "begin_phase",
     "resnet50_layers",
 ]

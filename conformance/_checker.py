@@ -45,6 +45,9 @@ class Checker:
         replays = dtype != "float64" and (target, recipe) in self._replayed
         return _chosen_steps(target, recipe, dtype) if replays else Request(target, recipe, dtype)
 
+    def replay_request(self, target: KnownTarget, recipe: Recipe, dtype: str) -> Request:
+        return _chosen_steps(target, recipe, dtype)
+
     def run(self, target: KnownTarget, recipe: Recipe, dtype: str) -> Run:
         return self.pool.run(self.request(target, recipe, dtype))
 

@@ -46,7 +46,13 @@ class Adapter:
     name: str
     targets: tuple[Target, ...]
     module: str
-    """Has ``environment(mode, device) -> Environment`` and ``build(setup) -> Trainer``."""
+    """Has ``environment(mode, device) -> Environment`` and ``build(setup) -> Trainer``.
+
+    For timing it may have ``synchronise(device)``, which waits for all queued work;
+    ``peak_memory(device)``, the device's largest use in bytes since it was last asked; and
+    ``profile(device)``, a context manager whose list holds the framework's events on exit. Each is
+    (name, start or None, duration, lane), in `time.time_ns`. A device's lanes start with "device".
+    """
     requires: str
     """The framework's import name."""
     install: str
@@ -54,7 +60,11 @@ class Adapter:
     operators: tuple[str, ...] = ()
     """Modules that run single operators. Each has ``OPERATORS``, the names that it knows, and
     ``prepare(call)``, which returns a function from named arrays to named arrays. They are copied
-    into standalone reproducers, so they import only the framework, NumPy and each other."""
+    into standalone reproducers, so they import only the framework, NumPy and each other.
+
+    To be timed, a module also has ``stage(call)``. That returns a function which puts the arrays
+    on the device and returns ``(execute, fetch)``: ``fetch(execute())`` is what `prepare` gives.
+    """
     divergences: str = ""
     """The path of its own divergence list, a TOML file."""
     options: tuple[str, ...] = ()

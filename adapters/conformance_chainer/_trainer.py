@@ -9,10 +9,13 @@ import chainer.functions as F
 import numpy as np
 from numpy.typing import NDArray
 
-from conformance import Batch, Environment, Evaluation, Part, Setup, Taps, Unavailable
+from conformance import Batch, Environment, Evaluation, Part, Setup, Taps, Unavailable, begin_phase
 from conformance_chainer._model import ResNet50
 from conformance_chainer._optimizer import Optimizer
+from conformance_chainer._profiler import profile
 from conformance_chainer._static import StaticChain
+
+__all__ = ["build", "environment", "profile"]
 
 
 def environment(mode: str, device: str) -> Environment:
@@ -64,6 +67,7 @@ class ChainerTrainer:
         parameters = ((k, x) for k, x in self._tensors.items() if isinstance(x, chainer.Parameter))
         self._gradients = {name: x.grad.copy() for name, x in parameters}
         if taps is None or not self._static:
+            begin_phase("update")
             self._optimizer.step()
         return float(loss.array)
 

@@ -9,7 +9,10 @@ from conformance_oneflow._eager import EagerTrainer
 from conformance_oneflow._graph import GraphTrainer
 from conformance_oneflow._libraries import TF32_SWITCH, cuda_versions, flow
 from conformance_oneflow._optimizer import lacking
+from conformance_oneflow._profiler import profile, synchronise
 from conformance_oneflow._user_model import UserModel
+
+__all__ = ["build", "environment", "open_model", "profile", "synchronise"]
 
 
 def environment(mode: str, device: str) -> Environment:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from conformance import Batch, Evaluation, Part, Refused, Setup, Taps
+from conformance import Batch, Evaluation, Part, Refused, Setup, Taps, begin_phase
 from conformance_oneflow._libraries import flow
 from conformance_oneflow._model import ResNet50
 from conformance_oneflow._optimizer import lacking, make_optimizer, make_scheduler
@@ -87,7 +87,9 @@ class EagerTrainer:
     def _pass(self, batch: Batch, training: bool, taps: Taps | None) -> dict[str, Any]:
         self._model.train(training)
         images, labels = (self._tensor(x) for x in batch)
+        begin_phase("run")
         results = self._execute(images, labels, training, taps is not None)
+        begin_phase("sync")
         if taps is not None:
             taps.outputs = self._arrays(results["outputs"])
             taps.gradients = self._arrays(results.get("output_gradients", {}))
@@ -105,6 +107,7 @@ class EagerTrainer:
         return _joined(passes) if passes[1:] else passes[0]
 
     def _update(self) -> None:
+        begin_phase("update")
         setup, parameters = self._setup, dict(self._model.named_parameters())
         self._gradients = {name: x.grad for name, x in parameters.items() if x.grad is not None}
         if setup.clip_norm or setup.clip_value:

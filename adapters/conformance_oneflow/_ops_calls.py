@@ -11,6 +11,7 @@ from conformance import Refused, Unavailable
 from conformance_oneflow._libraries import flow
 
 Table = dict[str, Any]
+Staged = tuple[Callable[[], Table], Callable[[Table], Table]]
 nn: Any = flow.nn
 _NO_KERNEL = re.compile(
     "Cannot find the kernel matching|only supports floating point|InferDataType Failed"

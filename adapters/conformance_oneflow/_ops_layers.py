@@ -9,6 +9,7 @@ from conformance import Unavailable
 from conformance_oneflow._libraries import flow
 from conformance_oneflow._ops_calls import (
     Graph,
+    Staged,
     State,
     Table,
     nn,
@@ -114,7 +115,7 @@ def _differentiated(call: Table, options: Any, tensors: Table) -> Table:
     return outputs | {f"d{name}": x.grad for name, x in sources.items() if x.grad is not None}
 
 
-def prepare(call: Table) -> Callable[[Table], Table]:
+def stage(call: Table) -> Callable[[Table], Staged]:
     _check_offered(call)
     options = SimpleNamespace(**call["options"])
     last = call["options"].get("layout") == "nhwc"
@@ -136,8 +137,12 @@ def prepare(call: Table) -> Callable[[Table], Table]:
             graph.add_optimizer(flow.optim.SGD(state.parameters(), lr=0.0))
         return state, graph
 
+    def fetch(found: Table) -> Table:
+        found = found | {name: built[0].tensors[name] for name in call["buffers"]}
+        return {name: relayout(to_array(x), (0, 3, 1, 2)) for name, x in found.items()}
+
     @optional_kernels(call)
-    def run(arrays: Table) -> Table:
+    def load(arrays: Table) -> Staged:
         tensors = {k: to_tensor(call, relayout(x, (0, 2, 3, 1))) for k, x in arrays.items()}
         buffers = {name: tensors.pop(name) for name in call["buffers"]}
         built[:] = built or build({name: x.clone() for name, x in buffers.items()})
@@ -146,8 +151,16 @@ def prepare(call: Table) -> Callable[[Table], Table]:
             # The last example's NaN may have reached the zero, even at a rate of 0.
             for name, kept in state.tensors.items():
                 kept.copy_(buffers.get(name, flow.zeros_like(kept)))
-        results = {name: to_array(x) for name, x in execute(tensors).items()}
-        results |= {name: to_array(state.tensors[name]) for name in buffers}
-        return {name: relayout(x, (0, 3, 1, 2)) for name, x in results.items()}
+        return optional_kernels(call)(lambda: execute(tensors)), optional_kernels(call)(fetch)
+
+    return load
+
+
+def prepare(call: Table) -> Callable[[Table], Table]:
+    load = stage(call)
+
+    def run(arrays: Table) -> Table:
+        execute, fetch = load(arrays)
+        return fetch(execute())
 
     return run

@@ -6,6 +6,9 @@ import onnxruntime
 from onnxruntime.capi import _pybind_state as runtime
 
 from conformance import Environment, Setup, Trainer, Unavailable
+from conformance_onnx._profiler import profile
+
+__all__ = ["build", "environment", "profile"]
 
 _ERRORS_ONLY = 3
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from conformance import Batch, Evaluation, Part, Setup, Taps, resnet50_layers
+from conformance import Batch, Evaluation, Part, Setup, Taps, begin_phase, resnet50_layers
 from conformance_onnx import _graphs
 from conformance_onnx._files import read_model
 from conformance_onnx._nodes import own_nodes
@@ -80,6 +80,7 @@ class OnnxTrainer:
         return "; ".join([*(x.summary for x in self._sessions.values()), *self._origin])
 
     def _update(self) -> None:
+        begin_phase("update")
         setup, state = self._setup, self._state
         if "update" not in self._sessions:
             self._sessions["update"] = Session(_graphs.update(setup), "update", False, setup)

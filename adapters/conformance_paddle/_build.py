@@ -9,8 +9,11 @@ import paddle
 from conformance import Environment, Refused, Setup, Trainer, Unavailable
 from conformance_paddle._dygraph import DygraphTrainer
 from conformance_paddle._precision import allow_tf32
+from conformance_paddle._profiler import peak_memory, profile, synchronise
 from conformance_paddle._program import ProgramTrainer
 from conformance_paddle._user_model import UserModel
+
+__all__ = ["build", "environment", "open_model", "peak_memory", "profile", "synchronise"]
 
 
 def environment(mode: str, device: str) -> Environment:

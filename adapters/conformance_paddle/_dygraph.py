@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 
-from conformance import Batch, Evaluation, Part, Setup, Taps
+from conformance import Batch, Evaluation, Part, Setup, Taps, begin_phase
 from conformance_paddle._model import (
     from_own_layout,
     loss_and_accuracy,
@@ -80,6 +80,7 @@ class DygraphTrainer:
         losses, outputs, gradients = [], [], []
         for part in parts:
             images, labels = self._inputs(part)
+            begin_phase("run")
             with self._replica.averaging(part is parts[-1]):
                 with self._precision.autocast():
                     probes = None if taps is None else self._probes(images)
@@ -104,6 +105,7 @@ class DygraphTrainer:
 
     def evaluate(self, batch: Batch, taps: Taps | None = None) -> Evaluation:
         images, labels = self._inputs(batch)
+        begin_phase("run")
         self._pass.eval()
         with paddle.no_grad(), self._precision.autocast():
             probes: Tensors | None = None if taps is None else {}
@@ -132,6 +134,7 @@ class DygraphTrainer:
         return from_own_layout({name: join(name) for name in parts[0]}, self._setup)
 
     def _update(self) -> None:
+        begin_phase("update")
         self._precision.unscale(self._optimizer.own)
         if self._clips_in_place:
             tensors = self._tensors.items()

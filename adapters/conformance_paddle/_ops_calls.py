@@ -11,6 +11,7 @@ import paddle
 from conformance import Refused, Unavailable
 
 Table = dict[str, Any]
+Staged = tuple[Callable[[], Table], Callable[[Table], Table]]
 _NO_KERNEL = re.compile(
     "is not registered|no kernels which are registered|does not have kernel|Check data type error"
     "|The data type of .* must be"

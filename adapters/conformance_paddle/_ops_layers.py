@@ -1,6 +1,7 @@
 """Layers, losses and subgraphs in Paddle, one call at a time."""
 
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,6 +10,7 @@ import paddle.nn.functional as F
 
 from conformance import Unavailable
 from conformance_paddle._ops_calls import (
+    Staged,
     Table,
     converted,
     decode,
@@ -108,28 +110,30 @@ def _relayout(call: Table, name: str, array: Any, order: tuple[int, ...]) -> Any
     return array.transpose(order) if last else array
 
 
-def _in_dygraph(call: Table, function: Callable[[Table], Table]) -> Callable[[Table], Table]:
-    forward = converted(call, function)
+def _in_dygraph(call: Table, function: Callable[[Table], Table]) -> Callable[[Table], Staged]:
+    forward, sources = converted(call, function), call["gradients"]
 
-    def run(arrays: Table) -> Table:
-        sources = call["gradients"]
-        tensors = {
-            k: paddle.to_tensor(x, stop_gradient=k not in sources) for k, x in arrays.items()
-        }
+    def execute(tensors: Table) -> Table:
+        for name in sources:
+            tensors[name].clear_gradient(False)
         with paddle.set_grad_enabled(bool(sources)):
             outputs = forward(tensors)
         if sources:
             ends = [name for name in outputs if f"d{name}" in tensors]
             paddle.autograd.backward([outputs[x] for x in ends], [tensors[f"d{x}"] for x in ends])
         outputs |= {f"d{x}": tensors[x].grad for x in sources if tensors[x].grad is not None}
-        return {
-            k: x.numpy() for k, x in (outputs | {k: tensors[k] for k in call["buffers"]}).items()
+        return outputs | {name: tensors[name] for name in call["buffers"]}
+
+    def load(arrays: Table) -> Staged:
+        tensors = {
+            k: paddle.to_tensor(x, stop_gradient=k not in sources) for k, x in arrays.items()
         }
+        return partial(execute, tensors), lambda found: {k: x.numpy() for k, x in found.items()}
 
-    return run
+    return load
 
 
-def _in_program(call: Table, function: Callable[[Table], Table]) -> Callable[[Table], Table]:
+def _in_program(call: Table, function: Callable[[Table], Table]) -> Callable[[Table], Staged]:
     executor, scope = paddle.static.Executor(select(call)), paddle.static.Scope()
     built: list[Any] = []
 
@@ -153,21 +157,24 @@ def _in_program(call: Table, function: Callable[[Table], Table]) -> Callable[[Ta
                 outputs |= {f"d{k}": x for k, x in zip(call["gradients"], gradients, strict=True)}
         built[:] = main, outputs
 
-    def run(arrays: Table) -> Table:
+    def execute(feed: Table, buffers: Table) -> Table:
+        program, outputs = built
+        found = executor.run(program, feed, list(outputs.values()), scope=scope, return_numpy=False)
+        return dict(zip(outputs, found, strict=True)) | buffers
+
+    def load(arrays: Table) -> Staged:
         if not built:
             build(arrays)
-        program, outputs = built
-        stored = {name: scope.var(name).get_tensor() for name in call["buffers"]}
+        feed = {name: f"given/{name}" for name in arrays if name not in call["buffers"]}
+        stored = {name: scope.var(feed.get(name, name)).get_tensor() for name in arrays}
         for name, tensor in stored.items():
             tensor.set(arrays[name], executor.place)
-        feed = {name: x for name, x in arrays.items() if name not in stored}
-        found = executor.run(program, feed, list(outputs.values()), scope=scope)
-        return dict(zip(outputs, found, strict=True)) | stored
+        return partial(execute, {name: stored.pop(name) for name in feed}, stored), dict
 
-    return run
+    return load
 
 
-def prepare(call: Table) -> Callable[[Table], Table]:
+def stage(call: Table) -> Callable[[Table], Staged]:
     options = SimpleNamespace(**call["options"])
     options.format = "NHWC" if call["options"].get("layout") == "nhwc" else "NCHW"
     _check_offered(call["operator"], options)
@@ -177,12 +184,26 @@ def prepare(call: Table) -> Callable[[Table], Table]:
         outputs = OPERATORS[call["operator"]](options, tensors)
         return outputs if isinstance(outputs, dict) else {"y": outputs}
 
-    execute = (_in_program if call["mode"] == "program" else _in_dygraph)(call, function)
+    place = (_in_program if call["mode"] == "program" else _in_dygraph)(call, function)
+
+    @optional_kernels(call)
+    def load(arrays: Table) -> Staged:
+        given = {k: encode(call, _relayout(call, k, x, (0, 2, 3, 1))) for k, x in arrays.items()}
+        execute, read = place(given)
+
+        def fetch(found: Table) -> Table:
+            return {k: _relayout(call, k, decode(x), (0, 3, 1, 2)) for k, x in read(found).items()}
+
+        return optional_kernels(call)(execute), fetch
+
+    return load
+
+
+def prepare(call: Table) -> Callable[[Table], Table]:
+    load = stage(call)
 
     def run(arrays: Table) -> Table:
-        given = {k: encode(call, _relayout(call, k, x, (0, 2, 3, 1))) for k, x in arrays.items()}
-        with optional_kernels(call):
-            found = execute(given)
-        return {k: _relayout(call, k, decode(x), (0, 3, 1, 2)) for k, x in found.items()}
+        execute, fetch = load(arrays)
+        return fetch(execute())
 
     return run

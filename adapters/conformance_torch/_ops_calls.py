@@ -10,6 +10,7 @@ import torch
 from conformance import Refused, Unavailable
 
 Table = dict[str, Any]
+Staged = tuple[Callable[[], Table], Callable[[Table], Table]]
 BACKENDS = {"static": "inductor", "aot": "aot_eager"}
 torch.backends.cudnn.allow_tf32 = False
 _UNFUSED = {"max_fusion_size": 1, "epilogue_fusion": False, "pattern_matcher": False}

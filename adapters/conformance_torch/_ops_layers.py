@@ -1,13 +1,21 @@
 """Layers, losses and subgraphs in PyTorch, one call at a time."""
 
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from conformance_torch._ops_calls import Table, compiled, optional_kernels, to_array, to_tensor
+from conformance_torch._ops_calls import (
+    Staged,
+    Table,
+    compiled,
+    optional_kernels,
+    to_array,
+    to_tensor,
+)
 
 
 def _batch_norm(o: Any, t: Table, training: bool, momentum: float = 0.125) -> Any:
@@ -57,14 +65,14 @@ OPERATORS: dict[str, Callable[[Any, Table], Any]] = {
 }
 
 
-def prepare(call: Table) -> Callable[[Table], Table]:
+def stage(call: Table) -> Callable[[Table], Staged]:
     operator, options = OPERATORS[call["operator"]], SimpleNamespace(**call["options"])
     forward = compiled(call, lambda tensors: operator(options, tensors))
 
-    def run(arrays: Table) -> Table:
-        tensors = {name: to_tensor(call, name, array) for name, array in arrays.items()}
+    @optional_kernels(call)
+    def execute(tensors: Table) -> Table:
         sources = [tensors[name].requires_grad_() for name in call["gradients"]]
-        with optional_kernels(call), torch.set_grad_enabled(bool(sources)):
+        with torch.set_grad_enabled(bool(sources)):
             outputs = forward(tensors)
             outputs = outputs if isinstance(outputs, dict) else {"y": outputs}
             if sources:
@@ -73,7 +81,20 @@ def prepare(call: Table) -> Callable[[Table], Table]:
                     [outputs[name] for name in ends], sources, [tensors[f"d{x}"] for x in ends]
                 )
                 outputs |= {f"d{k}": x for k, x in zip(call["gradients"], gradients, strict=True)}
-        outputs |= {name: tensors[name] for name in call["buffers"]}
-        return {name: to_array(tensor) for name, tensor in outputs.items()}
+        return {**outputs, **{name: tensors[name] for name in call["buffers"]}}
+
+    def load(arrays: Table) -> Staged:
+        tensors = {name: to_tensor(call, name, array) for name, array in arrays.items()}
+        return partial(execute, tensors), lambda found: {k: to_array(x) for k, x in found.items()}
+
+    return load
+
+
+def prepare(call: Table) -> Callable[[Table], Table]:
+    load = stage(call)
+
+    def run(arrays: Table) -> Table:
+        execute, fetch = load(arrays)
+        return fetch(execute())
 
     return run

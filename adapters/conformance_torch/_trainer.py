@@ -7,16 +7,17 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from conformance import Batch, Evaluation, Part, Setup, Taps
+from conformance import Batch, Evaluation, Part, Setup, Taps, begin_phase
 from conformance_torch._device import environment, select
 from conformance_torch._modes import Compiler
 from conformance_torch._optimizer import Optimizer
 from conformance_torch._precision import Precision
+from conformance_torch._profiler import peak_memory, profile, synchronise
 from conformance_torch._replica import Replica
 from conformance_torch._taps import Tapper, Tensors
 from conformance_torch._user_model import open_model
 
-__all__ = ["build", "environment", "open_model"]
+__all__ = ["build", "environment", "open_model", "peak_memory", "profile", "synchronise"]
 
 
 def build(setup: Setup) -> "TorchTrainer":
@@ -67,6 +68,7 @@ class TorchTrainer:
         losses, outputs, gradients = [], [], []
         for part in parts:
             images, labels = self._inputs(part)
+            begin_phase("run")
             with self._replica.averaging(part is parts[-1]):
                 with self._precision.autocast():
                     probes = None if taps is None else self._tapper.probes(images)
@@ -80,6 +82,7 @@ class TorchTrainer:
         if taps is not None:
             taps.outputs, taps.gradients = _joined(outputs), _joined(gradients, self.loss_scale())
         if taps is None or not self._compiler.backend:
+            begin_phase("update")
             self._optimizer.step()
         else:
             self._optimizer.rehearse()
@@ -90,6 +93,7 @@ class TorchTrainer:
 
     def evaluate(self, batch: Batch, taps: Taps | None = None) -> Evaluation:
         images, labels = self._inputs(batch)
+        begin_phase("run")
         self._model.eval()
         with torch.no_grad(), self._precision.autocast():
             loss, logits, top, seen = self._forward(images, labels, None if taps is None else {})

@@ -8,6 +8,7 @@ from tvm import relax
 from tvm.relax import transform
 
 from conformance import Refused, Setup
+from conformance_tvm._profiler import main_of
 
 _LOG_FILES = ("database_workload.json", "database_tuning_record.json")
 
@@ -40,8 +41,7 @@ class Compiler:
             if self._log:
                 module = transform.MetaScheduleApplyDatabase(self._log)(module)
         self._confirm(module)
-        executable = relax.build(module, self._target, relax_pipeline="default")
-        return relax.VirtualMachine(executable, tvm.cpu())["main"]
+        return main_of(relax.build(module, self._target, relax_pipeline="default"))
 
     def evidence(self) -> str:
         if self._log and not self._tuned:

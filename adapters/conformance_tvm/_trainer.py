@@ -13,6 +13,9 @@ from conformance_tvm import _graphs
 from conformance_tvm._compiler import Compiler, host_processor
 from conformance_tvm._graphs import IMAGES, LABELS, LOGITS, LOSS, Graph, Key
 from conformance_tvm._optimizer import Optimizer
+from conformance_tvm._profiler import profile
+
+__all__ = ["build", "environment", "profile"]
 
 
 def environment(mode: str, device: str) -> Environment:

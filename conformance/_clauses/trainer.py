@@ -19,7 +19,7 @@ import numpy as np
 from conformance._contract import Batch, Environment, Evaluation, Part, Refused, Taps, Unavailable
 from conformance._reference import trainer as reference
 from conformance._reference.network import BUFFERS, PARAMETERS
-from conformance._workers.serve import Job, read_setup
+from conformance._workers.serve import Job, load_inputs, read_setup
 
 if TYPE_CHECKING:
     from conformance._contract import Array
@@ -47,10 +47,8 @@ def _some(names: Iterable[str]) -> str:
 class Clauses:
     def __init__(self, job: Job) -> None:
         self._job, self._setup = job, read_setup(job)
-        with np.load(Path(job["inputs"], "weights.npz")) as weights:
-            self._weights = dict(weights)
-        with np.load(Path(job["inputs"], "batches.npz")) as batches:
-            self._batch = Batch(batches["images"][0], batches["labels"][0])
+        self._weights, batches = load_inputs(job["inputs"])
+        self._batch = Batch(batches["images"][0], batches["labels"][0])
         self.trainer: Any = None
 
     def imports(self) -> str:

@@ -5,6 +5,7 @@ import sys
 
 import click
 
+from conformance._cli.bench import bench
 from conformance._cli.compare import compare
 from conformance._cli.diagnose import diagnose
 from conformance._cli.doctor import doctor
@@ -16,7 +17,7 @@ from conformance._cli.suite import test
 from conformance._errors import COULD_NOT_JUDGE, CannotJudge
 
 
-@click.group(commands=[test, doctor, export, run, diagnose, compare, report])
+@click.group(commands=[test, doctor, export, run, diagnose, compare, report, bench])
 @click.help_option("-h", "--help")
 @click.version_option(package_name="train-conformance")
 def cli() -> None:

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 Command = Callable[..., int]
 
+_FILE: dict[str, Any] = {"type": click.Path(dir_okay=False, path_type=Path), "metavar": "FILE"}
+
 json_option = click.option("--json", "as_json", is_flag=True, help="print one JSON document")
 golden_dir_option = click.option("--golden-dir", metavar="DIR", help=HELP["--golden-dir"])
 channels_last_option = click.option("--channels-last", is_flag=True, help=HELP["--channels-last"])
@@ -56,11 +58,10 @@ def with_recipe_flags(command: Command) -> Command:
 
 def with_outputs(command: Command) -> Command:
     """Add the flags for a report's forms, and pass them as `outputs`."""
-    file: dict[str, Any] = {"type": click.Path(dir_okay=False, path_type=Path), "metavar": "FILE"}
 
-    @click.option("--html", "--report", "html", help=HELP["--report"], **file)
-    @click.option("--markdown", help=HELP["--markdown"], **file)
-    @click.option("--junit", help="write JUnit XML, with the figures", **file)
+    @click.option("--html", "--report", "html", help=HELP["--report"], **_FILE)
+    @click.option("--markdown", help=HELP["--markdown"], **_FILE)
+    @click.option("--junit", help="write JUnit XML, with the figures", **_FILE)
     @functools.wraps(command)
     def wrapper(html: Path | None, markdown: Path | None, junit: Path | None, **own: Any) -> int:
         from conformance._reports.files import Outputs
@@ -68,6 +69,26 @@ def with_outputs(command: Command) -> Command:
         return command(outputs=Outputs(html, markdown, junit), **own)
 
     return wrapper
+
+
+def with_trace(every_help: str) -> Callable[[Command], Command]:
+    """Add the flags for a Chrome trace, and pass `trace` and `trace_every`."""
+
+    def decorate(command: Command) -> Command:
+        @click.option("--trace", help="write a Chrome trace, which Perfetto opens", **_FILE)
+        @click.option("--trace-every", type=click.IntRange(min=1), metavar="N", help=every_help)
+        @functools.wraps(command)
+        def wrapper(trace: Path | None, **own: Any) -> int:
+            from conformance._reports.trace import Trace
+
+            if own["trace_every"] and not trace:
+                raise click.UsageError("--trace-every needs --trace FILE.")
+            warn = functools.partial(click.echo, err=True)
+            return command(trace=trace and Trace(trace, warn), **own)
+
+        return wrapper
+
+    return decorate
 
 
 def open_checker(pool: Pool, golden_dir: str | None, flags: dict[str, Any]) -> Checker:

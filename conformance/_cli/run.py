@@ -18,6 +18,7 @@ from conformance._cli.options import (
     open_checker,
     with_pool,
     with_recipe_flags,
+    with_trace,
 )
 from conformance._cli.output import exit_status, print_json
 from conformance._errors import CONFORMS
@@ -48,6 +49,7 @@ _interval = partial(click.option, type=click.IntRange(min=1), metavar="N")
 )
 @click.option("--overwrite", is_flag=True, help="start again although OUT holds checkpoints")
 @click.option("--eval-only", is_flag=True, help="evaluate the weights, and do not train")
+@with_trace("trace every Nth step (default: about ten steps in all)")
 @golden_dir_option
 @dump_graph_option
 @with_pool

@@ -98,7 +98,7 @@ class Side(Handle):
     def _do(self, stage: str, action: str, arrays: Arrays, **more: object) -> tuple[Job, Arrays]:
         self._progress.show(f"{self.label}: {stage}")
         try:
-            return self._ask(stage, action, arrays, **more)
+            return self.ask(stage, action, arrays, **more)
         except CannotJudge as error:
             raise type(error)(f"{self.target.name}: {error}") from None
         finally:

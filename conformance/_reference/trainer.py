@@ -18,6 +18,7 @@ from conformance._reference.update import (
     state_parts,
     update_in_place,
 )
+from conformance._timing.phases import begin_phase
 
 if TYPE_CHECKING:
     from conformance._contract import Array
@@ -110,6 +111,7 @@ class ReferenceTrainer:
                     pending[name] = pending[name] + gradient if name in pending else gradient
 
     def _update(self) -> None:
+        begin_phase("update")
         tables = (self._values, *self._state.values())
         kept = {name: [table[name] for table in tables] for name in PARAMETERS}
         update_in_place(self._setup, self._count, self._gradients, kept, self._conventions)

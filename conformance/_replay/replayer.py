@@ -21,6 +21,7 @@ from conformance._replay.ledger import Ledger
 from conformance._replay.mixed_bounds import bounds_for
 from conformance._replay.update import UpdateReplay
 from conformance._runs.supervised import Supervised
+from conformance._timing.phases import begin_phase
 
 if TYPE_CHECKING:
     from conformance._contract import Array
@@ -114,6 +115,7 @@ class Replayer:
         taps = Taps()
         self._progress(f"tapping step {step + 1}")
         loss = trainer.train_step(batch, taps)
+        begin_phase("replay")
         self._progress(f"replaying step {step + 1}")
         scale = trainer.last_scale if isinstance(trainer, Supervised) else 1.0
         self.ledger.explain = partial(explain_on_axes, setup, scale)
@@ -131,7 +133,9 @@ class Replayer:
             rehearsed = (loss, self._copy(BUFFERS), self._copy(PARAMETERS, "gradient"))
             trainer.load({name: state[name] for name in BUFFERS}, {})
             self._progress(f"step {step + 1}, untapped")
+            begin_phase("run")
             loss = trainer.train_step(batch)
+            begin_phase("replay")
             self._compare("buffers", rehearsed[1], trainer.read)
             self._compare("loss", {"loss": rehearsed[0]}, lambda _: loss)
             self._compare("gradients", rehearsed[2], gradient)

@@ -6,6 +6,7 @@ import jinja2
 
 from conformance._reports.overview import overview, severity
 from conformance._reports.plot import plot
+from conformance._reports.speed import duration, tables
 from conformance._results.model import Result, distinct, encode
 
 _FEW = 4
@@ -35,6 +36,8 @@ def render(results: list[Result], command: str) -> str:
         unfolded={anchors[id(x)] for x in drawn[: _FEW if len(results) <= _FEW else 1]},
         anchor=lambda result: anchors[id(result)],
         plot=plot,
+        speeds=list(tables(results)),
+        duration=duration,
         divergences=distinct(x.divergences for x in results),
         environments=[(distinct([names]), own) for own, names in environments.items()],
         command=command,

@@ -15,8 +15,11 @@ def properties(result: Result) -> list[tuple[str, str]]:
     found = {"target": result.target, "version": result.version, "recipe": result.recipe}
     found |= {"check": result.check, "dtype": result.dtype, "summary": result.text}
     for first in result.findings[:1]:
-        keys = ("step", "phase", "where", "error", "allowed", "cause")
+        keys: tuple[str, ...] = ("step", "phase", "where", "error", "allowed", "cause")
         found |= {key: str(getattr(first, key)) for key in keys}
+    if timing := result.timing:
+        keys = ("median_seconds", "ratio", "against", "compile_seconds", "peak_memory_bytes")
+        found |= {key: str(getattr(timing, key)) for key in keys}
     found |= result.figures | {PROPERTY: encode_one(result)}
     return [(name, text) for name, text in found.items() if text]
 

@@ -3,11 +3,13 @@
 import re
 
 from conformance._reports.overview import overview, severity
+from conformance._reports.speed import describe_speed
 from conformance._results.model import Result, distinct
 
 _MOST_CHARACTERS = 60_000
 """GitHub takes 65,536."""
 _MOST_FAILURES, _MOST_LINES, _MOST_DIVERGENCES = 5, 12, 20
+_MOST_SPEED_LINES = 100
 _SIGNS = {"ok": "✅", "differs": "❌", "error": "⚠️", "skipped": "⏭️"}
 
 
@@ -23,6 +25,8 @@ def render(results: list[Result]) -> str:
         head += [f"And {len(wrong) - _MOST_FAILURES} more.", ""]
     for result in [x for x in results if x.check == "compare"][:_MOST_FAILURES]:
         head += _block([*(f"{k:<25} {x}" for k, x in result.figures.items()), *result.notices])
+    if speed := describe_speed(results):
+        head += _block(speed.splitlines()[:_MOST_SPEED_LINES])
     labels = ["target", "version", *["machine"] * seen.several_machines, "recipe"]
     head += [_row([*labels, *map(_code, seen.checks)]), _row(["---"] * len(labels + seen.checks))]
     tail = [""]

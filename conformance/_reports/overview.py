@@ -15,7 +15,7 @@ _WORST_FIRST: dict[Status, str] = {
     "ok": "ok",
     "skipped": "skipped",
 }
-_GROUPS = {"ops": "operators", "contract": "clauses"}
+_GROUPS = {"ops": "operators", "contract": "clauses", "bench": "workloads"}
 
 
 @dataclass
@@ -93,6 +93,9 @@ def describe_matrix(seen: Overview) -> str:
             [*map(printable, key), *(cells[x].text if x in cells else "" for x in seen.checks)]
         )
     table = [row if seen.several_machines else row[:2] + row[3:] for row in table]
+    return "\n".join([f"{seen.verdict}. {seen.counts}", *align(table)])
+
+
+def align(table: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
-    return "\n".join([f"{seen.verdict}. {seen.counts}", *lines])
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]

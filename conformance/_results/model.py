@@ -11,6 +11,7 @@ from conformance._axes import with_axes
 from conformance._errors import CONFORMS, COULD_NOT_JUDGE, DIFFERS, CannotJudge
 from conformance._files import check_format
 from conformance._judge.verdict import Finding
+from conformance._results.timing import Timing
 from conformance._runs.run import jsonable
 
 FORMAT = 1
@@ -27,6 +28,7 @@ CHECKS = (
     "run",
     "ops",
     "contract",
+    "bench",
 )
 
 Status = Literal["ok", "skipped", "differs", "error"]
@@ -79,6 +81,7 @@ class Result(msgspec.Struct):
     """What --update-golden did."""
     axes: str = ""
     """Such as "2 ranks, channels-last"."""
+    timing: Timing | None = None
 
     @property
     def setting(self) -> str:

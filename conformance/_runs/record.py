@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,15 +29,13 @@ def record(
     """Evaluate, train every step, and evaluate again. Return the run's numbers and tensors."""
     runner = replayer or trainer
     steps = len(batches["labels"])
-    held_out = Batch(batches["eval_images"].astype(dtype), batches["eval_labels"])
+    held_out = held_out_batch(batches, dtype)
     progress("first eval")
     evaluations = [runner.evaluate(held_out)]
     losses = []
     rows = {"parameters": [sketches(trainer, PARAMETERS)], "gradients": [], "buffers": []}
-    for step in range(steps):
+    for step, batch in enumerate(training_batches(batches, dtype)):
         progress(f"step {step + 1} of {steps}")
-        taken = slice(batches["sizes"][step] if "sizes" in batches else None)
-        batch = Batch(batches["images"][step, taken].astype(dtype), batches["labels"][step, taken])
         losses.append(runner.train_step(batch))
         for name, row in step_sketches(trainer).items():
             rows[name].append(row)
@@ -51,6 +49,16 @@ def record(
         "breaches": breaches(trainer),
     }
     return numbers | conclusion(trainer), {name: np.array(x) for name, x in rows.items()}
+
+
+def training_batches(batches: Mapping[str, Array], dtype: str) -> Iterator[Batch]:
+    for step, labels in enumerate(batches["labels"]):
+        taken = slice(batches["sizes"][step] if "sizes" in batches else None)
+        yield Batch(batches["images"][step, taken].astype(dtype), np.array(labels[taken]))
+
+
+def held_out_batch(batches: Mapping[str, Array], dtype: str) -> Batch:
+    return Batch(batches["eval_images"].astype(dtype), np.array(batches["eval_labels"]))
 
 
 def sketches(trainer: Trainer, names: Iterable[str], part: Part = "value") -> Array:

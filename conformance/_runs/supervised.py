@@ -17,6 +17,12 @@ if TYPE_CHECKING:
     from conformance._contract import Array
 
 
+def resume(trainer: Any, count: int, state: Mapping[Any, Mapping[str, Array]]) -> None:
+    if not hasattr(trainer.own if isinstance(trainer, Ensemble) else trainer, "resume"):
+        raise Unavailable("its adapter's trainer has no `resume`.")
+    trainer.resume(count, state)
+
+
 class Supervised:
     """A trainer that takes a batch again if it overflowed, so that its steps stay the golden's."""
 
@@ -32,9 +38,7 @@ class Supervised:
         return getattr(self._trainer, name)
 
     def resume(self, count: int, state: Mapping[Part, Mapping[str, Array]]) -> None:
-        if not hasattr(getattr(self._trainer, "own", self._trainer), "resume"):
-            raise Unavailable("its adapter's trainer has no `resume`.")
-        self._trainer.resume(count, state)
+        resume(self._trainer, count, state)
         self._count = count
 
     def train_step(self, batch: Batch, taps: Taps | None = None) -> float:

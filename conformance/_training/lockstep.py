@@ -8,10 +8,13 @@ from operator import methodcaller
 
 import numpy as np
 
+from conformance._contract import Batch
 from conformance._errors import CannotJudge
+from conformance._inputs.feed import Batches
 from conformance._reference.network import PARAMETERS
 from conformance._reports import training as lines
 from conformance._runs.run import Scores
+from conformance._timing.instruments import Span
 from conformance._training.participant import Participant
 from conformance._training.plan import Plan
 from conformance._training.team import Team
@@ -42,13 +45,19 @@ class Lockstep:
                     self._settle(done)
                     if done == plan.steps or not team.members:
                         break
-                    team.each(self._at(done), methodcaller("train", next(batches)))
+                    team.each(self._at(done), methodcaller("train", self._next(batches, done)))
             except CannotJudge as error:
                 # The fault is in the data, so the work so far is sound.
                 saved = self._save([x for x in self._at(done) if done > x.standing.first_step])
                 kept = f"\nStep {done} is saved. Once it is replaced, go on with --resume." * saved
                 raise CannotJudge(f"{error}{kept}") from None
         self._finish(list(team.members))
+
+    def _next(self, batches: Batches, step: int) -> Batch:
+        start, batch = time.time_ns(), next(batches)
+        if trace := self._plan.trace_of(step):
+            trace.add_span("conformance", Span("wait for data", start, time.time_ns() - start))
+        return batch
 
     def _at(self, done: int) -> list[Participant]:
         return [x for x in self._team.members if x.standing.step == done]

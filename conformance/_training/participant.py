@@ -19,6 +19,7 @@ from conformance._reference.network import PARAMETERS
 from conformance._runs import log
 from conformance._runs.run import Replay, Run, RunInfo, Scores, Usage, remove_run, save_run
 from conformance._targets import KnownTarget
+from conformance._timing.instruments import Traced
 from conformance._training import checkpoint
 from conformance._training.opening import Opening
 from conformance._training.origin import Origin
@@ -86,8 +87,13 @@ class Participant:
     def train(self, batch: Batch) -> None:
         standing, plan, step = self.standing, self._plan, self.standing.step
         replayed = plan.replays(step) and self.finite and not standing.replays.findings
-        sketched = self.opening.wants_sketches
-        numbers, sketches = self.remote.train(batch, "step" if replayed else "", sketched)
+        sketched, trace = self.opening.wants_sketches, plan.trace_of(step)
+        numbers, sketches = self.remote.train(
+            batch, "step" if replayed else "", sketched, bool(trace)
+        )
+        if trace:
+            traced = msgspec.convert(numbers["traced"], Traced)
+            trace.add(self.target.name, f"step {step}", traced, step=step)
         self.opening.add_sketches(sketches)
         loss, seconds, pictures = numbers["value"], numbers["seconds"], len(batch.labels)
         for totals in (standing.epoch, standing.run, self.recent):

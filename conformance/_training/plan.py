@@ -7,9 +7,11 @@ from conformance._goldens.divergences import Divergence
 from conformance._goldens.golden import Golden
 from conformance._inputs.feed import Feed
 from conformance._recipes import Recipe
+from conformance._reports.trace import Trace
 
 CHECKPOINT_SECONDS = 600
 """On a data set, unless --checkpoint-every is given."""
+_TRACED_STEPS = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +27,8 @@ class Choices:
     resume_from: Path | None = None
     overwrite: bool = False
     eval_only: bool = False
+    trace: Trace | None = None
+    trace_every: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +64,10 @@ class Plan:
     def replays(self, step: int) -> bool:
         every = self.choices.replay_every
         return every is not None and step % every == 0
+
+    def trace_of(self, step: int) -> Trace | None:
+        trace, every = self.choices.trace, self.choices.trace_every or self.steps // _TRACED_STEPS
+        return trace if trace and trace.is_open and step % (every or 1) == 0 else None
 
     def saves(self, done: int, seconds_since: float) -> bool:
         if every := self.choices.checkpoint_every:

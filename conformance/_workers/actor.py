@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from conformance._timing.instruments import Instruments
 from conformance._workers.channel import Channel
 from conformance._workers.serve import Job, _describe, _outcome, is_installed, read_setup
 
@@ -36,4 +37,6 @@ class Actor:
         self.stage(f"importing {job['requires']}")
         if not is_installed(job["requires"]):
             return {"missing": job["requires"]}
-        return _describe(importlib.import_module(job["module"]), setup.mode, setup.device)
+        self._adapter = importlib.import_module(job["module"])
+        self._instruments = Instruments(self._adapter, setup.device)
+        return _describe(self._adapter, setup.mode, setup.device)

@@ -47,6 +47,10 @@ def main() -> None:
         from conformance._models.worker.host import Host
 
         Host(job, folder).serve()
+    elif "timer" in job:
+        from conformance._bench.worker import Timer
+
+        Timer(job, folder).serve()
     elif "channel" in job and "setup" in job:
         from conformance._workers.follow import Follower
 

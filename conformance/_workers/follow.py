@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import importlib
-import time
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from conformance._contract import Batch, Part, Unavailable
+from conformance._contract import Batch, Part
 from conformance._reference.network import PARAMETERS
 from conformance._replay.replayer import Replayer
 from conformance._runs import record
 from conformance._runs.ensemble import unflatten
+from conformance._runs.supervised import resume
 from conformance._workers.actor import Actor
 from conformance._workers.serve import Job, load_weights, open_trainer
 
@@ -26,7 +25,7 @@ class Follower(Actor):
     def introduce(self) -> Job:
         if "result" in (environment := super().introduce()):
             self.stage("building")
-            self._trainer = open_trainer(importlib.import_module(self._job["module"]), self._job)
+            self._trainer = open_trainer(self._adapter, self._job)
         return environment
 
     def load(self, given: Arrays, _: Arrays, count: int) -> Job:
@@ -34,17 +33,15 @@ class Follower(Actor):
         parts = unflatten(given)
         load_weights(self._trainer, parts.pop("value"), self._setup.dtype)
         if count:
-            if not hasattr(self._trainer, "resume"):
-                raise Unavailable("its adapter's trainer has no `resume`.")
-            self._trainer.resume(count, parts)
+            resume(self._trainer, count, parts)
         self._count = count
         return {"result": {}}
 
-    def train(self, given: Arrays, results: Arrays, replay: str, sketch: bool) -> Job:
+    def train(self, given: Arrays, results: Arrays, replay: str, sketch: bool, trace: bool) -> Job:
         """`replay` is "step", "update" or nothing."""
         replayer = self._replayer()
         train = {"step": replayer.replay_step, "update": replayer.replay_update}
-        numbers = self._timed(train.get(replay, self._trainer.train_step), given)
+        numbers = self._timed(train.get(replay, self._trainer.train_step), given, trace)
         self._count += 1
         numbers["breaches"] = record.breaches(self._trainer)
         if sketch:
@@ -71,10 +68,12 @@ class Follower(Actor):
     def conclude(self, *_: Arrays) -> Job:
         return {"result": record.conclusion(self._trainer)}
 
-    def _timed(self, action: Any, given: Arrays) -> Job:
-        batch = Batch(given["images"].astype(self._setup.dtype, copy=False), given["labels"])
-        start = time.perf_counter()
-        return {"value": action(batch), "seconds": time.perf_counter() - start}
+    def _timed(self, action: Any, given: Arrays, trace: bool = False) -> Job:
+        def prepare() -> Batch:
+            return Batch(given["images"].astype(self._setup.dtype, copy=False), given["labels"])
+
+        measure = self._instruments.traced if trace else self._instruments.timed
+        return dict(zip(("value", "seconds", "traced"), measure(action, prepare), strict=False))
 
     def _replayer(self) -> Replayer:
         return Replayer(

@@ -99,6 +99,10 @@ class Pool:
             self.progress.clear()
         return self._runs[request].result()
 
+    def wait(self) -> None:
+        """Until no run is left."""
+        wait(self._runs.values())
+
     def probe(self, adapters: set[Adapter]) -> dict[Adapter, dict[str, Environment | CannotJudge]]:
         """Import each framework, and ask what each of its modes would run on."""
         return dict(zip(adapters, self._threads.map(self._probe, adapters), strict=True))

@@ -36,6 +36,8 @@ class Handle:
         more: Job | None = None,
     ) -> None:
         self.setup = setup_for(target, recipe, dtype, settings)
+        self.is_sound = True
+        """False once the worker has raised or died."""
         self._adapter, self._settings = target.adapter, settings
         self._folder = Path(tempfile.mkdtemp(prefix=f"{target.name}-", dir=scratch))
         job = training_job(target, recipe, self.setup) | (more or {})
@@ -54,11 +56,12 @@ class Handle:
     def close(self) -> None:
         self.link.close()
 
-    def _ask(self, stage: str, action: str, arrays: Arrays, **more: Any) -> tuple[Job, Arrays]:
+    def ask(self, stage: str, action: str, arrays: Arrays, **more: Any) -> tuple[Job, Arrays]:
         outcome, results = self.link.ask({"stage": stage, "action": action, **more}, arrays)
         return self._unwrap(outcome), results
 
     def _unwrap(self, outcome: Job) -> Job:
+        self.is_sound = self.is_sound and not {"raised", "died"} & set(outcome)
         return dict(process.unwrap(outcome, self._adapter, self._folder, self._settings))
 
 
@@ -69,30 +72,34 @@ class Remote(Handle):
     """The updates so far."""
 
     def load(self, count: int, state: Mapping[Part, Mapping[str, Array]]) -> None:
-        self._ask("loading", "load", flatten(state), count=count)
+        self.ask("loading", "load", flatten(state), count=count)
         self.count = count
 
     def train(
-        self, batch: Batch, replay: Literal["step", "update", ""] = "", sketch: bool = False
+        self,
+        batch: Batch,
+        replay: Literal["step", "update", ""] = "",
+        sketch: bool = False,
+        trace: bool = False,
     ) -> tuple[Job, Arrays]:
-        """The loss as `value`, `seconds` and perhaps `replay`; and the sketches."""
+        """The loss as `value`, `seconds` perhaps `replay` and `traced`; and the sketches."""
         stage = f"step {self.count + 1}"
-        reply = self._ask(stage, "train", batch._asdict(), replay=replay, sketch=sketch)
+        reply = self.ask(stage, "train", batch._asdict(), replay=replay, sketch=sketch, trace=trace)
         self.count += 1
         return reply
 
     def evaluate(self, batch: Batch, replay: bool = False) -> tuple[Job, Array]:
         """The scores as `value`, `seconds` and perhaps `replay`; and the logits."""
         stage = f"eval after {self.count} steps"
-        numbers, arrays = self._ask(stage, "evaluate", batch._asdict(), replay=replay)
+        numbers, arrays = self.ask(stage, "evaluate", batch._asdict(), replay=replay)
         return numbers, arrays["logits"]
 
     def read(self, names: Iterable[str], part: Part = "value") -> Arrays:
-        return self._ask("reading its tensors", "read", {}, names=list(names), part=part)[1]
+        return self.ask("reading its tensors", "read", {}, names=list(names), part=part)[1]
 
     def sketch(self) -> Arrays:
-        return self._ask("reading its tensors", "sketch", {})[1]
+        return self.ask("reading its tensors", "sketch", {})[1]
 
     def conclude(self) -> Job:
         """The run's `state_checksum` and `evidence`."""
-        return self._ask("proving its mode", "conclude", {})[0]
+        return self.ask("proving its mode", "conclude", {})[0]

@@ -10,7 +10,7 @@ import threading
 import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from conformance._axes import AUTOCAST
 from conformance._contract import Refused, Setup, Trainer, Unavailable
@@ -56,9 +56,16 @@ def finish(folder: Path, outcome: Job, announce: Callable[[], None] = lambda: No
 
 
 def open_trainer(adapter: Any, job: Job) -> Trainer:
+    from conformance._runs.supervised import Supervised
+
+    setup, trainer = read_setup(job), open_ranks(adapter, job)
+    watched = job.get("others") or setup.precision in AUTOCAST
+    return Supervised(trainer, setup, job["static"]) if watched else trainer
+
+
+def open_ranks(adapter: Any, job: Job) -> Trainer:
     """With several ranks, this one leads them."""
     from conformance._runs.ensemble import Ensemble
-    from conformance._runs.supervised import Supervised
     from conformance._workers.channel import Channel
 
     setup, others = read_setup(job), [Channel.inherited(x) for x in job.get("others", ())]
@@ -67,9 +74,7 @@ def open_trainer(adapter: Any, job: Job) -> Trainer:
     trainer: Any = adapter.build(setup, **job.get("options", {}))
     if setup.precision in AUTOCAST and not hasattr(trainer, "loss_scale"):
         raise Refused(f"the adapter declares {setup.precision}, so its trainer needs `loss_scale`.")
-    if not others and setup.precision not in AUTOCAST:
-        return trainer  # type: ignore[no-any-return]
-    return Supervised(Ensemble(trainer, others) if others else trainer, setup, job["static"])
+    return cast(Trainer, Ensemble(trainer, others) if others else trainer)
 
 
 def is_installed(module: str) -> bool:
@@ -80,6 +85,14 @@ def is_installed(module: str) -> bool:
 
 def read_setup(job: Job) -> Setup:
     return Setup(**job["setup"] | {"schedule": tuple(job["setup"]["schedule"])})
+
+
+def load_inputs(folder: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The weights and the batches."""
+    import numpy as np
+
+    with np.load(Path(folder, "weights.npz")) as own, np.load(Path(folder, "batches.npz")) as data:
+        return dict(own), dict(data)
 
 
 def load_weights(trainer: Trainer, weights: Mapping[str, Any], dtype: str) -> None:
@@ -119,15 +132,16 @@ def _train(adapter: Any, job: Job, folder: Path, progress: Callable[[str], None]
     environment = _describe(adapter, setup.mode, setup.device)["result"]
     progress("building")
     trainer = open_trainer(adapter, job)
-    with np.load(Path(job["inputs"], "weights.npz")) as weights:
-        load_weights(trainer, weights, setup.dtype)
+    weights, batches = load_inputs(job["inputs"])
+    load_weights(trainer, weights, setup.dtype)
+    del weights
     replayer = None
     if job["replay"]:
         from conformance._replay.replayer import Replayer
 
         replayer = Replayer(trainer, setup, job["static"], job["replay"], progress)
-    with np.load(Path(job["inputs"], "batches.npz")) as batches, np.errstate(all="ignore"):
-        numbers, tensors = record(trainer, replayer, dict(batches), setup.dtype, progress)
+    with np.errstate(all="ignore"):
+        numbers, tensors = record(trainer, replayer, batches, setup.dtype, progress)
     if replayer:
         numbers["replay"], cases = replayer.report()
         tensors |= cases

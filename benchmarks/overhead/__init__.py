@@ -1,0 +1,1 @@
+"""What a verdict costs, beside a bare script that trains the same steps."""

@@ -1,0 +1,124 @@
+"""Each figure of the suite's, taken in turns with the bare script's."""
+
+import dataclasses
+import json
+import math
+import os
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from statistics import median
+from typing import Literal, NamedTuple
+
+from benchmarks.overhead.meter import Cost, measure
+from conformance._axes import FULL
+from conformance._inputs import make_inputs, make_setup, make_weights, open_feed
+from conformance._recipes import load_recipe
+from conformance._targets import REFERENCE, KnownTarget, find_target
+from conformance._workers.remote import Remote
+from conformance._workers.settings import Settings
+
+_COMMAND = (sys.executable, "-m", "conformance")
+_SAME_LOSS = 1e-4
+"""Of the first step, which shows that both sides train the same model on the same batch."""
+
+
+class Row(NamedTuple):
+    what: str
+    ours: float
+    bare: float | None
+    limit: float
+    """On the ratio; without a bare figure, on ours."""
+    unit: str = "s"
+
+    @property
+    def figure(self) -> float:
+        return self.ours / (self.bare or 1)
+
+
+class Comparisons:
+    """Both sides get the same threads, and the same number of processes at once."""
+
+    def __init__(self, settings: Settings, scratch: Path, rounds: int) -> None:
+        self._settings, self._scratch, self._rounds = settings, scratch, range(rounds)
+        self._flags = ["--threads", str(settings.threads)]
+        self._flags += [f"--python={name}={path}" for name, path in settings.pythons.items()]
+
+    def run(self, target: KnownTarget, recipe: str = "standard") -> Iterator[Row]:
+        words = ["run", recipe, "--target", target.name, "--out", str(self._scratch), "--json"]
+        ours, bare = [], []
+        for _ in self._rounds:
+            bare.append(self._bare(target, recipe, "float32"))
+            ours.append(measure([*_COMMAND, *words, *self._flags]))
+        first = json.loads(ours[0].output)["runs"][0]["losses"][0]
+        if not math.isclose(first, json.loads(bare[0].output)["losses"][0], rel_tol=_SAME_LOSS):
+            raise SystemExit(f"the bare script does not train what {target.name} does.")
+        label = f"`run {recipe}` on `{target.name}`"
+        seconds = [median(x.seconds for x in side) for side in (ours, bare)]
+        yield Row(f"{label}, time", seconds[0], seconds[1], 1.25)
+        memory = [median(x.memory_bytes for x in side) / 2**20 for side in (ours, bare)]
+        yield Row(f"{label}, memory", memory[0], memory[1], 1.5, "MiB")
+
+    def suite(self, target: KnownTarget) -> Iterator[Row]:
+        """A static target's tests train its dynamic mode too. The longest runs start first."""
+        recipes, sides = ("classic", "standard", "smoke"), filter(None, (target, target.dynamic))
+        pairs = [(side, dtype) for side in sides for dtype in FULL]
+        runs = [(side, recipe, dtype) for recipe in recipes for side, dtype in pairs]
+        for recipe in recipes:
+            self._inputs(recipe)
+        start = time.perf_counter()
+        with ThreadPoolExecutor(self._settings.workers) as threads:
+            list(threads.map(lambda run: self._bare(*run), runs))
+        bare = time.perf_counter() - start
+        ours = measure([*_COMMAND, "test", "-m", target.name, *self._flags])
+        yield Row(f"`pytest conformance -m {target.name}`", ours.seconds, bare, 1.5)
+
+    def steps(self) -> Iterator[Row]:
+        """Each side's first step is left out."""
+        torch = find_target("torch_dynamic")
+        bare, replay, reference = [], [], []
+        for _ in self._rounds:
+            bare += json.loads(self._bare(torch, "standard", "float64").output)["seconds"][1:]
+            replay += self._step_seconds(torch, "float32", "step")
+            reference += self._step_seconds(REFERENCE, "float64", "")
+        against = "against a float64 torch step"
+        yield Row(f"a replayed step of `standard`, {against}", median(replay), median(bare), 3)
+        yield Row(f"a step of the reference, {against}", median(reference), median(bare), 1.5)
+
+    def start_up(self) -> Iterator[Row]:
+        for label, words in (("--help", []), ("doctor --quick", self._flags)):
+            costs = [measure([*_COMMAND, *label.split(), *words], None, (0, 2)) for _ in range(9)]
+            yield Row(f"`{label}`", median(x.seconds for x in costs), None, 0.5)
+
+    def _step_seconds(
+        self, target: KnownTarget, dtype: str, replay: Literal["step", ""]
+    ) -> list[float]:
+        recipe = load_recipe("standard")
+        with (
+            closing(Remote(target, recipe, dtype, self._settings, self._scratch)) as remote,
+            open_feed(recipe) as feed,
+        ):
+            remote.introduce()
+            remote.load(0, {"value": make_weights(recipe)})
+            return [remote.train(x, replay)[0]["seconds"] for x in feed.training(0, 4)][1:]
+
+    def _bare(self, target: KnownTarget, recipe: str, dtype: str) -> Cost:
+        python, script = (
+            self._settings.interpreter(target.adapter),
+            Path(__file__).with_name("bare.py"),
+        )
+        variables = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+        environment = os.environ | dict.fromkeys(variables, str(self._settings.threads))
+        return measure([python, str(script), target.name, dtype, self._inputs(recipe)], environment)
+
+    def _inputs(self, name: str) -> str:
+        if not (folder := self._scratch / name).exists():
+            folder.mkdir()
+            recipe = load_recipe(name)
+            make_inputs(recipe).save(folder)
+            setup = make_setup(recipe, mode="", dtype="float32", device="cpu", threads=1)
+            (folder / "setup.json").write_text(json.dumps(dataclasses.asdict(setup)))
+        return str(folder)

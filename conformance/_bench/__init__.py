@@ -1,0 +1,1 @@
+"""``conformance bench``: checking, timing and profiling steps and subgraphs."""

@@ -1,0 +1,81 @@
+"""One workload on one target, from its first call to its result."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from conformance._axes import with_axes
+from conformance._errors import CannotJudge, Skipped
+from conformance._results.model import Result
+from conformance._results.timing import OperatorTime, Timing
+from conformance._workers.remote import Handle
+from conformance._workers.serve import Job
+
+
+@dataclass(eq=False)
+class Entry:
+    workload: str
+    setting: str
+    variant: str
+    result: Result
+    show: Callable[[str], None]
+    handle: Handle | None = None
+    """None once it is out: skipped, failed or wrong."""
+    build_seconds: float = 0.0
+    first_seconds: float = 0.0
+    warm_up: list[float] = field(default_factory=list)
+    samples: list[float] = field(default_factory=list)
+    host_bytes: int = 0
+    device_bytes: int | None = None
+    operators: list[OperatorTime] = field(default_factory=list)
+
+    @property
+    def contender(self) -> str:
+        return with_axes(self.result.target, self.variant)
+
+    @property
+    def waits(self) -> bool:
+        """Nothing has come of it yet."""
+        return not self.result.text
+
+    def ask(self, stage: str, action: str, arrays: Any = None, **more: Any) -> tuple[Job, Job]:
+        assert self.handle, "it is out"
+        self.show(f"{self.contender} / {self.workload}: {stage}")
+        return self.handle.ask(f"{self.workload}, {stage}", action, arrays or {}, **more)
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If this fails, the entry is out, and the others go on."""
+        try:
+            yield
+        except CannotJudge as error:
+            self.fail(error)
+
+    def fail(self, error: CannotJudge) -> None:
+        result, self.handle = self.result, None
+        result.status = "skipped" if isinstance(error, Skipped) else "error"
+        result.text = str(error).splitlines()[0]
+        result.message = "" if isinstance(error, Skipped) else f"{result.label}: {error}"
+
+    def timing(self) -> Timing:
+        low, median, high = np.quantile(self.samples, (0.25, 0.5, 0.75)).tolist()
+        environment = self.result.environment
+        return Timing(
+            target=self.result.target,
+            variant=self.variant,
+            workload=self.workload,
+            setting=self.setting,
+            median_seconds=median,
+            quartile_seconds=(low, high),
+            build_seconds=self.build_seconds,
+            compile_seconds=max(0.0, self.first_seconds - median),
+            peak_memory_bytes=self.host_bytes,
+            device_memory_bytes=self.device_bytes,
+            warm_up=len(self.warm_up),
+            samples=self.samples,
+            operators=self.operators,
+            environment={key: x for key, x in environment.items() if key != "ran as"},
+        )

@@ -1,0 +1,113 @@
+"""Timing the five subgraphs, fused and unfused, where their results are the reference's."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import cache
+
+from conformance._axes import with_axes
+from conformance._bench.entry import Entry
+from conformance._bench.race import profile, race
+from conformance._bench.stand import Stand
+from conformance._errors import Skipped
+from conformance._operators import all_operators
+from conformance._operators._spec import DTYPES
+from conformance._reference.conventions import Conventions
+from conformance._search.example import Example
+from conformance._search.expectation import Expectation, compare
+from conformance._search.known import applying
+from conformance._targets import KnownTarget
+from conformance._workers.remote import Handle
+
+_WARM_UP = _REPEATS = 100
+
+Contender = tuple[KnownTarget, str]
+
+
+def time_subgraphs(stand: Stand, workloads: Sequence[str], batch: int | None) -> list[Entry]:
+    """Each variant has a worker of its own, as a compiler's settings are global."""
+    contenders = [
+        (target, variant)
+        for target in stand.targets
+        for variant in (("unfused", "fused") if target.spec.static else ("",))
+    ]
+    entries: dict[tuple[str, Contender], Entry] = {}
+    for workload in workloads:
+        setting = _setting(_example(stand, workload, batch))
+        entries |= {(workload, x): stand.entry(x[0], workload, setting, x[1]) for x in contenders}
+    with ExitStack() as stack:
+        for workload in workloads:
+            example = _example(stand, workload, batch)
+            expected = cache(example.expected)
+            for contender in list(contenders):
+                entry = entries[workload, contender]
+                later = [x for (_, own), x in entries.items() if own == contender and x.waits]
+                with entry.attempt():
+                    _require_subgraphs(stand, contender[0])
+                    if not (entry.handle and entry.handle.is_sound):
+                        stand.start(contender[0], stand.recipe.unsplit, later, stack)
+                    if entry.handle and not _stage(stand, contender[0], entry, example, expected):
+                        contenders.remove(contender)
+                        entries = {key: x for key, x in entries.items() if x not in later}
+            own = [x for (name, _), x in entries.items() if name == workload]
+            race(own, stand.effort(_WARM_UP, _REPEATS))
+            for entry in (x for x in own if x.handle):
+                profile(entry, stand.trace, stand.trace_every)
+    return list(entries.values())
+
+
+def _example(stand: Stand, workload: str, batch: int | None) -> Example:
+    operator = all_operators()[f"subgraph_{workload}"]
+    layout = "nhwc" if stand.checker.pool.settings.channels_last else "nchw"
+    case = operator.simplest.but(**operator.fixed, dtype=stand.dtype, layout=layout)
+    return Example(operator, case.but(batch=batch or case.batch))
+
+
+def _setting(example: Example) -> str:
+    case = example.case
+    sizes = "x".join(map(str, case.image)) + (f" to {case.outputs}" if "outputs" in case else "")
+    return with_axes(case.dtype, sizes, "channels-last" * (case.layout == "nhwc"))
+
+
+def _require_subgraphs(stand: Stand, target: KnownTarget) -> None:
+    if not target.adapter.operators:
+        raise Skipped(f"the {target.adapter.name} adapter names no `operators` modules.")
+    if stand.dtype not in DTYPES:
+        raise Skipped(f"subgraphs have no {stand.dtype}.")
+
+
+def _stage(
+    stand: Stand,
+    target: KnownTarget,
+    entry: Entry,
+    example: Example,
+    expected: Callable[[Conventions], dict[str, Expectation]],
+) -> bool:
+    """False if the target has no such variant."""
+    handle: Handle | None = entry.handle
+    assert handle is not None
+    result, device = entry.result, handle.setup.device
+    own = Example(example.operator, example.case.but(fused=entry.variant == "fused"))
+    listed = [
+        x
+        for x in applying(stand.checker.store.divergences, own.operator, own.case)
+        if own.operator.name in x.operators and x.concerns(target.name, result.environment, device)
+    ]
+    for defect in (x for x in listed if x.excuses):
+        raise Skipped(f"it cannot be checked, by the known divergence `{defect.name}`.")
+    call = own.call(target.spec.mode, device)
+    reply, found = entry.ask(
+        "first call", "subgraph", example.inputs, workload=entry.workload, call=call
+    )
+    if "absent" in reply:
+        handle.close()
+        return False
+    entry.build_seconds, entry.first_seconds = reply["built"], reply["seconds"]
+    wrong = compare(expected(()), found)
+    if wrong and listed and not compare(expected(tuple(x.name for x in listed)), found):
+        wrong, result.divergences = {}, [x.line for x in listed]
+    result.status, result.text = "ok", "its results are the reference's"
+    if wrong:
+        entry.handle, result.status, result.text = None, "differs", next(iter(wrong.values()))
+        lines = "".join(f"\n  {text}" for text in wrong.values())
+        result.message = f"{entry.contender} / {entry.workload}: differs from the reference{lines}"
+    return True

@@ -1,0 +1,1 @@
+"""Clocks, profilers and memory, inside a worker. Needs only the standard library."""
