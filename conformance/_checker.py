@@ -23,7 +23,7 @@ def every_step(target: KnownTarget, recipe: Recipe, dtype: str) -> Request:
     return Request(target, recipe, dtype, replay=tuple(range(recipe.steps)))
 
 
-def _chosen_steps(target: KnownTarget, recipe: Recipe, dtype: str) -> Request:
+def chosen_steps(target: KnownTarget, recipe: Recipe, dtype: str) -> Request:
     """The first and the last, and the two around a schedule's first change, where a shift shows."""
     rates = scheduled_rates(recipe)
     changes = ((x - 1, x) for x in range(1, len(rates)) if rates[x - 1] != rates[x])
@@ -43,10 +43,7 @@ class Checker:
 
     def request(self, target: KnownTarget, recipe: Recipe, dtype: str) -> Request:
         replays = dtype != "float64" and (target, recipe) in self._replayed
-        return _chosen_steps(target, recipe, dtype) if replays else Request(target, recipe, dtype)
-
-    def replay_request(self, target: KnownTarget, recipe: Recipe, dtype: str) -> Request:
-        return _chosen_steps(target, recipe, dtype)
+        return chosen_steps(target, recipe, dtype) if replays else Request(target, recipe, dtype)
 
     def run(self, target: KnownTarget, recipe: Recipe, dtype: str) -> Run:
         return self.pool.run(self.request(target, recipe, dtype))
@@ -71,13 +68,15 @@ class Checker:
         return verdict
 
     def replay(self, target: KnownTarget, recipe: Recipe, dtype: str = "float32") -> Verdict:
-        """A few steps and eval; and every step, if one was left out before a wrong one."""
         self._fail_early(target, recipe)
-        request = _chosen_steps(target, recipe, dtype)
+        return self.locate(chosen_steps(target, recipe, dtype))
+
+    def locate(self, request: Request) -> Verdict:
+        """Its steps and eval; and every step, if one was left out before a wrong one."""
         verdict = self.judge_replay(request)
         first = next(iter(verdict.findings), None)
         if first and first.step in request.replay and request.replay.index(first.step) < first.step:
-            earlier = self.judge_replay(every_step(target, recipe, dtype))
+            earlier = self.judge_replay(every_step(request.target, request.recipe, request.dtype))
             return verdict if earlier.conforms else earlier
         return verdict
 

@@ -37,28 +37,20 @@ class Entry:
         return with_axes(self.result.target, self.variant)
 
     @property
-    def waits(self) -> bool:
-        """Nothing has come of it yet."""
-        return not self.result.text
+    def needs_worker(self) -> bool:
+        """Nothing has come of it yet, and it has none, or one that an earlier workload broke."""
+        return not self.result.text and not (self.handle and self.handle.is_sound)
 
     def ask(self, stage: str, action: str, arrays: Any = None, **more: Any) -> tuple[Job, Job]:
         assert self.handle, "it is out"
         self.show(f"{self.contender} / {self.workload}: {stage}")
         return self.handle.ask(f"{self.workload}, {stage}", action, arrays or {}, **more)
 
-    @contextmanager
-    def attempt(self) -> Iterator[None]:
-        """If this fails, the entry is out, and the others go on."""
-        try:
-            yield
-        except CannotJudge as error:
-            self.fail(error)
-
     def fail(self, error: CannotJudge) -> None:
         result, self.handle = self.result, None
         result.status = "skipped" if isinstance(error, Skipped) else "error"
         result.text = str(error).splitlines()[0]
-        result.message = "" if isinstance(error, Skipped) else f"{result.label}: {error}"
+        result.message = "" if isinstance(error, Skipped) else f"{self.contender}: {error}"
 
     def timing(self) -> Timing:
         low, median, high = np.quantile(self.samples, (0.25, 0.5, 0.75)).tolist()
@@ -79,3 +71,13 @@ class Entry:
             operators=self.operators,
             environment={key: x for key, x in environment.items() if key != "ran as"},
         )
+
+
+@contextmanager
+def attempt(*entries: Entry) -> Iterator[None]:
+    """If this fails, these entries are out, and the others go on."""
+    try:
+        yield
+    except CannotJudge as error:
+        for entry in entries:
+            entry.fail(error)

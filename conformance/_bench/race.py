@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from conformance._bench.entry import Entry
+from conformance._bench.entry import Entry, attempt
 from conformance._errors import CannotJudge
 from conformance._reports.trace import Trace
 from conformance._results.timing import OperatorTime
@@ -28,7 +28,7 @@ class Effort(NamedTuple):
 def race(entries: list[Entry], effort: Effort) -> None:
     """Each round starts with another entry, so that a drift of the machine meets all alike."""
     for entry in (x for x in entries if x.handle):
-        with entry.attempt():
+        with attempt(entry):
             entry.ask("warming up", "tidy")
             if effort.warm_up:
                 seconds = _WARM_UP_SHARE * effort.seconds
@@ -39,7 +39,7 @@ def race(entries: list[Entry], effort: Effort) -> None:
             calls, rounds = effort.repeats - len(entry.samples), _ROUNDS - turn
             seconds = effort.seconds - sum(entry.warm_up) - sum(entry.samples)
             if calls and (seconds > 0 or len(entry.samples) < _LEAST_SAMPLES):
-                with entry.attempt():
+                with attempt(entry):
                     stage = f"round {turn + 1}"
                     entry.samples += _time(
                         entry, stage, math.ceil(calls / rounds), seconds / rounds

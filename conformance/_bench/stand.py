@@ -4,10 +4,9 @@ from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
-from conformance._bench.entry import Entry
+from conformance._bench.entry import Entry, attempt
 from conformance._bench.race import Effort
 from conformance._checker import Checker
-from conformance._errors import CannotJudge
 from conformance._recipes import Recipe
 from conformance._reports.trace import Trace
 from conformance._results.build import describe_environment
@@ -40,20 +39,19 @@ class Stand:
         return Entry(workload, setting, variant, result, self.checker.pool.progress.show)
 
     def start(
-        self, target: KnownTarget, recipe: Recipe, entries: Iterable[Entry], stack: ExitStack
-    ) -> Handle | None:
-        """One worker for these entries. If it does not start, they are out."""
-        pool, job = self.checker.pool, {"timer": True, "operators": target.adapter.operators}
-        try:
-            handle = Handle(target, recipe, self.dtype, pool.settings, pool.scratch, job)
-            stack.enter_context(closing(handle))
+        self, recipe: Recipe, groups: Iterable[tuple[KnownTarget, list[Entry]]], stack: ExitStack
+    ) -> None:
+        """A worker for each group of entries, all at once. If it does not start, they are out."""
+        pool, starting = self.checker.pool, []
+        for target, entries in groups:
+            job = {"timer": True, "operators": target.adapter.operators}
+            with attempt(*entries):
+                handle = Handle(target, recipe, self.dtype, pool.settings, pool.scratch, job)
+                starting.append((stack.enter_context(closing(handle)), target, entries))
+        for handle, target, entries in starting:
             pool.progress.show(f"{target.name}: starting")
-            found = handle.introduce()
-        except CannotJudge as error:
-            for entry in entries:
-                entry.fail(error)
-            return None
-        for entry in entries:
-            entry.handle = handle
-            describe_environment(entry.result, **found)
-        return handle
+            with attempt(*entries):
+                found = handle.introduce()
+                for entry in entries:
+                    entry.handle = handle
+                    describe_environment(entry.result, **found)

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from conformance._axes import as_platform, describe_axes, with_axes
-from conformance._bench.entry import Entry
+from conformance._bench.entry import Entry, attempt
 from conformance._bench.race import profile, race
 from conformance._bench.stand import Stand
-from conformance._checker import Checker
-from conformance._errors import CannotJudge
+from conformance._checker import chosen_steps
 from conformance._reports.text import describe_briefly, describe_failure
 from conformance._targets import KnownTarget
 
@@ -23,22 +22,23 @@ def time_steps(stand: Stand, workloads: Sequence[str]) -> list[Entry]:
     sizes = f"batch {data.batch_size}, {data.image_size} px"
     setting = with_axes(recipe.name, stand.dtype, sizes, axes)
     entries = {x: [stand.entry(x, name, setting) for name in workloads] for x in stand.targets}
-    checker = Checker(pool, stand.checker.store, {(x, recipe) for x in stand.targets})
     with ExitStack() as stack:
-        for target, own in entries.items():
-            if stand.start(target, recipe, own, stack):
+        stand.start(recipe, entries.items(), stack)
+        for own in (x for x in entries.values() if x[0].handle):
+            with attempt(*own):
                 _first_calls(own, str(pool.inputs_folder(recipe)))
-        ready = [x for x, own in entries.items() if any(entry.handle for entry in own)]
-        pool.start(*(checker.replay_request(x, recipe, stand.dtype) for x in ready))
+        ready = [x for x, own in entries.items() if own[0].handle]
+        pool.start(*(chosen_steps(x, recipe, stand.dtype) for x in ready))
         for target in ready:
-            _check(stand, checker, target, [x for x in entries[target] if x.handle])
+            with attempt(*entries[target]):
+                _check(stand, target, entries[target])
         pool.wait()
         by_workload = [list(own) for own in zip(*entries.values(), strict=True)]
         for own in by_workload:
             race(own, stand.effort(_WARM_UP, _REPEATS))
         everyone = [entry for own in by_workload for entry in own]
         for entry in (x for x in everyone if x.handle):
-            with entry.attempt():
+            with attempt(entry):
                 proof = entry.ask("proving its mode", "conclude")[0]["evidence"]
                 entry.result.environment["ran as"] = proof
         for entry in (x for x in everyone if x.handle):
@@ -47,27 +47,18 @@ def time_steps(stand: Stand, workloads: Sequence[str]) -> list[Entry]:
 
 
 def _first_calls(entries: list[Entry], inputs: str) -> None:
-    try:
-        built = entries[0].ask("building", "build", inputs=inputs)[0]["seconds"]
-        for entry in entries:
-            reply = entry.ask("first call", "first", workload=entry.workload)[0]
-            entry.build_seconds, entry.first_seconds = built, reply["seconds"]
-    except CannotJudge as error:
-        for entry in entries:
-            entry.fail(error)
+    built = entries[0].ask("building", "build", inputs=inputs)[0]["seconds"]
+    for entry in entries:
+        reply = entry.ask("first call", "first", workload=entry.workload)[0]
+        entry.build_seconds, entry.first_seconds = built, reply["seconds"]
 
 
-def _check(stand: Stand, checker: Checker, target: KnownTarget, entries: list[Entry]) -> None:
-    recipe, dtype = stand.recipe, stand.dtype
-    try:
-        verdicts = [checker.replay(target, recipe, dtype)]
-        if checker.store.has_golden(recipe):
-            run = checker.pool.run(checker.replay_request(target, recipe, dtype))
-            verdicts.append(checker.judge_golden(run, recipe))
-    except CannotJudge as error:
-        for entry in entries:
-            entry.fail(error)
-        return
+def _check(stand: Stand, target: KnownTarget, entries: list[Entry]) -> None:
+    recipe, checker = stand.recipe, stand.checker
+    request = chosen_steps(target, recipe, stand.dtype)
+    verdicts = [checker.locate(request)]
+    if checker.store.has_golden(recipe):
+        verdicts.append(checker.judge_golden(checker.pool.run(request), recipe))
     wrong = next((x for x in verdicts if not x.conforms), None)
     for entry in entries:
         result = entry.result

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from functools import cache
 
 from conformance._axes import with_axes
-from conformance._bench.entry import Entry
+from conformance._bench.entry import Entry, attempt
 from conformance._bench.race import profile, race
 from conformance._bench.stand import Stand
 from conformance._errors import Skipped
@@ -30,29 +30,29 @@ def time_subgraphs(stand: Stand, workloads: Sequence[str], batch: int | None) ->
         for target in stand.targets
         for variant in (("unfused", "fused") if target.spec.static else ("",))
     ]
-    entries: dict[tuple[str, Contender], Entry] = {}
+    entries: dict[Contender, list[Entry]] = {x: [] for x in contenders}
     for workload in workloads:
         setting = _setting(_example(stand, workload, batch))
-        entries |= {(workload, x): stand.entry(x[0], workload, setting, x[1]) for x in contenders}
+        for (target, variant), own in entries.items():
+            own.append(stand.entry(target, workload, setting, variant))
+    for (target, _), own in entries.items():
+        with attempt(*own):
+            _require_subgraphs(stand, target)
     with ExitStack() as stack:
-        for workload in workloads:
+        for index, workload in enumerate(workloads):
             example = _example(stand, workload, batch)
             expected = cache(example.expected)
-            for contender in list(contenders):
-                entry = entries[workload, contender]
-                later = [x for (_, own), x in entries.items() if own == contender and x.waits]
-                with entry.attempt():
-                    _require_subgraphs(stand, contender[0])
-                    if not (entry.handle and entry.handle.is_sound):
-                        stand.start(contender[0], stand.recipe.unsplit, later, stack)
+            later = [(target, own[index:]) for (target, _), own in entries.items()]
+            stand.start(stand.recipe.unsplit, (x for x in later if x[1][0].needs_worker), stack)
+            for contender, entry in [(key, own[index]) for key, own in entries.items()]:
+                with attempt(entry):
                     if entry.handle and not _stage(stand, contender[0], entry, example, expected):
-                        contenders.remove(contender)
-                        entries = {key: x for key, x in entries.items() if x not in later}
-            own = [x for (name, _), x in entries.items() if name == workload]
-            race(own, stand.effort(_WARM_UP, _REPEATS))
-            for entry in (x for x in own if x.handle):
+                        del entries[contender]
+            rivals = [own[index] for own in entries.values()]
+            race(rivals, stand.effort(_WARM_UP, _REPEATS))
+            for entry in (x for x in rivals if x.handle):
                 profile(entry, stand.trace, stand.trace_every)
-    return list(entries.values())
+    return [entry for rivals in zip(*entries.values(), strict=True) for entry in rivals]
 
 
 def _example(stand: Stand, workload: str, batch: int | None) -> Example:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from conformance._checker import Checker
     from conformance._recipes import Recipe
     from conformance._workers.pool import Pool
+    from conformance._workers.settings import Settings
 
 Command = Callable[..., int]
 
@@ -111,8 +112,8 @@ def load_golden_part(source: str, flags: dict[str, Any]) -> Recipe:
     return recipe
 
 
-def with_pool(command: Command) -> Command:
-    """Add the workers' options, and pass the command a `pool` that is closed after it."""
+def with_settings(command: Command) -> Command:
+    """Add the workers' options, and pass them as `settings`."""
 
     @click.option("--python", multiple=True, metavar="FRAMEWORK=PATH", help=HELP["--python"])
     @click.option("--device", default="cpu", metavar="DEVICE", help=HELP["--device"])
@@ -126,17 +127,25 @@ def with_pool(command: Command) -> Command:
     @click.option("--option", multiple=True, metavar="ADAPTER.NAME=VALUE", help=HELP["--option"])
     @functools.wraps(command)
     def wrapper(**own: Any) -> int:
-        settings = [own.pop(x) for x in ("python", "device", "threads", "worker_timeout", "option")]
-        settings += [own.pop("dump_graph", None), own.pop("channels_last", False)]
-        with _open_pool(*settings) as pool:
-            return command(pool=pool, **own)
+        from conformance._workers.settings import make_settings
+
+        given = [own.pop(x) for x in ("python", "device", "threads", "worker_timeout", "option")]
+        given += [own.pop("dump_graph", None), own.pop("channels_last", False)]
+        return command(settings=make_settings(*given), **own)
 
     return wrapper
 
 
-def _open_pool(*settings: Any) -> Pool:
-    from conformance._reports.progress import Progress
-    from conformance._workers.pool import Pool
-    from conformance._workers.settings import make_settings
+def with_pool(command: Command) -> Command:
+    """Add the workers' options, and pass the command a `pool` that is closed after it."""
 
-    return Pool(make_settings(*settings), Progress(sys.stderr))
+    @with_settings
+    @functools.wraps(command)
+    def wrapper(settings: Settings, **own: Any) -> int:
+        from conformance._reports.progress import Progress
+        from conformance._workers.pool import Pool
+
+        with Pool(settings, Progress(sys.stderr)) as pool:
+            return command(pool=pool, **own)
+
+    return wrapper

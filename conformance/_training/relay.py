@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 import numpy as np
@@ -19,12 +20,21 @@ from conformance._runs.run import Replay
 from conformance._targets import REFERENCE, KnownTarget
 from conformance._training import checkpoint
 from conformance._training.standing import Standing
-from conformance._workers.pool import Pool
-from conformance._workers.remote import Remote
-from conformance._workers.setups import processes
+from conformance._workers.pool import Pool, Request
 
 if TYPE_CHECKING:
     from conformance._checker import Checker
+
+
+class _Relayed(NamedTuple):
+    step: int
+    altered: Finding | None
+    replay: Replay
+    breaches: list[Finding]
+
+
+def start_resume(pool: Pool, request: Request) -> Future[_Relayed]:
+    return pool.begin(("resume", request), partial(_relay, pool, request))
 
 
 def check_resume(
@@ -32,35 +42,30 @@ def check_resume(
 ) -> Verdict:
     """It must then hold exactly that state, and make the update that follows from it."""
     pool, info = checker.pool, checker.run(target, recipe, dtype).info
-    rates = scheduled_rates(recipe)
-    # Where the rate has changed, so that a schedule which starts over shows.
-    step = next((x for x, rate in enumerate(rates) if rate != rates[0]), 1)
-    path = _reference_checkpoint(pool, recipe, step)
-    with _opened(pool, target, recipe, dtype) as remote:
-        state = checkpoint.load_tensors(path, checkpoint.load_header(path))[0]
-        remote.introduce()
-        remote.load(step, state)
-        altered = next(_alterations(state, checkpoint.read_state(remote), step), None)
-        with open_feed(recipe) as feed:
-            [batch] = feed.training(step, step + 1)
-        numbers = remote.train(batch, "update")[0]
-    replay = msgspec.convert(numbers["replay"], Replay)
-    breaches = msgspec.convert(numbers["breaches"], list[Finding])
-    replayed = msgspec.structs.replace(info, replay=replay, breaches=breaches)
+    found = pool.result(start_resume(pool, Request(target, recipe, dtype)))
+    replayed = msgspec.structs.replace(info, replay=found.replay, breaches=found.breaches)
     verdict = check_replay(replayed, None, checker.store.divergences)
     verdict.check, verdict.against = "resume", "the reference's checkpoint"
-    verdict.findings = [altered] if altered else verdict.findings
-    verdict.summary = f"goes on from the reference's checkpoint at step {step}"
+    verdict.findings = [found.altered] if found.altered else verdict.findings
+    verdict.summary = f"goes on from the reference's checkpoint at step {found.step}"
     return verdict
 
 
-@contextmanager
-def _opened(pool: Pool, target: KnownTarget, recipe: Recipe, dtype: str) -> Iterator[Remote]:
-    with (
-        pool.occupy(processes(target, recipe)),
-        closing(Remote(target, recipe, dtype, pool.settings, pool.scratch)) as remote,
-    ):
-        yield remote
+def _relay(pool: Pool, request: Request) -> _Relayed:
+    # A missing framework needs no checkpoint.
+    pool.settings.interpreter(request.target.adapter)
+    rates = scheduled_rates(request.recipe)
+    # Where the rate has changed, so that a schedule which starts over shows.
+    step = next((x for x, rate in enumerate(rates) if rate != rates[0]), 1)
+    path = _reference_checkpoint(pool, request.recipe, step)
+    with pool.remote(request) as remote, open_feed(request.recipe) as feed:
+        state = checkpoint.load_tensors(path, checkpoint.load_header(path))[0]
+        remote.load(step, state)
+        altered = next(_alterations(state, checkpoint.read_state(remote), step), None)
+        [batch] = feed.training(step, step + 1)
+        numbers = remote.train(batch, "update")[0]
+    replay = msgspec.convert(numbers["replay"], Replay)
+    return _Relayed(step, altered, replay, msgspec.convert(numbers["breaches"], list[Finding]))
 
 
 def _alterations(given: checkpoint.State, kept: checkpoint.State, step: int) -> Iterator[Finding]:
@@ -83,8 +88,8 @@ def _reference_checkpoint(pool: Pool, recipe: Recipe, step: int) -> Path:
     folder = pool.scratch / f"checkpoint-{recipe.name}-{recipe.digest}"
     with locked(folder):
         if not (folder / checkpoint.FILE_NAME).exists():
-            with _opened(pool, REFERENCE, recipe, "float32") as remote, open_feed(recipe) as feed:
-                remote.introduce()
+            request = Request(REFERENCE, recipe, "float32")
+            with pool.remote(request) as remote, open_feed(recipe) as feed:
                 remote.load(0, {"value": make_weights(recipe)})
                 for batch in feed.training(0, step):
                     remote.train(batch)

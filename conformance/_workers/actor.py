@@ -9,7 +9,7 @@ import numpy as np
 
 from conformance._timing.instruments import Instruments
 from conformance._workers.channel import Channel
-from conformance._workers.serve import Job, _describe, _outcome, is_installed, read_setup
+from conformance._workers.serve import Job, describe_mode, is_installed, outcome_of, read_setup
 
 
 class Actor:
@@ -20,13 +20,13 @@ class Actor:
 
     def serve(self) -> None:
         channel = Channel.inherited(self._job["channel"])
-        channel.send(_outcome(self.introduce), {})
+        channel.send(outcome_of(self.introduce), {})
         while True:
             message, arrays = channel.receive()
             self.stage(message.pop("stage"))
             action, results = getattr(self, message.pop("action")), dict[str, Any]()
             with np.errstate(all="ignore"):
-                channel.send(_outcome(partial(action, arrays, results, **message)), results)
+                channel.send(outcome_of(partial(action, arrays, results, **message)), results)
             del arrays, results
 
     def stage(self, text: str) -> None:
@@ -39,4 +39,4 @@ class Actor:
             return {"missing": job["requires"]}
         self._adapter = importlib.import_module(job["module"])
         self._instruments = Instruments(self._adapter, setup.device)
-        return _describe(self._adapter, setup.mode, setup.device)
+        return describe_mode(self._adapter, setup.mode, setup.device)

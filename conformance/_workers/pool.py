@@ -5,16 +5,18 @@ import hashlib
 import shutil
 import tempfile
 import threading
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 
-from conformance._contract import Adapter, Environment
+from conformance._contract import Adapter
 from conformance._errors import CannotJudge
 from conformance._files import locked
 from conformance._inputs import make_inputs
@@ -23,11 +25,14 @@ from conformance._reference.conventions import Conventions
 from conformance._reports.progress import Progress
 from conformance._runs.run import Run, RunInfo
 from conformance._targets import REFERENCE, KnownTarget
-from conformance._workers.process import run_worker, unwrap
+from conformance._workers.process import run_worker
+from conformance._workers.remote import Remote
 from conformance._workers.serve import OUTCOME, Job
 from conformance._workers.settings import Settings
-from conformance._workers.setups import platform_of, setup_for, training_job
+from conformance._workers.setups import platform_of, processes, setup_for, training_job
 from conformance._workers.slots import occupy
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,8 @@ class Pool:
         self.progress = progress
         self._threads = ThreadPoolExecutor(settings.workers)
         self._training_slots = settings.training_slots
-        self._runs: dict[Request, Future[Run]] = {}
+        self._tasks: dict[Hashable, Future[Any]] = {}
+        self._remotes: dict[Remote, str] = {}
         self._stages: dict[str, str] = {}
         self._stop = threading.Event()
 
@@ -80,48 +86,54 @@ class Pool:
 
     def close(self) -> None:
         self._stop.set()
+        for remote in self._remotes.copy():
+            remote.link.kill()
         self._threads.shutdown(cancel_futures=True)
         if self._owns_scratch:
             shutil.rmtree(self.scratch, ignore_errors=True)
 
     def start(self, *requests: Request) -> None:
         for request in requests:
-            if request not in self._runs:
-                self._runs[request] = self._threads.submit(self._train, request)
+            self.begin(request, partial(self._train, request))
 
     def run(self, request: Request) -> Run:
-        self.start(request)
+        return self.result(self.begin(request, partial(self._train, request)))
+
+    def begin(self, key: Hashable, work: Callable[[], T]) -> Future[T]:
+        """Queue the work, once for each key. It must not wait for other work of this pool's."""
+        if key not in self._tasks:
+            self._tasks[key] = self._threads.submit(work)
+        return self._tasks[key]
+
+    def result(self, task: Future[T]) -> T:
         try:
-            while wait([self._runs[request]], timeout=0.25).not_done:
-                stages = self._stages.copy().items()
-                self.progress.show("; ".join(f"{name}: {stage}" for name, stage in stages))
+            while wait([task], timeout=0.25).not_done:
+                stages = self._stages | {name: x.stage for x, name in self._remotes.copy().items()}
+                self.progress.show("; ".join(f"{name}: {x}" for name, x in stages.items()))
         finally:
             self.progress.clear()
-        return self._runs[request].result()
+        return task.result()
 
     def wait(self) -> None:
-        """Until no run is left."""
-        wait(self._runs.values())
+        """Until no work is left."""
+        wait(self._tasks.values())
 
-    def probe(self, adapters: set[Adapter]) -> dict[Adapter, dict[str, Environment | CannotJudge]]:
-        """Import each framework, and ask what each of its modes would run on."""
-        return dict(zip(adapters, self._threads.map(self._probe, adapters), strict=True))
-
-    def _probe(self, adapter: Adapter) -> dict[str, Environment | CannotJudge]:
-        modes = [target.mode for target in adapter.targets]
-        job = {"modes": modes, "device": self.settings.device}
-        folder = Path(tempfile.mkdtemp(dir=self.scratch))
-        try:
-            outcomes = run_worker(adapter, job, folder, self.settings, self._stop, lambda _: None)
-        except CannotJudge as error:
-            return dict.fromkeys(modes, error)
-        found: dict[str, Environment | CannotJudge] = {}
-        for mode, outcome in outcomes.items():
+    @contextmanager
+    def remote(self, request: Request) -> Iterator[Remote]:
+        """A worker to drive step by step, once the machine has room for it."""
+        target, recipe = request.target, request.recipe
+        with (
+            self.occupy(processes(target, recipe)),
+            closing(Remote(target, recipe, request.dtype, self.settings, self.scratch)) as remote,
+        ):
+            self._remotes[remote] = f"{request} / resume"
             try:
-                found[mode] = Environment(**unwrap(outcome, adapter, folder, self.settings))
-            except CannotJudge as error:
-                found[mode] = error
-        return found
+                if self._stop.is_set():
+                    raise CannotJudge("interrupted.")
+                remote.introduce()
+                yield remote
+            finally:
+                del self._remotes[remote]
 
     def inputs_digest(self, recipe: Recipe) -> str:
         return (self.inputs_folder(recipe) / "digest").read_text()

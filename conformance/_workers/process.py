@@ -14,7 +14,7 @@ from conformance._workers.crew import Crew, describe_ending, rank_folder
 from conformance._workers.serve import OUTCOME, Job
 from conformance._workers.settings import Settings, missing
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.02
 _LOG_LINES = 40
 
 
@@ -45,13 +45,8 @@ def unwrap(outcome: Job, adapter: Adapter, folder: Path, settings: Settings) -> 
     match outcome:
         case {"result": result}:
             return result
-        case {"missing": module} if adapter.name in settings.pythons:
-            raise CannotJudge(
-                f"{settings.pythons[adapter.name]} has no {module}. Install it there, or correct "
-                f"--python or CONFORMANCE_PYTHON_{adapter.name.upper()}."
-            )
         case {"missing": _}:
-            raise missing(adapter)
+            raise absent(adapter, settings)
         case {"unavailable": reason}:
             raise Skipped(reason)
         case {"refused": reason}:
@@ -67,6 +62,16 @@ def unwrap(outcome: Job, adapter: Adapter, folder: Path, settings: Settings) -> 
     raise WorkerFailed(
         f"{who} {what}\n  during  {stage(folder)}\n  python  {settings.interpreter(adapter)}"
         + (f"\n  its last output:{log}" if log else "")
+    )
+
+
+def absent(adapter: Adapter, settings: Settings) -> CannotJudge:
+    """An error if the user named the interpreter, and else a skip."""
+    if adapter.name not in settings.pythons:
+        return missing(adapter)
+    return CannotJudge(
+        f"{settings.pythons[adapter.name]} has no {adapter.requires}. Install it there, or correct "
+        f"--python or CONFORMANCE_PYTHON_{adapter.name.upper()}."
     )
 
 

@@ -2,13 +2,26 @@
 
 import contextlib
 import importlib
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from conformance._runs.ensemble import perform
 from conformance._workers.channel import Channel
-from conformance._workers.serve import Job, _outcome, finish, is_installed, read_setup
+from conformance._workers.serve import Job, finish, is_installed, outcome_of, read_setup
+
+
+class _LeaderGone(Exception):
+    """Unlike a framework's own `ConnectionError`, this is a proper end."""
+
+
+def _on_channel(action: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return action(*arguments)
+    except (EOFError, ConnectionError):
+        raise _LeaderGone from None
 
 
 def serve_replica(job: Job, folder: Path) -> None:
@@ -20,13 +33,14 @@ def serve_replica(job: Job, folder: Path) -> None:
             return {"missing": job["requires"]}
         adapter = importlib.import_module(job["module"])
         own = {key: job["setup"][key] for key in ("device", "threads", "options")}
-        with contextlib.suppress(EOFError, ConnectionError), np.errstate(all="ignore"):
-            setup = read_setup({"setup": leader.receive()[0] | own | {"graph_folder": ""}})
+        with contextlib.suppress(_LeaderGone), np.errstate(all="ignore"):
+            given = _on_channel(leader.receive)[0]
+            setup = read_setup({"setup": given | own | {"graph_folder": ""}})
             adapter.environment(setup.mode, setup.device)
             trainer = adapter.build(setup)
             while True:
-                message, arrays = leader.receive()
-                leader.send(*perform(trainer, arrays, **message))
+                message, arrays = _on_channel(leader.receive)
+                _on_channel(leader.send, *perform(trainer, arrays, **message))
         return {"result": {}}
 
-    finish(folder, _outcome(follow), leader.hang_up)
+    finish(folder, outcome_of(follow), leader.hang_up)

@@ -36,12 +36,13 @@ def serve(job: Job, folder: Path) -> None:
         adapter = importlib.import_module(job["module"])
         if "modes" in job:
             probe = {
-                mode: _outcome(_describe, adapter, mode, job["device"]) for mode in job["modes"]
+                mode: outcome_of(describe_mode, adapter, mode, job["device"])
+                for mode in job["modes"]
             }
             return {"result": probe}
         return _train(adapter, job, folder, progress)
 
-    finish(folder, _outcome(perform))
+    finish(folder, outcome_of(perform))
 
 
 def finish(folder: Path, outcome: Job, announce: Callable[[], None] = lambda: None) -> None:
@@ -101,7 +102,7 @@ def load_weights(trainer: Trainer, weights: Mapping[str, Any], dtype: str) -> No
         raise Refused(f"the model was built in {found}, not in {dtype}.")
 
 
-def _outcome(action: Callable[..., Job], *arguments: Any) -> Job:
+def outcome_of(action: Callable[..., Job], *arguments: Any) -> Job:
     try:
         return action(*arguments)
     except Unavailable as reason:
@@ -114,7 +115,7 @@ def _outcome(action: Callable[..., Job], *arguments: Any) -> Job:
         return {"raised": f"{type(error).__name__}: {first_line}"}
 
 
-def _describe(adapter: Any, mode: str, device: str) -> Job:
+def describe_mode(adapter: Any, mode: str, device: str) -> Job:
     import numpy as np
 
     found = dataclasses.asdict(adapter.environment(mode, device))
@@ -129,7 +130,7 @@ def _train(adapter: Any, job: Job, folder: Path, progress: Callable[[str], None]
     from conformance._runs.record import record
 
     setup = read_setup(job)
-    environment = _describe(adapter, setup.mode, setup.device)["result"]
+    environment = describe_mode(adapter, setup.mode, setup.device)["result"]
     progress("building")
     trainer = open_trainer(adapter, job)
     weights, batches = load_inputs(job["inputs"])

@@ -17,7 +17,8 @@ from conformance._goldens.store import Store
 from conformance._reports.progress import Progress
 from conformance._search.known import check_entries
 from conformance._targets import REFERENCE, KnownTarget
-from conformance._workers.pool import Pool, make_scratch
+from conformance._training.relay import start_resume
+from conformance._workers.pool import Pool, Request, make_scratch
 from conformance._workers.resident import Resident
 from conformance.suite import _matrix
 from conformance.suite._case import Case
@@ -168,7 +169,8 @@ class Suite:
         checker = Checker(self._pool, store, replayed)
         # A pytest-xdist worker cannot know which of the tests will come to it.
         if not hasattr(self._config, "workerinput"):
-            ready = (cell for cell in self._selected if store.has_golden(cell.recipe))
-            needed = (checker.request(t, x.recipe, x.dtype) for x in ready for t in x.sides)
-            self._pool.start(*needed)
+            for cell in (x for x in self._selected if store.has_golden(x.recipe)):
+                self._pool.start(*(checker.request(x, cell.recipe, cell.dtype) for x in cell.sides))
+                if cell.check == "resume":
+                    start_resume(self._pool, Request(cell.target, cell.recipe, cell.dtype))
         return checker
