@@ -9,7 +9,14 @@ import numpy as np
 
 from conformance._timing.instruments import Instruments
 from conformance._workers.channel import Channel
-from conformance._workers.serve import Job, describe_mode, is_installed, outcome_of, read_setup
+from conformance._workers.serve import (
+    Job,
+    describe_mode,
+    importing,
+    is_installed,
+    outcome_of,
+    read_setup,
+)
 
 
 class Actor:
@@ -37,6 +44,7 @@ class Actor:
         self.stage(f"importing {job['requires']}")
         if not is_installed(job["requires"]):
             return {"missing": job["requires"]}
-        self._adapter = importlib.import_module(job["module"])
+        with importing():
+            self._adapter = importlib.import_module(job["module"])
         self._instruments = Instruments(self._adapter, setup.device)
         return describe_mode(self._adapter, setup.mode, setup.device)

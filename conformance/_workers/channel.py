@@ -29,11 +29,15 @@ class Channel:
         header = json.dumps([message, shapes]).encode() + b"\n"
         pending = [header]
         for array in arrays.values():
-            pending.append(array.tobytes())
-            if array.nbytes > _AT_ONCE_BYTES:
+            if array.nbytes <= _AT_ONCE_BYTES:
+                pending.append(array.tobytes())
+                continue
+            if pending:
                 self._connection.sendall(b"".join(pending))
-                pending.clear()
-        self._connection.sendall(b"".join(pending))
+            self._connection.sendall(np.ascontiguousarray(array).data)
+            pending.clear()
+        if pending:
+            self._connection.sendall(b"".join(pending))
 
     def receive(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Raises `EOFError` if the other side has ended."""
@@ -43,10 +47,10 @@ class Channel:
         message, shapes = json.loads(header)
         arrays = {}
         for name, (dtype, shape) in shapes.items():
-            buffer = bytearray(np.dtype(dtype).itemsize * math.prod(shape))
-            if self._incoming.readinto(buffer) < len(buffer):
+            buffer = np.empty(np.dtype(dtype).itemsize * math.prod(shape), np.uint8)
+            if self._incoming.readinto(buffer.data) < len(buffer):
                 raise EOFError
-            arrays[name] = np.frombuffer(buffer, dtype).reshape(shape)
+            arrays[name] = buffer.view(dtype).reshape(shape)
         return message, arrays
 
     def hang_up(self) -> None:

@@ -1,6 +1,7 @@
 """What a worker does with its job. Needs only NumPy and the framework."""
 
 import dataclasses
+import gc
 import importlib
 import importlib.util
 import json
@@ -8,7 +9,8 @@ import platform
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
@@ -33,7 +35,8 @@ def serve(job: Job, folder: Path) -> None:
             from conformance._clauses.trainer import try_clauses
 
             return {"result": try_clauses(job, progress)}
-        adapter = importlib.import_module(job["module"])
+        with importing():
+            adapter = importlib.import_module(job["module"])
         if "modes" in job:
             probe = {
                 mode: outcome_of(describe_mode, adapter, mode, job["device"])
@@ -78,6 +81,17 @@ def open_ranks(adapter: Any, job: Job) -> Trainer:
     return cast(Trainer, Ensemble(trainer, others) if others else trainer)
 
 
+@contextmanager
+def importing() -> Iterator[None]:
+    """Without the garbage collector, which would take a fifth of a framework's import."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def is_installed(module: str) -> bool:
     """A mere folder of that name does not count."""
     spec = importlib.util.find_spec(module)
@@ -118,7 +132,8 @@ def outcome_of(action: Callable[..., Job], *arguments: Any) -> Job:
 def describe_mode(adapter: Any, mode: str, device: str) -> Job:
     import numpy as np
 
-    found = dataclasses.asdict(adapter.environment(mode, device))
+    with importing():
+        found = dataclasses.asdict(adapter.environment(mode, device))
     found["versions"] |= {"numpy": np.__version__, "python": platform.python_version()}
     found["versions"] |= describe_driver(device)
     return {"result": found}
