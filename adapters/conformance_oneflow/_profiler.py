@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from conformance import Unavailable
 from conformance_oneflow._libraries import flow
 
 Event = tuple[str, None, int, str]
@@ -16,6 +17,8 @@ def synchronise(device: str) -> None:
 @contextmanager
 def profile(device: str) -> Iterator[list[Event]]:
     """It gives durations alone, and only of eager kernels."""
+    if flow.sysconfig.with_cuda() and not flow.cuda.is_available():
+        raise Unavailable("the profiler of OneFlow's CUDA build aborts without a GPU.")
     kinds, on_gpu = flow.profiler.ProfilerActivity, device.startswith("cuda")
     events: list[Event] = []
     with flow.profiler.profile(activities=[kinds.CPU, *[kinds.CUDA] * on_gpu]) as profiler:

@@ -61,6 +61,8 @@ def profile(entry: Entry, trace: Trace | None, every: int | None) -> None:
     except CannotJudge as error:
         entry.result.notices.append(f"no profile: {str(error).splitlines()[0]}")
         return
+    if not events:
+        entry.result.notices.append(f"no profile: {traced.lack or 'its profiler saw no operator.'}")
     totals = self_times(events).items()
     entry.operators = [OperatorTime(k, calls / count, x / count) for k, (calls, x) in totals]
 

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from conformance._contract import Batch, Environment, Evaluation, Part, Refused, Taps, Unavailable
+from conformance._phrases import some
 from conformance._reference import trainer as reference
 from conformance._reference.network import BUFFERS, PARAMETERS
 from conformance._workers.serve import Job, load_inputs, read_setup
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
 
 _METHODS = ("load", "read", "train_step", "evaluate", "evidence")
 _TENSORS = (*PARAMETERS, *BUFFERS)
-_MOST_NAMED = 4
 
 
 class Broken(Exception):
@@ -36,12 +36,6 @@ class Broken(Exception):
 def require(holds: object, message: str) -> None:
     if not holds:
         raise Broken(message)
-
-
-def _some(names: Iterable[str]) -> str:
-    first, *others = names
-    more = f" and {len(others) - _MOST_NAMED + 1} more" * (len(others) >= _MOST_NAMED)
-    return ", ".join([first, *others][:_MOST_NAMED]) + more
 
 
 class Clauses:
@@ -119,14 +113,14 @@ class Clauses:
         require(same, "train_step() changes the batch that it is given. Copy it.")
         self._state(PARAMETERS, "gradient")
         if still := set(before) - set(self._changed(before)):
-            raise Broken(f"train_step() leaves {_some(x for x in before if x in still)} unchanged.")
+            raise Broken(f"train_step() leaves {some(x for x in before if x in still)} unchanged.")
         return "it moves every tensor, and leaves gradients"
 
     def evaluate(self) -> str:
         before = self._state(_TENSORS)
         self._require_evaluation(self._batch)
         if changed := self._changed(before):
-            raise Broken(f"evaluate() changes {_some(changed)}. Use the running statistics.")
+            raise Broken(f"evaluate() changes {some(changed)}. Use the running statistics.")
         return "it changes nothing"
 
     def batch_size(self) -> str:
@@ -160,7 +154,7 @@ class Clauses:
                 )
                 self._require_like(array, right.outputs[name], f"{name} in the taps' {what}")
             if hidden := [name for name in right.outputs if name not in found]:
-                lacks.append(f"the {what} of {_some(hidden)}")
+                lacks.append(f"the {what} of {some(hidden)}")
         if lacks:
             raise Unavailable(f"its taps lack {'; '.join(lacks)}. Replay is blunter there.")
         return f"outputs and gradients of all {len(right.outputs)} layers"
@@ -175,7 +169,7 @@ class Clauses:
             return "an eager mode has none"
         if not (written := sorted(x.name for x in Path(self._setup.graph_folder).iterdir())):
             raise Unavailable("it writes nothing to `setup.graph_folder`, for --dump-graph.")
-        return _some(written)
+        return some(written)
 
     def resume(self) -> str:
         if not hasattr(self.trainer, "resume"):

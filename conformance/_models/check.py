@@ -25,6 +25,7 @@ from conformance._models.side import Side
 from conformance._models.tape import stretches
 from conformance._models.trusted import Live, Stored, graph_name
 from conformance._models.worker.ports import MODEL
+from conformance._phrases import some
 from conformance._recipes import Recipe
 from conformance._runs.run import RunInfo
 from conformance._targets import find_target
@@ -118,7 +119,7 @@ class _Check:
         if self._unmatched:
             raise CannotJudge(
                 f"{len(self._unmatched)} weights have no pair, so the models cannot be given the "
-                f"same ones: {declared.some(self._unmatched)}. {more} Add the layer that is "
+                f"same ones: {some(self._unmatched)}. {more} Add the layer that is "
                 "missing, or pair them with --map YOURS=TRUSTED."
             )
 
@@ -136,7 +137,7 @@ class _Check:
         again = self._judge(coarser := self._trusted.replay(ports))[0]
         if not again.conforms:
             return verdict, replay
-        names = declared.some(list(dict.fromkeys(cut.pair.mine.layer for cut in wrong)))
+        names = some(dict.fromkeys(cut.pair.mine.layer for cut in wrong))
         self._notices.append(f"these layers agree only together with what is around them: {names}")
         self.ports = ports
         return again, coarser

@@ -1,13 +1,14 @@
 """What the two models say about themselves, apart from any number that they compute."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from conformance._diagnosis.fit import number
 from conformance._errors import CannotJudge
 from conformance._judge.verdict import Finding, Phase
 from conformance._models.pairing import Pair, Pairing, kind
 from conformance._models.survey import Survey
+from conformance._phrases import some
 
 _DECISIVE: dict[str, Phase] = {"p": "forward", "eps": "forward", "momentum": "buffers"}
 """A difference in these is a fault even if it is too small to measure, or is idle here."""
@@ -16,11 +17,6 @@ _TELLING = (
     *("count_include_pad", "negative_slope", "approximate", "align_corners"),
 )
 _MOST_NAMED = 6
-
-
-def some(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
 
 
 def require_shapes(pairing: Pairing, factory: str, trusted: str) -> None:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from conformance._judge.verdict import Phase
 from conformance._models.cuts import Cut
-from conformance._models.declared import some
 from conformance._models.pairing import Pair, Pairing
 from conformance._models.survey import Call
 from conformance._models.worker.ports import MODEL
+from conformance._phrases import some
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,8 @@ class Trace:
         duration = (last.start or 0) + last.duration - (first.start or 0)
         if totals := self_times([x for x in traced.events if x.start is None]):
             facts["operators, ms"] = {k: round(1000 * x, 3) for k, (_, x) in totals.items()}
+        if traced.lack:
+            facts["no operators"] = traced.lack
         spans = [("step", Span(name, first.start, duration), facts)]
         spans += [("phase", x, {}) for x in traced.phases]
         spans += [("framework", x, {}) for x in traced.events if x.start is not None]

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack
 from typing import Any, NamedTuple, TypeVar
 
+from conformance._contract import Unavailable
 from conformance._timing.phases import begin_phase, recording
 
 T = TypeVar("T")
@@ -23,6 +24,8 @@ class Traced(NamedTuple):
     phases: list[Span]
     events: list[Span]
     """The framework's own."""
+    lack: str = ""
+    """Why its profiler could not start."""
 
 
 class Instruments:
@@ -49,7 +52,9 @@ class Instruments:
     def traced(
         self, act: Callable[[T], Any], prepare: Callable[[], T]
     ) -> tuple[Any, float, Traced]:
-        with self._profile() as events, recording() as marks:
+        with ExitStack() as stack:
+            events, lack = self._profile(stack)
+            marks = stack.enter_context(recording())
             given, start = prepare(), time.time_ns()
             value = act(given)
             if all(name != "run" for name, _ in marks):
@@ -59,8 +64,12 @@ class Instruments:
             end = time.time_ns()
         ends = [*(at for _, at in marks[1:]), end]
         phases = [Span(name, at, to - at) for (name, at), to in zip(marks, ends, strict=True)]
-        return value, (end - start) / 1e9, Traced(phases, [Span(*x) for x in events])
+        return value, (end - start) / 1e9, Traced(phases, [Span(*x) for x in events], lack)
 
-    def _profile(self) -> AbstractContextManager[list[Any]]:
-        own = getattr(self._adapter, "profile", None)
-        return own(self._device) if own else nullcontext([])
+    def _profile(self, stack: ExitStack) -> tuple[list[Any], str]:
+        if not hasattr(self._adapter, "profile"):
+            return [], "its adapter has no `profile`."
+        try:
+            return stack.enter_context(self._adapter.profile(self._device)), ""
+        except Unavailable as lack:
+            return [], str(lack)

@@ -1,6 +1,5 @@
 """A worker that stays, and does what its parent asks. Needs only NumPy and the framework."""
 
-import importlib
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from conformance._workers.channel import Channel
 from conformance._workers.serve import (
     Job,
     describe_mode,
-    importing,
+    import_adapter,
     is_installed,
     outcome_of,
     read_setup,
@@ -44,7 +43,6 @@ class Actor:
         self.stage(f"importing {job['requires']}")
         if not is_installed(job["requires"]):
             return {"missing": job["requires"]}
-        with importing():
-            self._adapter = importlib.import_module(job["module"])
+        self._adapter = import_adapter(job)
         self._instruments = Instruments(self._adapter, setup.device)
         return describe_mode(self._adapter, setup.mode, setup.device)

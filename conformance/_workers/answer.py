@@ -9,7 +9,7 @@ import numpy as np
 
 from conformance._contract import Refused, Unavailable
 from conformance._workers.channel import Channel
-from conformance._workers.serve import Job, describe_mode, is_installed, outcome_of
+from conformance._workers.serve import Job, describe_mode, import_adapter, is_installed, outcome_of
 
 _MOST_CHARACTERS = 8000
 
@@ -21,7 +21,7 @@ def answer(job: Job) -> None:
     def introduce() -> Job:
         if not is_installed(job["requires"]):
             return {"missing": job["requires"]}
-        found = describe_mode(importlib.import_module(job["module"]), job["mode"], job["device"])
+        found = describe_mode(import_adapter(job), job["mode"], job["device"])
         for module in map(importlib.import_module, job["operators"]):
             owners.update(dict.fromkeys(module.OPERATORS, module))
         return {"result": {"versions": found["result"]["versions"], "operators": list(owners)}}

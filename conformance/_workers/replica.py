@@ -1,7 +1,6 @@
 """The worker of a rank other than 0. Needs only NumPy and the framework."""
 
 import contextlib
-import importlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,14 @@ import numpy as np
 
 from conformance._runs.ensemble import perform
 from conformance._workers.channel import Channel
-from conformance._workers.serve import Job, finish, is_installed, outcome_of, read_setup
+from conformance._workers.serve import (
+    Job,
+    finish,
+    import_adapter,
+    is_installed,
+    outcome_of,
+    read_setup,
+)
 
 
 class _LeaderGone(Exception):
@@ -31,7 +37,7 @@ def serve_replica(job: Job, folder: Path) -> None:
     def follow() -> Job:
         if not is_installed(job["requires"]):
             return {"missing": job["requires"]}
-        adapter = importlib.import_module(job["module"])
+        adapter = import_adapter(job)
         own = {key: job["setup"][key] for key in ("device", "threads", "options")}
         with contextlib.suppress(_LeaderGone), np.errstate(all="ignore"):
             given = _on_channel(leader.receive)[0]

@@ -35,8 +35,7 @@ def serve(job: Job, folder: Path) -> None:
             from conformance._clauses.trainer import try_clauses
 
             return {"result": try_clauses(job, progress)}
-        with importing():
-            adapter = importlib.import_module(job["module"])
+        adapter = import_adapter(job)
         if "modes" in job:
             probe = {
                 mode: outcome_of(describe_mode, adapter, mode, job["device"])
@@ -81,8 +80,13 @@ def open_ranks(adapter: Any, job: Job) -> Trainer:
     return cast(Trainer, Ensemble(trainer, others) if others else trainer)
 
 
+def import_adapter(job: Job) -> Any:
+    with _importing():
+        return importlib.import_module(job["module"])
+
+
 @contextmanager
-def importing() -> Iterator[None]:
+def _importing() -> Iterator[None]:
     """Without the garbage collector, which would take a fifth of a framework's import."""
     gc.disable()
     try:
@@ -132,7 +136,7 @@ def outcome_of(action: Callable[..., Job], *arguments: Any) -> Job:
 def describe_mode(adapter: Any, mode: str, device: str) -> Job:
     import numpy as np
 
-    with importing():
+    with _importing():
         found = dataclasses.asdict(adapter.environment(mode, device))
     found["versions"] |= {"numpy": np.__version__, "python": platform.python_version()}
     found["versions"] |= describe_driver(device)

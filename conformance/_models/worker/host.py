@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
 import os
 import random
 import sys
@@ -49,9 +48,8 @@ class Host(Actor):
         self._batches = list(map(Batch, *(group(given, x).values() for x in Batch._fields)))
         random.seed(job["seed"])
         np.random.seed(job["seed"])
-        adapter = importlib.import_module(job["module"])
         sys.path[:0] = job["path"]
-        self._model = open_model(adapter, job["factory"], self._setup, job["seed"])
+        self._model = open_model(self._adapter, job["factory"], self._setup, job["seed"])
         self._runner, self._variances = Runner(self._model, dtype), Variances(self._model, convert)
         shape = list(self._batches[1].images.shape)
         with self._running(f"It must take pictures of {shape}; --image-size changes their size."):
