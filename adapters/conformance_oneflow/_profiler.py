@@ -17,7 +17,7 @@ def synchronise(device: str) -> None:
 @contextmanager
 def profile(device: str) -> Iterator[list[Event]]:
     """It gives durations alone, and only of eager kernels."""
-    if flow.sysconfig.with_cuda() and not flow.cuda.is_available():
+    if flow._oneflow_internal.flags.with_cuda() and not flow.cuda.is_available():
         raise Unavailable("the profiler of OneFlow's CUDA build aborts without a GPU.")
     kinds, on_gpu = flow.profiler.ProfilerActivity, device.startswith("cuda")
     events: list[Event] = []

@@ -93,6 +93,9 @@ class OnnxTrainer:
         scalars = {name: np.array(x, np.float32) for name, x in settings.items()}
         for name, gradient in state["gradient"].items():
             given = {"weight": state["value"][name], "velocity": self.read(name, "velocity")}
-            new = self._sessions["update"].run(scalars | given | {"gradient": gradient})
-            state["value"][name], state["velocity"][name] = new["weight_new"], new["velocity_new"]
+            # Flat, because broadcasting a scalar is slow where the last axes are short.
+            flat = {k: x.ravel() for k, x in (given | {"gradient": gradient}).items()}
+            new = self._sessions["update"].run(scalars | flat)
+            state["value"][name] = new["weight_new"].reshape(gradient.shape)
+            state["velocity"][name] = new["velocity_new"].reshape(gradient.shape)
         self._count += 1
