@@ -77,3 +77,17 @@ def test_doctor_says_why_a_target_is_not_usable(tmp_path):
     assert len(targets) == 17
     assert targets["reference"]["usable"]
     assert "broken build" in targets["oneflow_static"]["reason"]
+
+
+def test_a_quick_doctor_finds_frameworks_without_importing_them(tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch" / "__init__.py").write_text("raise SystemExit('imported')")
+    with_torch = shell_script(tmp_path / "a", f'PYTHONPATH={tmp_path} exec {sys.executable} "$@"')
+    without = shell_script(tmp_path / "b", f'exec {sys.executable} -S "$@"')
+    flags = [f"--python={x.name}={without}" for x in all_adapters() if x.name != "torch"]
+    for python, status in ((with_torch, 0), (without, 2)):
+        result = conformance("doctor", "--quick", *flags, f"--python=torch={python}", "--json")
+        rows = {row["framework"]: row for row in json.loads(result.stdout)["frameworks"]}
+        assert result.returncode == status
+        assert rows["torch"].get("folder") == (None if status else str(tmp_path / "torch"))
+        assert "pip install" in rows["paddle"]["reason"]

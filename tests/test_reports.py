@@ -27,36 +27,6 @@ def result(target="torch_dynamic", status="ok", version="torch 2", check="replay
     return Result(target, "smoke", check, "float32", status, "text", version=version, **more)
 
 
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    found = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
-    if not (path := next(filter(None, found), None)):
-        pytest.skip("Install Chromium.")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
-
-
-@pytest.fixture
-def view(browser):
-    """Opens a report offline. It may load nothing else, and nothing may go wrong."""
-    context, events = browser.new_context(offline=True), []
-
-    def opened(path):
-        page = context.new_page()
-        page.on("request", lambda x: x.url == path.as_uri() or events.append(x.url))
-        for event in ("console", "pageerror", "dialog"):
-            page.on(event, lambda x: events.append(str(x)))
-        page.goto(path.as_uri())
-        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-        return page
-
-    yield opened
-    context.close()
-    assert events == []
-
-
 def drawn(page):
     """The titles of the charts that can be seen, and that have something in them."""
     figures = page.locator("figure:visible").all()

@@ -30,4 +30,6 @@ def profile(device: str) -> Iterator[list[Event]]:
         on_host = x.device_type() == torch.autograd.DeviceType.CPU
         lane = f"thread {x.start_thread_id()}" if on_host else f"device {x.device_resource_id()}"
         if on_host or not x.is_user_annotation():
-            events.append((x.name(), x.start_ns(), x.duration_ns(), lane))
+            generated = x.name().startswith("## Call CompiledFxGraph")
+            name = "inductor's generated kernels" if generated else x.name()
+            events.append((name, x.start_ns(), x.duration_ns(), lane))
