@@ -52,6 +52,7 @@ class Adapter:
     ``peak_memory(device)``, the device's largest use in bytes since it was last asked; and
     ``profile(device)``, a context manager whose list holds the framework's events on exit. Each is
     (name, start or None, duration, lane), in `time.time_ns`. A device's lanes start with "device".
+    If the profiler cannot start, `profile` raises `Unavailable`, and the step runs without it.
     """
     requires: str
     """The framework's import name."""
