@@ -90,4 +90,4 @@ def test_a_quick_doctor_finds_frameworks_without_importing_them(tmp_path):
         rows = {row["framework"]: row for row in json.loads(result.stdout)["frameworks"]}
         assert result.returncode == status
         assert rows["torch"].get("folder") == (None if status else str(tmp_path / "torch"))
-        assert "pip install" in rows["paddle"]["reason"]
+        assert "has no paddle. Install it there" in rows["paddle"]["reason"]
