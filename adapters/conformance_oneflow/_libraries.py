@@ -4,6 +4,7 @@ import ctypes
 import importlib
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,10 @@ _LIBRARIES = (
 
 
 def import_oneflow() -> Any:
+    # OneFlow starts a graph before it queues it. A small one whose threads displace the launching
+    # thread ends first, and pops an empty queue. Threads of this policy do not displace on waking.
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.environ[TF32_SWITCH] = "0"
     for library in _LIBRARIES:
         candidates = (Path(folder, "nvidia", library) for folder in sys.path)
