@@ -38,7 +38,7 @@ def result(own):
 
 @pytest.mark.parametrize(
     ("median", "spread", "word"),
-    [(1.2, 0.01, "slower"), (0.8, 0.01, "faster"), (1.04, 0.01, "same"), (1.2, 0.25, "same")],
+    [(1.2, 0.01, "slower"), (0.8, 0.01, "faster"), (1.04, 0.01, "same"), (1.2, 0.25, "unclear")],
 )
 def test_a_change_needs_five_percent_and_separate_quartiles(tmp_path, median, spread, word):
     assert baseline(tmp_path, timing()).compare([now := timing(median, spread)]) == []

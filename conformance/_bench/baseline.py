@@ -8,7 +8,7 @@ import msgspec
 from conformance._errors import CannotJudge
 from conformance._files import read_json
 from conformance._results.collect import collect
-from conformance._results.timing import Change, Timing
+from conformance._results.timing import Change, Timing, Word
 
 FORMAT = 1
 _MOST_BYTES = 2**26
@@ -49,19 +49,24 @@ def _listed(texts: Iterable[str]) -> str:
 
 
 def _change(old: Timing, new: Timing) -> Change:
+    word = _word(old, new)
     return Change(
-        "slower" if _slower(new, old) else "faster" if _slower(old, new) else "same",
+        word,
         old.median_seconds,
         old.compile_seconds,
         old.peak_memory_bytes,
         list(_differences(old.environment, new.environment)),
-        _moves(old, new) if _slower(new, old) or _slower(old, new) else [],
+        _moves(old, new) if word in ("slower", "faster") else [],
     )
 
 
-def _slower(one: Timing, other: Timing) -> bool:
-    apart = one.quartile_seconds[0] > other.quartile_seconds[1]
-    return apart and one.median_seconds > _LEAST_CHANGE * other.median_seconds
+def _word(old: Timing, new: Timing) -> Word:
+    quick, slow = sorted((old, new), key=lambda x: x.median_seconds)
+    if slow.median_seconds <= _LEAST_CHANGE * quick.median_seconds:
+        return "same"
+    if slow.quartile_seconds[0] <= quick.quartile_seconds[1]:
+        return "unclear"
+    return "slower" if slow is new else "faster"
 
 
 def _differences(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, lt=1e9)]
+Word = Literal["faster", "slower", "same", "unclear"]
 
 
 class OperatorTime(msgspec.Struct):
@@ -18,7 +19,7 @@ class OperatorTime(msgspec.Struct):
 class Change(msgspec.Struct):
     """Since a baseline."""
 
-    word: Literal["faster", "slower", "same"]
+    word: Word
     median_seconds: float
     """The baseline's, as are the other figures."""
     compile_seconds: float
