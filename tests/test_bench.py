@@ -143,7 +143,7 @@ def test_every_subgraph_is_timed_in_both_modes(framework):
     [
         ("chainer_dynamic", ()),
         ("onnx_static", ()),
-        ("tvm_static", ()),
+        ("tvm_fused", ()),
         ("torch_dynamic", ("--ranks", 2)),
         ("torch_dynamic", ("--precision", "bfloat16")),
         ("paddle_dynamic", ("--channels-last",)),
