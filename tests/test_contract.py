@@ -42,6 +42,7 @@ def edit(path, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
+@pytest.mark.slow
 def test_the_guides_adapter_installs_and_conforms(tmp_path):
     install(tmp_path)
     chosen = "smoke or (clause and not batch_norm and not plain_sgd)"

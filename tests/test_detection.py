@@ -57,7 +57,12 @@ def test_an_unlisted_convention_is_a_finding(golden_dir):
 @pytest.mark.parametrize(
     ("target", "names", "rates"),
     [
-        ("torch_dynamic", ("momentum_0.99", "channels_last"), "1 of 1 | 1 of 1 | 1 of 1 | 0 of 1"),
+        pytest.param(
+            "torch_dynamic",
+            ("momentum_0.99", "channels_last"),
+            "1 of 1 | 1 of 1 | 1 of 1 | 0 of 1",
+            marks=pytest.mark.slow,
+        ),
         ("paddle_static", ("only_in_the_untapped_graph",), "1 of 1 | 1 of 1 | 1 of 1 | "),
         ("oneflow_dynamic", ("bn_eps",), "1 of 1 | 1 of 1 | 1 of 1 | "),
         pytest.param(

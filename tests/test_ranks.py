@@ -77,7 +77,7 @@ def test_two_ranks_are_held_to_the_shipped_golden(tmp_path, framework):
 
 @pytest.mark.parametrize(
     ("framework", "fault"),
-    [pytest.param(*key, marks=[slow] * (key[0] != "torch")) for key in RANK_FAULTS],
+    [pytest.param(*key, marks=[slow] * (key != ("torch", "summed"))) for key in RANK_FAULTS],
 )
 def test_a_planted_fault_is_placed_and_explained(tmp_path, framework, fault):
     code = RANK_FAULTS[framework, fault]

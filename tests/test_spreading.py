@@ -29,11 +29,12 @@ def one_core():
     os.sched_setaffinity(0, cores)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "chosen", "processes"),
     [
         ("torch_dynamic", "smoke and not resume and not replay", 2),
-        pytest.param("torch_dynamic or torch_aot", "smoke", 6, marks=pytest.mark.slow),
+        ("torch_dynamic or torch_aot", "smoke", 6),
     ],
 )
 def test_several_workers_give_the_serial_verdicts_from_the_same_runs(

@@ -83,6 +83,7 @@ def test_other_projects_keep_their_own_options(tmp_path):
     assert conformance("test", "--collect-only", cwd=tmp_path).returncode == 0
 
 
+@pytest.mark.slow
 def test_pinning_under_xdist_writes_only_what_is_selected(tmp_path):
     python_for("torch")
     flags = ("-m", "torch_dynamic", "-k", "smoke", "--golden-dir", tmp_path)
