@@ -53,7 +53,8 @@ class Replays(msgspec.Struct):
         verdict.findings, verdict.divergences = self.findings, self.divergences
         verdict.layers = self.layers
         verdict.summary = (
-            f"{self.tensors:,} tensors in {self.steps} steps and {self.evaluations} evals; "
+            f"{self.tensors:,} tensors in {self.steps} step{'s' * (self.steps != 1)} "
+            f"and {self.evaluations} eval{'s' * (self.evaluations != 1)}; "
             f"uses {self.used[0]:.0%} of its bounds ({self.used[1]})"
         )
         if self.unjudged:
