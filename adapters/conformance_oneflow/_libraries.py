@@ -26,7 +26,7 @@ _LIBRARIES = (
 def import_oneflow() -> Any:
     # OneFlow starts a graph before it queues it. A small one whose threads displace the launching
     # thread ends first, and pops an empty queue. Threads of this policy do not displace on waking.
-    with suppress(OSError):
+    with suppress(AttributeError, OSError):  # Only Linux has the policy.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.environ[TF32_SWITCH] = "0"
     for library in _LIBRARIES:
