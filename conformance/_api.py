@@ -23,12 +23,14 @@ def assert_conforms(
     device: str = "cpu",
     golden_dir: str | os.PathLike[str] = "",
     update_golden: bool = False,
+    allow_inconclusive: bool = False,
 ) -> str:
     """Hold `model` on `target` to a trusted one, as ``conformance diagnose --model`` does.
 
     A factory is "module:function", "file.py:function", or a function at the top of a file.
     `names` is the map from your layers to the trusted ones. Returns the report. Raises
-    `AssertionError` with it if they differ, and `CannotJudge` if there is no verdict.
+    `AssertionError` with it if they differ, and `CannotJudge` if there is no verdict, or an
+    inconclusive one that is not allowed.
     """
     __tracebackhide__ = True
     if IN_WORKER in os.environ:
@@ -37,6 +39,7 @@ def assert_conforms(
         )
     # Workers import this package too, and have none of what these need.
     from conformance._inputs import golden_part
+    from conformance._judge.verdict import word_of
     from conformance._models.check import check_model
     from conformance._models.request import Request
     from conformance._recipes import load_recipe
@@ -59,8 +62,11 @@ def assert_conforms(
     with Pool(make_settings(device=device), Progress(None)) as pool:
         outcome = check_model(request, golden_part(load_recipe(os.fspath(recipe)))[0], pool)
     report = describe_diagnosis(outcome.verdicts, outcome.skipped)
-    if not outcome.verdicts[-1].conforms:
+    word = word_of(outcome.verdicts)
+    if word == "differs":
         raise AssertionError(report)
+    if word == "inconclusive" and not allow_inconclusive:
+        raise CannotJudge(report)
     return report
 
 

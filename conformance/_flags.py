@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 DEFAULT_TIMEOUT = 1200.0
 
 HELP = {
+    "--allow-inconclusive": "exit with 0 if the verdict is inconclusive",
     "--python": "the interpreter that has a framework (repeatable)",
     "--device": "cpu (the default), cuda, cuda:N, or a vendor's name such as xpu:0",
     "--channels-last": "keep the framework's tensors in NHWC order",

@@ -13,6 +13,7 @@ from conformance._cli.options import (
     dtype_option,
     dump_graph_option,
     golden_dir_option,
+    inconclusive_option,
     json_option,
     load_golden_part,
     open_checker,
@@ -21,7 +22,7 @@ from conformance._cli.options import (
     with_recipe_flags,
 )
 from conformance._cli.output import print_json
-from conformance._errors import CONFORMS, DIFFERS, CannotJudge
+from conformance._errors import CannotJudge
 
 if TYPE_CHECKING:
     from conformance._checker import Checker
@@ -61,6 +62,7 @@ if TYPE_CHECKING:
 @golden_dir_option
 @dump_graph_option
 @with_pool
+@inconclusive_option
 @json_option
 def diagnose(
     pool: Pool,
@@ -71,6 +73,7 @@ def diagnose(
     reproducer: Path | None,
     outputs: Outputs,
     golden_dir: str | None,
+    allow_inconclusive: bool,
     as_json: bool,
     **of_models: Any,
 ) -> int:
@@ -79,6 +82,7 @@ def diagnose(
     RECIPE is a built-in name or a TOML file. It needs no golden. With --model, your own model
     takes ResNet-50's place, and is held to a trusted one.
     """
+    from conformance._judge.verdict import coverage_of, exit_status_of, word_of
     from conformance._reports.text import describe_diagnosis
     from conformance._results.build import of_verdict, this_command
     from conformance._targets import find_target
@@ -92,12 +96,13 @@ def diagnose(
     else:
         checker = open_checker(pool, golden_dir, flags)
         found = _of_resnet(checker, recipe, target, dtype, reproducer)
-    findings = found.verdicts[-1].findings
+    findings, word = found.verdicts[-1].findings, word_of(found.verdicts)
     if outputs.paths:
         results = [of_verdict(x, found.info, this_command()) for x in found.verdicts]
         outputs.write(results, this_command())
     if as_json:
-        document = {"target": target.name, "recipe": recipe.name, "conforms": not findings}
+        document = {"target": target.name, "recipe": recipe.name, "conforms": word == "conforms"}
+        document |= {"verdict": word, "coverage": coverage_of(found.verdicts)}
         document |= {"findings": findings, "verdicts": found.verdicts, "skipped": found.skipped}
         print_json(document | {"reproducer": None} | found.more)
     else:
@@ -105,7 +110,7 @@ def diagnose(
         for label, key in (("script", "reproducer"), ("golden", "golden")):
             if found.more.get(key):
                 click.echo(f"  {label}  {found.more[key]}")
-    return DIFFERS if findings else CONFORMS
+    return exit_status_of(word, allow_inconclusive)
 
 
 class _Found(NamedTuple):

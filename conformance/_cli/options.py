@@ -31,6 +31,9 @@ Command = Callable[..., int]
 _FILE: dict[str, Any] = {"type": click.Path(dir_okay=False, path_type=Path), "metavar": "FILE"}
 
 json_option = click.option("--json", "as_json", is_flag=True, help="print one JSON document")
+inconclusive_option = click.option(
+    "--allow-inconclusive", is_flag=True, help=HELP["--allow-inconclusive"]
+)
 golden_dir_option = click.option("--golden-dir", metavar="DIR", help=HELP["--golden-dir"])
 channels_last_option = click.option("--channels-last", is_flag=True, help=HELP["--channels-last"])
 dump_graph_option = click.option("--dump-graph", metavar="DIR", help=HELP["--dump-graph"])

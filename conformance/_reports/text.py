@@ -4,7 +4,8 @@ import math
 
 from conformance._axes import with_axes
 from conformance._judge.pin import BROKEN
-from conformance._judge.verdict import Finding, Verdict
+from conformance._judge.verdict import Finding, Verdict, coverage_of, word_of
+from conformance._reports.coverage import describe_coverage
 
 _MOST_OTHERS = 4
 
@@ -28,8 +29,16 @@ def describe_failure(verdict: Verdict, again: str = "") -> str:
 
 
 def describe_passes(verdicts: list[Verdict]) -> str:
+    """Of checks that found nothing: each one's summary, and what they cover together."""
     lines = [
-        *(f"{x.check}, {x.dtype}: conforms; {x.summary}" for x in verdicts),
+        *(f"{x.check}, {x.dtype}: {x.word}; {x.doubt or x.summary}" for x in verdicts),
+        *(
+            f"{dtype}, {line}"
+            for dtype in dict.fromkeys(x.dtype for x in verdicts)
+            for line in describe_coverage(
+                coverage_of(x for x in verdicts if x.dtype == dtype), dtype
+            )
+        ),
         *(f"known divergence: {text}" for x in verdicts for text in x.divergences),
         *(f"notice: {text}" for x in verdicts for text in x.notices),
     ]
@@ -38,12 +47,12 @@ def describe_passes(verdicts: list[Verdict]) -> str:
 
 def describe_diagnosis(verdicts: list[Verdict], skipped: list[str]) -> str:
     last = verdicts[-1]
-    if not last.conforms:
+    if last.differs:
         return describe_failure(last)
     notes = (f"  skipped {text}" for text in skipped)
     return "\n".join(
         [
-            f"{last.target} / {with_axes(last.recipe, last.axes)}: conforms",
+            f"{last.target} / {with_axes(last.recipe, last.axes)}: {word_of(verdicts)}",
             describe_passes(verdicts),
             *notes,
         ]
@@ -51,8 +60,8 @@ def describe_diagnosis(verdicts: list[Verdict], skipped: list[str]) -> str:
 
 
 def describe_briefly(verdict: Verdict) -> str:
-    if verdict.conforms:
-        return verdict.summary
+    if not verdict.differs:
+        return verdict.doubt or verdict.summary
     first = verdict.findings[0]
     text = f"from {verdict.against} at step {first.step}: {_place(first)}"
     return f"{verdict.summary}; {text}" if verdict.summary.startswith(BROKEN) else text

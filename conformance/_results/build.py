@@ -41,7 +41,7 @@ def fill(result: Result, verdict: Verdict, info: RunInfo, command: str) -> Resul
     result.environment["ran as"] = info.evidence
     result.status = "ok" if verdict.conforms else "differs"
     result.text, result.command = describe_briefly(verdict), command
-    result.message = "" if verdict.conforms else describe_failure(verdict)
+    result.message = describe_failure(verdict) if verdict.differs else ""
     result.findings, result.divergences = verdict.findings, verdict.divergences
     result.charts = list(charts.verdict_charts(verdict))
     if shares := [share for own in verdict.layers.values() for share in own.values()]:

@@ -1,0 +1,27 @@
+"""Coverage in plain words."""
+
+from conformance._judge.coverage import Coverage, Covered, sharp_error
+
+
+def describe_coverage(coverage: Coverage, dtype: str) -> list[str]:
+    """A line for the phases that were judged sharply, and one for each reason why some were not."""
+    sharp = [phase for phase, x in coverage.items() if x.is_sharp]
+    lines = [f"judged sharply: {', '.join(sharp)}{_how_sharply(coverage, dtype)}"] if sharp else []
+    others: dict[tuple[str, str], list[str]] = {}
+    for phase, x in coverage.items():
+        if not x.is_sharp:
+            how = "judged loosely" if x.sharp or x.loose else "not judged"
+            others.setdefault((how, x.why), []).append(phase + _share(x))
+    return lines + [f"{how}: {', '.join(phases)}: {why}" for (how, why), phases in others.items()]
+
+
+def _how_sharply(coverage: Coverage, dtype: str) -> str:
+    known = [x.resolution or sharp_error(dtype) for x in coverage.values() if x.is_sharp]
+    # The promise is easier to read than a figure far below it.
+    least = max(*known, sharp_error("float32"))
+    return f" (an error of {100 * least:g}% in one tensor fails)"
+
+
+def _share(covered: Covered) -> str:
+    blunt = covered.loose + covered.unjudged
+    return f" ({blunt} of {blunt + covered.sharp} tensors)" if covered.sharp else ""
