@@ -1,6 +1,7 @@
 """Fetches the runs that each check needs and hands them to the judge."""
 
 from collections.abc import Container, Iterator
+from dataclasses import replace
 
 from conformance._axes import FULL
 from conformance._errors import CannotJudge, Skipped
@@ -10,17 +11,21 @@ from conformance._goldens.store import Store
 from conformance._inputs import scheduled_rates
 from conformance._judge import pin as pins
 from conformance._judge.checks import check_golden, check_modes, new_verdict
-from conformance._judge.replay import check_replay
-from conformance._judge.verdict import Curves, Verdict
+from conformance._judge.coverage import blunt_phases
+from conformance._judge.replay import check_graph, check_replay
+from conformance._judge.untapped import ONLY_UNTAPPED
+from conformance._judge.verdict import Curves, Verdict, demand_sharpness
 from conformance._recipes import Recipe
 from conformance._reports.text import describe_failure
 from conformance._runs.run import Run
 from conformance._targets import KnownTarget
 from conformance._workers.pool import Pool, Request
 
+Pairs = Container[tuple[KnownTarget, Recipe]]
+
 
 def every_step(target: KnownTarget, recipe: Recipe, dtype: str) -> Request:
-    return Request(target, recipe, dtype, replay=tuple(range(recipe.steps)))
+    return Request(target, recipe, dtype, replay=tuple(range(recipe.steps)), graph=True)
 
 
 def chosen_steps(target: KnownTarget, recipe: Recipe, dtype: str) -> Request:
@@ -28,22 +33,26 @@ def chosen_steps(target: KnownTarget, recipe: Recipe, dtype: str) -> Request:
     rates = scheduled_rates(recipe)
     changes = ((x - 1, x) for x in range(1, len(rates)) if rates[x - 1] != rates[x])
     steps = {0, *next(changes, ()), recipe.steps - 1}
-    return Request(target, recipe, dtype, replay=tuple(sorted(steps)))
+    return Request(target, recipe, dtype, replay=tuple(sorted(steps)), graph=True)
 
 
 class Checker:
-    """Below float64, the runs of `replayed` pairs carry their replay, and serve all checks."""
+    """Below float64, one run serves all checks of a target on a recipe.
 
-    def __init__(
-        self, pool: Pool, store: Store, replayed: Container[tuple[KnownTarget, Recipe]] = ()
-    ) -> None:
+    That of a `replayed` pair carries its replay and its graph check; a `graphed` one's, the latter.
+    """
+
+    def __init__(self, pool: Pool, store: Store, replayed: Pairs = (), graphed: Pairs = ()) -> None:
         self.pool = pool
         self.store = store
-        self._replayed = replayed
+        self._replayed, self._graphed = replayed, graphed
 
     def request(self, target: KnownTarget, recipe: Recipe, dtype: str) -> Request:
-        replays = dtype != "float64" and (target, recipe) in self._replayed
-        return chosen_steps(target, recipe, dtype) if replays else Request(target, recipe, dtype)
+        if dtype == "float64":
+            return Request(target, recipe, dtype)
+        if (target, recipe) in self._replayed:
+            return chosen_steps(target, recipe, dtype)
+        return Request(target, recipe, dtype, graph=(target, recipe) in self._graphed)
 
     def run(self, target: KnownTarget, recipe: Recipe, dtype: str) -> Run:
         return self.pool.run(self.request(target, recipe, dtype))
@@ -68,8 +77,35 @@ class Checker:
         return verdict
 
     def replay(self, target: KnownTarget, recipe: Recipe, dtype: str = "float32") -> Verdict:
+        """Where replay is blunt, as without taps, the graph check's findings count as its own."""
         self._fail_early(target, recipe)
-        return self.locate(chosen_steps(target, recipe, dtype))
+        verdicts = self.examine(chosen_steps(target, recipe, dtype))
+        own = next(x for x in verdicts if x.check == "replay")
+        stands_in = not own.differs and blunt_phases(own.coverage) and verdicts[-1].differs
+        return verdicts[-1] if stands_in else own
+
+    def graph(self, target: KnownTarget, recipe: Recipe, dtype: str = "float32") -> Verdict:
+        """If replay is asked for too, the two must be sharp between them."""
+        self._fail_early(target, recipe)
+        request = replace(self.request(target, recipe, dtype), graph=True)
+        if not request.replay:
+            return check_graph(self.pool.run(request).info, self.store.divergences)
+        verdicts = self.examine(request)
+        demand_sharpness(verdicts)
+        for verdict in (x for x in verdicts if x.check == "graph"):
+            return verdict
+        raise Skipped("replay has already found the wrong layer.")
+
+    def examine(self, request: Request) -> list[Verdict]:
+        """Replay and the graph check. If either differs, the one that says more is the last."""
+        replay, info = self.locate(request), self.pool.run(request).info
+        if info.replay and info.replay.findings:
+            return [replay]
+        graph = check_graph(info, self.store.divergences)
+        placed = replay.differs and not (
+            graph.differs and ONLY_UNTAPPED in replay.findings[0].cause
+        )
+        return [graph, replay] if placed else [replay, graph]
 
     def locate(self, request: Request) -> Verdict:
         """Its steps and eval; and every step, if one was left out before a wrong one."""
@@ -77,7 +113,7 @@ class Checker:
         first = next(iter(verdict.findings), None)
         if first and first.step in request.replay and request.replay.index(first.step) < first.step:
             earlier = self.judge_replay(every_step(request.target, request.recipe, request.dtype))
-            return verdict if earlier.conforms else earlier
+            return earlier if earlier.differs else verdict
         return verdict
 
     def judge_replay(self, request: Request) -> Verdict:
@@ -85,7 +121,7 @@ class Checker:
         golden = self.store.golden(recipe) if self.store.has_golden(recipe) else None
         bounds = self.store.bounds(recipe, request.dtype) if golden else None
         verdict = check_replay(info, bounds, self.store.divergences)
-        if not verdict.conforms:
+        if verdict.differs:
             # Beside the fault, a report shows how much of it the losses would have told.
             verdict.curves = Curves(info.losses)
             if golden and bounds:
@@ -121,6 +157,8 @@ class Checker:
         upgraded = pins.version_changes(pin, run) and pins.moves(pin, run)
         others = self._other_checks(target, recipe, dtype) if upgraded else ()
         broken = next((verdict for verdict in others if not verdict.conforms), None)
+        if broken and not broken.differs:
+            raise CannotJudge(f"its losses moved, and {broken.check} cannot tell: {broken.doubt}")
         return pins.check_pin(run, pin, not required, broken)
 
     def update_pin(self, target: KnownTarget, recipe: Recipe, dtype: str = "float32") -> Verdict:
@@ -157,7 +195,8 @@ class Checker:
             self.store.golden(recipe)
 
     def _other_checks(self, target: KnownTarget, recipe: Recipe, pinned: str) -> Iterator[Verdict]:
-        yield self.replay(target, recipe, pinned)
+        self._fail_early(target, recipe)
+        yield from reversed(self.examine(chosen_steps(target, recipe, pinned)))
         for dtype in FULL if pinned in FULL else (pinned,):
             try:
                 yield self.golden(target, recipe, dtype)

@@ -1,11 +1,11 @@
-"""Finds the first wrong place: replay at every step, in float32 and then in float64."""
+"""Finds the first wrong place: replay at every step and the graph check, in float32 and float64."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from conformance._checker import Checker, every_step
 from conformance._errors import Skipped
-from conformance._judge.verdict import Verdict
+from conformance._judge.verdict import Verdict, demand_sharpness
 from conformance._recipes import Recipe
 from conformance._runs.run import Run
 from conformance._targets import KnownTarget
@@ -36,7 +36,10 @@ def diagnose(checker: Checker, target: KnownTarget, recipe: Recipe, dtype: str |
         against_golden = checker.judge_golden(run, recipe) if judged else None
         if dtype not in cheap or not (against_golden and against_golden.conforms):
             replayed = every_step(target, recipe, dtype)
-            yield checker.judge_replay(replayed), checker.pool.run(replayed)
+            verdicts = checker.examine(replayed)
+            yield from ((x, checker.pool.run(replayed)) for x in verdicts)
+            if verdicts[-1].differs:
+                return
         if against_golden:
             yield against_golden, run
 
@@ -44,17 +47,17 @@ def diagnose(checker: Checker, target: KnownTarget, recipe: Recipe, dtype: str |
     skipped: list[str] = []
     for each in dtypes:
         try:
-            for result in checks(each):
-                results.append(result)
-                if not result[0].conforms and result[0].check == "replay":
-                    return _conclude(results, skipped)
+            results += checks(each)
         except Skipped as reason:
             if not results:
                 raise
             skipped.append(f"{each}: {reason}")
+        if any(x.differs and x.against != "the golden" for x, _ in results):
+            break
     return _conclude(results, skipped)
 
 
 def _conclude(results: list[tuple[Verdict, Run]], skipped: list[str]) -> Diagnosis:
-    results = sorted(results, key=lambda result: not result[0].conforms)
+    results = sorted(results, key=lambda result: result[0].differs)
+    demand_sharpness(verdict for verdict, _ in results)
     return Diagnosis([verdict for verdict, _ in results], results[-1][1], skipped)

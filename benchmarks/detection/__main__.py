@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import click
 import msgspec
 
-from benchmarks.detection.controls import CONTROLS
+from benchmarks.detection.controls import CONTROLS, FUSED, PLAIN
 from benchmarks.detection.faults import FAULTS
 from benchmarks.detection.trial import Outcome, Trial, run_trial
 from conformance._errors import CannotJudge
@@ -19,8 +19,10 @@ from conformance._targets import KnownTarget, find_target
 from conformance._workers.pool import Pool
 from conformance._workers.settings import make_settings
 
-TARGETS = ("torch_dynamic", "paddle_static", "oneflow_static")
-OTHER_SEEDS = (101, 102, 103)
+TARGETS = ("torch_dynamic", "torch_static", "paddle_static", "oneflow_static")
+OTHER_SEEDS = range(101, 109)
+_ALL_CONTROLS_UP_TO = 103
+"""Later seeds get only the controls that are about the compiled graph."""
 
 
 @click.command()
@@ -53,13 +55,23 @@ def main(names: tuple[str, ...], only: tuple[str, ...], python: tuple[str, ...])
 
 
 def _trials(target: KnownTarget, only: tuple[str, ...], pool: Pool) -> Iterator[Trial]:
+    """A compiler that takes minutes gets the trials that are about it, and those that are named."""
+
+    def wanted(kind: str, name: str, about_graph: bool) -> bool:
+        return name in only or (
+            (not only or kind in only) and (about_graph or not target.spec.slow)
+        )
+
     for name, fault in FAULTS.items():
-        if (not only or {"faults", name} & set(only)) and not target.name.startswith(fault.not_on):
+        exists = not target.name.startswith(fault.not_on) and (
+            target.spec.static or not fault.compiled
+        )
+        if exists and wanted("faults", name, fault.compiled):
             yield Trial(target, load_recipe(fault.recipe), name, SHIPPED_GOLDENS)
     controls = [
         name
         for name, control in CONTROLS.items()
-        if (not only or {"controls", name} & set(only))
+        if wanted("controls", name, name in (PLAIN, FUSED))
         and target.adapter.name in control.frameworks
     ]
     smoke, store = load_recipe("smoke"), Store(pool.scratch / "golden", pool)
@@ -67,14 +79,15 @@ def _trials(target: KnownTarget, only: tuple[str, ...], pool: Pool) -> Iterator[
     for seed in OTHER_SEEDS if not only or "controls" in only else ():
         recipe = msgspec.structs.replace(smoke, name=f"seed{seed}", seed=seed)
         store.update_golden(recipe, reference_selected=False)
-        yield from (Trial(target, recipe, name, store.root) for name in controls)
+        own = (x for x in controls if seed <= _ALL_CONTROLS_UP_TO or x in (PLAIN, FUSED))
+        yield from (Trial(target, recipe, name, store.root) for name in own)
 
 
 def _describe(outcome: Outcome) -> str:
     found, faulty = outcome.finding, outcome.trial.name in FAULTS
     if found is None:
-        share, where = outcome.used
-        return "MISSED" if faulty else f"passes; replay uses {share:.0%} ({where})"
+        used = (f"{check} uses {x:.0%} ({where})" for check, (x, where) in outcome.used.items())
+        return "MISSED" if faulty else f"passes; {'; '.join(used)}"
     text = f"step {found.step}, {found.phase}, {found.where}: {found.cause}"
     if not faulty:
         return f"FALSE ALARM {text}"

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.detection.compiled import other_rounding
 from benchmarks.detection.kit import Kit
 from benchmarks.detection.plants import Plant
 
@@ -46,7 +47,7 @@ def _channels_last(kit: Kit) -> None:
     kit.edit("", lambda model: model.to(memory_format=kit.fw.channels_last))
 
 
-PLAIN = "plain"
+PLAIN, FUSED = "plain", "untapped_rounding"
 CONTROLS = {
     PLAIN: Control(),
     "two_threads": Control(threads=2, frameworks=("torch", "paddle")),
@@ -58,6 +59,7 @@ CONTROLS = {
         lambda kit: setattr(kit.fw.backends.mkldnn, "enabled", False), frameworks=("torch",)
     ),
     "channels_last": Control(_channels_last, frameworks=("torch",)),
+    FUSED: Control(other_rounding, frameworks=("paddle", "oneflow")),
     "one_ulp_0": Control(_one_ulp(0)),
     **{f"one_ulp_{i}": Control(_one_ulp(i), frameworks=("torch",)) for i in range(1, NOISE_SEEDS)},
 }

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from benchmarks.detection import plants
-from benchmarks.detection.plants import Plant, batch_norm, layer, rounded, setting, with_gradient
+from benchmarks.detection import compiled, plants
+from benchmarks.detection.kit import with_gradient
+from benchmarks.detection.plants import Plant, batch_norm, layer, rounded, setting
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class Fault:
     recipe: str = "smoke"
     not_on: tuple[str, ...] = ()
     """Prefixes of the targets in which it cannot exist."""
+    compiled: bool = False
+    """It exists only in a static target's untapped graph."""
 
 
 # fmt: off
@@ -91,9 +94,16 @@ FAULTS = {
         plants.weight_gradient("layer1.1.conv2", 1.01),
         "backward", "layer1.1.conv2.weight", "scaled by 1.01", recipe="classic"),
     "only_in_the_untapped_graph": Fault(
-        plants.only_in_second_graph, "backward", "layer3.1.conv2.weight",
-        "scaled by 1.01; it shows only in the untapped graph",
-        not_on=("torch", "paddle_dynamic", "oneflow_dynamic")),
+        compiled.gradient("layer3.1.conv2", "weight", 1.01, same_rounding=True),
+        "backward", "layer3.1.conv2.weight", "scaled by 1.01; it shows only in the untapped graph",
+        not_on=("torch",), compiled=True),
+    "compiled_weight_gradient_1.001": Fault(
+        compiled.gradient("layer2.2.conv2", "weight", 1.001),
+        "backward", "layer2.2.conv2.weight", "gradient scaled by 1.001", compiled=True),
+    # The first tensor that shows it is in the block before, and the shortcut's gradient dilutes it.
+    "compiled_input_gradient_1.001": Fault(
+        compiled.gradient("layer3.2.conv1", "input", 1.001), "backward", "layer3.1.bn3.bias",
+        "the input gradient of layer3.2.conv1 is scaled by 1.001", compiled=True),
     "gradients_not_cleared": Fault(
         lambda kit: kit.keep_gradients(), "backward", "fc.weight", "not cleared", step=1,
         not_on=("oneflow_static", "paddle_program")),

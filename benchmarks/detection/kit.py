@@ -1,6 +1,7 @@
 """Ways to tamper with a framework underneath its adapter, the same in all three."""
 
 import importlib
+import itertools
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
@@ -12,6 +13,11 @@ def patch(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     """`replacement` gets the original as its first argument."""
     original = getattr(owner, name)
     setattr(owner, name, lambda *args, **kwargs: replacement(original, *args, **kwargs))
+
+
+def with_gradient(x: Any, factor: float) -> Any:
+    """The same value, with its gradient scaled."""
+    return x + (factor - 1) * (x - x.detach())
 
 
 class Kit:
@@ -43,6 +49,17 @@ class Kit:
             layer.__class__ = type(base.__name__, (base,), {"forward": self._opaque(forward)})
 
         self.edit(name, swap)
+
+    def untapped(self, name: str, replacement: Callable[..., Any]) -> None:
+        """Like `forward`, in every training graph but the first to be traced, the tapped one."""
+        traces = itertools.count()
+
+        def forward(original: Any, layer: Any, x: Any) -> Any:
+            return (
+                replacement(original, layer, x) if layer.training and next(traces) else original(x)
+            )
+
+        self.forward(name, forward)
 
     def loss(self, replacement: Callable[..., Any]) -> None:
         """Replace cross entropy by ``replacement(original, logits, labels)``."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.detection.kit import Kit
+from benchmarks.detection.kit import Kit, with_gradient
 
 Plant = Callable[[Kit], None]
 
@@ -18,11 +18,6 @@ def setting(name: str, **settings: Any) -> Plant:
 def layer(name: str, forward: Callable[..., Any]) -> Plant:
     """`forward` takes the kit, the original forward, the layer and its input."""
     return lambda kit: kit.forward(name, lambda *arguments: forward(kit, *arguments))
-
-
-def with_gradient(x: Any, factor: float) -> Any:
-    """The same value, with its gradient scaled."""
-    return x + (factor - 1) * (x - x.detach())
 
 
 def rounded(x: Any, dropped_bits: int) -> Any:
@@ -95,17 +90,6 @@ def last_column(factor: float) -> Callable[..., Any]:
 
 def weight_gradient(name: str, factor: float) -> Plant:
     return layer(name, lambda kit, _, conv, x: kit.conv(x, with_gradient(conv.weight, factor)))
-
-
-def only_in_second_graph(kit: Kit) -> None:
-    """Stands for a fusion that taps prevent: the tapped graph is the first to be traced."""
-    traces = itertools.count()
-
-    def forward(original: Any, conv: Any, x: Any) -> Any:
-        factor = 1.01 if conv.training and next(traces) else 1.0
-        return kit.conv(x, with_gradient(conv.weight, factor))
-
-    kit.forward("layer3.1.conv2", forward)
 
 
 def label_smoothing(kit: Kit) -> None:

@@ -10,9 +10,10 @@ import numpy as np
 from benchmarks.detection.controls import CONTROLS
 from benchmarks.detection.faults import FAULTS
 from benchmarks.detection.tampered import make_interpreter
-from conformance._checker import Checker
+from conformance._checker import Checker, chosen_steps
+from conformance._errors import CannotJudge
 from conformance._goldens.store import Store
-from conformance._judge.verdict import Finding
+from conformance._judge.verdict import Finding, demand_sharpness, word_of
 from conformance._recipes import Recipe
 from conformance._reports.progress import Progress
 from conformance._targets import KnownTarget
@@ -35,7 +36,8 @@ class Outcome:
     finding: Finding | None
     baselines: tuple[bool, ...]
     """Whether the losses left the untampered run's, at each baseline's tolerance."""
-    used: tuple[float, str]
+    used: dict[str, tuple[float, str]]
+    """By check, the largest share of a bound, and where."""
 
     @property
     def placed(self) -> bool:
@@ -60,10 +62,19 @@ def run_trial(trial: Trial, clean: Pool) -> Outcome:
     )
     with Pool(settings, Progress(None), clean.scratch) as pool:
         checker = Checker(pool, Store(trial.golden_root, pool), {(target, recipe)})
-        findings = checker.replay(target, recipe).findings
-        findings += checker.golden(target, recipe, "float32").findings
+        verdicts = checker.examine(chosen_steps(target, recipe, "float32"))[::-1]
+        verdicts.append(checker.golden(target, recipe, "float32"))
         run = checker.run(target, recipe, "float32").info
     pinned = clean.run(Request(target, recipe, "float32")).info.losses
     baselines = tuple(not np.allclose(run.losses, pinned, rtol=x, atol=0) for x in BASELINES)
-    assert run.replay is not None
-    return Outcome(trial, next(iter(findings), None), baselines, run.replay.used)
+    demand_sharpness(verdicts)
+    if word_of(verdicts) == "inconclusive":
+        raise CannotJudge(next(x.doubt for x in verdicts if x.doubt))
+    used = {"replay": run.replay.used} if run.replay else {}
+    if run.graph:
+        # Its update has replay's bounds.
+        phases = (own for phase, own in run.graph.layers.items() if phase != "update")
+        used["graph"] = max((share, name) for own in phases for name, share in own.items())
+    return Outcome(
+        trial, next((x.findings[0] for x in verdicts if x.differs), None), baselines, used
+    )

@@ -8,7 +8,9 @@ from conformance._bench.entry import Entry, attempt
 from conformance._bench.race import profile, race
 from conformance._bench.stand import Stand
 from conformance._checker import chosen_steps
+from conformance._judge.verdict import coverage_of
 from conformance._reports.text import describe_briefly, describe_failure
+from conformance._results.model import STATUSES
 from conformance._targets import KnownTarget
 
 _WARM_UP, _REPEATS = 3, 20
@@ -56,14 +58,19 @@ def _first_calls(entries: list[Entry], inputs: str) -> None:
 def _check(stand: Stand, target: KnownTarget, entries: list[Entry]) -> None:
     recipe, checker = stand.recipe, stand.checker
     request = chosen_steps(target, recipe, stand.dtype)
-    verdicts = [checker.locate(request)]
+    verdicts = checker.examine(request)[::-1]
     if checker.store.has_golden(recipe):
         verdicts.append(checker.judge_golden(checker.pool.run(request), recipe))
-    wrong = next((x for x in verdicts if not x.conforms), None)
+    wrong = min(verdicts, key=lambda x: (not x.differs, x.conforms))
+    replay = next(x for x in verdicts if x.check == "replay")
     for entry in entries:
         result = entry.result
-        result.divergences = verdicts[0].divergences
-        result.status, result.text = "ok", f"replay: {verdicts[0].summary}"
-        if wrong:
-            entry.handle, result.status, result.findings = None, "differs", wrong.findings
+        result.divergences, result.coverage = replay.divergences, coverage_of(verdicts)
+        result.status, result.text = "ok", f"replay: {replay.summary}"
+        if not wrong.conforms:
+            entry.handle, result.status, result.findings = (
+                None,
+                STATUSES[wrong.word],
+                wrong.findings,
+            )
             result.text, result.message = describe_briefly(wrong), describe_failure(wrong)

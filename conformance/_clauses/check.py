@@ -9,6 +9,7 @@ import msgspec
 from conformance._checker import Checker, every_step
 from conformance._clauses import trainer
 from conformance._errors import Skipped
+from conformance._judge.coverage import blunt_phases
 from conformance._recipes import Recipe
 from conformance._reports.text import describe_failure
 from conformance._targets import KnownTarget
@@ -34,7 +35,10 @@ CLAUSES = (*trainer.CLAUSES, "operators", *SETTINGS)
 def try_clause(checker: Checker, target: KnownTarget, clause: str) -> tuple[bool, str]:
     """Whether it holds, and what to say. What the adapter lacks raises `Skipped`."""
     if clause in SETTINGS:
-        verdict = checker.judge_replay(every_step(target, _recipe(clause), "float32"))
+        request = every_step(target, _recipe(clause), "float32")
+        verdict = checker.judge_replay(dataclasses.replace(request, graph=False))
+        if verdict.conforms and blunt_phases(verdict.coverage):
+            verdict = checker.examine(request)[-1]
         fix = "Follow the setting, or raise `Unavailable` for it."
         return (
             verdict.conforms,

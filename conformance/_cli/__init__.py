@@ -23,7 +23,7 @@ from conformance._errors import COULD_NOT_JUDGE, CannotJudge
 def cli() -> None:
     """Tell whether PyTorch, PaddlePaddle and OneFlow train ResNet-50 the same way.
 
-    Exit status: 0 conforms, 1 differs, 2 could not judge.
+    Exit status: 0 conforms, 1 differs, 2 inconclusive or could not judge.
     """
 
 
@@ -38,5 +38,7 @@ def main() -> None:
         message = str(error) or "interrupted."
         click.echo(f"error: {message}", err=True)
     if "--json" in sys.argv:
-        print_json({"error": message})
+        from conformance._judge.coverage import best
+
+        print_json({"error": message, "verdict": "inconclusive", "coverage": best([])})
     sys.exit(COULD_NOT_JUDGE)

@@ -98,9 +98,10 @@ def bench(
     from conformance._bench.baseline import FORMAT, Baseline
     from conformance._bench.session import run_bench, usual_targets
     from conformance._bench.stand import Stand
+    from conformance._reports.coverage import describe_results, describe_verdict
     from conformance._reports.speed import describe_speed, describe_untimed
     from conformance._results.build import this_command
-    from conformance._results.model import overall_status
+    from conformance._results.model import overall_coverage, overall_status, overall_word
     from conformance._targets import find_target
 
     workloads = [name for x in only or GROUPS for name in GROUPS.get(x, (x,))]
@@ -125,9 +126,11 @@ def bench(
         click.echo(f"note: {note}", err=True)
     if as_json:
         untimed = [_untimed(x) for x in results if not x.timing]
-        print_json({"format": FORMAT, "timings": timings, "not_timed": untimed})
+        verdict = {"verdict": overall_word(results), "coverage": overall_coverage(results)}
+        print_json({"format": FORMAT, **verdict, "timings": timings, "not_timed": untimed})
     else:
         click.echo("\n\n".join(filter(None, (describe_speed(results), describe_untimed(results)))))
+        click.echo(f"\n{describe_verdict(overall_word(results), describe_results(results))}")
     outputs.write(results, this_command())
     return overall_status(results)
 

@@ -9,9 +9,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from conformance._axes import PRECISIONS
-from conformance._cli.options import golden_dir_option, json_option, open_checker, with_outputs
+from conformance._cli.options import (
+    golden_dir_option,
+    inconclusive_option,
+    json_option,
+    open_checker,
+    with_outputs,
+)
 from conformance._cli.output import print_json
-from conformance._errors import CONFORMS, DIFFERS
 from conformance._flags import DEFAULT_TIMEOUT
 
 if TYPE_CHECKING:
@@ -42,6 +47,7 @@ def _tolerance(_: click.Context, __: click.Parameter, value: float | None) -> fl
 )
 @with_outputs
 @golden_dir_option
+@inconclusive_option
 @json_option
 def compare(
     loss: tuple[str, ...],
@@ -50,6 +56,7 @@ def compare(
     out: Path | None,
     outputs: Outputs,
     golden_dir: str | None,
+    allow_inconclusive: bool,
     as_json: bool,
     **given: Any,
 ) -> int:
@@ -60,6 +67,7 @@ def compare(
     """
     from conformance import _comparison
     from conformance._comparison.figures import measure
+    from conformance._judge.verdict import exit_status_of
     from conformance._reports import comparison as reports
     from conformance._reports.files import write_text
     from conformance._reports.progress import Progress
@@ -92,4 +100,4 @@ def compare(
         print_json(reports.comparison_document(comparison, figures))
     else:
         click.echo(text)
-    return CONFORMS if comparison.conforms else DIFFERS
+    return exit_status_of(comparison.word, allow_inconclusive)

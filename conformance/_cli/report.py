@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from conformance._cli.options import json_option, with_outputs
+from conformance._cli.options import inconclusive_option, json_option, with_outputs
 from conformance._cli.output import print_json
 
 if TYPE_CHECKING:
@@ -19,8 +19,11 @@ if TYPE_CHECKING:
     "sources", nargs=-1, required=True, metavar="DIR...", type=click.Path(path_type=Path)
 )
 @with_outputs
+@inconclusive_option
 @json_option
-def report(sources: tuple[Path, ...], outputs: Outputs, as_json: bool) -> int:
+def report(
+    sources: tuple[Path, ...], outputs: Outputs, allow_inconclusive: bool, as_json: bool
+) -> int:
     """Merge results into one matrix of targets, versions and checks.
 
     Each DIR is searched for HTML reports, JUnit XML and runs. It may be one such file.
@@ -30,15 +33,16 @@ def report(sources: tuple[Path, ...], outputs: Outputs, as_json: bool) -> int:
     from conformance._reports.overview import describe_matrix, overview
     from conformance._results.build import this_command
     from conformance._results.collect import collect
-    from conformance._results.model import overall_status
+    from conformance._results.model import overall_coverage, overall_status, overall_word
 
     results = collect(list(sources), outputs.paths)
     outputs.write(results, this_command())
     seen = overview(results)
     if as_json:
-        rows = [msgspec.structs.asdict(result) for result in results]
+        rows = [msgspec.structs.asdict(x) | {"verdict": x.word} for x in results]
         brief = [{key: x for key, x in row.items() if key != "charts"} for row in rows]
-        print_json({"conforms": seen.status == "ok", "results": brief})
+        verdict = {"verdict": overall_word(results), "coverage": overall_coverage(results)}
+        print_json({"conforms": seen.status == "ok", **verdict, "results": brief})
     else:
         click.echo(describe_matrix(seen))
-    return overall_status(results)
+    return overall_status(results, allow_inconclusive=allow_inconclusive)

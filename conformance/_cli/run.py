@@ -14,6 +14,7 @@ from conformance._cli.options import (
     dtype_option,
     dump_graph_option,
     golden_dir_option,
+    inconclusive_option,
     json_option,
     open_checker,
     with_pool,
@@ -53,6 +54,7 @@ _interval = partial(click.option, type=click.IntRange(min=1), metavar="N")
 @golden_dir_option
 @dump_graph_option
 @with_pool
+@inconclusive_option
 @json_option
 def run(
     pool: Pool,
@@ -61,6 +63,7 @@ def run(
     names: tuple[str, ...],
     dtype: str | None,
     golden_dir: str | None,
+    allow_inconclusive: bool,
     as_json: bool,
     **given: Any,
 ) -> int:
@@ -68,7 +71,10 @@ def run(
 
     RECIPE is a built-in name or a TOML file. If it has a golden, each run is held to it.
     """
+    from conformance._judge.coverage import worst
+    from conformance._judge.verdict import coverage_of, worst_word
     from conformance._recipes import load_recipe
+    from conformance._reports.coverage import describe_coverage, describe_verdict
     from conformance._reports.training import describe_outcome
     from conformance._results.build import this_command
     from conformance._targets import REFERENCE, find_target
@@ -88,23 +94,33 @@ def run(
     if rank := take_launched_rank(pool, recipe, dtypes):
         click.echo(f"rank {rank} has ended with rank 0, which has the verdict", err=True)
         if as_json:
-            print_json({"recipe": recipe.name, "rank": rank, "runs": []})
+            verdict = {"verdict": "inconclusive", "coverage": worst([])}
+            print_json({"recipe": recipe.name, "rank": rank, **verdict, "runs": []})
         return CONFORMS
     checker = open_checker(pool, golden_dir, flags)
     judged = bool(golden_dir) or checker.store.has_golden(recipe)
     say = partial(click.echo, err=as_json)
     session = Session(checker, say, lambda text: click.echo(f"error: {text}", err=True))
     outcomes = session.run(recipe, dtypes, choices, judged)
+    word = worst_word(x.word for x in outcomes.values())
+    coverage = worst(coverage_of(x.verdicts) for x in outcomes.values())
     if as_json:
-        print_json({"recipe": recipe.name, "runs": [_document(*x) for x in outcomes.items()]})
+        runs = [_document(*x, allow_inconclusive) for x in outcomes.items()]
+        print_json({"recipe": recipe.name, "verdict": word, "coverage": coverage, "runs": runs})
     else:
         for text in filter(None, map(describe_outcome, outcomes.values())):
             click.echo(text)
-    return exit_status(outcome.status for outcome in outcomes.values())
+        # A run that was judged has said above what that covers.
+        judged = all(x.verdicts for x in outcomes.values())
+        click.echo(describe_verdict(word, [] if judged else describe_coverage(coverage, "")))
+    return exit_status(x.status(allow_inconclusive) for x in outcomes.values())
 
 
-def _document(target: str, outcome: Outcome) -> dict[str, Any]:
-    document: dict[str, Any] = {"target": target, "status": outcome.status}
+def _document(target: str, outcome: Outcome, allow_inconclusive: bool) -> dict[str, Any]:
+    from conformance._judge.verdict import coverage_of
+
+    document: dict[str, Any] = {"target": target, "status": outcome.status(allow_inconclusive)}
+    document["coverage"] = coverage_of(outcome.verdicts)
     if info := outcome.info:
         keys = ("first_step", "losses", "evaluations", "usage", "parameter_differences")
         document |= {"folder": str(outcome.folder)} | {key: getattr(info, key) for key in keys}

@@ -18,6 +18,7 @@ from conformance._comparison.sides import (
     own_verdicts,
 )
 from conformance._errors import CannotJudge
+from conformance._judge.coverage import Coverage, Covered, best, worst
 from conformance._logs.history import FIGURES
 
 RTOL, ATOL = 1e-5, 1e-8
@@ -90,9 +91,21 @@ def compare(checker: Checker, question: Question) -> Comparison:
         parameter_difference=figures.parameter_difference(a, b),
         verdicts=verdicts,
         notes=notes,
+        coverage=_coverage(sides, losses),
     )
     _qualify(comparison, a, b)
     return comparison
+
+
+def _coverage(sides: list[Side], losses: Track) -> Coverage:
+    """A golden is right by definition. Of a log, or a run that was not judged, only losses show."""
+    own = Covered(loose=len(losses.a), check="compare", why="only the losses were compared")
+    judged = (
+        [{"forward": own}, *(x.coverage for x in side.verdicts)]
+        for side in sides
+        if not side.yardstick
+    )
+    return worst(map(best, judged))
 
 
 def _yardstick(checker: Checker, question: Question, a: Side, b: Side) -> Yardstick | None:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 import msgspec
 import numpy as np
 
+from conformance._judge.coverage import Coverage
 from conformance._judge.envelope import NOT_FINITE
-from conformance._judge.verdict import Finding, Phase, Verdict
+from conformance._judge.verdict import Finding, Phase, Verdict, Word, worst_word
 from conformance._logs.history import History
 from conformance._logs.steps import Series
 from conformance._runs.run import RunInfo
@@ -96,6 +97,7 @@ class Comparison:
     verdicts: list[Verdict]
     """Of the sides that are runs, on their tensors."""
     notes: list[str]
+    coverage: Coverage
 
     @cached_property
     def findings(self) -> list[Finding]:
@@ -117,5 +119,10 @@ class Comparison:
         )
 
     @property
+    def word(self) -> Word:
+        own: Word = "differs" if self.findings else "conforms"
+        return worst_word([own, *(verdict.word for verdict in self.verdicts)])
+
+    @property
     def conforms(self) -> bool:
-        return not self.findings and all(verdict.conforms for verdict in self.verdicts)
+        return self.word == "conforms"

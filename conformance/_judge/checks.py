@@ -12,6 +12,8 @@ from conformance._judge.envelope import (
     coverage,
     findings_outside,
     layer_shares,
+    lost_evidence,
+    phases_covered,
 )
 from conformance._judge.verdict import Curves, Finding, Verdict, in_order
 from conformance._reference.conventions import Conventions, subsets
@@ -44,6 +46,9 @@ def check_golden(
     covering = [entry for entry in listed if entry.covers(run.info)]
     assumed = tuple(name for name in relevant if any(entry.name == name for entry in covering))
     trajectory = run.trajectory
+    if doubt := lost_evidence(trajectory, expected(assumed), bounds):
+        verdict.doubt = doubt
+        return verdict
     attempts: dict[Conventions, list[Finding]] = {}
     for conventions in subsets(assumed):
         attempts[conventions] = findings_outside(trajectory, expected(conventions), bounds)
@@ -83,6 +88,9 @@ def check_modes(
     """A listed divergence that only one mode has is allowed for, exactly."""
     verdict = new_verdict(run.info, "modes", dynamic.info.target)
     mine, theirs = run.trajectory, dynamic.trajectory
+    if doubt := lost_evidence(mine, expected, bounds) or lost_evidence(theirs, expected, bounds):
+        verdict.doubt = doubt
+        return verdict
     shifted = Trajectory(
         **{
             name: array + (vars(expected)[name] - vars(dynamic_expected)[name])
@@ -106,6 +114,7 @@ def check_modes(
 def _add_detail(verdict: Verdict, found: Trajectory, expected: Trajectory, bounds: Bounds) -> None:
     losses = found.losses.tolist(), verdict.against, expected.losses.tolist()
     verdict.curves = Curves(*losses, list(bounds["loss"]))
+    verdict.coverage = phases_covered(bounds, verdict.dtype, verdict.check)
     for first in verdict.findings[:1]:
         if first.phase != "eval":
             verdict.layers = layer_shares(found, expected, bounds, first.step)

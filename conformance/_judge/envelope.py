@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from conformance._judge.coverage import Coverage, count
 from conformance._judge.distance import EVALUATION, TRAINING, relative_errors
 from conformance._judge.verdict import Finding, Phase
 from conformance._reference.network import BUFFERS, PARAMETERS, layer_of
@@ -20,6 +21,7 @@ Bounds = Mapping[str, Sequence[float]]
 MEANINGFUL_LOSS_BOUND = 0.05
 MEANINGFUL_TENSOR_BOUND = 0.5
 NOT_FINITE = "the value is NaN or infinite"
+TOO_NOISY = "too noisy to judge"
 
 # Each quantity's phase and tensors, in the order in which a step computes them.
 PLACES: dict[str, tuple[Phase, Sequence[str]]] = {
@@ -52,7 +54,7 @@ def first_wrong(
     phase = PLACES[quantity][0]
     # Unrelated tensors are about 1.4 apart, so past this point only NaN and infinity count.
     judged = quantity.endswith("loss") or bound < MEANINGFUL_TENSOR_BOUND
-    wrong = np.flatnonzero(errors > bound if judged else np.isinf(errors))
+    wrong = np.flatnonzero(~(errors <= bound) if judged else ~np.isfinite(errors))
     if wrong.size:
         index = wrong[-1 if phase == "backward" else 0]
         before = len(names) - 1 - index if phase == "backward" else index
@@ -105,12 +107,34 @@ def accuracy_findings(run: RunInfo) -> list[Finding]:
     return findings
 
 
+def lost_evidence(found: Trajectory, expected: Trajectory, bounds: Bounds) -> str:
+    """NumPy would compare the rest as if nothing were missing."""
+    for name, array in vars(expected).items():
+        if (shape := vars(found)[name].shape) != array.shape:
+            return f"evidence is missing: its {name} have shape {shape}, not {array.shape}"
+    for quantity in PLACES:
+        own, due = bounds.get(quantity, ()), 2 if quantity in EVALUATION else len(expected.losses)
+        if len(own) < due or not np.isfinite(own).all():
+            return f"the golden's bounds on {quantity} are damaged. Rewrite it with --update-golden"
+    return ""
+
+
+def phases_covered(bounds: Bounds, dtype: str, check: str) -> Coverage:
+    """By the first step, the sharpest, and the last eval: the first has no running statistics."""
+    covered: Coverage = {}
+    for quantity in (*TRAINING, "eval_logits"):
+        (phase, names), bound = PLACES[quantity], bounds[quantity][-(quantity in EVALUATION)]
+        why = "two right runs lie too far apart"
+        covered[phase] = count(dict.fromkeys(names, 2 * bound), dtype, check, why)
+    return covered
+
+
 def coverage(found: Trajectory, expected: Trajectory, bounds: Bounds) -> str:
     return describe_coverage(relative_errors(found, expected), bounds)
 
 
 def describe_coverage(errors: Mapping[str, Array], bounds: Bounds) -> str:
-    """How much of its bounds a passing run used, and where they are too wide to mean anything."""
+    """How much of its bounds a passing run used, and where they are too wide to judge by."""
     used, blind = 0.0, dict[str, list[str]]()
     for quantity in (x for x in (*TRAINING, *EVALUATION) if x in errors and errors[x].size):
         limit = MEANINGFUL_LOSS_BOUND if quantity.endswith("loss") else MEANINGFUL_TENSOR_BOUND
@@ -122,4 +146,4 @@ def describe_coverage(errors: Mapping[str, Array], bounds: Bounds) -> str:
             span = evals if quantity in EVALUATION else f"steps from {sharp} on"
             blind.setdefault(span, []).append(quantity.removeprefix("eval_"))
     spans = ", ".join(f"{span} ({', '.join(names)})" for span, names in blind.items())
-    return f"uses {used:.1%} of its bounds" + (f"; these prove nothing: {spans}" if spans else "")
+    return f"uses {used:.1%} of its bounds" + (f"; {TOO_NOISY}: {spans}" if spans else "")

@@ -1,97 +1,130 @@
-"""The replay check: what the worker measured, under the divergence list."""
+"""The replay check and the graph check: what the worker measured, under the divergence list."""
 
-import math
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from conformance._diagnosis.fit import number
 from conformance._goldens.divergences import Divergence
+from conformance._judge import untapped
 from conformance._judge.checks import cite_defects, new_verdict
-from conformance._judge.envelope import MEANINGFUL_TENSOR_BOUND, PLACES, Bounds
-from conformance._judge.verdict import Finding, Verdict, in_order
-from conformance._runs.run import Replay, RunInfo, Untapped
+from conformance._judge.coverage import PHASES, Coverage, Covered, count
+from conformance._judge.envelope import Bounds
+from conformance._judge.verdict import Verdict, in_order
+from conformance._reference.network import BUFFERS, PARAMETERS
+from conformance._runs.run import Replay, RunInfo
 
-ONLY_UNTAPPED = "it shows only in the untapped graph, which a compiler may fuse differently"
+_EVIDENCE: dict[str, Sequence[str]] = {
+    "forward": ["loss"],
+    "buffers": BUFFERS,
+    "backward": PARAMETERS,
+    "update": PARAMETERS,
+    "eval": ["loss"],
+}
+"""By phase, the tensors that every adapter shows, whatever it taps."""
+_ROUNDING = "rounding alone moves them too far"
 
 
 def check_replay(run: RunInfo, bounds: Bounds | None, listed: Sequence[Divergence]) -> Verdict:
     """`bounds`, the golden's, are needed only where taps changed a static graph's numbers."""
     replay = run.replay
     assert replay is not None
-    verdict = new_verdict(run, "replay", "the reference")
-    covering = {entry.name: entry for entry in listed if entry.covers(run)}
-    verdict.divergences = [covering[name].line for name in replay.conventions if name in covering]
-    findings = replay.findings + [x for k, x in replay.conventions.items() if k not in covering]
-    findings = in_order(findings + run.breaches)
+    verdict = _under_list(run, replay, new_verdict(run, "replay", "the reference"), listed)
+    findings = in_order(verdict.findings + run.breaches)
+    gaps = untapped.judge(replay, bounds, run.dtype)
     # Where the tapped graph is wrong, the untapped one adds nothing.
-    untapped = [
-        finding
-        for finding in (_untapped_findings(replay, bounds) if bounds else ())
-        if not findings or finding.step < findings[0].step
-    ]
-    verdict.findings = untapped + findings
-    verdict.layers = replay.layers
-    verdict.summary = _coverage(replay, bounds is not None)
+    earlier = [x for x in gaps.findings if not findings or x.step < findings[0].step]
+    verdict.findings = earlier + findings
+    phases = [x for x in PHASES if x in replay.checked or (replay.steps and x != "eval")]
+    why = "the adapter does not tap every layer" if replay.derived else _ROUNDING
+    verdict.coverage = _coverage(replay, phases, run.dtype, "replay", why, gaps.resolutions)
+    verdict.doubt = gaps.doubt or ("" if replay.omitted else _lost(replay, phases))
+    verdict.summary = _summary(replay)
     cite_defects(verdict, run, listed)
+    return verdict
+
+
+def check_graph(run: RunInfo, listed: Sequence[Divergence]) -> Verdict:
+    verdict = new_verdict(run, "graph", "the reference on the stable state")
+    if (graph := run.graph) is None:
+        verdict.doubt = "no step was made from the stable state"
+    elif graph.omitted:
+        verdict.summary = f"not made: {graph.omitted}"
+        verdict.coverage = dict.fromkeys(PHASES, Covered(check="graph", why=graph.omitted))
+    else:
+        _under_list(run, graph, verdict, listed)
+        verdict.coverage = _coverage(graph, PHASES, run.dtype, "graph", _ROUNDING, {})
+        verdict.doubt = _lost(graph, PHASES)
+        verdict.summary = f"{sum(graph.checked.values())} tensors, untapped; {_used(graph)}"
+        if graph.findings and untapped.tapped_graph_agrees(run, graph.findings[0].phase):
+            verdict.findings[0] = untapped.only_there(graph.findings[0])
+        cite_defects(verdict, run, listed)
+    return verdict
+
+
+def _under_list(
+    run: RunInfo, measured: Replay, verdict: Verdict, listed: Sequence[Divergence]
+) -> Verdict:
+    """A convention that the target follows is a finding unless it is listed."""
+    covering, followed = {x.name: x for x in listed if x.covers(run)}, measured.conventions
+    verdict.divergences = [covering[name].line for name in followed if name in covering]
+    verdict.findings = measured.findings + [x for k, x in followed.items() if k not in covering]
+    verdict.layers = measured.layers
     verdict.notices += [
         f"`{x.name}` is listed only for {', '.join(x.devices)}. If it holds on {run.device} too, "
         "add that to its `devices` in a divergences.toml of your own"
         for x in listed
-        if x.name in set(replay.conventions) - set(covering)
+        if x.name in set(followed) - set(covering)
         and any(x.covers(replace(run, device=device)) for device in x.devices)
     ]
     return verdict
 
 
-def _untapped_findings(replay: Replay, bounds: Bounds) -> Iterator[Finding]:
-    """Both graphs start from one state, so the bounds of the golden's first step apply."""
-    for step, grouped in groupby(replay.untapped, key=lambda entry: entry.step):
-        entries = list(grouped)
-        same_forward = not any(x.gaps for x in entries if x.quantity in ("buffers", "loss"))
-        for entry in entries:
-            # With the same forward pass no ReLU has flipped, and gradients are as tame as buffers.
-            like = "buffers" if entry.quantity == "gradients" and same_forward else entry.quantity
-            yield from _first_gap(step, entry, bounds[like][0])
+def _coverage(
+    measured: Replay,
+    phases: Sequence[str],
+    dtype: str,
+    check: str,
+    why: str,
+    at_best: Mapping[str, float],
+) -> Coverage:
+    """`at_best` is, by phase, how closely the graph that trains follows the one that was judged."""
+    coverage = {}
+    for phase in phases:
+        own, limit = measured.resolutions.get(phase, {}), at_best.get(phase, 0.0)
+        resolutions = {name: max(x, limit) for name, x in own.items()}
+        reason = untapped.OTHER_ROUNDING if limit else why
+        coverage[phase] = count(resolutions, dtype, check, reason, _EVIDENCE[phase])
+        if measured.omitted and not own:
+            coverage[phase] = replace(coverage[phase], why=measured.omitted)
+    return coverage
 
 
-def _first_gap(step: int, entry: Untapped, bound: float) -> Iterator[Finding]:
-    phase = PLACES[entry.quantity][0]
-    limit = bound if bound < MEANINGFUL_TENSOR_BOUND else math.inf
-    wrong = [name for name, gap in entry.gaps.items() if not gap.error < limit]
-    if wrong:
-        name = wrong[-1 if phase == "backward" else 0]
-        gap = entry.gaps[name]
-        scaled = phase == "backward" and gap.residual < gap.error / 100
-        cause = f"gradient scaled by {number(gap.scale, 5)}; " if scaled else ""
-        yield Finding(
-            step=step,
-            phase=phase,
-            where=name,
-            error=gap.error,
-            allowed=bound,
-            cause=cause + ONLY_UNTAPPED,
-            context="against the tapped graph, which agrees with the reference",
-        )
+def _lost(measured: Replay, phases: Sequence[str]) -> str:
+    """A tensor is either right, with a resolution, or the cause of a finding."""
+    for phase in () if measured.findings else phases:
+        for name in (x for x in _EVIDENCE[phase] if x not in measured.resolutions.get(phase, {})):
+            return f"evidence is missing: nothing was measured of {name}, {phase}"
+    return "" if phases else "evidence is missing: nothing was measured"
 
 
-def _coverage(replay: Replay, untapped_judged: bool) -> str:
+def _used(measured: Replay) -> str:
+    return f"uses {measured.used[0]:.0%} of its bounds ({measured.used[1]})"
+
+
+def _summary(replay: Replay) -> str:
     steps = ", ".join(map(str, replay.steps))
     parts = [
         f"{sum(replay.checked.values())} tensors at steps {steps}"
         + (" and in eval" if "eval" in replay.checked else ""),
-        f"uses {replay.used[0]:.0%} of its bounds ({replay.used[1]})",
+        _used(replay),
+        replay.omitted,
     ]
     if replay.derived:
         parts.append(
             f"{len(replay.derived)} hidden tensors were derived, so bounds are wider there"
         )
     if any(entry.gaps for entry in replay.untapped):
-        parts.append(
-            "taps change the rounding, so the untapped graph is "
-            + ("held only to the golden's noise" if untapped_judged else "not judged: no golden")
-        )
+        parts.append("taps change the rounding, so the untapped graph is left to the graph check")
     elif replay.untapped:
         parts.append("the untapped graph is bit-identical")
-    return "; ".join(parts)
+    return "; ".join(filter(None, parts))

@@ -71,13 +71,16 @@ class Verdict(msgspec.Struct, kw_only=True):
 
     @property
     def word(self) -> Word:
-        return word_of([self])
+        return "differs" if self.findings else "inconclusive" if self.doubt else "conforms"
 
 
 def word_of(verdicts: Sequence[Verdict]) -> Word:
-    if any(x.differs for x in verdicts):
-        return "differs"
-    return "conforms" if verdicts and all(x.conforms for x in verdicts) else "inconclusive"
+    return worst_word(x.word for x in verdicts)
+
+
+def worst_word(words: Iterable[Word]) -> Word:
+    """Of none, inconclusive."""
+    return max(words, key=("conforms", "inconclusive", "differs").index, default="inconclusive")
 
 
 def exit_status_of(word: Word, allow_inconclusive: bool = False) -> int:

@@ -63,14 +63,14 @@ class BatchNorm:
     biased_running_variance: bool = False
 
     def forward(self, x: Array, weight: Array, bias: Array) -> Any:
-        y, _, variance = centre(x)
+        y, _, variance = self.centre(x)
         y *= channels(weight / np.sqrt(variance + self.eps))
         y += channels(bias)
         return y
 
     def backward(self, dy: Array, x: Array, weight: Array, bias: Array) -> tuple[Any, Any, Any]:
         """dx = weight / std (dy - mean(dy) - z mean(dy z)), where z = (x - mean) / std."""
-        centred, _, variance = centre(x)
+        centred, _, variance = self.centre(x)
         count, std = x.size // len(weight), np.sqrt(variance + self.eps)
         dweight, dbias = channel_dot(dy, centred) / std, dy.sum(PER_CHANNEL)
         dx = centred * channels(-dweight / (count * std))
@@ -81,7 +81,7 @@ class BatchNorm:
 
     def track(self, x: Array, running_mean: Array, running_var: Array) -> tuple[Any, Any]:
         """running = (1 - momentum) running + momentum batch, with the variance over n - 1."""
-        _, mean, variance = centre(x)
+        _, mean, variance = self.centre(x)
         if not self.biased_running_variance:
             count = x.size // len(mean)
             variance = variance * (count / (count - 1))
@@ -90,6 +90,9 @@ class BatchNorm:
             keep * running_mean + self.momentum * mean,
             keep * running_var + self.momentum * variance,
         )
+
+    def centre(self, x: Array) -> tuple[Any, Any, Any]:
+        return centre(x)
 
 
 @dataclass(frozen=True)

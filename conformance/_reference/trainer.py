@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from conformance._contract import Batch, Environment, Evaluation, Part, Setup, Taps
 from conformance._layers import IMAGES, LOGITS
-from conformance._reference import operators
+from conformance._reference import operators, passes
 from conformance._reference.conventions import FLOORED_LOGITS
 from conformance._reference.network import PARAMETERS, Layer, resnet50
 from conformance._reference.noise import Noise
@@ -83,32 +84,14 @@ class ReferenceTrainer:
 
     def _forward(self, layers: list[Layer], batch: Batch, taps: Taps | None) -> dict[str, Array]:
         tensors = {IMAGES: batch.images, **self._values}
-        for layer in layers:
-            y = layer.operator.forward(*(tensors[name] for name in layer.arguments))
-            tensors[layer.name] = self._rounded(layer, y)
-            if isinstance(layer.operator, operators.BatchNorm):
-                tracked = layer.operator.track(
-                    *(tensors[name] for name in (*layer.inputs, *layer.buffers))
-                )
-                self._values.update(zip(layer.buffers, tracked, strict=True))
-            if taps is not None:
-                taps.outputs[layer.name] = tensors[layer.name]
+        hook = partial(self._hook, None if taps is None else taps.outputs)
+        self._values |= passes.forward(layers, tensors, hook)
         return tensors
 
     def _backward(self, tensors: dict[str, Array], batch: Batch, taps: Taps | None) -> None:
         (dlogits,) = self._loss.backward(1.0, tensors[LOGITS], batch.labels)
-        pending = {LOGITS: dlogits}
-        for layer in reversed(self._training):
-            dy = self._rounded(layer, pending.pop(layer.name))
-            if taps is not None:
-                taps.gradients[layer.name] = dy
-            del tensors[layer.name]
-            gradients = layer.operator.backward(dy, *(tensors[name] for name in layer.arguments))
-            for name, gradient in zip(layer.arguments, gradients, strict=True):
-                if name in layer.parameters:
-                    self._gradients[name] = gradient
-                else:
-                    pending[name] = pending[name] + gradient if name in pending else gradient
+        hook = partial(self._hook, None if taps is None else taps.gradients)
+        self._gradients.update(passes.backward(self._training, tensors, dlogits, hook))
 
     def _update(self) -> None:
         begin_phase("update")
@@ -120,5 +103,8 @@ class ReferenceTrainer:
                 self._noise.on_weight(self._values[name])
         self._count += 1
 
-    def _rounded(self, layer: Layer, x: Array) -> Array:
-        return self._noise.on_result(x) if self._noise and layer.parameters else x
+    def _hook(self, taps: dict[str, Array] | None, layer: Layer, x: Array) -> Array:
+        x = self._noise.on_result(x) if self._noise and layer.parameters else x
+        if taps is not None:
+            taps[layer.name] = x
+        return x

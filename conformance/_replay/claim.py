@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from conformance._contract import Array
 
 _BLOCKWISE_FROM = 2**16
+_SAMPLE = 4099
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,17 @@ class Claim:
         pieces = blocks(*arrays) if in_order else [list(arrays)]
         worst = float(np.max([(np.abs(f - e) / a).max() for f, e, a in pieces]))
         return math.inf if math.isnan(worst) else worst
+
+    def resolution(self, excess: float) -> float:
+        """A right tensor would be wrong if it were scaled by so much more or less.
+
+        One element's word is enough, so a sample can only make this too large.
+        """
+        expected = np.atleast_1d(self.expected)
+        places = np.linspace(0, expected.size - 1, min(expected.size, _SAMPLE)).astype(int)
+        allowed = np.broadcast_to(self.allowed, expected.shape).flat[places]
+        reach = float((np.abs(expected.flat[places]) / allowed).max())
+        return (1 + excess) / reach if reach > 0 else math.inf
 
     def worst_element(self) -> tuple[float, float]:
         """Its error and its bound, relative to the tensor's largest element."""

@@ -1,5 +1,6 @@
 """Keeps count of the claims, and turns the wrong ones into findings."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -41,6 +42,8 @@ class Ledger:
         """The largest share of a bound that a right tensor took, and where."""
         self.layers: dict[str, dict[str, float]] = {}
         """By phase and layer, the largest share of a bound, of right and wrong tensors alike."""
+        self.resolutions: dict[str, dict[str, float]] = {}
+        """By phase and right tensor, the least relative error that it would have failed with."""
         self.explained: list[Claim] = []
         self.explain: Callable[[list[Claim]], tuple[Claim, str]] = explain
 
@@ -56,7 +59,10 @@ class Ledger:
             if (excess := claim.excess()) <= 1:
                 self.used = max(self.used, (excess, f"{claim.where}, {claim.what}"))
                 self._note_share(claim, excess)
-            elif not self._follows_convention(step, claim):
+                self._note_resolution(claim, excess)
+            elif self._follows_convention(step, claim):
+                self._note_resolution(claim, 1.0)
+            else:
                 self._note_share(claim, excess)
                 if wrong:
                     wrong.append(_finding(step, claim, "", claim.what))
@@ -72,6 +78,15 @@ class Ledger:
             wrong[0]["context"] += f"; {len(wrong)} of {count} are wrong"
         self.findings += wrong[:_MOST_PER_PHASE]
         return usable
+
+    def report(self) -> dict[str, Any]:
+        keys = ("findings", "conventions", "checked", "used", "layers", "resolutions")
+        return {key: getattr(self, key) for key in keys}
+
+    def _note_resolution(self, claim: Claim, excess: float) -> None:
+        own = self.resolutions.setdefault(claim.phase, {})
+        name = f"the {claim.what} of {claim.where}" if "input" in claim.what else claim.where
+        own[name] = min(own.get(name, math.inf), claim.resolution(excess))
 
     def _note_share(self, claim: Claim, excess: float) -> None:
         own, layer = self.layers.setdefault(claim.phase, {}), layer_of(claim.where)

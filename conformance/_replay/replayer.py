@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from conformance._contract import Batch, Evaluation, Part, Setup, Taps, Trainer
+from conformance._contract import Batch, Evaluation, Part, Setup, Taps, Trainer, Unavailable
 from conformance._diagnosis.axes import explain_on_axes
 from conformance._diagnosis.case import isolate
 from conformance._diagnosis.explain import explain
@@ -46,6 +46,7 @@ class Replayer:
         self._replayed: list[int] = []
         self._derived: set[str] = set()
         self._untapped: list[dict[str, Any]] = []
+        self._omitted = ""
         self.ledger = Ledger()
 
     def train_step(self, batch: Batch) -> float:
@@ -66,7 +67,11 @@ class Replayer:
         self._progress("replaying an eval")
         self.ledger.explain = explain
         state, taps = self._copy((*PARAMETERS, *BUFFERS)), Taps()
-        result = tapped = self._trainer.evaluate(batch, taps)
+        try:
+            result = tapped = self._trainer.evaluate(batch, taps)
+        except Unavailable as reason:
+            self._omitted = f"it has no taps: {reason}"
+            return self._trainer.evaluate(batch)
         if self._static:
             result = self._trainer.evaluate(batch)
             self._compare("eval_logits", {"logits": tapped.logits}, lambda _: result.logits)
@@ -85,16 +90,13 @@ class Replayer:
     def report(self) -> tuple[dict[str, Any], dict[str, Array]]:
         """What was measured, and the tensors that reproducers need."""
         cases, tensors = isolate(self.ledger.explained, self._setup.dtype)
-        return {
+        return self.ledger.report() | {
             "steps": self._replayed,
-            "findings": self.ledger.findings,
-            "conventions": self.ledger.conventions,
-            "checked": self.ledger.checked,
-            "used": self.ledger.used,
             "derived": sorted(self._derived),
             "untapped": self._untapped,
             "cases": cases,
-            "layers": self.ledger.layers,
+            "rehearsed": self._static,
+            "omitted": self._omitted,
         }, tensors
 
     def replay_update(self, batch: Batch) -> float:
@@ -114,7 +116,12 @@ class Replayer:
         gradient = partial(trainer.read, part="gradient")
         taps = Taps()
         self._progress(f"tapping step {step + 1}")
-        loss = trainer.train_step(batch, taps)
+        try:
+            loss = trainer.train_step(batch, taps)
+        except Unavailable as reason:
+            self._omitted = f"it has no taps: {reason}"
+            trainer.load({name: state[name] for name in BUFFERS}, {})
+            return self.replay_update(batch)
         begin_phase("replay")
         self._progress(f"replaying step {step + 1}")
         scale = trainer.last_scale if isinstance(trainer, Supervised) else 1.0
@@ -155,7 +162,7 @@ class Replayer:
             if not np.array_equal(mine := read(name), theirs):
                 a, b = (np.asarray(x, np.float64).ravel() for x in (mine, theirs))
                 # A loss near zero is still only as exact as the logits behind it.
-                length = max(float(np.linalg.norm(b)), float(name == "loss"))
+                length = max(float(np.linalg.norm(b)), float(name == "loss")) or np.linalg.norm(a)
                 scale = (a @ b) / (b @ b)
                 error, rest = (np.linalg.norm(a - x * b) / length for x in (1, scale))
                 gaps[name] = {"error": error, "scale": scale, "residual": rest}

@@ -12,6 +12,7 @@ from conformance._comparison.figures import Extreme, Figures
 from conformance._comparison.outcome import Comparison
 from conformance._files import write_atomically
 from conformance._logs.names import printable
+from conformance._reports.coverage import describe_coverage
 from conformance._reports.text import describe_failure, describe_passes
 
 if TYPE_CHECKING:
@@ -56,18 +57,24 @@ def figure_texts(comparison: Comparison, figures: Figures) -> dict[str, str]:
 
 
 def describe_comparison(comparison: Comparison, figures: Figures) -> str:
-    lines = [f"{'conforms' if comparison.conforms else 'differs'}: {headline(comparison)}"]
-    wrong = [x for x in comparison.verdicts if not x.conforms]
+    lines = [f"{comparison.word}: {headline(comparison)}"]
+    wrong = [x for x in comparison.verdicts if x.word == comparison.word and not x.conforms]
     if wrong and not comparison.findings:
-        lines[0] += f", but {wrong[0].target} fails its {wrong[0].check} check"
+        how = "fails" if wrong[0].differs else "is left in doubt by"
+        lines[0] += f", but {wrong[0].target} {how} its {wrong[0].check} check"
     for x in comparison.findings:
         gap = x.cause or f"{x.error:.1e} apart, allowed {x.allowed:.1e}"
         lines.append(f"  {x.where} at step {x.step}: {gap} ({x.context})")
     lines += [f"  {name:<25} {text}" for name, text in figure_texts(comparison, figures).items()]
     lines += [f"  note: {printable(note)}" for note in comparison.notes]
-    for verdict in comparison.verdicts:
-        passed = f"{verdict.target}, on its tensors:\n{describe_passes([verdict])}"
-        lines.append(passed if verdict.conforms else describe_failure(verdict))
+    if comparison.word != "differs":
+        covered = describe_coverage(comparison.coverage, comparison.tolerance.dtype)
+        lines += [f"  {line}" for line in covered]
+    for target in dict.fromkeys(x.target for x in comparison.verdicts):
+        own = [x for x in comparison.verdicts if x.target == target]
+        if passed := [x for x in own if not x.differs]:
+            lines.append(f"{target}, on its tensors:\n{describe_passes(passed)}")
+        lines += [describe_failure(x) for x in own if x.differs]
     return "\n".join(lines)
 
 
@@ -75,6 +82,8 @@ def comparison_document(comparison: Comparison, figures: Figures) -> dict[str, A
     sides = zip("ab", comparison.histories, strict=True)
     return {
         "conforms": comparison.conforms,
+        "verdict": comparison.word,
+        "coverage": comparison.coverage,
         **{side: {"name": x.name, "read_as": x.source} for side, x in sides},
         "tolerance": comparison.tolerance,
         **msgspec.structs.asdict(figures),

@@ -1,6 +1,26 @@
 """Coverage in plain words."""
 
+from collections.abc import Sequence
+
+from conformance._axes import MIXED
 from conformance._judge.coverage import Coverage, Covered, sharp_error
+from conformance._judge.verdict import Word
+from conformance._results.model import Result, overall_coverage
+
+
+def describe_verdict(word: Word, coverage: Sequence[str]) -> str:
+    """What was covered matters only while nothing is wrong."""
+    return "\n  ".join([f"verdict: {word}", *(() if word == "differs" else coverage)])
+
+
+def describe_results(results: Sequence[Result]) -> list[str]:
+    """Each mixed precision has lines of its own, since sharp means less there."""
+    lines = []
+    for kind in dict.fromkeys(x.dtype if x.dtype in MIXED else "" for x in results):
+        own = (x for x in results if (x.dtype if x.dtype in MIXED else "") == kind)
+        found = describe_coverage(overall_coverage(own), kind)
+        lines += [f"{kind}, {line}" if kind else line for line in found]
+    return lines
 
 
 def describe_coverage(coverage: Coverage, dtype: str) -> list[str]:

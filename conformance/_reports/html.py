@@ -4,6 +4,7 @@ from pathlib import Path
 
 import jinja2
 
+from conformance._reports.coverage import describe_coverage
 from conformance._reports.overview import overview, severity
 from conformance._reports.plot import plot
 from conformance._reports.speed import duration, tables
@@ -36,6 +37,7 @@ def render(results: list[Result], command: str) -> str:
         unfolded={anchors[id(x)] for x in drawn[: _FEW if len(results) <= _FEW else 1]},
         anchor=lambda result: anchors[id(result)],
         plot=plot,
+        describe_coverage=describe_coverage,
         speeds=list(tables(results)),
         duration=duration,
         divergences=distinct(x.divergences for x in results),

@@ -3,10 +3,11 @@
 import re
 from xml.etree import ElementTree
 
+from conformance._reports.coverage import describe_coverage
 from conformance._results.collect import PROPERTY
 from conformance._results.model import Result, encode_one
 
-_ELEMENTS = {"differs": "failure", "error": "error", "skipped": "skipped"}
+_ELEMENTS = {"differs": "failure", "error": "error", "inconclusive": "error", "skipped": "skipped"}
 _ILLEGAL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -14,6 +15,9 @@ def properties(result: Result) -> list[tuple[str, str]]:
     """The last holds the whole result, for `conformance report`."""
     found = {"target": result.target, "version": result.version, "recipe": result.recipe}
     found |= {"check": result.check, "dtype": result.dtype, "summary": result.text}
+    if result.status != "skipped":
+        covered = describe_coverage(result.coverage, result.dtype)
+        found |= {"verdict": result.word, "coverage": "\n".join(covered)}
     for first in result.findings[:1]:
         keys: tuple[str, ...] = ("step", "phase", "where", "error", "allowed", "cause")
         found |= {key: str(getattr(first, key)) for key in keys}
@@ -26,9 +30,9 @@ def properties(result: Result) -> list[tuple[str, str]]:
 
 def render(results: list[Result]) -> str:
     root = ElementTree.Element("testsuites")
-    statuses = [result.status for result in results]
-    totals = {"failures": "differs", "errors": "error", "skipped": "skipped"}
-    counts = {name: str(statuses.count(status)) for name, status in totals.items()}  # type: ignore[arg-type]
+    tags = [_ELEMENTS.get(result.status) for result in results]
+    totals = {"failures": "failure", "errors": "error", "skipped": "skipped"}
+    counts = {name: str(tags.count(tag)) for name, tag in totals.items()}
     suite = ElementTree.SubElement(
         root, "testsuite", counts, name="conformance", tests=str(len(results))
     )

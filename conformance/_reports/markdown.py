@@ -10,13 +10,14 @@ _MOST_CHARACTERS = 60_000
 """GitHub takes 65,536."""
 _MOST_FAILURES, _MOST_LINES, _MOST_DIVERGENCES = 5, 12, 20
 _MOST_SPEED_LINES = 100
-_SIGNS = {"ok": "✅", "differs": "❌", "error": "⚠️", "skipped": "⏭️"}
+_SIGNS = {"ok": "✅", "differs": "❌", "error": "⚠️", "inconclusive": "⚠️", "skipped": "⏭️"}
 
 
 def render(results: list[Result]) -> str:
     seen = overview(results)
     head = [f"### {_SIGNS[seen.status]} {seen.verdict}", "", seen.counts, ""]
-    wrong = sorted((x for x in results if x.status in ("differs", "error")), key=severity)
+    head += _block(seen.coverage) if seen.coverage else []
+    wrong = sorted((x for x in results if x.status not in ("ok", "skipped")), key=severity)
     for result in wrong[:_MOST_FAILURES]:
         head += _block(
             (result.message or f"{result.label}: {result.text}").splitlines()[:_MOST_LINES]

@@ -4,14 +4,15 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from conformance._axes import MIXED, with_axes
-from conformance._errors import CONFORMS, DIFFERS
 from conformance._judge.pin import BROKEN, MOVED
 from conformance._logs.names import printable
-from conformance._results.model import CHECKS, Result, Status, overall_status
+from conformance._reports.coverage import describe_results
+from conformance._results.model import CHECKS, STATUSES, Result, Status, overall_word
 
 _WORST_FIRST: dict[Status, str] = {
     "differs": "different",
     "error": "not judged",
+    "inconclusive": "inconclusive",
     "ok": "ok",
     "skipped": "skipped",
 }
@@ -40,6 +41,7 @@ class Overview:
     status: Status
     verdict: str
     counts: str
+    coverage: list[str]
     checks: list[str]
     rows: dict[tuple[str, str, str, str], dict[str, Cell]]
     """By target, version, machine, and recipe with its axes; and by check."""
@@ -69,17 +71,13 @@ def overview(results: list[Result]) -> Overview:
         key = (result.target, *where, _GROUPS.get(result.check, recipe))
         rows.setdefault(key, {}).setdefault(result.check, Cell()).results.append(result)
     present = {result.check for result in results}
-    verdicts: dict[int, tuple[Status, str]] = {
-        CONFORMS: ("ok", "Conforms"),
-        DIFFERS: ("differs", "Differs"),
-    }
-    status, verdict = verdicts.get(overall_status(results), ("error", "Could not judge"))
-    counts = Counter(result.status for result in results)
+    verdict, counts = overall_word(results), Counter(result.status for result in results)
     return Overview(
-        status,
-        verdict,
+        STATUSES[verdict],
+        verdict.capitalize(),
         "Checks: "
         + ", ".join(f"{counts[x]} {word}" for x, word in _WORST_FIRST.items() if counts[x]),
+        [] if verdict == "differs" else describe_results(results),
         [*(x for x in CHECKS if x in present), *sorted(present - set(CHECKS))],
         rows,
         len({key[2] for key in rows} - {""}) > 1,
@@ -93,7 +91,9 @@ def describe_matrix(seen: Overview) -> str:
             [*map(printable, key), *(cells[x].text if x in cells else "" for x in seen.checks)]
         )
     table = [row if seen.several_machines else row[:2] + row[3:] for row in table]
-    return "\n".join([f"{seen.verdict}. {seen.counts}", *align(table)])
+    return "\n".join(
+        [f"{seen.verdict}. {seen.counts}", *map(printable, seen.coverage), *align(table)]
+    )
 
 
 def align(table: list[list[str]]) -> list[str]:

@@ -11,6 +11,12 @@ _MOST_OTHERS = 4
 
 
 def describe_failure(verdict: Verdict, again: str = "") -> str:
+    """Of a verdict that differs or is inconclusive."""
+    label = f"{verdict.target} / {verdict.recipe} / {with_axes(verdict.dtype, verdict.axes)}"
+    if not verdict.differs:
+        return f"{label}: inconclusive\n  why     {verdict.doubt}" + f"\n  again   {again}" * bool(
+            again
+        )
     first, *others = verdict.findings
     measured = bool(first.allowed) or math.isfinite(first.error)
     rows = [
@@ -21,11 +27,8 @@ def describe_failure(verdict: Verdict, again: str = "") -> str:
         *(("note", notice) for notice in verdict.notices),
         ("again", again),
     ]
-    title = (
-        f"{verdict.target} / {verdict.recipe} / {with_axes(verdict.dtype, verdict.axes)}: "
-        f"differs from {verdict.against} at step {first.step}"
-    )
-    return "\n".join([title, *(f"  {label:<7} {text}" for label, text in rows if text)])
+    title = f"{label}: differs from {verdict.against} at step {first.step}"
+    return "\n".join([title, *(f"  {name:<7} {text}" for name, text in rows if text)])
 
 
 def describe_passes(verdicts: list[Verdict]) -> str:

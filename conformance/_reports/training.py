@@ -52,10 +52,10 @@ def describe_outcome(outcome: Outcome) -> str:
     parts = []
     if outcome.info:
         parts += [f"{outcome.label}: saved in {outcome.folder}", _describe_run(outcome.info)]
-    parts.append(describe_passes([x for x in outcome.verdicts if x.conforms]))
+    parts.append(describe_passes([x for x in outcome.verdicts if not x.differs]))
     parts += [] if outcome.finite else ["  a loss is NaN or infinite"]
     parts += [f"  {remark}" for remark in outcome.remarks]
-    parts += [describe_failure(x) for x in outcome.verdicts if not x.conforms]
+    parts += [describe_failure(x) for x in outcome.verdicts if x.differs]
     return "\n".join(filter(None, parts))
 
 

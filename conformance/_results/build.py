@@ -15,7 +15,7 @@ from conformance._judge.verdict import Verdict
 from conformance._logs.runs import run_history
 from conformance._reports.text import describe_briefly, describe_failure
 from conformance._results import charts
-from conformance._results.model import Chart, Result
+from conformance._results.model import STATUSES, Chart, Result
 from conformance._runs.run import RunInfo, load_info
 
 if TYPE_CHECKING:
@@ -39,9 +39,9 @@ def describe_environment(
 def fill(result: Result, verdict: Verdict, info: RunInfo, command: str) -> Result:
     describe_environment(result, info.versions, info.device, info.platform)
     result.environment["ran as"] = info.evidence
-    result.status = "ok" if verdict.conforms else "differs"
+    result.status, result.coverage = STATUSES[verdict.word], verdict.coverage
     result.text, result.command = describe_briefly(verdict), command
-    result.message = describe_failure(verdict) if verdict.differs else ""
+    result.message = "" if verdict.conforms else describe_failure(verdict)
     result.findings, result.divergences = verdict.findings, verdict.divergences
     result.charts = list(charts.verdict_charts(verdict))
     if shares := [share for own in verdict.layers.values() for share in own.values()]:
@@ -103,6 +103,7 @@ def of_comparison(comparison: Comparison, figures: dict[str, str], command: str)
         ],
         notices=comparison.notes,
         command=command,
+        coverage=comparison.coverage,
     )
     results = [result]
     for info in filter(None, comparison.infos):

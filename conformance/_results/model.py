@@ -8,9 +8,10 @@ from typing import Literal
 import msgspec
 
 from conformance._axes import with_axes
-from conformance._errors import CONFORMS, COULD_NOT_JUDGE, DIFFERS, CannotJudge
+from conformance._errors import CannotJudge
 from conformance._files import check_format
-from conformance._judge.verdict import Finding
+from conformance._judge.coverage import Coverage, best, worst
+from conformance._judge.verdict import Finding, Word, exit_status_of
 from conformance._results.timing import Timing
 from conformance._runs.run import jsonable
 
@@ -20,6 +21,7 @@ CHECKS = (
     "meaning",
     "precision",
     "replay",
+    "graph",
     "modes",
     "resume",
     "pin",
@@ -31,7 +33,13 @@ CHECKS = (
     "bench",
 )
 
-Status = Literal["ok", "skipped", "differs", "error"]
+Status = Literal["ok", "skipped", "differs", "inconclusive", "error"]
+STATUSES: dict[Word, Status] = {
+    "conforms": "ok",
+    "differs": "differs",
+    "inconclusive": "inconclusive",
+}
+_JUDGED = set(STATUSES.values())
 
 
 class Line(msgspec.Struct):
@@ -82,6 +90,11 @@ class Result(msgspec.Struct):
     axes: str = ""
     """Such as "2 ranks, channels-last"."""
     timing: Timing | None = None
+    coverage: Coverage = {}
+
+    @property
+    def word(self) -> Word:
+        return next((k for k, x in STATUSES.items() if x == self.status), "inconclusive")
 
     @property
     def setting(self) -> str:
@@ -127,15 +140,34 @@ def nothing_judged(results: list[Result], reference_counts: bool = False) -> boo
     """The reference alone does not make a run in which every framework is missing a pass."""
     frameworks = [x for x in results if x.target != "reference"]
     counted = results if reference_counts or not frameworks else frameworks
-    return not any(x.status in ("ok", "differs") for x in counted)
+    return not any(x.status in _JUDGED for x in counted)
 
 
-def overall_status(results: list[Result], reference_counts: bool = False) -> int:
+def overall_word(results: list[Result], reference_counts: bool = False) -> Word:
     statuses = {result.status for result in results}
     if "differs" in statuses:
-        return DIFFERS
-    unsure = "error" in statuses or nothing_judged(results, reference_counts)
-    return COULD_NOT_JUDGE if unsure else CONFORMS
+        return "differs"
+    unsure = statuses & {"error", "inconclusive"} or nothing_judged(results, reference_counts)
+    return "inconclusive" if unsure else "conforms"
+
+
+def overall_status(
+    results: list[Result], reference_counts: bool = False, allow_inconclusive: bool = False
+) -> int:
+    """What could not be checked at all is never allowed."""
+    failed = any(x.status == "error" for x in results) or nothing_judged(results, reference_counts)
+    word = overall_word(results, reference_counts)
+    return exit_status_of(word, allow_inconclusive and not failed)
+
+
+def overall_coverage(results: Iterable[Result]) -> Coverage:
+    """The checks of one run add up. Of several runs, each phase counts as in the bluntest."""
+    runs: dict[tuple[str, ...], list[Coverage]] = {}
+    for x in results:
+        # These are about single operators and the adapter, and not about a training run.
+        if x.status in _JUDGED and (x.coverage or x.check not in ("ops", "contract", "bench")):
+            runs.setdefault((x.target, x.version, x.recipe, x.setting), []).append(x.coverage)
+    return worst(map(best, runs.values()))
 
 
 def distinct(texts: Iterable[Iterable[str]]) -> list[str]:

@@ -51,7 +51,7 @@ class Untapped(msgspec.Struct, frozen=True):
 
 
 class Replay(msgspec.Struct, frozen=True):
-    """What the worker measured while it replayed; see `Ledger`."""
+    """What the worker measured while it replayed, or on the stable state; see `Ledger`."""
 
     steps: list[int]
     findings: list[Finding]
@@ -62,6 +62,11 @@ class Replay(msgspec.Struct, frozen=True):
     untapped: list[Untapped]
     cases: dict[str, dict[str, Any]]
     layers: dict[str, dict[str, float]] = {}
+    resolutions: dict[str, dict[str, float]] = {}
+    rehearsed: bool = False
+    """The taps came from a second graph, so `untapped` must say how the real one compares."""
+    omitted: str = ""
+    """Why some of it, or all, could not be measured."""
 
 
 class Usage(msgspec.Struct, frozen=True):
@@ -86,6 +91,7 @@ class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
     evaluations: list[Scores]
     state_checksum: str
     replay: Replay | None = None
+    graph: Replay | None = None
     first_step: int = 0
     """That of the first loss."""
     usage: Usage | None = None

@@ -13,7 +13,7 @@ import numpy as np
 
 from conformance._contract import Batch
 from conformance._judge.checks import new_verdict
-from conformance._judge.replay import check_replay
+from conformance._judge.replay import check_graph, check_replay
 from conformance._judge.verdict import Finding, Verdict
 from conformance._reference.network import PARAMETERS
 from conformance._runs import log
@@ -186,6 +186,13 @@ class Participant:
             **self._conclusion(),
         )
         return Run(info, self.opening.tensors())
+
+    def graph_verdict(self) -> Verdict:
+        """After `finish`, since the weights are gone afterwards."""
+        plan = self._plan
+        sizes = plan.feed.size(0), len(plan.feed.held_out().labels)
+        graph = msgspec.convert(self.remote.check_graph(sizes, plan.recipe.seed), Replay)
+        return check_graph(self._info(graph=graph), plan.divergences)
 
     def save(self, run: Run, verdicts: list[Verdict]) -> None:
         save_run(

@@ -8,16 +8,16 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from conformance._checker import Checker
-from conformance._errors import CONFORMS, COULD_NOT_JUDGE, DIFFERS, CannotJudge
+from conformance._errors import CannotJudge
 from conformance._files import claimed
 from conformance._inputs import inputs_digest, make_weights, open_feed, weights_digest
 from conformance._judge.checks import new_verdict
 from conformance._judge.envelope import accuracy_findings
-from conformance._judge.verdict import Verdict
+from conformance._judge.verdict import Verdict, Word, demand_sharpness, exit_status_of
 from conformance._recipes import Recipe
 from conformance._recipes.length import OPENING_STEPS, in_steps, opening, with_period
 from conformance._runs.run import Run, RunInfo
-from conformance._targets import KnownTarget
+from conformance._targets import REFERENCE, KnownTarget
 from conformance._training.lockstep import Lockstep
 from conformance._training.origin import find_origin
 from conformance._training.participant import Participant
@@ -39,10 +39,14 @@ class Outcome:
         return self.info is None or self.info.finite
 
     @property
-    def status(self) -> int:
-        if not self.finite or not all(verdict.conforms for verdict in self.verdicts):
-            return DIFFERS
-        return COULD_NOT_JUDGE if self.error else CONFORMS
+    def word(self) -> Word:
+        if not self.finite or any(verdict.differs for verdict in self.verdicts):
+            return "differs"
+        unsure = self.error or any(verdict.doubt for verdict in self.verdicts)
+        return "inconclusive" if unsure else "conforms"
+
+    def status(self, allow_inconclusive: bool) -> int:
+        return exit_status_of(self.word, allow_inconclusive and not self.error)
 
 
 class Session:
@@ -108,24 +112,40 @@ class Session:
         self._warn(f"{member.label}: {error}")
 
     def _finish(self, members: list[Participant]) -> None:
-        for member, run in self._team.each(members, Participant.finish).items():
+        runs = self._team.each(members, Participant.finish)
+        wanting = [x for x, run in runs.items() if self._wants_graph(x, run)]
+        graphs = self._team.each(wanting, Participant.graph_verdict)
+        for member, run in runs.items():
             outcome = self._outcomes[member.target.name]
             outcome.info = run.info
-            self._team.dismiss(member)
+            if member in self._team.members:
+                self._team.dismiss(member)
+            else:
+                graphs[member] = new_verdict(run.info, "graph", "the reference")
+                graphs[member].doubt = outcome.error.splitlines()[0]
             try:
                 try:
-                    self._judge(member, run, outcome)
+                    self._judge(member, run, outcome, graphs.get(member))
                 finally:
                     member.save(run, outcome.verdicts)
             except CannotJudge as error:
                 self._fail(member, error)
 
-    def _judge(self, member: Participant, run: Run, outcome: Outcome) -> None:
+    def _wants_graph(self, member: Participant, run: Run) -> bool:
+        plan = self._plan
+        judged = plan.steps and (plan.golden or plan.choices.replay_every)
+        right_so_far = run.info.finite and not member.standing.replays.findings
+        return bool(judged and right_so_far and member.target is not REFERENCE)
+
+    def _judge(
+        self, member: Participant, run: Run, outcome: Outcome, graph: Verdict | None
+    ) -> None:
         plan, standing = self._plan, member.standing
         if standing.step < plan.steps:
             outcome.remarks.append(f"stopped after {standing.step} of {plan.steps} steps")
         if standing.replays.tensors:
             outcome.verdicts.append(member.replay_verdict())
+        outcome.verdicts += [graph] if graph else []
         if plan.golden and (first := member.opening.part_of(run)):
             outcome.verdicts.append(self._checker.judge_golden(first, plan.opening))
             if plan.opening.steps < plan.steps:
@@ -146,3 +166,5 @@ class Session:
             verdict = new_verdict(run.info, "accuracy", "its own logits")
             verdict.findings = findings
             outcome.verdicts.append(verdict)
+        if plan.choices.replay_every and plan.steps and outcome.finite:
+            demand_sharpness(outcome.verdicts)

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from conformance._judge.coverage import Coverage, best
 from conformance._judge.verdict import Finding, Verdict
 from conformance._runs.run import Replay, Scores
 
@@ -36,6 +37,8 @@ class Replays(msgspec.Struct):
     findings: list[Finding] = []
     divergences: list[str] = []
     layers: dict[str, dict[str, float]] = {}
+    coverage: Coverage = {}
+    doubt: str = ""
 
     def add(self, replay: Replay, verdict: Verdict, bounded: bool) -> None:
         self.steps += len(replay.steps)
@@ -46,12 +49,13 @@ class Replays(msgspec.Struct):
         for phase, shares in replay.layers.items():
             own = self.layers.setdefault(phase, {})
             own |= {name: max(share, own.get(name, 0.0)) for name, share in shares.items()}
-        self.findings = self.findings or verdict.findings
+        self.findings, self.doubt = self.findings or verdict.findings, self.doubt or verdict.doubt
+        self.coverage = best([self.coverage, verdict.coverage])
         self.divergences = list(dict.fromkeys([*self.divergences, *verdict.divergences]))
 
     def fill(self, verdict: Verdict) -> Verdict:
         verdict.findings, verdict.divergences = self.findings, self.divergences
-        verdict.layers = self.layers
+        verdict.layers, verdict.coverage, verdict.doubt = self.layers, self.coverage, self.doubt
         verdict.summary = (
             f"{self.tensors:,} tensors in {self.steps} step{'s' * (self.steps != 1)} "
             f"and {self.evaluations} eval{'s' * (self.evaluations != 1)}; "
@@ -59,8 +63,8 @@ class Replays(msgspec.Struct):
         )
         if self.unjudged:
             verdict.summary += (
-                f"; in {self.unjudged} of them taps change the rounding, so only the tapped "
-                "graph is judged"
+                f"; in {self.unjudged} of them taps change the rounding, so the untapped "
+                "graph is left to the graph check"
             )
         return verdict
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from conformance._contract import Batch, Part
+from conformance._graph.step import check_graph
 from conformance._reference.network import PARAMETERS
 from conformance._replay.replayer import Replayer
 from conformance._runs import record
@@ -67,6 +68,10 @@ class Follower(Actor):
 
     def conclude(self, *_: Arrays) -> Job:
         return {"result": record.conclusion(self._trainer)}
+
+    def check_graph(self, *_: Arrays, **given: Any) -> Job:
+        found = check_graph(self._trainer, self._setup, self._count, progress=self.stage, **given)
+        return {"result": found}
 
     def _timed(self, action: Any, given: Arrays, trace: bool = False) -> Job:
         def prepare() -> Batch:

@@ -54,6 +54,8 @@ class Request:
     """The steps to replay."""
     attempt: int = 0
     """Another number asks for the same run again, in a fresh process."""
+    graph: bool = False
+    """Whether it ends with a step from the stable state."""
 
     def __str__(self) -> str:
         return f"{self.target.name} / {self.recipe.name} / {self.dtype}"
@@ -188,6 +190,7 @@ class Pool:
         job = training_job(target, recipe, setup) | {
             "inputs": str(self.inputs_folder(recipe)),
             "replay": request.replay,
+            "graph": request.graph and {"seed": recipe.seed, "scratch": str(self.scratch)},
             "options": dataclasses.asdict(request.variation) if target is REFERENCE else {},
         }
         key = hashlib.sha256(repr((python, identity, job, request.attempt)).encode()).hexdigest()[

@@ -103,3 +103,8 @@ class Remote(Handle):
     def conclude(self) -> Job:
         """The run's `state_checksum` and `evidence`."""
         return self.ask("proving its mode", "conclude", {})[0]
+
+    def check_graph(self, sizes: tuple[int, int], seed: int) -> Job:
+        """It overwrites the weights."""
+        given = {"sizes": sizes, "seed": seed, "scratch": str(self._folder.parent)}
+        return self.ask("the graph check", "check_graph", {}, **given)[0]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from conformance._runs.committed import Committed
 from conformance._runs.ensemble import perform
 from conformance._workers.channel import Channel
 from conformance._workers.serve import (
@@ -41,9 +42,9 @@ def serve_replica(job: Job, folder: Path) -> None:
         own = {key: job["setup"][key] for key in ("device", "threads", "options")}
         with contextlib.suppress(_LeaderGone), np.errstate(all="ignore"):
             given = _on_channel(leader.receive)[0]
-            setup = read_setup({"setup": given | own | {"graph_folder": ""}})
+            setup = read_setup({"setup": given["setup"] | own | {"graph_folder": ""}})
             adapter.environment(setup.mode, setup.device)
-            trainer = adapter.build(setup)
+            trainer = Committed(adapter.build(setup), given["static"])
             while True:
                 message, arrays = _on_channel(leader.receive)
                 _on_channel(leader.send, *perform(trainer, arrays, **message))

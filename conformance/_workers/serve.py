@@ -68,13 +68,14 @@ def open_trainer(adapter: Any, job: Job) -> Trainer:
 
 def open_ranks(adapter: Any, job: Job) -> Trainer:
     """With several ranks, this one leads them."""
+    from conformance._runs.committed import Committed
     from conformance._runs.ensemble import Ensemble
     from conformance._workers.channel import Channel
 
     setup, others = read_setup(job), [Channel.inherited(x) for x in job.get("others", ())]
     for channel in others:
-        channel.send(job["setup"], {})
-    trainer: Any = adapter.build(setup, **job.get("options", {}))
+        channel.send({key: job[key] for key in ("setup", "static")}, {})
+    trainer = Committed(adapter.build(setup, **job.get("options", {})), job["static"])
     if setup.precision in AUTOCAST and not hasattr(trainer, "loss_scale"):
         raise Refused(f"the adapter declares {setup.precision}, so its trainer needs `loss_scale`.")
     return cast(Trainer, Ensemble(trainer, others) if others else trainer)
@@ -162,6 +163,13 @@ def _train(adapter: Any, job: Job, folder: Path, progress: Callable[[str], None]
         replayer = Replayer(trainer, setup, job["static"], job["replay"], progress)
     with np.errstate(all="ignore"):
         numbers, tensors = record(trainer, replayer, batches, setup.dtype, progress)
+        # A wrong layer that replay has found would only show again, with less of its place.
+        if job["graph"] and not (replayer and replayer.ledger.findings):
+            from conformance._graph.step import check_graph
+
+            (steps, size), eval_size = batches["labels"].shape, len(batches["eval_labels"])
+            own = job["graph"] | {"sizes": (size, eval_size), "progress": progress}
+            numbers["graph"] = check_graph(trainer, setup, steps, **own)
     if replayer:
         numbers["replay"], cases = replayer.report()
         tensors |= cases

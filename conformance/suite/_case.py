@@ -46,8 +46,7 @@ class Case:
         split, last = self.recipe.parallel, self.options.settings.channels_last
         row.axes = describe_axes(as_platform(split.ranks, split.accumulation, last))
         label = f"{row.target} / {row.recipe} / {row.setting}"
-        strict = self.options.strict_divergences
-        conclude(self.item, row, label, lambda: self._judge(check, row), strict)
+        conclude(self.item, row, label, lambda: self._judge(check, row), self.options)
 
     def _judge(self, check: Callable[[Checker], Verdict], row: Result) -> str:
         checker = self.open_checker()

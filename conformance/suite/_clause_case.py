@@ -9,12 +9,14 @@ from conformance._checker import Checker
 from conformance._clauses.check import try_clause
 from conformance._results.model import Result
 from conformance.suite._matrix import ClauseCell
+from conformance.suite._options import Options
 from conformance.suite._summary import conclude
 
 
 @dataclass
 class ClauseCase:
     cell: ClauseCell
+    options: Options
     item: pytest.Item
     open_checker: Callable[[], Checker]
 
@@ -28,4 +30,4 @@ class ClauseCase:
             row.text = text.splitlines()[0]
             return "" if kept else f"{label}: {text}"
 
-        conclude(self.item, row, label, judge, strict=False)
+        conclude(self.item, row, label, judge, self.options)

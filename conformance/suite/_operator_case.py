@@ -45,7 +45,7 @@ class OperatorCase:
         __tracebackhide__ = True
         row = Result(self.cell.target.name, self.cell.operator.name, "ops", "")
         label = f"{row.target} / {row.recipe}"
-        conclude(self.item, row, label, lambda: self._judge(row), self.options.strict_divergences)
+        conclude(self.item, row, label, lambda: self._judge(row), self.options)
 
     def _judge(self, row: Result) -> str:
         from conformance._reports.search import describe_failures, describe_search

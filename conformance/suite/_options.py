@@ -41,6 +41,7 @@ class Options:
     update: bool
     require_pin: bool
     strict_divergences: bool
+    allow_inconclusive: bool
     profile: Profile
     reproducers: Path
     outputs: Outputs
@@ -67,6 +68,7 @@ def add_options(parser: pytest.Parser) -> None:
     add("--markdown", dest="conformance_markdown", metavar="FILE", help=HELP["--markdown"])
     add("--require-pin", action="store_true", help="fail on a missing pin or on any move")
     add("--strict-divergences", action="store_true", help="fail if a divergence no longer shows")
+    add("--allow-inconclusive", action="store_true", help=HELP["--allow-inconclusive"])
     add("--ops-profile", choices=("quick", "deep"), default="quick", help="how far `ops` searches")
     add("--ops-seed", type=int, metavar="N", help="default: 0 if quick, and a new one if deep")
     add("--ops-seconds", type=float, metavar="S", help="of random search for each operator")
@@ -144,6 +146,7 @@ def read_options(config: pytest.Config) -> Options:
         update=given.update_golden,
         require_pin=given.require_pin,
         strict_divergences=given.strict_divergences,
+        allow_inconclusive=given.allow_inconclusive,
         profile=make_profile(given.ops_profile, seed, given.ops_seconds),
         reproducers=Path(given.reproducers).expanduser(),
         outputs=Outputs(*(x and Path(x).expanduser().absolute() for x in files)),

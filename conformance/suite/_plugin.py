@@ -43,7 +43,7 @@ def register(config: pytest.Config) -> None:
     options = read_options(config)
     config.pluginmanager.register(Suite(config, options))
     if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Summary(options.update, options.notes, options.outputs))
+        config.pluginmanager.register(Summary(options))
     if threading.current_thread() is threading.main_thread():
         # So that a cancelled CI job cleans up as Ctrl-C does.
         before = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -123,7 +123,7 @@ class Suite:
 
     @pytest.fixture
     def clause_case(self, request: pytest.FixtureRequest) -> ClauseCase:
-        return ClauseCase(request.param, request.node, lambda: self._checker)
+        return ClauseCase(request.param, self._options, request.node, lambda: self._checker)
 
     def _marks(self, cell: _matrix.AnyCell) -> list[pytest.MarkDecorator]:
         marks = [getattr(pytest.mark, name) for name in cell.markers]
@@ -165,8 +165,11 @@ class Suite:
     @cached_property
     def _checker(self) -> Checker:
         store = Store(self._options.golden_root, self._pool)
-        replayed = {(x.target, x.recipe) for x in self._selected if x.check == "replay"}
-        checker = Checker(self._pool, store, replayed)
+        replayed, graphed = (
+            {(x.target, x.recipe) for x in self._selected if x.check == check}
+            for check in ("replay", "graph")
+        )
+        checker = Checker(self._pool, store, replayed, graphed)
         # A pytest-xdist worker cannot know which of the tests will come to it.
         if not hasattr(self._config, "workerinput"):
             for cell in (x for x in self._selected if store.has_golden(x.recipe)):

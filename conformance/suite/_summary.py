@@ -9,26 +9,37 @@ import pytest
 
 from conformance._axes import with_axes
 from conformance._errors import CONFORMS, COULD_NOT_JUDGE, CannotJudge, Skipped
-from conformance._reports.files import Outputs
+from conformance._judge.envelope import TOO_NOISY
+from conformance._judge.verdict import Word
+from conformance._reports.coverage import describe_results
 from conformance._reports.junit import properties
 from conformance._results.collect import PROPERTY
-from conformance._results.model import Result, decode, distinct, nothing_judged, overall_status
+from conformance._results.model import (
+    Result,
+    decode,
+    distinct,
+    nothing_judged,
+    overall_status,
+    overall_word,
+)
+from conformance.suite._options import Options
 
-_COLOURS = {"ok": "green", "skipped": "yellow", "differs": "red", "error": "red"}
+_COLOURS = {"ok": "green", "skipped": "yellow", "inconclusive": "yellow"}
 
 
 def conclude(
-    item: pytest.Item, row: Result, label: str, judge: Callable[[], str], strict: bool
+    item: pytest.Item, row: Result, label: str, judge: Callable[[], str], options: Options
 ) -> None:
-    """`judge` fills in the row, and returns the message of a difference, or nothing."""
+    """`judge` fills in the row, and returns the message of a difference or a doubt, or nothing."""
     __tracebackhide__ = True
     message = ""
     try:
         message = judge()
-        if not message and strict and row.notices:
+        if not message and options.strict_divergences and row.notices:
             row.text = row.notices[0]
             message = f"{row.text}. Narrow or remove it in divergences.toml."
-        row.status = "differs" if message else "ok"
+        if row.status != "inconclusive":
+            row.status = "differs" if message else "ok"
     except Skipped as reason:
         row.status, row.text = "skipped", str(reason)
     except CannotJudge as error:
@@ -38,6 +49,8 @@ def conclude(
     item.user_properties += properties(row)
     if row.status == "skipped":
         pytest.skip(row.text)
+    if row.status == "inconclusive" and options.allow_inconclusive:
+        pytest.skip(f"inconclusive: {row.text}")
     if row.status != "ok":
         pytest.fail(message, pytrace=False)
 
@@ -45,8 +58,10 @@ def conclude(
 class Summary:
     """A pytest plugin. Under pytest-xdist it lives in the controller."""
 
-    def __init__(self, updating: bool, notes: list[str], outputs: Outputs) -> None:
-        self._updating, self._notes, self._outputs = updating, notes, outputs
+    def __init__(self, options: Options) -> None:
+        self._updating, self._notes, self._outputs = options.update, options.notes, options.outputs
+        self._allow_inconclusive = options.allow_inconclusive
+        self._word: Word = "inconclusive"
         self._written: list[str] = []
         self._rows: list[Result] = []
         self._nothing_judged = False
@@ -63,12 +78,13 @@ class Summary:
         rows = list(self._rows)
         if session.exitstatus in finished:
             self._nothing_judged = nothing_judged(rows, self._updating)
-            if overall_status(rows, self._updating) == COULD_NOT_JUDGE:
+            if overall_status(rows, self._updating, self._allow_inconclusive) == COULD_NOT_JUDGE:
                 session.exitstatus = COULD_NOT_JUDGE
         # A report must not read as a pass if the run was cut short, or a test broke.
         if session.exitstatus != CONFORMS and overall_status(rows) == CONFORMS:
             text = f"it ended with status {int(session.exitstatus)}: see its output"
             rows.append(Result("the suite", "", "run", "", "error", text))
+        self._word = overall_word(rows, self._updating)
         try:
             self._outputs.write(rows, _command(config))
             self._written = list(map(str, self._outputs.paths))
@@ -91,7 +107,11 @@ class Summary:
             write(with_axes(target, *distinct([x.axes] for x in group)) + ran_as, bold=True)
             for row in group:
                 cell = f"{row.recipe:<9} {row.check:<9} {row.dtype:<8}" if row.dtype else row.recipe
-                write(f"  {cell:<28} {row.status:<7} {row.text}", **{_COLOURS[row.status]: True})
+                colour = {_COLOURS.get(row.status, "red"): True}
+                write(f"  {cell:<28} {row.status:<7} {_shortly(row)}", **colour)
+            if any(row.coverage for row in group) and overall_word(group) != "differs":
+                for line in describe_results(group):
+                    write(f"  {line}")
         for label, texts in (
             ("data", self._notes),
             ("known divergence", distinct(row.divergences for row in rows)),
@@ -103,6 +123,12 @@ class Summary:
                 write(f"{label}: {text}")
         if self._nothing_judged:
             write("No target was judged. `conformance doctor` says what each needs.", red=True)
+        write(f"verdict: {self._word}", bold=True)
+
+
+def _shortly(row: Result) -> str:
+    """Where a check is blunt does not matter if another is sharp, so only reports say it."""
+    return row.text.partition(f"; {TOO_NOISY}")[0]
 
 
 def _command(config: pytest.Config) -> str:

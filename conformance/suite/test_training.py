@@ -19,6 +19,11 @@ def test_replay(case: Case) -> None:
     case.hold(lambda checker: checker.replay(case.target, case.recipe, case.dtype))
 
 
+def test_graph(case: Case) -> None:
+    """Untapped, from a state in which no ReLU can flip, a whole step gives the reference's."""
+    case.hold(lambda checker: checker.graph(case.target, case.recipe, case.dtype))
+
+
 def test_modes(case: Case) -> None:
     """A static mode agrees with its framework's dynamic mode."""
     case.hold(lambda checker: checker.modes(case.target, case.recipe, case.dtype))

@@ -1,0 +1,119 @@
+"""What a step and an eval from the stable state must give, and how far rounding moves that."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from conformance._contract import Batch, Setup
+from conformance._graph.state import stable_state
+from conformance._layers import IMAGES, LOGITS
+from conformance._reference import operators as ops
+from conformance._reference import passes
+from conformance._reference.conventions import BIASED_RUNNING_VARIANCE
+from conformance._reference.network import Layer, resnet50
+from conformance._reference.rounding import DROPPED_BITS, shorten
+from conformance._runs.ensemble import flatten, unflatten
+
+if TYPE_CHECKING:
+    from conformance._contract import Array
+
+    Arrays = dict[str, Array]
+
+EVAL_LOGITS = "logits"
+
+
+@dataclass(frozen=True)
+class Expected:
+    values: Arrays
+    inputs: Arrays
+    results: Arrays
+    """By name: the new buffers, the parameters' gradients, and the logits of both passes."""
+    biased: Arrays
+    """The new buffers under `BIASED_RUNNING_VARIANCE`."""
+    noise: Arrays
+    """For each result, the largest and the root mean square error of a low-precision step."""
+
+    @property
+    def batch(self) -> Batch:
+        return Batch(**self.inputs)
+
+
+def shared_expected(setup: Setup, size: int, seed: int, scratch: Path) -> Expected:
+    """The first worker that needs it works it out, and leaves it in `scratch` for the others."""
+    sizes = size, setup.image_size, setup.classes, setup.ranks, setup.accumulation
+    key = repr((seed, sizes, setup.bn_eps, setup.bn_momentum, setup.precision))
+    path = scratch / f"stable-{hashlib.sha256(key.encode()).hexdigest()[:16]}.npz"
+    with path.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not path.exists():
+            expected = work_out(setup, size, seed)
+            np.savez(partial := path.with_suffix(".partial.npz"), **flatten(vars(expected)))  # type: ignore[arg-type]
+            partial.replace(path)
+            return expected
+    with np.load(path) as arrays:
+        return Expected(**unflatten(arrays))
+
+
+def work_out(setup: Setup, size: int, seed: int) -> Expected:
+    values, batch = stable_state(setup, size, seed)
+    training, inference = (resnet50(setup, training=x) for x in (True, False))
+    tensors = with_images(values, batch, "float64")
+    logits = _evaluate(inference, tensors, passes.unchanged)
+    results = _step(training, tensors, batch, passes.unchanged) | {EVAL_LOGITS: logits}
+    biased: Arrays = {}
+    for layer in resnet50(setup, training=True, conventions=(BIASED_RUNNING_VARIANCE,)):
+        biased |= passes.track(layer, tensors)
+
+    def rounded(_: Layer, x: Array) -> Array:
+        bits = DROPPED_BITS.get(setup.precision)
+        return shorten(x, bits, nearest=True).astype(np.float32) if bits else x
+
+    tensors = with_images(values, batch, "float32")
+    rough = {EVAL_LOGITS: _evaluate(inference, tensors, rounded)}
+    rough |= _step([_with_plain_sums(x) for x in training], tensors, batch, rounded)
+    results = {name: x.astype(np.float32) for name, x in results.items()}
+    errors = ((name, np.abs(rough[name] - x)) for name, x in results.items())
+    noise = {name: np.array([x.max(), np.sqrt(np.square(x).mean())]) for name, x in errors}
+    return Expected(values, batch._asdict(), results, biased, noise)
+
+
+def with_images(values: Arrays, batch: Batch, dtype: str) -> Arrays:
+    return {k: x.astype(dtype, copy=False) for k, x in (values | {IMAGES: batch.images}).items()}
+
+
+def _evaluate(layers: list[Layer], tensors: Arrays, hook: passes.Hook) -> Array:
+    passes.forward(layers, own := dict(tensors), hook)
+    return own[LOGITS]
+
+
+def _step(layers: list[Layer], tensors: Arrays, batch: Batch, hook: passes.Hook) -> Arrays:
+    results = passes.forward(layers, tensors, hook) | {LOGITS: tensors[LOGITS]}
+    (dlogits,) = ops.CrossEntropy().backward(1.0, tensors[LOGITS], batch.labels)
+    return results | dict(passes.backward(layers, dict(tensors), dlogits, hook))
+
+
+class _PlainBatchNorm(ops.BatchNorm):
+    """The least exact right way: running sums, and the variance as mean(x^2) - mean(x)^2."""
+
+    def centre(self, x: Array) -> tuple[Any, Any, Any]:
+        rows = x.swapaxes(0, 1).reshape(x.shape[1], -1)
+        mean, square = (y.cumsum(axis=1)[:, -1] / rows.shape[1] for y in (rows, rows * rows))
+        return x - ops.channels(mean), mean, np.maximum(square - mean * mean, 0)
+
+
+class _PlainShards(ops.ShardedBatchNorm):
+    @property
+    def plain(self) -> ops.BatchNorm:
+        return _PlainBatchNorm(self.eps, self.momentum)
+
+
+def _with_plain_sums(layer: Layer) -> Layer:
+    if not isinstance(layer.operator, ops.BatchNorm):
+        return layer
+    return replace(layer, operator=_PlainShards(**vars(layer.operator)))

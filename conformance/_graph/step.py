@@ -1,0 +1,128 @@
+"""An untapped eval and step from the stable state, with each result held to the reference's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from conformance._contract import Batch, Setup, Trainer
+from conformance._diagnosis.explain import explain
+from conformance._graph.causes import Causes, distance_and_scale
+from conformance._graph.expected import EVAL_LOGITS, Expected, shared_expected
+from conformance._layers import LOGITS
+from conformance._reference.conventions import BIASED_RUNNING_VARIANCE
+from conformance._reference.network import BUFFERS, PARAMETERS
+from conformance._reference.operators import CrossEntropy
+from conformance._replay.bounds import Bounds
+from conformance._replay.claim import Claim
+from conformance._replay.ledger import Ledger
+from conformance._replay.update import UpdateReplay
+from conformance._runs import record
+
+if TYPE_CHECKING:
+    from conformance._contract import Array
+
+MOST_PIXELS = 32 * 224**2
+"""In a batch. The reference keeps every layer's output, which is then about 8 GiB."""
+_NOISE_FACTOR = 8
+"""A bound is so many times the error of the reference's own low-precision step."""
+_FLOOR, _SHORT_FLOOR = 5e-5, 0.03
+"""And at least this share of its tensor, for kernels that round in ways that NumPy does not."""
+
+
+def check_graph(
+    trainer: Trainer,
+    setup: Setup,
+    count: int,
+    sizes: tuple[int, int],
+    seed: int,
+    scratch: str,
+    progress: Callable[[str], None],
+) -> dict[str, Any]:
+    """It overwrites the weights, so it comes last. The optimizer goes on after `count` steps.
+
+    `sizes` are those of a training and an eval batch that have run, so nothing is compiled again.
+    """
+    ledger, omitted = Ledger(), ""
+    if sizes[0] * setup.image_size**2 > MOST_PIXELS:
+        omitted = "the graph check takes a batch of at most 32 images of 224 px, or as many pixels"
+    else:
+        progress("working out the stable state")
+        expected = shared_expected(setup, sizes[0], seed, Path(scratch))
+        progress("a step from the stable state")
+        _enter_claims(ledger, trainer, setup, count, sizes[1], expected)
+        trainer.evidence()
+    unused: dict[str, Any] = {"steps": [], "derived": [], "untapped": [], "cases": {}}
+    return ledger.report() | unused | {"omitted": omitted}
+
+
+def _enter_claims(
+    ledger: Ledger, trainer: Trainer, setup: Setup, count: int, eval_size: int, expected: Expected
+) -> None:
+    batch = Batch(expected.batch.images.astype(setup.dtype), expected.batch.labels)
+    rows = np.arange(eval_size) % len(batch.labels)
+    update, breaches = (
+        UpdateReplay(trainer, setup, Bounds(setup.dtype), count),
+        len(record.breaches(trainer)),
+    )
+    trainer.load(expected.values, {})
+    evaluation = trainer.evaluate(Batch(batch.images[rows], batch.labels[rows]))
+    logits = np.array(evaluation.logits)
+    loss = trainer.train_step(batch)
+
+    results, noise = expected.results, expected.noise
+    claim = partial(_claim, bool(setup.precision))
+    found = {name: trainer.read(name) for name in BUFFERS}
+    found |= {name: trainer.read(name, "gradient") for name in reversed(PARAMETERS)}
+    claims = {}
+    for name, x in found.items():
+        phase, what = ("buffers", "new value") if name in BUFFERS else ("backward", "gradient")
+        claims[name] = own = claim(phase, name, what, x, results[name], noise[name])
+        if name in expected.biased:
+            biased = claim(phase, name, what, x, expected.biased[name], noise[name])
+            if biased.excess() <= 1:
+                claims[name] = replace(own, right_under=(BIASED_RUNNING_VARIANCE,))
+    ledger.explain = Causes(setup, expected, found, claims)
+    # The running statistics come first: they show where a forward pass went wrong.
+    ledger.enter(0, (claims[name] for name in BUFFERS))
+    ledger.enter(0, [_loss_claim("forward", loss, results[LOGITS], batch.labels, noise[LOGITS])])
+    ledger.enter(0, (claims[name] for name in reversed(PARAMETERS)))
+    ledger.explain = explain
+    ledger.enter(0, update.claims(expected.values))
+    ledger.findings += [x | {"step": 0} for x in record.breaches(trainer)[breaches:]]
+    theirs, spread = results[EVAL_LOGITS][rows], noise[EVAL_LOGITS]
+    ledger.enter(0, [claim("eval", "logits", "output", logits, theirs, spread)])
+    ledger.enter(0, [_loss_claim("eval", evaluation.loss, theirs, batch.labels[rows], spread)])
+
+
+def _loss_claim(phase: str, found: float, logits: Array, labels: Array, noise: Array) -> Claim:
+    """A loss moves by about as much as one logit."""
+    loss = np.asarray(CrossEntropy().forward(logits.astype(np.float64), labels))
+    allowed = max(_FLOOR * float(loss), _NOISE_FACTOR * float(noise[1]))
+    return Claim(phase, "loss", "value", np.asarray(found), loss, allowed)
+
+
+def _claim(
+    short: bool, phase: str, where: str, what: str, found: Array, expected: Array, noise: Array
+) -> Claim:
+    """In float32, about each element. In a short format those are too noisy, so about the whole."""
+    allowed = max(_FLOOR * float(np.abs(expected).max()), _NOISE_FACTOR * float(noise[0]))
+    whole = Claim(phase, where, what, found, expected, allowed + Bounds("float32").tiny)
+    if not short or found.shape != expected.shape or not np.isfinite(found).all():
+        return whole
+    energies = np.square(expected, dtype=np.float64).reshape(len(expected), -1).sum(axis=1)
+    if not (energy := energies.sum()):
+        return whole
+    spread = float(noise[1] / np.sqrt(energy / expected.size))
+    distance, scale = distance_and_scale(found, expected)
+    if distance > (allowed := max(_SHORT_FLOOR, _NOISE_FACTOR * spread)):
+        return Claim(phase, where, what, np.array(1 + distance), np.array(1.0), allowed)
+    # The channels' errors cancel in the scale, the more so the more channels have a share in it.
+    left = max(0.6, 6 * float(np.linalg.norm(energies) / energy))
+    allowed = max(_SHORT_FLOOR, left * spread)
+    return Claim(phase, where, what, np.array(scale), np.array(1.0), allowed)
