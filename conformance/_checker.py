@@ -11,10 +11,10 @@ from conformance._goldens.store import Store
 from conformance._inputs import scheduled_rates
 from conformance._judge import pin as pins
 from conformance._judge.checks import check_golden, check_modes, new_verdict
-from conformance._judge.coverage import blunt_phases
+from conformance._judge.coverage import blunt_phases, sharp_error
 from conformance._judge.replay import check_graph, check_replay
 from conformance._judge.untapped import ONLY_UNTAPPED
-from conformance._judge.verdict import Curves, Verdict, demand_sharpness
+from conformance._judge.verdict import Curves, Finding, Verdict, demand_sharpness
 from conformance._recipes import Recipe
 from conformance._reports.text import describe_failure
 from conformance._runs.run import Run
@@ -34,6 +34,11 @@ def chosen_steps(target: KnownTarget, recipe: Recipe, dtype: str) -> Request:
     changes = ((x - 1, x) for x in range(1, len(rates)) if rates[x - 1] != rates[x])
     steps = {0, *next(changes, ()), recipe.steps - 1}
     return Request(target, recipe, dtype, replay=tuple(sorted(steps)), graph=True)
+
+
+def _is_vague(finding: Finding, dtype: str) -> bool:
+    """Replay has no taps to place it with, or only a wide bound."""
+    return ONLY_UNTAPPED in finding.cause or finding.allowed > sharp_error(dtype)
 
 
 class Checker:
@@ -81,8 +86,7 @@ class Checker:
         self._fail_early(target, recipe)
         verdicts = self.examine(chosen_steps(target, recipe, dtype))
         own = next(x for x in verdicts if x.check == "replay")
-        stands_in = not own.differs and blunt_phases(own.coverage) and verdicts[-1].differs
-        return verdicts[-1] if stands_in else own
+        return verdicts[-1] if verdicts[-1].differs and blunt_phases(own.coverage) else own
 
     def graph(self, target: KnownTarget, recipe: Recipe, dtype: str = "float32") -> Verdict:
         """If replay is asked for too, the two must be sharp between them."""
@@ -99,13 +103,11 @@ class Checker:
     def examine(self, request: Request) -> list[Verdict]:
         """Replay and the graph check. If either differs, the one that says more is the last."""
         replay, info = self.locate(request), self.pool.run(request).info
-        if info.replay and info.replay.findings:
+        if replay.differs and not info.graph:
             return [replay]
         graph = check_graph(info, self.store.divergences)
-        placed = replay.differs and not (
-            graph.differs and ONLY_UNTAPPED in replay.findings[0].cause
-        )
-        return [graph, replay] if placed else [replay, graph]
+        vague = graph.differs and replay.differs and _is_vague(replay.findings[0], request.dtype)
+        return [graph, replay] if replay.differs and not vague else [replay, graph]
 
     def locate(self, request: Request) -> Verdict:
         """Its steps and eval; and every step, if one was left out before a wrong one."""

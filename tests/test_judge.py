@@ -76,10 +76,10 @@ def test_a_nan_fails_even_where_the_bound_proves_nothing(run32, golden):
     assert place(verdict) == (2, "backward", "conv1.weight")
 
 
-def test_a_pass_says_which_steps_prove_nothing(run64, golden):
+def test_a_pass_says_which_steps_it_cannot_judge(run64, golden):
     bounds = golden.envelopes["float64"].bounds | {"loss": [1e-9, 0.2, 0.3]}
     text = coverage(run64.trajectory, golden.trajectories[()], bounds)
-    assert "prove nothing: steps from 1 on (loss)" in text
+    assert "too noisy to judge: steps from 1 on (loss)" in text
 
 
 def test_accuracy_must_follow_from_the_logits(run64, golden):

@@ -22,6 +22,7 @@ def test_markers_and_recipe_names_select():
         "test_meaning[paddle_static-smoke]",
         "test_precision[paddle_static-smoke]",
         "test_replay[paddle_static-smoke]",
+        "test_graph[paddle_static-smoke]",
         "test_modes[paddle_static-smoke-float64]",
         "test_modes[paddle_static-smoke-float32]",
         "test_resume[paddle_static-smoke]",

@@ -22,6 +22,9 @@ from conformance._replay.claim import Claim
 if TYPE_CHECKING:
     from conformance._contract import Array
 
+_MOST_LEFT = 0.75
+"""The share of an error that a cause may leave to rounding, which is large in 16 bits."""
+
 
 def distance_and_scale(found: Array, expected: Array) -> tuple[float, float]:
     """The relative distance, and the factor that brings `expected` closest to `found`."""
@@ -52,14 +55,18 @@ class Causes:
         spreads = any(
             x.phase == claim.phase and x.excess() > 1 and not x.right_under for x in others
         )
-        if spreads and claim.phase == "buffers":
-            return claim, f"it follows from a wrong output of {_either(self._feeders(layer))}"
+        if claim.phase == "buffers":
+            cause = NO_CAUSE if spreads else explain(rivals)[1]
+            earlier = f"the forward pass is wrong at or before {layer.inputs[0]}"
+            if cause.startswith(NO_CAUSE):
+                cause = earlier if spreads else f"the statistics are updated wrongly, or {earlier}"
+            return claim, cause
         if spreads:
             return claim, self._upstream(name, layer)
         if claim.found.ndim:
             return explain(rivals)
         factor, left = _fit(self._found[name] - true, true)
-        return claim, f"{claim.what} scaled by {factor}" if left < 0.5 else NO_CAUSE
+        return claim, f"{claim.what} scaled by {factor}" if left < _MOST_LEFT else NO_CAUSE
 
     def _upstream(self, name: str, layer: Layer) -> str:
         """The layers before this one are wrong too, so the gradient that reached it was."""
@@ -71,7 +78,7 @@ class Causes:
             for suspect in self._users(layer)
         }
         factor, left = min(fits.values(), key=lambda fit: fit[1])
-        if left < 0.5:
+        if left < _MOST_LEFT:
             alike = [x for x, fit in fits.items() if fit[1] < 1.01 * left + 1e-6]
             return f"the input gradient of {_either(alike)} is scaled by {factor}"
         return f"it follows from a wrong input gradient of {_either(list(fits))}"
@@ -97,15 +104,6 @@ class Causes:
             if not user.parameters and not shortcut:
                 yield from self._users(user)
             yield user.name
-
-    def _feeders(self, layer: Layer) -> list[str]:
-        """Those between a batch norm and the ones before it, whose statistics were right."""
-        names = []
-        for feeder in (self._layers[x] for x in layer.inputs if x in self._layers):
-            shortcut = isinstance(layer.operator, ops.Add) and not feeder.parameters
-            if not shortcut:
-                names += [feeder.name, *([] if feeder.buffers else self._feeders(feeder))]
-        return names
 
 
 @dataclass(frozen=True)

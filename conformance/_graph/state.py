@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from conformance._contract import Batch, Setup
-from conformance._layers import IMAGES, LOGITS
+from conformance._layers import IMAGES
 from conformance._reference import operators as ops
 from conformance._reference import passes
 from conformance._reference.network import Layer, resnet50
@@ -21,7 +21,9 @@ _BRANCH_SCALE = 0.2
 """Of each block's last batch norm. A smaller one hides the branch; a larger one adds noise."""
 _PIXEL_RANGE = 2
 _POOL_MARGIN = 1e-4
-_MOST_REDRAWS = 1000
+_MOST_REDRAWS, _MOST_FILTER_REDRAWS = 1000, 30
+_FLAT = 0.25
+"""Of its layer's mean variance: a channel with less is drawn again."""
 _RELU_MARGINS = {
     "": (5e-4, 0.01),
     "tf32": (0.02, 0.03),
@@ -37,89 +39,109 @@ values and the most rounding error.
 
 def stable_state(setup: Setup, size: int, seed: int) -> tuple[dict[str, Array], Batch]:
     """Every parameter and buffer, and a batch of `size` images, all in float32."""
-    random, layers = np.random.default_rng(seed), resnet50(setup, training=True)
-    values = {k: x for layer in layers for k, x in _draw_layer(layer, random).items()}
-    # Not photographs: their flat regions give equal values, which no shift can part.
-    images = _uniform(random, _PIXEL_RANGE, (size, 3, setup.image_size, setup.image_size))
-    images += _uniform(random, 0.5, (size, 3, 1, 1))
-    if setup.precision:
-        # The pool's ties are too many to part. They add noise to the first layer's gradient.
-        for x in (images, *(x for x in values.values() if x.ndim > 1)):
-            x[...] = shorten(x, DROPPED_BITS[setup.precision], nearest=True)
-    else:
-        _part_pool_ties(layers, values["conv1.weight"], images, random)
-    _settle(layers, values, images, _RELU_MARGINS[setup.precision])
-    return values, Batch(images, random.integers(0, setup.classes, size))
+    draft = _Draft(setup, size, seed)
+    # In a short format the pool's ties are too many. They add noise to the first layer's gradient.
+    if not setup.precision:
+        draft.part_pool_ties()
+    draft.tensors[IMAGES] = draft.images.astype(np.float64)
+    passes.forward(draft.layers, draft.tensors, draft.settle)
+    return draft.values, Batch(draft.images, draft.random.integers(0, setup.classes, size))
 
 
-def _uniform(random: np.random.Generator, limit: float, shape: tuple[int, ...]) -> Array:
-    x = random.random(shape, np.float32)
-    x -= 0.5
-    x *= 2 * limit
-    return x
+class _Draft:
+    """Drawn values, which are then mended in place, a layer at a time."""
 
+    def __init__(self, setup: Setup, size: int, seed: int) -> None:
+        self._setup, self.random = setup, np.random.default_rng(seed)
+        self.layers = resnet50(setup, training=True)
+        self._by_name = {layer.name: layer for layer in self.layers}
+        self._feeders = {x.inputs[0] for x in self.layers if isinstance(x.operator, ops.ReLU)}
+        self.values = {k: x for layer in self.layers for k, x in self._draw(layer).items()}
+        # Not photographs: their flat regions give equal values, which no shift can part.
+        images = self._uniform(_PIXEL_RANGE, size, 3, setup.image_size, setup.image_size)
+        self.images = self._storable(images + self._uniform(0.5, size, 3, 1, 1))
+        self.tensors = dict(self.values)
 
-def _draw_layer(layer: Layer, random: np.random.Generator) -> dict[str, Array]:
-    shapes = layer.parameters | layer.buffers
-    drawn = {name: _uniform(random, 1, shape) for name, shape in shapes.items()}
-    if isinstance(layer.operator, ops.BatchNorm):
-        # Scales of 1 and biases of 0 would hide a kernel that leaves them out.
-        weight, bias, mean, variance = drawn.values()
-        scale = _BRANCH_SCALE if layer.name.endswith("bn3") else 1.0
-        arrays = scale * (1 + 0.3 * weight), 0.2 * scale * bias, 0.3 * mean, 1 + 0.3 * variance
-        return dict(zip(drawn, arrays, strict=True))
-    for x in drawn.values():
-        if x.ndim > 1 and layer.inputs != (IMAGES,):
-            # A ReLU's outputs are all positive. Their common part would cost batch norm digits.
-            x -= x.mean(axis=1, keepdims=True)
-        x /= math.sqrt(np.square(x[0]).sum()) if x.ndim > 1 else 10
-    return drawn
+    def part_pool_ties(self) -> None:
+        """Draw the centre pixel of each window again, until none has a near tie.
 
+        Batch norm and ReLU keep the order of a window's values, so the first layer decides it.
+        """
+        conv = next(x.operator for x in self.layers if isinstance(x.operator, ops.Conv))
+        pool = next(x.operator for x in self.layers if isinstance(x.operator, ops.MaxPool))
+        step = conv.stride * pool.stride
+        for image in self.images:
+            for _ in range(_MOST_REDRAWS):
+                windows = pool.windows(conv.forward(image[None], self.values["conv1.weight"]))
+                near = windows > windows.max(axis=1, keepdims=True) - _POOL_MARGIN
+                rows, columns = np.nonzero((near.sum(axis=1) > 1).any(axis=(0, 1)))
+                if not rows.size:
+                    break
+                image[:, step * rows, step * columns] = self._uniform(_PIXEL_RANGE, 3, rows.size)
+            else:
+                raise RuntimeError("the max pool's ties could not be parted")
 
-def _part_pool_ties(
-    layers: list[Layer], weight: Array, images: Array, random: np.random.Generator
-) -> None:
-    """Draw the centre pixel of each window again, in place, until none has a near tie.
-
-    Batch norm and ReLU keep the order of a window's values, so the first convolution decides it.
-    """
-    conv = next(x.operator for x in layers if isinstance(x.operator, ops.Conv))
-    pool = next(x.operator for x in layers if isinstance(x.operator, ops.MaxPool))
-    step = conv.stride * pool.stride
-    for image in images:
-        for _ in range(_MOST_REDRAWS):
-            windows = pool.windows(conv.forward(image[None], weight))
-            near = windows > windows.max(axis=1, keepdims=True) - _POOL_MARGIN
-            rows, columns = np.nonzero((near.sum(axis=1) > 1).any(axis=(0, 1)))
-            if not rows.size:
-                break
-            image[:, step * rows, step * columns] = _uniform(random, _PIXEL_RANGE, (3, rows.size))
-        else:
-            raise RuntimeError("the max pool's ties could not be parted")
-
-
-def _settle(
-    layers: list[Layer], values: dict[str, Array], images: Array, margins: tuple[float, float]
-) -> None:
-    """Shift the bias before each ReLU, and fit the running statistics to their inputs' size."""
-    by_name = {layer.name: layer for layer in layers}
-    feeders = {x.inputs[0] for x in layers if isinstance(x.operator, ops.ReLU)}
-    tensors = {IMAGES: images.astype(np.float64), **values}
-
-    def settle(layer: Layer, y: Array) -> Array:
+    def settle(self, layer: Layer, y: Array) -> Array:
+        if isinstance(layer.operator, ops.Conv) and layer.inputs != (IMAGES,):
+            self._redraw_flat_channels(layer, y)
         if layer.buffers:
-            square = float(np.square(tensors[layer.inputs[0]]).mean())
+            # So that an eval neither explodes nor dies out.
+            square = float(np.square(self.tensors[layer.inputs[0]]).mean())
             for name, factor in zip(layer.buffers, (math.sqrt(square), square), strict=True):
-                values[name] *= factor
-        if layer.name in feeders:
-            norm = layer if layer.parameters else by_name[layer.inputs[0]]
-            bias = values[f"{norm.name}.bias"]
+                self.values[name] *= factor
+        if layer.name in self._feeders:
+            norm = layer if layer.parameters else self._by_name[layer.inputs[0]]
+            bias = self.values[f"{norm.name}.bias"]
             before = bias.astype(np.float64)
-            bias += _clearing_shift(y, margins)
-            y += ops.channels(bias - before)
+            bias += _clearing_shift(y, _RELU_MARGINS[self._setup.precision])
+            y = y + ops.channels(bias - before)
         return y
 
-    passes.forward([x for x in layers if x.name != LOGITS], tensors, settle)
+    def _redraw_flat_channels(self, layer: Layer, y: Array) -> None:
+        """A few values may happen to lie together, and batch norm would magnify their errors."""
+        x, weight = (self.tensors[name] for name in layer.arguments)
+        shards = self._setup.ranks * self._setup.accumulation
+        by_shard = y.reshape(shards, -1, *y.shape[1:])
+        least = _FLAT * by_shard.var(axis=(1, 3, 4)).mean()
+        for _ in range(_MOST_FILTER_REDRAWS):
+            (flat,) = np.nonzero((by_shard.var(axis=(1, 3, 4)) < least).any(axis=0))
+            if not flat.size:
+                break
+            weight[flat] = self._filters(layer, flat.size, *weight.shape[1:])
+            y[:, flat] = layer.operator.forward(x, weight[flat])
+            by_shard = y.reshape(by_shard.shape)
+
+    def _draw(self, layer: Layer) -> dict[str, Array]:
+        shapes = layer.parameters | layer.buffers
+        if not layer.buffers:
+            return {
+                name: self._filters(layer, *shape) if shape[1:] else self._uniform(0.1, *shape)
+                for name, shape in shapes.items()
+            }
+        # Scales of 1 and biases of 0 would hide a kernel that leaves them out.
+        weight, bias, mean, variance = (self._uniform(1, *shape) for shape in shapes.values())
+        scale = _BRANCH_SCALE if layer.name.endswith("bn3") else 1.0
+        arrays = scale * (1 + 0.3 * weight), 0.2 * scale * bias, 0.3 * mean, 1 + 0.3 * variance
+        return dict(zip(shapes, arrays, strict=True))
+
+    def _filters(self, layer: Layer, *shape: int) -> Array:
+        """Each is about 1 long."""
+        x = self._uniform(math.sqrt(3 / math.prod(shape[1:])), *shape)
+        if layer.inputs != (IMAGES,):
+            # A ReLU's outputs are all positive. Their common part would cost batch norm digits.
+            x -= x.mean(axis=1, keepdims=True)
+        return self._storable(x)
+
+    def _uniform(self, limit: float, *shape: int) -> Array:
+        x = self.random.random(shape, np.float32)
+        x -= 0.5
+        x *= 2 * limit
+        return x
+
+    def _storable(self, x: Array) -> Array:
+        """So that casting it to the setup's short format rounds nothing."""
+        bits = DROPPED_BITS.get(self._setup.precision)
+        return shorten(x, bits, nearest=True).astype(np.float32) if bits else x
 
 
 def _clearing_shift(x: Array, margins: tuple[float, float]) -> Any:

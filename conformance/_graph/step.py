@@ -38,7 +38,7 @@ _FLOOR, _SHORT_FLOOR = 5e-5, 0.03
 def check_graph(
     trainer: Trainer,
     setup: Setup,
-    count: int,
+    count: int | None,
     sizes: tuple[int, int],
     seed: int,
     scratch: str,
@@ -46,6 +46,7 @@ def check_graph(
 ) -> dict[str, Any]:
     """It overwrites the weights, so it comes last. The optimizer goes on after `count` steps.
 
+    Without `count` the update is left out: replay has judged the real one, which has no taps.
     `sizes` are those of a training and an eval batch that have run, so nothing is compiled again.
     """
     ledger, omitted = Ledger(), ""
@@ -62,14 +63,17 @@ def check_graph(
 
 
 def _enter_claims(
-    ledger: Ledger, trainer: Trainer, setup: Setup, count: int, eval_size: int, expected: Expected
+    ledger: Ledger,
+    trainer: Trainer,
+    setup: Setup,
+    count: int | None,
+    eval_size: int,
+    expected: Expected,
 ) -> None:
     batch = Batch(expected.batch.images.astype(setup.dtype), expected.batch.labels)
     rows = np.arange(eval_size) % len(batch.labels)
-    update, breaches = (
-        UpdateReplay(trainer, setup, Bounds(setup.dtype), count),
-        len(record.breaches(trainer)),
-    )
+    update = None if count is None else UpdateReplay(trainer, setup, Bounds(setup.dtype), count)
+    breaches = len(record.breaches(trainer))
     trainer.load(expected.values, {})
     evaluation = trainer.evaluate(Batch(batch.images[rows], batch.labels[rows]))
     logits = np.array(evaluation.logits)
@@ -93,7 +97,7 @@ def _enter_claims(
     ledger.enter(0, [_loss_claim("forward", loss, results[LOGITS], batch.labels, noise[LOGITS])])
     ledger.enter(0, (claims[name] for name in reversed(PARAMETERS)))
     ledger.explain = explain
-    ledger.enter(0, update.claims(expected.values))
+    ledger.enter(0, update.claims(expected.values) if update else ())
     ledger.findings += [x | {"step": 0} for x in record.breaches(trainer)[breaches:]]
     theirs, spread = results[EVAL_LOGITS][rows], noise[EVAL_LOGITS]
     ledger.enter(0, [claim("eval", "logits", "output", logits, theirs, spread)])

@@ -52,8 +52,9 @@ def check_graph(run: RunInfo, listed: Sequence[Divergence]) -> Verdict:
         verdict.coverage = dict.fromkeys(PHASES, Covered(check="graph", why=graph.omitted))
     else:
         _under_list(run, graph, verdict, listed)
-        verdict.coverage = _coverage(graph, PHASES, run.dtype, "graph", _ROUNDING, {})
-        verdict.doubt = _lost(graph, PHASES)
+        phases = [x for x in PHASES if x != "update" or x in graph.checked]
+        verdict.coverage = _coverage(graph, phases, run.dtype, "graph", _ROUNDING, {})
+        verdict.doubt = _lost(graph, phases)
         verdict.summary = f"{sum(graph.checked.values())} tensors, untapped; {_used(graph)}"
         if graph.findings and untapped.tapped_graph_agrees(run, graph.findings[0].phase):
             verdict.findings[0] = untapped.only_there(graph.findings[0])

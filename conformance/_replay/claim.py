@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -56,6 +56,10 @@ class Claim:
         in_order = expected.size > _BLOCKWISE_FROM and all(x.flags.c_contiguous for x in arrays)
         pieces = blocks(*arrays) if in_order else [list(arrays)]
         worst = float(np.max([(np.abs(f - e) / a).max() for f, e, a in pieces]))
+        if math.isnan(worst) and np.isnan(self.allowed).any():
+            # A bound that is carried through many hidden layers overflows, and then allows all.
+            unbounded = np.nan_to_num(self.allowed, nan=np.inf)
+            return replace(self, allowed=unbounded).excess(expected)
         return math.inf if math.isnan(worst) else worst
 
     def resolution(self, excess: float) -> float:

@@ -49,6 +49,11 @@ class Replayer:
         self._omitted = ""
         self.ledger = Ledger()
 
+    @property
+    def has_placed_a_fault(self) -> bool:
+        """With every layer tapped, so that no other check could say more."""
+        return bool(self.ledger.findings) and not self._derived
+
     def train_step(self, batch: Batch) -> float:
         if self._step in self._wanted and not self.ledger.findings:
             loss = self.replay_step(batch)

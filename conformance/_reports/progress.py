@@ -4,10 +4,11 @@ import time
 from typing import TextIO
 
 LOG_INTERVAL_SECONDS = 20.0
+_LONGEST_INTERVAL_SECONDS = 120.0
 
 
 class Progress:
-    """On a terminal, a line that is redrawn; in a log, a line now and then."""
+    """On a terminal, a line that is redrawn; in a log, a line now and then, ever more rarely."""
 
     def __init__(self, stream: TextIO | None, interval: float = LOG_INTERVAL_SECONDS) -> None:
         self._stream = stream
@@ -25,6 +26,7 @@ class Progress:
         elif time.monotonic() - self._logged >= self._interval:
             print(f"[{text}]", file=self._stream, flush=True)
             self._logged = time.monotonic()
+            self._interval = min(2 * self._interval, _LONGEST_INTERVAL_SECONDS)
 
     def clear(self) -> None:
         if self._drawn:

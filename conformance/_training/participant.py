@@ -13,6 +13,7 @@ import numpy as np
 
 from conformance._contract import Batch
 from conformance._judge.checks import new_verdict
+from conformance._judge.coverage import Covered
 from conformance._judge.replay import check_graph, check_replay
 from conformance._judge.verdict import Finding, Verdict
 from conformance._reference.network import PARAMETERS
@@ -191,8 +192,9 @@ class Participant:
         """After `finish`, since the weights are gone afterwards."""
         plan = self._plan
         sizes = plan.feed.size(0), len(plan.feed.held_out().labels)
-        graph = msgspec.convert(self.remote.check_graph(sizes, plan.recipe.seed), Replay)
-        return check_graph(self._info(graph=graph), plan.divergences)
+        replayed = self.standing.replays.coverage.get("update", Covered()).is_sharp
+        found = self.remote.check_graph(sizes, plan.recipe.seed, update=not replayed)
+        return check_graph(self._info(graph=msgspec.convert(found, Replay)), plan.divergences)
 
     def save(self, run: Run, verdicts: list[Verdict]) -> None:
         save_run(

@@ -70,7 +70,7 @@ class Follower(Actor):
         return {"result": record.conclusion(self._trainer)}
 
     def check_graph(self, *_: Arrays, **given: Any) -> Job:
-        found = check_graph(self._trainer, self._setup, self._count, progress=self.stage, **given)
+        found = check_graph(self._trainer, self._setup, progress=self.stage, **given)
         return {"result": found}
 
     def _timed(self, action: Any, given: Arrays, trace: bool = False) -> Job:

@@ -104,7 +104,8 @@ class Remote(Handle):
         """The run's `state_checksum` and `evidence`."""
         return self.ask("proving its mode", "conclude", {})[0]
 
-    def check_graph(self, sizes: tuple[int, int], seed: int) -> Job:
+    def check_graph(self, sizes: tuple[int, int], seed: int, update: bool) -> Job:
         """It overwrites the weights."""
         given = {"sizes": sizes, "seed": seed, "scratch": str(self._folder.parent)}
-        return self.ask("the graph check", "check_graph", {}, **given)[0]
+        count = self.count if update else None
+        return self.ask("the graph check", "check_graph", {}, count=count, **given)[0]

@@ -163,13 +163,12 @@ def _train(adapter: Any, job: Job, folder: Path, progress: Callable[[str], None]
         replayer = Replayer(trainer, setup, job["static"], job["replay"], progress)
     with np.errstate(all="ignore"):
         numbers, tensors = record(trainer, replayer, batches, setup.dtype, progress)
-        # A wrong layer that replay has found would only show again, with less of its place.
-        if job["graph"] and not (replayer and replayer.ledger.findings):
+        if job["graph"] and not (replayer and replayer.has_placed_a_fault):
             from conformance._graph.step import check_graph
 
             (steps, size), eval_size = batches["labels"].shape, len(batches["eval_labels"])
             own = job["graph"] | {"sizes": (size, eval_size), "progress": progress}
-            numbers["graph"] = check_graph(trainer, setup, steps, **own)
+            numbers["graph"] = check_graph(trainer, setup, None if replayer else steps, **own)
     if replayer:
         numbers["replay"], cases = replayer.report()
         tensors |= cases
