@@ -36,7 +36,7 @@ def run64(pool):
 
 @pytest.fixture(scope="session")
 def run32(pool):
-    return pool.run(Request(REFERENCE, SMOKE, "float32", replay=(0, 2)))
+    return pool.run(Request(REFERENCE, SMOKE, "float32", replay=(0, 2), graph=True))
 
 
 @pytest.fixture

@@ -64,6 +64,15 @@ def test_an_unlisted_convention_is_a_finding(golden_dir):
             marks=pytest.mark.slow,
         ),
         ("paddle_static", ("only_in_the_untapped_graph",), "1 of 1 | 1 of 1 | 1 of 1 | "),
+        *(
+            pytest.param(
+                target,
+                ("compiled_weight_gradient_1.001", "compiled_input_gradient_1.001"),
+                "2 of 2 | 2 of 2 | 2 of 2 | ",
+                marks=pytest.mark.slow,
+            )
+            for target in ("torch_static", "paddle_static", "oneflow_static")
+        ),
         ("oneflow_dynamic", ("bn_eps",), "1 of 1 | 1 of 1 | 1 of 1 | "),
         pytest.param(
             "oneflow_static",

@@ -20,9 +20,7 @@ from conformance._reports.progress import Progress
 from conformance._results.build import of_verdict
 from conformance._runs.committed import Committed
 from conformance._runs.run import Gap, Untapped
-from conformance._targets import REFERENCE
-from conformance._workers.pool import Request
-from support import SMOKE, changed, conformance, one_step, sabotaged
+from support import changed, conformance, one_step, sabotaged
 
 QUANTITIES = ("buffers", "loss", "gradients")
 
@@ -68,10 +66,9 @@ def blunted(measured, value):
 
 
 @pytest.fixture(scope="module")
-def fused(pool):
+def fused(run32):
     """A right run, as from a compiler whose taps change its rounding."""
-    run = pool.run(Request(REFERENCE, SMOKE, "float32", replay=(0, 2), graph=True))
-    return with_gaps(run, loss=1e-7, gradients=1e-2)
+    return with_gaps(run32, loss=1e-7, gradients=1e-2)
 
 
 def spoilt(run, tensor, index, factor):
