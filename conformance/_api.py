@@ -24,13 +24,14 @@ def assert_conforms(
     golden_dir: str | os.PathLike[str] = "",
     update_golden: bool = False,
     allow_inconclusive: bool = False,
+    dtype: str | None = None,
 ) -> str:
     """Hold `model` on `target` to a trusted one, as ``conformance diagnose --model`` does.
 
     A factory is "module:function", "file.py:function", or a function at the top of a file.
-    `names` is the map from your layers to the trusted ones. Returns the report. Raises
-    `AssertionError` with it if they differ, and `CannotJudge` if there is no verdict, or an
-    inconclusive one that is not allowed.
+    `names` is the map from your layers to the trusted ones. `dtype` judges only "float32" or only
+    "float64". Returns the report. Raises `AssertionError` with it if they differ, and
+    `CannotJudge` if there is no verdict, or an inconclusive one that is not allowed.
     """
     __tracebackhide__ = True
     if IN_WORKER in os.environ:
@@ -56,6 +57,7 @@ def assert_conforms(
         python=os.fspath(python),
         against_python=os.fspath(against_python),
         names=names or {},
+        dtype=dtype,
         golden_dir=os.fspath(golden_dir),
         update_golden=update_golden,
     )

@@ -8,15 +8,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from conformance._contract import Batch
-from conformance._errors import CannotJudge
+from conformance._errors import CannotJudge, Skipped
 from conformance._goldens.divergences import Divergence, load_divergences
 from conformance._goldens.store import check_writable, golden_root
 from conformance._inputs import inputs_digest, open_feed
-from conformance._judge.verdict import Verdict
+from conformance._judge.coverage import Covered
+from conformance._judge.verdict import Verdict, demand_sharpness
 from conformance._models import declared
+from conformance._models.coverage import Tally, limited
 from conformance._models.cuts import facing_ports
 from conformance._models.golden import golden_folder, load_golden, save_golden
 from conformance._models.measure import Replay
+from conformance._models.modes import judge_graph
 from conformance._models.pairing import Pairing, pair
 from conformance._models.precision import judge_training
 from conformance._models.replay import Judge
@@ -37,6 +40,7 @@ class Outcome:
     verdicts: list[Verdict] = field(default_factory=list)
     """If one of them differs, it is the last."""
     skipped: list[str] = field(default_factory=list)
+    """What the framework said that it lacks, before any work."""
     pairing: dict[str, Any] = field(default_factory=dict)
     golden: str = ""
     """What --update-golden did."""
@@ -88,32 +92,59 @@ class _Check:
         self._unmatched = declared.unmatched_weights(pairing)
         self._notices = declared.pairing_notices(pairing, trusted.label)
         self.ports = [cut.theirs for cut in self._facing if cut.fits]
+        self._replayed: dict[str, list[str]] = {}
+        """By phase, what the last replay had to judge."""
 
     def run(self, dtype: str | None, batches: list[Batch], listed: list[Divergence]) -> Outcome:
         outcome = Outcome(pairing=declared.describe_pairing(self._pairing))
         verdicts, replay = outcome.verdicts, self._trusted.replay(self.ports)
-        for each in [dtype] if dtype else ["float32", "float64"]:
-            try:
-                if each == "float64":
-                    self._mine.open(each, batches, listed)
-                self._mine.keep(weight=self._for_mine(self._trusted.weights))
-                verdict, replay = self._replay(replay)
-            except CannotJudge as reason:
-                if not verdicts:
-                    raise
-                outcome.skipped.append(f"{each}: {str(reason).splitlines()[0]}")
-                break
-            verdicts.append(verdict)
-            if verdict.conforms:
-                self.require_all_weights("The paired layers agree, each by itself.")
-            if verdict.conforms and len(verdicts) == 1:
-                verdicts.append(self._precision())
-            outcome.info = self._info()
-            if not verdicts[-1].conforms:
-                break
+        self._note_uncut(replay)
+        if dtype == "float64":
+            self._mine.open(dtype, batches, listed)
+        verdict, replay = self._replay(replay)
+        verdicts.append(verdict)
+        if not verdict.differs:
+            self.require_all_weights("The paired layers agree, each by itself.")
+            verdicts.append(self._precision(verdict))
+        outcome.info = self._info()
+        if not dtype and not verdicts[-1].differs:
+            self._add_float64(outcome, replay, batches, listed)
         for verdict in verdicts:
             verdict.notices += self._notices
+        demand_sharpness(verdicts)
         return outcome
+
+    def _add_float64(
+        self, outcome: Outcome, replay: Replay, batches: list[Batch], listed: list[Divergence]
+    ) -> None:
+        opened = False
+        try:
+            self._mine.open("float64", batches, listed)
+            opened = True
+            verdict = self._replay(replay)[0]
+            outcome.info = self._info()
+        except CannotJudge as reason:
+            if isinstance(reason, Skipped) and not opened:
+                outcome.skipped.append(f"float64: {str(reason).splitlines()[0]}")
+                return
+            verdict, tally = self._verdict("replay"), Tally()
+            verdict.doubt = (
+                f"it did not run to its end: {str(reason).splitlines()[0]} "
+                "(--dtype float64 shows all of that; --dtype float32 judges float32 alone)"
+            )
+            for phase, names in self._replayed.items():
+                tally.missed(phase, names, "the replay did not run to its end")
+            verdict.coverage = tally.coverage("replay")
+        outcome.verdicts.append(verdict)
+
+    def _note_uncut(self, replay: Replay) -> None:
+        taken = set(replay.ports)
+        left = [x.pair.mine.layer for x in self._facing if x.fits and x.theirs not in taken]
+        if left and isinstance(self._trusted, Stored):
+            self._notices.append(
+                "the golden was not cut at these layers, so they are judged with the code around "
+                f"them: {some(dict.fromkeys(left))}"
+            )
 
     def require_all_weights(self, more: str) -> None:
         if self._unmatched:
@@ -128,18 +159,20 @@ class _Check:
 
         So where tensors differ it is tried again, uncut there. A fault then shows at the next cut.
         """
+        self._mine.keep(weight=self._for_mine(self._trusted.weights))
         verdict, judge = self._judge(replay)
+        self._replayed = judge.tally.names
         wrong = [x for x in judge.cuts if x.theirs in judge.suspects and x.pair.mine.layer != MODEL]
-        sure = self._unmatched or any(declared.declared_findings(self._pairing))
+        sure = judge.not_finite or self._unmatched or any(declared.declared_findings(self._pairing))
         if not wrong or sure or not isinstance(self._trusted, Live):
             return verdict, replay
         ports = [cut.theirs for cut in judge.cuts if cut not in wrong]
-        again = self._judge(coarser := self._trusted.replay(ports))[0]
-        if not again.conforms:
+        again, judge = self._judge(coarser := self._trusted.replay(ports))
+        if again.differs:
             return verdict, replay
         names = some(dict.fromkeys(cut.pair.mine.layer for cut in wrong))
         self._notices.append(f"these layers agree only together with what is around them: {names}")
-        self.ports = ports
+        self.ports, self._replayed = ports, judge.tally.names
         return again, coarser
 
     def _judge(self, replay: Replay) -> tuple[Verdict, Judge]:
@@ -152,13 +185,29 @@ class _Check:
         theirs = stretches(replay.tape, self._pairing.theirs)
         own = {cut.mine: theirs[cut.theirs] for cut in judge.cuts if cut.theirs in theirs}
         results = self._mine.cut(graph_name(replay.ports), own)
-        return judge.fill(self._verdict("replay"), results), judge
+        verdict = judge.fill(self._verdict("replay"), results)
+        judge.tally.missed("buffers", self._unpaired_state(replay), "it moves and has no pair")
+        none = {"buffers": Covered(check="replay", why="no buffers are paired")}
+        verdict.coverage = none | judge.tally.coverage("replay")
+        return verdict, judge
 
-    def _precision(self) -> Verdict:
+    def _unpaired_state(self, replay: Replay) -> list[str]:
+        """The trusted buffers that a step changes, and that nothing of the port's is held to."""
+        left, first = self._pairing.unpaired(self._pairing.theirs)[1], self._trusted.weights
+        moved = (x for x in left if x in replay.moved and (replay.moved[x] != first[x]).any())
+        return [f"the trusted {name}" for name in moved]
+
+    def _precision(self, replayed: Verdict) -> Verdict:
+        """A replay speaks for a compiled graph only as far as that agrees with its eager run."""
         mine = {theirs: own for own, theirs in self._pairing.tensors.items()}
         training = self._trusted.training(set(mine))
         names = {kind: [mine[name] for name in own] for kind, own in training.names.items()}
-        return judge_training(self._verdict("precision"), self._mine.train(names), names, training)
+        verdict, found = self._verdict("precision"), self._mine.train(names)
+        judge_training(verdict, found, names, training, self._replayed)
+        if self._mine.setup.mode != "dynamic" and not verdict.differs:
+            graph = judge_graph(verdict, self._mine, self._pairing.mine)
+            replayed.coverage = limited(replayed.coverage, graph)
+        return verdict
 
     def _for_mine(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         tensors, paired = self._pairing.mine.tensors, self._pairing.tensors.items()

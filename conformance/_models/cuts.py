@@ -43,7 +43,7 @@ class Cut:
 
 
 def facing_ports(pairing: Pairing) -> list[Cut]:
-    """In the port's order. Only those that fit can be cut."""
+    """In the port's order. Only those that fit can be cut. Two empty ones have nothing to say."""
     found = []
     for pair in (*pairing.calls, Pair(pairing.mine.whole, pairing.theirs.whole, "name")):
         others = {name.split("/", name.count("/") - 1)[-1]: name for name in pair.theirs.ports}
@@ -55,6 +55,7 @@ def facing_ports(pairing: Pairing) -> list[Cut]:
             *_, side, index = name.split("/")
             if (other := others.get(f"{side}/{index}")) and (side == "input" or ends_alike):
                 found.append(Cut(pair, side, name, other, (shape, pair.theirs.ports[other])))
+    found = [cut for cut in found if not all(0 in shape for shape in cut.shapes)]
     for axes in _AXES:
         if any(_turns(cut, axes) and not cut.fits for cut in found):
             return [replace(cut, axes=axes) if _turns(cut, axes) else cut for cut in found]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from conformance._diagnosis.fit import number
 from conformance._errors import CannotJudge
 from conformance._judge.verdict import Finding, Phase
+from conformance._models.coverage import Tally
 from conformance._models.pairing import Pair, Pairing, kind
 from conformance._models.survey import Survey
 from conformance._phrases import some
@@ -17,6 +18,12 @@ _TELLING = (
     *("count_include_pad", "negative_slope", "approximate", "align_corners"),
 )
 _MOST_NAMED = 6
+_RATE_RESOLUTION = 1e-5
+"""A treatment gives a weight's share of the learning rate to six digits."""
+_UPDATE = (
+    "of the update, each weight's treatment is judged (trained, frozen, scaled or regularised); "
+    "no optimizer of yours ran"
+)
 
 
 def require_shapes(pairing: Pairing, factory: str, trusted: str) -> None:
@@ -82,6 +89,13 @@ def declared_findings(pairing: Pairing) -> Iterator[Finding]:
             yield _finding("update", own, "it is {}; its pair is {}".format(*words))
 
 
+def count_treatments(pairing: Pairing, tally: Tally) -> None:
+    """Both sides get the reference's optimizer, so these are all of a port's say in the update."""
+    weights = [name for name in pairing.tensors if pairing.mine.tensors[name].treatment != "buffer"]
+    for name in weights or ["the absence of weights"]:
+        tally.judged("update", name, _RATE_RESOLUTION)
+
+
 def difference(pairing: Pairing, pair: Pair) -> str:
     """What may explain a gap between two layers, if anything."""
     mine, theirs = pairing.mine, pairing.theirs
@@ -105,7 +119,7 @@ def pairing_notices(pairing: Pairing, trusted: str) -> list[str]:
             ("random layers, kept from training", [x or "the model" for x in side.random]),
         ):
             notices += [f"{whose} {label}: {some(names)}"] * bool(names)
-    return notices
+    return [*notices, _UPDATE]
 
 
 def _idle_namesakes(pairing: Pairing) -> Iterator[Finding]:

@@ -18,6 +18,7 @@ from conformance._models.measure import Expected, Replay, Training
 from conformance._models.survey import Survey
 from conformance._models.tape import drawn
 from conformance._models.worker.groups import group, named
+from conformance._models.worker.masks import find_cutoff
 
 if TYPE_CHECKING:
     from conformance._contract import Array
@@ -30,6 +31,7 @@ _MOST_TEXT_BYTES = 2**26
 _MOST_BYTES = 2**31
 _FIX = "Write it with --against, --against-model and --update-golden."
 _FLOAT64_NOISE = 1e-7
+_DROWNS_FROM = 500
 
 
 class Header(msgspec.Struct, kw_only=True):
@@ -46,6 +48,9 @@ class Header(msgspec.Struct, kw_only=True):
     """The file beside it. Its name holds its digest."""
     names: dict[str, list[str]]
     survey: Survey
+    cutoffs: dict[str, float] | None = None
+    """As in `Replay`. None in a golden that was sketched with its masks left in."""
+    undefined: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -79,7 +84,15 @@ def load_golden(folder: Path, inputs_digest: str) -> Golden:
     arrays = safetensors.numpy.load(content)
     levels = group(arrays, "levels")
     expected = {k: Expected(x[0], x[1, 0], x[2]) for k, x in group(arrays, "expected").items()}
-    replay = Replay(drawn(levels, header.survey.ports), group(arrays, "moved"), expected, True)
+    replay = Replay(
+        tape=drawn(levels, header.survey.ports),
+        moved=group(arrays, "moved"),
+        expected=expected,
+        condensed=True,
+        cutoffs=header.cutoffs or {},
+        undefined=header.undefined,
+        drowned=_drowned(levels) if header.cutoffs is None else [],
+    )
     losses = {"loss": np.reshape(header.losses, (-1, 1, 1))}
     training = Training(header.names, group(arrays, "training") | losses, header.bounds)
     return Golden(header, group(arrays, "weight"), levels, replay, training)
@@ -106,6 +119,12 @@ def save_golden(folder: Path, golden: Golden) -> str:
     return f"{path}: {change}"
 
 
+def _drowned(levels: Arrays) -> list[str]:
+    own = group(levels, "value")
+    masked = [name for name, x in own.items() if (find_cutoff(x) or 0) >= _DROWNS_FROM]
+    return [f"{phase}:{name}" for phase in ("forward", "backward", "eval") for name in masked]
+
+
 def _arrays(golden: Golden) -> Arrays:
     expected = {
         name: np.stack(np.broadcast_arrays(x.value, x.scale, x.jumps))
@@ -120,7 +139,8 @@ def _name(content: bytes, header: Header) -> str:
     """It also covers what in the header describes those tensors."""
     digest = hashlib.sha256(content)
     lengths = {name: len(own) for name, own in (header.bounds | {"": header.losses}).items()}
-    described = [header.names, lengths, header.survey.ports, header.survey.tensors]
+    described: list[object] = [header.names, lengths, header.survey.ports, header.survey.tensors]
+    described += filter(None, (header.cutoffs, header.undefined))
     digest.update(msgspec.json.encode(described, order="sorted"))
     return f"tensors-{digest.hexdigest()[:12]}.safetensors"
 
@@ -129,6 +149,7 @@ def _same(old: Golden, new: Golden) -> bool:
     a, b = old.replay.expected, new.replay.expected
     return (
         (old.header.survey, old.header.map) == (new.header.survey, new.header.map)
+        and (old.replay.drowned, old.replay.undefined) == ([], new.replay.undefined)
         and all(np.array_equal(old.weights[name], x) for name, x in new.weights.items())
         and np.allclose(old.header.losses[0], new.header.losses[0], rtol=_FLOAT64_NOISE)
         and a.keys() == b.keys()

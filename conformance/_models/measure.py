@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from conformance._models.side import Side
 from conformance._models.survey import Survey
 from conformance._models.tape import stretches
 from conformance._models.worker.groups import group
+from conformance._models.worker.masks import find_cutoff, split
 from conformance._models.worker.training import condense
 
 if TYPE_CHECKING:
@@ -48,9 +49,15 @@ class Replay:
     moved: Arrays
     """The buffers after a step, on which the eval runs."""
     expected: dict[str, Expected]
-    """By ``<phase>:<port or tensor>``."""
+    """By ``<phase>:<port or tensor>``, and the suffix of a mask's part."""
     condensed: bool
     """The values are sketches."""
+    cutoffs: dict[str, float] = field(default_factory=dict)
+    """For each result that holds a mask, the size at which it is split."""
+    undefined: list[str] = field(default_factory=list)
+    """The results in which the trusted model has NaN."""
+    drowned: list[str] = field(default_factory=list)
+    """The results whose sketches show only their masks."""
 
     @property
     def ports(self) -> list[str]:
@@ -65,23 +72,35 @@ class Training:
     bounds: dict[str, list[float]]
 
 
-def measure_replay(side: Side, survey: Survey, graph: str, tape: Arrays, condensed: bool) -> Replay:
-    view: Callable[[Array], Any] = condense if condensed else np.asarray
+def parts(x: Array, cutoff: float | None, condensed: bool) -> Arrays:
+    """A result as it is compared, by suffix."""
+    return {k: condense(own) if condensed else own for k, own in split(x, cutoff).items()}
+
+
+def measure_replay(
+    side: Side, survey: Survey, graph: str, tape: Arrays, condensed: bool, uncut: Collection[str]
+) -> Replay:
+    """`uncut` are the ports that the tape leaves out because they hold NaN."""
     side.keep(value=group(tape, "value"), gradient=group(tape, "gradient"))
     cut = partial(side.cut, graph, stretches(tape, survey))
     moved = {k: x.astype(np.float32) for k, x in group(cut(), "buffers").items()}
     side.keep(moved=moved)
-    plain = {name: view(x) for name, x in cut().items()}
-    for name in [name for name, x in plain.items() if not np.isfinite(x).all()]:
-        if not name.startswith("eval:"):
-            raise CannotJudge(f"the trusted {side.factory} is not finite at {name}. Mend it.")
-        # The stretched input lies outside the layer's domain.
-        del plain[name]
+    results = cut()
+    # In the eval, a stretched input may lie outside its layer's domain.
+    undefined = [name for name, x in results.items() if np.isnan(x).any()]
+    names = [name for name in results if name not in undefined]
+    undefined += [f"forward:{name}" for name in sorted(uncut)]
+    cutoffs = {name: size for name in names if (size := find_cutoff(results[name]))}
+
+    def viewed(found: Arrays) -> Iterator[tuple[str, Array]]:
+        for name in names:
+            own = parts(found.pop(name), cutoffs.get(name), condensed)
+            yield from ((name + suffix, x) for suffix, x in own.items())
 
     def moves(noise: float, seed: int) -> Arrays:
-        found = cut(noise, seed)
-        return {k: np.asarray(view(found.pop(k)) - x, np.float32) for k, x in plain.items()}
+        return {k: np.asarray(x - plain[k], np.float32) for k, x in viewed(cut(noise, seed))}
 
+    plain = dict(viewed(results))
     slopes, jumps = dict.fromkeys(plain, 0.0), dict[str, Any].fromkeys(plain, 0.0)
     for seed in range(_MIRRORED_PAIRS):
         ups, downs = (moves(sign * _METHOD.noise, seed) for sign in (1, -1))
@@ -94,16 +113,19 @@ def measure_replay(side: Side, survey: Survey, graph: str, tape: Arrays, condens
         )
         for name, x in plain.items()
     }
-    return Replay(tape, moved, expected, condensed)
+    return Replay(tape, moved, expected, condensed, cutoffs, undefined)
 
 
 def split_moves(up: Array, down: Array) -> tuple[float, Any]:
     """Under mirrored noise a smooth result moves both ways alike. Any other has met a kink."""
     size = np.maximum(np.abs(up), np.abs(down))
-    smooth = np.abs(up + down) <= _ASYMMETRY * size
+    if not np.isfinite(size).all():
+        size = np.where(np.isfinite(size), size, np.inf)
+        up, down = (np.where(np.isinf(size), 0, x) for x in (up, down))
+    smooth = (np.abs(up + down) <= _ASYMMETRY * size) & (size < np.inf)
     slope = float(size.max(where=smooth, initial=0))
     leaps = ~smooth & (size > _ASYMMETRY * slope)
-    return slope, size * leaps if leaps.any() else 0.0
+    return slope, np.where(leaps, size, 0) if leaps.any() else 0.0
 
 
 def measure_training(side: Side, survey: Survey, paired: set[str]) -> Training:
@@ -130,10 +152,14 @@ def relative_errors(found: Arrays, expected: Arrays) -> Arrays:
     """[step, tensor]. A tensor may be exactly zero, so none counts as tiny beside the others."""
     errors = {}
     for quantity, right in expected.items():
-        lengths = np.linalg.norm(right, axis=2)
-        floor = _FLOOR * lengths.sum(axis=1, keepdims=True) / max(lengths.shape[1], 1)
-        floor += _FLOOR if quantity.endswith("loss") else np.finfo(np.float32).tiny
         with np.errstate(all="ignore"):
-            error = np.linalg.norm(found[quantity] - right, axis=2) / (lengths + floor)
+            error = np.linalg.norm(found[quantity] - right, axis=2) / floored(quantity, right)
         errors[quantity] = np.where(np.isnan(error), np.inf, error)
     return errors
+
+
+def floored(quantity: str, sketches: Array) -> Any:
+    """[step, tensor]: the lengths to which errors are relative."""
+    lengths = np.linalg.norm(sketches, axis=2)
+    floor = _FLOOR * lengths.sum(axis=1, keepdims=True) / max(lengths.shape[1], 1)
+    return lengths + floor + (_FLOOR if quantity.endswith("loss") else np.finfo(np.float32).tiny)

@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from conformance._judge.coverage import Coverage
 from conformance._judge.envelope import (
     PLACES,
     describe_coverage,
     first_wrong,
 )
 from conformance._judge.verdict import Curves, Verdict
-from conformance._models.measure import Training, relative_errors
+from conformance._models.coverage import Tally
+from conformance._models.measure import Training, floored, relative_errors
 
 if TYPE_CHECKING:
     from conformance._contract import Array
@@ -20,8 +24,13 @@ _UNCUT = "each layer agrees by itself, so look at state between steps, or at wha
 
 
 def judge_training(
-    verdict: Verdict, found: dict[str, Array], names: Mapping[str, list[str]], trusted: Training
+    verdict: Verdict,
+    found: dict[str, Array],
+    names: Mapping[str, list[str]],
+    trusted: Training,
+    replayed: Mapping[str, list[str]],
 ) -> Verdict:
+    """`replayed` has, by phase, all that there is to judge. A whole step shows only some of it."""
     errors, steps = relative_errors(found, trusted.trajectory), len(found["loss"])
     outputs = [f"output {index}" for index in range(found["eval_logits"].shape[1])]
     places = {"eval_logits": outputs if outputs[1:] else ["logits"], **names}
@@ -36,6 +45,26 @@ def judge_training(
             verdict.notices.append(_UNCUT)
             break
     verdict.summary = describe_coverage(errors, trusted.bounds)
+    verdict.coverage = _coverage(errors, places, trusted, replayed)
     losses = (x["loss"].ravel().tolist() for x in (found, trusted.trajectory))
     verdict.curves = Curves(next(losses), verdict.against, next(losses), trusted.bounds["loss"])
     return verdict
+
+
+def _coverage(
+    errors: Mapping[str, Array],
+    places: Mapping[str, list[str]],
+    trusted: Training,
+    replayed: Mapping[str, list[str]],
+) -> Coverage:
+    """Of the first step and the first eval, whose bounds are the tightest."""
+    tally = Tally()
+    for quantity, right in trusted.trajectory.items():
+        reach = (trusted.bounds[quantity][0] + errors[quantity][0]) * floored(quantity, right)[0]
+        with np.errstate(all="ignore"):
+            resolutions = reach / np.linalg.norm(right[0], axis=1)
+        for name, x in zip(places.get(quantity, ["loss"]), resolutions, strict=False):
+            tally.judged(PLACES[quantity][0], name, float(x), "the whole model amplifies rounding")
+    for phase in (x for x in replayed if x != "update"):
+        tally.missed(phase, replayed[phase], "a whole step does not show them")
+    return tally.coverage("precision")

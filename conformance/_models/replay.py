@@ -10,14 +10,15 @@ from msgspec.structs import replace
 
 from conformance._diagnosis.explain import NO_CAUSE, explain
 from conformance._judge.verdict import Finding, Phase, Verdict
+from conformance._models.claims import BOUNDS, Held, hold
+from conformance._models.coverage import Tally
 from conformance._models.cuts import Cut
-from conformance._models.declared import declared_findings, difference
-from conformance._models.measure import Replay
-from conformance._models.pairing import Pairing
+from conformance._models.declared import count_treatments, declared_findings, difference
+from conformance._models.measure import Expected, Replay, parts
+from conformance._models.pairing import Pair, Pairing
 from conformance._models.places import Item, items
+from conformance._models.worker.masks import HUGE, INFINITE, split
 from conformance._models.worker.ports import MODEL
-from conformance._models.worker.training import condense
-from conformance._replay.bounds import Bounds
 from conformance._replay.claim import Claim
 
 if TYPE_CHECKING:
@@ -25,10 +26,14 @@ if TYPE_CHECKING:
 
     Arrays = dict[str, Array]
 
-MARGIN = 2
 PHASES: tuple[Phase, ...] = ("forward", "buffers", "backward", "update", "eval")
 _MOST_PER_PHASE = 5
-_BOUNDS = Bounds("float32")
+_AGAIN = "write it again with --update-golden"
+_UNDEFINED = "its pair holds NaN; --map LAYER= judges a layer with the code around it"
+_MASK_CAUSES = {
+    INFINITE: "its infinities are not its pair's; if that is meant, use --map LAYER=",
+    HUGE: "its huge elements, such as a mask's, are not its pair's",
+}
 
 
 class Judge:
@@ -40,24 +45,39 @@ class Judge:
         self.cuts = [cut for cut in ports if cut.theirs in taken]
         self.suspects: set[str] = set()
         """The trusted ports at which wrong tensors were seen in training."""
+        self.not_finite = False
+        """Whether a tensor has NaN or an infinity that its pair has not."""
+        self.tally = Tally()
 
     def fill(self, verdict: Verdict, results: Arrays) -> Verdict:
         findings, counts, used = list[Finding](), dict.fromkeys(PHASES, 0), (0.0, "")
-        for item in (x for x in items(self._pairing, self.cuts) if self._between or x.pair):
-            if not (claim := self._claim(item, results, verdict.dtype)):
+        for item in items(self._pairing, self.cuts):
+            if not (held := self._hold(item, results, verdict.dtype)):
                 continue
-            share, own = claim.excess(), verdict.layers.setdefault(item.phase, {})
+            shares = {suffix: x.claim.excess() for suffix, x in held.items()}
+            share, own = max(shares.values()), verdict.layers.setdefault(item.phase, {})
             pair = item.cut.pair if item.cut else item.pair
             layer = pair.mine.layer.replace(MODEL, "the output") if pair else item.where
             own[layer] = max(own.get(layer, 0.0), float(f"{share:.2g}"))
             if share <= 1:
                 used = max(used, (share, f"{item.where}, {item.what}"))
             else:
+                part = next(suffix for suffix, x in shares.items() if x > 1)
+                claim = held[part].claim
+                self.not_finite |= part == INFINITE or not np.isfinite(claim.found).all()
                 self.suspects |= {item.theirs} if item.cut and item.phase != "eval" else set()
                 earlier = sum(x.phase == item.phase for x in findings)
                 if earlier < _MOST_PER_PHASE:
-                    findings.append(self._finding(item, claim, counts[item.phase], not earlier))
+                    finding = self._finding(item, claim, counts[item.phase], not earlier)
+                    cause = _MASK_CAUSES.get(part, finding.cause)
+                    if item.phase != "backward" and f"{item.phase}:{item.mine}" not in results:
+                        cause = "your model gave no such tensor"
+                    findings.append(replace(finding, cause=cause))
             counts[item.phase] += 1
+            self._count(item, held)
+        for cut in (x for x in self._ports if f"forward:{x.theirs}" in self._replay.undefined):
+            self.tally.missed("forward", [cut.mine], _UNDEFINED)
+        count_treatments(self._pairing, self.tally)
         verdict.findings = self._with_declared(findings)
         verdict.summary = (
             f"{sum(counts.values())} {'sketches' if self._replay.condensed else 'tensors'} in a "
@@ -65,29 +85,61 @@ class Judge:
         )
         return verdict
 
-    def _claim(self, item: Item, results: Arrays, dtype: str) -> Claim | None:
-        """A result that only one side has is held against zeros."""
-        found = results.get(f"{item.phase}:{item.mine}")
-        expected = self._replay.expected.get(f"{item.phase}:{item.theirs}")
-        if expected is None and (found is None or item.phase != "backward"):
-            return None
-        if found is not None:
+    def _hold(self, item: Item, results: Arrays, dtype: str) -> dict[str, Held]:
+        """By the suffix of each part. A gradient that only one side has is held against zeros."""
+        replay, name = self._replay, f"{item.phase}:{item.theirs}"
+        found, expected = results.get(f"{item.phase}:{item.mine}"), replay.expected.get(name)
+        if why := self._obstacle(item, found is not None, expected is not None):
+            self.tally.missed(item.phase, [item.mine], why)
+            return {}
+        if (found is None and expected is None) or (found is not None and not found.size):
+            return {}
+        if found is None:
+            assert expected is not None
+            # Only a gradient may be left out for being zero.
+            found = np.full_like(expected.value, 0.0 if item.phase == "backward" else np.nan)
+            own = split(found, replay.cutoffs.get(name))
+        else:
             found = item.cut.to_theirs(found) if item.cut else np.squeeze(found)
-            found = condense(found) if self._replay.condensed else found
-        if expected is None:
-            assert found is not None
-            return Claim(item.phase, item.where, item.what, found, 0 * found, _BOUNDS.tiny)
+            own = parts(found, replay.cutoffs.get(name), replay.condensed)
         # In float64 only settings round: frameworks keep some of them in float32.
-        rounding = _BOUNDS.of_sum(self._terms(item) if dtype == "float32" else 0)
+        rounding = BOUNDS.of_sum(self._terms(item) if dtype == "float32" else 0)
         if item.phase == "buffers" and item.pair:
             # A share of 0.001 is far from exact if it is kept as a float32 0.999.
             share = self._pairing.theirs.modules[item.pair.theirs.layer].settings.get("momentum")
-            rounding += _BOUNDS.unit / share if share and isinstance(share, float) else 0
-        allowed = MARGIN * (rounding * expected.scale + expected.jumps) + _BOUNDS.tiny
-        found = np.zeros_like(expected.value) if found is None else found
-        if not item.cut:
-            found = found.reshape(expected.value.shape)
-        return Claim(item.phase, item.where, item.what, found, expected.value, allowed)
+            rounding += BOUNDS.unit / share if share and isinstance(share, float) else 0
+        held = {}
+        for suffix, x in own.items():
+            right = replay.expected.get(name + suffix) or Expected(np.zeros_like(x), 0.0, 0.0)
+            if x.size:
+                x = x if item.cut else x.reshape(right.value.shape)
+                held[suffix] = hold(item, x, right, rounding)
+        return held
+
+    def _obstacle(self, item: Item, found: bool, expected: bool) -> str:
+        """What keeps it from being judged, if anything."""
+        if not (self._between or item.pair):
+            return "some weights have no pair"
+        if f"{item.phase}:{item.theirs}" in self._replay.undefined:
+            return _UNDEFINED
+        # A layer may run only in training, and a tensor may have no gradient.
+        needless = item.phase == "backward" or (item.phase == "eval" and not found)
+        return "" if expected or needless else "the trusted side gave none"
+
+    def _count(self, item: Item, held: dict[str, Held]) -> None:
+        _, resolution, why = max(held.values(), key=lambda x: x.resolution)
+        weight = self._pairing.theirs.tensors.get(item.theirs)
+        if f"{item.phase}:{item.theirs}" in self._replay.drowned:
+            resolution, why = math.inf, f"a mask drowns the rest in this golden; {_AGAIN}"
+        elif weight and weight.used and item.pair and self._is_starved(item.pair):
+            resolution, why = math.inf, f"this golden gives its layer a gradient of zero; {_AGAIN}"
+        self.tally.judged(item.phase, item.mine, resolution, why)
+
+    def _is_starved(self, pair: Pair) -> bool:
+        """Whether all gradients that its calls are given are zero."""
+        own = (x for x in self.cuts if x.pair.mine.layer == pair.mine.layer and x.side == "output")
+        given = [self._replay.tape[f"gradient:{cut.theirs}"] for cut in own]
+        return bool(given) and not any(x.any() for x in given)
 
     def _terms(self, item: Item) -> int:
         """The longest sum that a layer is likely to hold: over a weight's row, or a channel."""

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from conformance._axes import MIXED
 from conformance._errors import CannotJudge
 from conformance._recipes import Recipe
 from conformance._targets import find_target
@@ -47,7 +46,7 @@ class Request:
             )
         if self.update_golden and not self.golden_dir:
             raise CannotJudge("--update-golden needs --golden-dir, a folder of your own.")
-        if recipe.parallel.shards > 1 or self.dtype in MIXED:
+        if recipe.parallel.shards > 1 or self.dtype not in (None, "float32", "float64"):
             raise CannotJudge(
                 "--model takes whole batches, in float32 or float64. Drop --ranks, --accumulate "
                 "and the mixed precision."

@@ -92,6 +92,11 @@ class Side(Handle):
         stage = "measuring noise in training" if noise else "training"
         return self._do(stage, "train", {}, names=names, noise=noise, seed=seed)[1]
 
+    def against_eager(self, seed: int, noise: float = 0.0) -> Arrays:
+        """Relative errors of a whole step, named ``<phase>:<port or tensor>``."""
+        stage = "measuring noise in a step" if noise else "comparing its graph with its eager run"
+        return self._do(stage, "against_eager", {}, seed=seed, noise=noise)[1]
+
     def evidence(self) -> str:
         return str(self._do("proving its mode", "conclude", {})[0]["evidence"])
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from conformance._models.survey import Shape, Survey
 from conformance._models.worker.groups import group
+from conformance._models.worker.masks import unmasked
 
 if TYPE_CHECKING:
     from conformance._contract import Array
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 _SPREAD = 0.1
 _JITTER = 2.0**-10
+_GRADIENT_JITTER = 2.0**-4
+"""A real gradient often sums to zero, as behind a norm, and would hide a fault in a bias's."""
 _FARTHEST = 24
 _MOST_DOUBLINGS = 5
 _LEVELS = np.linspace(0, 1, 33)
@@ -34,11 +37,11 @@ def first_weights(found: Arrays, survey: Survey) -> Arrays:
 
 def jittered(tape: Arrays) -> Arrays:
     """Without ties and exact zeros, where frameworks may rightly choose different gradients."""
-    random, result = np.random.RandomState(1), {}
-    for name, x in tape.items():
-        size = _JITTER * float(np.abs(x).mean(dtype=np.float64))
-        result[name] = np.asarray(x + size * random.random_sample(x.shape), np.float32)
-    return result
+    sizes = {
+        name: (_JITTER if name.startswith("value:") else _GRADIENT_JITTER) * _mean(unmasked(x))
+        for name, x in tape.items()
+    }
+    return _shifted(tape, sizes)
 
 
 def stretches(tape: Arrays, survey: Survey) -> dict[str, float]:
@@ -50,18 +53,35 @@ def stretches(tape: Arrays, survey: Survey) -> dict[str, float]:
     for name, x in group(tape, "value").items():
         layer, _, side, _ = name.rsplit("/", 3)
         if (side == "input" or survey.layers.get(layer)) and (size := np.abs(x).max(initial=0)):
-            found[name] = 2.0 ** max(0, min(_MOST_DOUBLINGS, int(np.log2(_FARTHEST / size))))
+            doublings = int(np.log2(_FARTHEST / min(size, _FARTHEST)))
+            found[name] = 2.0 ** min(_MOST_DOUBLINGS, doublings)
     return found
 
 
 def quantiles(tape: Arrays) -> Arrays:
-    return {name: np.quantile(x, _LEVELS).astype(np.float32) for name, x in tape.items()}
+    """Without masks: one drawn at random could cover a whole row."""
+    return {name: np.quantile(unmasked(x), _LEVELS).astype(np.float32) for name, x in tape.items()}
 
 
 def drawn(levels: Arrays, shapes: Mapping[str, Shape]) -> Arrays:
-    """A tape that a golden need not store: seeded numbers, distributed as the real ones were."""
+    """A tape that a golden need not store: seeded numbers, distributed as the real ones were.
+
+    Stored goldens rest on each bit of it.
+    """
     random, tape = np.random.RandomState(2), {}
     for name in sorted(levels):
         uniform = random.random_sample(shapes[name.partition(":")[2]])
         tape[name] = np.asarray(np.interp(uniform, _LEVELS, levels[name]))
-    return jittered(tape)
+    return _shifted(tape, {name: _JITTER * _mean(x) for name, x in tape.items()})
+
+
+def _mean(x: Array) -> float:
+    return float(np.abs(x).mean(dtype=np.float64))
+
+
+def _shifted(tape: Arrays, sizes: Mapping[str, float]) -> Arrays:
+    random = np.random.RandomState(1)
+    return {
+        name: np.asarray(x + sizes[name] * random.random_sample(x.shape), np.float32)
+        for name, x in tape.items()
+    }

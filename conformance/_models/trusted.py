@@ -14,6 +14,7 @@ from conformance._models import tape
 from conformance._models.golden import Golden, Header
 from conformance._models.measure import Replay, Training, measure_replay, measure_training
 from conformance._models.side import Side
+from conformance._models.worker.groups import group
 from conformance._models.worker.ports import MODEL
 
 if TYPE_CHECKING:
@@ -31,11 +32,10 @@ class Live:
         self.weights = tape.first_weights(side.read(), self.survey)
         side.keep(weight=self.weights)
         self._training: Training | None = None
+        self._undefined: set[str] = set()
 
     def replay(self, ports: list[str]) -> Replay:
-        return measure_replay(
-            self._side, self.survey, graph_name(ports), tape.jittered(self._tap(ports)), False
-        )
+        return self._measure(ports, tape.jittered(self._tap(ports)), False)
 
     def training(self, paired: set[str]) -> Training:
         self._training = self._training or measure_training(self._side, self.survey, paired)
@@ -45,7 +45,7 @@ class Live:
         self, ports: list[str], paired: set[str], names: dict[str, str], digest: str
     ) -> Golden:
         levels, training = tape.quantiles(self._tap(ports)), self.training(paired)
-        drawn = tape.drawn(levels, self.survey.ports)
+        replay = self._measure(ports, tape.drawn(levels, self.survey.ports), True)
         header = Header(
             trusted=self.label,
             made_on=self._side.environment["versions"],
@@ -56,17 +56,23 @@ class Live:
             divergences=self.divergences,
             names=training.names,
             survey=self.survey,
+            cutoffs=replay.cutoffs,
+            undefined=replay.undefined,
         )
-        replay = measure_replay(self._side, self.survey, graph_name(ports), drawn, True)
         return Golden(header, self.weights, levels, replay, training)
 
+    def _measure(self, ports: list[str], given: dict[str, Array], condensed: bool) -> Replay:
+        graph = graph_name(ports)
+        return measure_replay(self._side, self.survey, graph, given, condensed, self._undefined)
+
     def _tap(self, ports: list[str]) -> dict[str, Array]:
-        """A port that holds infinities, as a masked softmax's does, is left uncut."""
+        """A port that holds NaN has nothing to compare with, and is left uncut."""
         found = self._side.tap({name: self.survey.ports[name] for name in ports})
-        wild = {key.partition(":")[2] for key, x in found.items() if not np.isfinite(x).all()}
-        if any(name.startswith(MODEL) for name in wild):
+        values = group(found, "value")
+        if not all(np.isfinite(x).all() for name, x in values.items() if name.startswith(MODEL)):
             raise CannotJudge(f"the trusted {self._side.factory} returns NaN or infinity. Mend it.")
-        return {key: x for key, x in found.items() if key.partition(":")[2] not in wild}
+        self._undefined |= {name for name, x in values.items() if np.isnan(x).any()}
+        return {key: x for key, x in found.items() if key.partition(":")[2] not in self._undefined}
 
 
 class Stored:

@@ -21,15 +21,16 @@ _MOST_CHARACTERS = 600
 def blaming(what: str, fix: str, sure: bool = True) -> Iterator[None]:
     """Turn an exception into a message about the user's code, with their own frames.
 
-    Unless we are `sure`, one that never left our own code is ours.
+    Unless we are `sure`, one that never left our own code is ours. Once their code runs, nothing
+    is `Unavailable` any more: that would be a skip.
     """
     try:
         yield
-    except (Refused, Unavailable):
+    except Refused:
         raise
     except (Exception, SystemExit) as error:
         frames = [x for x in traceback.extract_tb(error.__traceback__) if not _is_ours(x.filename)]
-        if not frames and not sure:
+        if not frames and not sure and not isinstance(error, Unavailable):
             raise
         frames = [x for x in frames if "-packages" not in x.filename] or frames
         places = (f"\n  {x.filename}:{x.lineno}: {x.line}" for x in frames[-_MOST_FRAMES:])

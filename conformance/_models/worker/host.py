@@ -17,6 +17,7 @@ from conformance._api import IN_WORKER
 from conformance._contract import Batch
 from conformance._models.worker.factory import blaming, open_model
 from conformance._models.worker.groups import group, named
+from conformance._models.worker.modes import calmed, distances, whole_step
 from conformance._models.worker.runner import Runner
 from conformance._models.worker.survey import survey
 from conformance._models.worker.training import perturbed, train
@@ -33,6 +34,7 @@ _RAN_BEFORE = (
     "It ran eagerly and uncut. In a static mode it must compile as one graph; to leave a layer "
     "uncut, use --map LAYER=."
 )
+_OTHER_BATCH = 2.0**-6
 
 
 class Host(Actor):
@@ -73,7 +75,11 @@ class Host(Actor):
             _loss, values, gradients = self._runner.tapped(self._batches[1], shapes)
         for name, shape in shapes.items():
             results[f"value:{name}"] = values[name].astype(np.float32)
-            results[f"gradient:{name}"] = gradients.get(name, np.zeros(shape)).astype(np.float32)
+            gradient = gradients.get(name, np.zeros(shape))
+            if name in gradients and not (gradient.any() and np.isfinite(gradient).all()):
+                # Any gradient serves. Zeros, as behind a closed gate, would hide every fault.
+                gradient = np.random.RandomState(3).standard_normal(shape)
+            results[f"gradient:{name}"] = gradient.astype(np.float32)
         return {"result": {}}
 
     def cut(
@@ -112,12 +118,35 @@ class Host(Actor):
             )
         return {"result": {}}
 
+    def against_eager(self, _: Arrays, results: Arrays, seed: int, noise: float) -> Job:
+        """How far the eager step lies from the compiled one, or with `noise` from a perturbed one.
+
+        Seed 0 is the first step of training. Each other has a batch of its own, and calm weights.
+        """
+        (images, labels), weights = self._batches[1], group(self._kept, "weight")
+        random = np.random.RandomState(seed)
+        given = named(weight=self._unpaired() | (calmed(self._model, weights) if seed else weights))
+        given |= perturbed({"": images}, _OTHER_BATCH * bool(seed), random)
+        steps = []
+        for own, eager in ((perturbed(given, noise, random), bool(noise)), (given, True)):
+            self._start(own)
+            with self._running():
+                steps.append(whole_step(self._runner, Batch(own[""], labels), eager))
+        results |= distances(*steps)
+        return {"result": {}}
+
     def conclude(self, *_: Arrays) -> Job:
         return {"result": {"evidence": self._model.evidence()}}
 
     def _start(self, arrays: Arrays) -> None:
         self._model.rewind()
         self._model.load(group(arrays, "weight"))
+
+    def _unpaired(self) -> Arrays:
+        """The buffers that no `weight` puts back, as they are now."""
+        buffers = (name for name, x in self._model.treatments().items() if x == "buffer")
+        own = (name for name in buffers if f"weight:{name}" not in self._kept)
+        return {name: self._model.read(name).copy() for name in own}
 
     def _running(self, fix: str = _RAN_BEFORE) -> AbstractContextManager[None]:
         mode = f"in {self._setup.dtype} and {self._setup.mode} mode"

@@ -9,6 +9,7 @@ import numpy as np
 
 from conformance._contract import Batch, Setup
 from conformance._models.worker.groups import group, named
+from conformance._models.worker.masks import INFINITE, find_cutoff, split
 from conformance._models.worker.runner import Runner
 from conformance._models.worker.variances import Variances
 from conformance._reference.update import (
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 
 def condense(array: Array) -> Any:
     """A sketch that axes of size one do not change."""
+    if not array.size:
+        return np.zeros(WIDTH)
     return sketch(np.atleast_1d(np.squeeze(array)).astype(np.float64, copy=False))
 
 
@@ -63,6 +66,7 @@ def train(
     parts = state_parts(optimizer_at(setup, 0))
     kept = {name: [x, *(np.zeros_like(x) for _ in parts)] for name, x in weights.items()}
     rows: dict[str, list[Any]] = {x: [] for x in ("loss", *names, "eval_loss", "eval_logits")}
+    cutoffs = {name: find_cutoff(model.read(name)) for name in names["buffers"]}
 
     def prepare(batch: Batch) -> Batch:
         model.load(group(shake(named(weight=weights)), "weight"))
@@ -82,8 +86,14 @@ def train(
         sketches = (condense(found[x]) if x in found else np.zeros(WIDTH) for x in weights)
         rows["loss"].append([[loss]])
         rows["gradients"].append(np.reshape(list(sketches), (-1, WIDTH)))
-        sketches = (condense(model.read(name)) for name in names["buffers"])
+        sketches = (condense(_finite(model.read(name), x)) for name, x in cutoffs.items())
         rows["buffers"].append(np.reshape(list(sketches), (-1, WIDTH)))
         update_in_place(setup, step, gradients, kept)
     evaluate()
     return {name: np.array(own, np.float64) for name, own in rows.items()}
+
+
+def _finite(buffer: Array, cutoff: float | None) -> Array:
+    """In one that began with a mask, each infinity counts as its sign."""
+    signs = split(buffer, cutoff).get(INFINITE)
+    return buffer if signs is None else np.where(signs, signs, buffer)
