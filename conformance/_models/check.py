@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -122,7 +122,9 @@ class _Check:
             self._mine.open("float64", batches, listed)
             opened = True
             verdict = self._replay(replay)[0]
-            outcome.info = self._info()
+            # A finding stands, whatever becomes of the worker afterwards.
+            with suppress(CannotJudge) if verdict.differs else nullcontext():
+                outcome.info = self._info()
         except CannotJudge as reason:
             if isinstance(reason, Skipped) and not opened:
                 outcome.skipped.append(f"float64: {str(reason).splitlines()[0]}")

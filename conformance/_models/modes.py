@@ -8,7 +8,6 @@ shows on all. So each tensor is judged by the closest of several tries.
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,9 +19,6 @@ from conformance._models.replay import PHASES
 from conformance._models.side import Side
 from conformance._models.survey import Survey
 from conformance._models.worker.groups import group
-
-if TYPE_CHECKING:
-    from conformance._contract import Array
 
 _TRIES = 12
 _AGREES = sharp_error("float32") / 4
@@ -40,7 +36,7 @@ def judge_graph(verdict: Verdict, side: Side, survey: Survey) -> Coverage:
     if any(_AGREES < x < math.inf for x in errors.values()):
         moves = [side.against_eager(seed, _NOISE) for seed in range(_TRIES)]
         for name in (x for x in errors if _AGREES < errors[x] < math.inf):
-            usual = float(np.median([own.get(name, 0.0) for own in moves]))
+            usual = float(np.median([np.fmin(own.get(name, 0.0), math.inf) for own in moves]))
             allowed[name] = max(_AGREES, _MARGIN * usual)
     tally, owned = Tally(), [name for own in survey.layers.values() for name in own.values()]
     for phase in PHASES:
@@ -48,8 +44,9 @@ def judge_graph(verdict: Verdict, side: Side, survey: Survey) -> Coverage:
         names = list(dict.fromkeys(x for x in (*survey.loose, *owned, *own) if x in own))
         names = names[::-1] if phase == "backward" else names
         wrong = [name for name in names if own[name] > allowed[f"{phase}:{name}"]]
-        for name in names:
+        for name in (x for x in names if not math.isnan(own[x])):
             tally.judged(phase, name, allowed[f"{phase}:{name}"] + own[name], _LOOSE)
+        tally.missed(phase, names, "its eager run holds NaN")
         verdict.findings += [
             Finding(
                 step=0,
@@ -64,7 +61,7 @@ def judge_graph(verdict: Verdict, side: Side, survey: Survey) -> Coverage:
         ]
     if verdict.differs:
         verdict.against = "its own eager run"
-    gap = max(errors.values())
+    gap = float(np.max(list(errors.values())))
     closeness = f"within {gap:.1e} of" if gap else "bit-identical to"
     verdict.summary += f"; its graph is {closeness} its eager run"
     verdict.summary += f", at the closest of {tries} tries" * (tries > 1)
@@ -75,9 +72,8 @@ def _closest(side: Side) -> tuple[dict[str, float], int]:
     """Each tensor's least error, and the tries that it took. No try excuses another's NaN."""
     errors: dict[str, float] = {}
     for seed in range(_TRIES):
-        found: dict[str, Array] = side.against_eager(seed)
-        for name, x in found.items():
-            errors[name] = math.inf if np.isinf(x) else min(errors.get(name, math.inf), float(x))
-        if not _AGREES < max(errors.values()) < math.inf:
+        for name, x in side.against_eager(seed).items():
+            errors[name] = float(x if np.isinf(x) else np.fmin(errors.get(name, math.nan), x))
+        if math.inf in errors.values() or all(x <= _AGREES for x in errors.values()):
             break
     return errors, seed + 1

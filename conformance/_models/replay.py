@@ -136,10 +136,10 @@ class Judge:
         self.tally.judged(item.phase, item.mine, resolution, why)
 
     def _is_starved(self, pair: Pair) -> bool:
-        """Whether all gradients that its calls are given are zero."""
+        """Whether a golden gives its calls only gradients of zero. A live tape has none such."""
         own = (x for x in self.cuts if x.pair.mine.layer == pair.mine.layer and x.side == "output")
         given = [self._replay.tape[f"gradient:{cut.theirs}"] for cut in own]
-        return bool(given) and not any(x.any() for x in given)
+        return self._replay.condensed and bool(given) and not any(x.any() for x in given)
 
     def _terms(self, item: Item) -> int:
         """The longest sum that a layer is likely to hold: over a weight's row, or a channel."""

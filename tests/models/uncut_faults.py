@@ -37,19 +37,9 @@ class Fused(Conv):
         return F.conv2d(x, weight, self.bias, padding=1)
 
 
-class Block(Module):
-    def __init__(self, block, wrong):
-        super().__init__()
-        self.conv, self.norm, self.act = Fused(8, 8, 3, padding=1), block.norm, block.act
-        self.conv.wrong = wrong
-
-    def forward(self, x):
-        return F.relu(x + self.act(3 * self.norm(self.conv(x, uncut=x))))
-
-
 def planted(wrong):
     model = Net()
-    model.second = Block(model.second, wrong)
+    model.second.conv = Fusing(8, wrong)
     return model
 
 
@@ -59,3 +49,19 @@ def weight_gradient():
 
 def input_gradient():
     return planted("input")
+
+
+class Fusing(Module):
+    def __init__(self, channels, wrong, **options):
+        super().__init__()
+        self.conv = Fused(channels, channels, 3, padding=1, **options)
+        self.conv.wrong = wrong
+
+    def forward(self, x):
+        return self.conv(x, uncut=x)
+
+
+def paddle_resnet50():
+    model = framework.vision.models.resnet50()
+    model.layer3[1].conv2 = Fusing(256, "weight", bias_attr=False)
+    return model

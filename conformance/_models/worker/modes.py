@@ -50,7 +50,10 @@ def whole_step(runner: Runner, batch: Batch, eager: bool) -> Arrays:
 
 
 def distances(found: Mapping[str, Array], expected: Mapping[str, Array]) -> Arrays:
-    """Each tensor's relative error. One that a side lacks is zero there; NaN is infinitely far."""
+    """Each tensor's relative error. One that a side lacks is zero there.
+
+    NaN in `found` is infinitely far. NaN in `expected` leaves the error unknown, which is NaN.
+    """
     largest: dict[str, float] = {}
     for name, x in group(expected, "backward").items():
         layer = f"backward:{name.rpartition('.')[0]}"
@@ -62,11 +65,13 @@ def distances(found: Mapping[str, Array], expected: Mapping[str, Array]) -> Arra
         phase, _, tensor = name.partition(":")
         beside = largest.get(f"{phase}:{tensor.rpartition('.')[0]}", 0.0)
         parts = zip(split(own, cutoff).values(), split(right, cutoff).values(), strict=True)
-        errors[name] = np.asarray(max(_distance(*pair, beside) for pair in parts))
+        errors[name] = np.asarray(np.max([_distance(*pair, beside) for pair in parts]))
     return errors
 
 
 def _distance(found: Array, expected: Array, beside: float) -> float:
+    if np.isnan(expected).any():
+        return np.nan
     if found.size != expected.size:
         return np.inf
     gap, size = _size(found.reshape(expected.shape) - expected), _size(expected)
