@@ -39,8 +39,6 @@ class Runner:
         self._calls: dict[str, int] = {}
         self._entered: list[Any] = []
         self._cutting = False
-        self._infinite: set[str] = set()
-        """The modules at whose ports an infinity is given."""
 
     def whole(self, batch: Batch, training: bool, eager: bool = False) -> Results:
         kind = "" if eager else f"{'train' if training else 'eval'}-{len(batch.labels)}"
@@ -54,7 +52,6 @@ class Runner:
     def cut(self, kind: str, batch: Batch, values: Arrays, gradients: Arrays | None) -> Results:
         """What reaches a port is noted, and the given value or gradient goes on in its place."""
         given = values | {f"{name}'": x for name, x in (gradients or {}).items()}
-        self._infinite = {k.rsplit("/", 3)[0] for k, x in values.items() if np.isinf(x).any()}
         return self._execute(kind, self._cut, batch, given, None if gradients is None else values)
 
     def _execute(
@@ -116,19 +113,12 @@ class Runner:
         # The caller's tensor must change too, since other code may go on to use it.
         if getattr(self.model.modules[name], "inplace", False) and self.model.is_float(new):
             own = self._entered[0]
-            if self._holds_infinity(name, own):
-                own.copy_(new)
-                return own
+            own *= 1  # Where `*=` makes a new tensor, as in Paddle, the caller's is not clipped.
+            own.clip_(-1, 1)  # Zero times infinity would be NaN.
             own *= 0
             own += new
             return own
         return new
-
-    def _holds_infinity(self, name: str, tensor: Any) -> bool:
-        """A cut pass may be a graph that is being traced, whose tensors have no values yet."""
-        if self._cutting:
-            return name in self._infinite
-        return bool(np.isinf(self.model.array(tensor)).any())
 
     def _swap(self, name: str, side: str, value: Any) -> Any:
         new = self._through(name, side, floats(self.model, value))
