@@ -72,7 +72,8 @@ class Runner:
     def _free(self, model: Callable[[Any], Any], given: Tensors) -> tuple[Any, Tensors]:
         """Each output is taken for logits, whatever its shape."""
         outputs, seen = self._forward(model, given, False)
-        rows = [x.reshape([x.shape[0], -1]) for x in outputs]
+        # Paddle's static cross entropy overwrites the tensor whose view it is given.
+        rows = [x.clone().reshape([x.shape[0], -1]) for x in outputs]
         return sum(self.model.cross_entropy(x, given[_LABELS] % x.shape[1]) for x in rows), seen
 
     def _cut(self, model: Callable[[Any], Any], given: Tensors) -> tuple[Any, Tensors]:
@@ -112,6 +113,8 @@ class Runner:
         # The caller's tensor must change too, since other code may go on to use it.
         if getattr(self.model.modules[name], "inplace", False) and self.model.is_float(new):
             own = self._entered[0]
+            own *= 1  # Where `*=` makes a new tensor, as in Paddle, the caller's is not clipped.
+            own.clip_(-1, 1)  # Zero times infinity would be NaN.
             own *= 0
             own += new
             return own
