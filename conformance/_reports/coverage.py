@@ -30,7 +30,7 @@ def describe_coverage(coverage: Coverage, dtype: str) -> list[str]:
     others: dict[tuple[str, str], list[str]] = {}
     for phase, x in coverage.items():
         if not x.is_sharp:
-            how = "judged loosely" if x.sharp or x.loose else "not judged"
+            how = "judged loosely" if x.loose else "judged in part" if x.sharp else "not judged"
             others.setdefault((how, x.why), []).append(phase + _share(x))
     return lines + [f"{how}: {', '.join(phases)}: {why}" for (how, why), phases in others.items()]
 
