@@ -10,7 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from conformance._contract import Refused
+
 _AT_ONCE_BYTES = 2**16
+_MOST_HEADER_BYTES, _MOST_ARRAY_BYTES = 2**27, 2**34
 
 
 class Channel:
@@ -41,13 +44,16 @@ class Channel:
 
     def receive(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Raises `EOFError` if the other side has ended."""
-        header = self._incoming.readline()
+        header = self._incoming.readline(_MOST_HEADER_BYTES)
         if not header.endswith(b"\n"):
-            raise EOFError
+            raise EOFError if len(header) < _MOST_HEADER_BYTES else _too_large()
         message, shapes = json.loads(header)
+        sizes = {k: np.dtype(dtype).itemsize * math.prod(x) for k, (dtype, x) in shapes.items()}
+        if sum(map(abs, sizes.values())) > _MOST_ARRAY_BYTES:
+            raise _too_large()
         arrays = {}
         for name, (dtype, shape) in shapes.items():
-            buffer = np.empty(np.dtype(dtype).itemsize * math.prod(shape), np.uint8)
+            buffer = np.empty(sizes[name], np.uint8)
             if self._incoming.readinto(buffer.data) < len(buffer):
                 raise EOFError
             arrays[name] = buffer.view(dtype).reshape(shape)
@@ -60,3 +66,10 @@ class Channel:
     def close(self) -> None:
         self._incoming.close()
         self._connection.close()
+
+
+def _too_large() -> Refused:
+    return Refused(
+        f"a message between two processes is over the limit of {_MOST_HEADER_BYTES >> 20} MiB of "
+        f"text and {_MOST_ARRAY_BYTES >> 30} GiB of tensors. Use a smaller batch."
+    )

@@ -1,6 +1,7 @@
 """The frameworks' rank variables: setting them for local ranks, and reading a launcher's."""
 
 import os
+import re
 import socket
 import sys
 from contextlib import ExitStack
@@ -29,6 +30,14 @@ class Launch:
     host: str
     port: int
     """Where rank 0's command waits for the other commands."""
+    local_ranks: int = 0
+    """How many are on this machine, if the launcher says."""
+
+    @property
+    def on_one_machine(self) -> bool:
+        """The host is not looked up: many machines resolve their own name to a loopback address."""
+        loopback = re.fullmatch(r"localhost|127(\.\d+){3}|::1", self.host, re.IGNORECASE)
+        return bool(loopback) or self.local_ranks == self.ranks
 
 
 def launched() -> bool:
@@ -46,6 +55,7 @@ def read_launch() -> Launch:
             ranks=int(_first("PADDLE_TRAINERS_NUM", "WORLD_SIZE")),
             host=host,
             port=int(_first(PORT_VARIABLE) or beside),
+            local_ranks=int(_first("PADDLE_LOCAL_SIZE", "LOCAL_WORLD_SIZE") or 0),
         )
         if host and 0 <= launch.rank < launch.ranks and 0 < launch.port < 2**16:
             return launch

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from conformance._contract import Adapter
+from conformance._contract import Adapter, Refused
 from conformance._workers import process
 from conformance._workers.channel import Channel
 from conformance._workers.crew import Crew, describe_ending
@@ -41,6 +41,9 @@ class Link:
                     self._channel.send(message, arrays)
                 reply, results = self._channel.receive()
                 return reply if "result" in reply else crew.fault() or reply, results
+            except Refused as reason:
+                self._ending = {"died": f"sent too much: {reason}"}
+                crew.kill()
             except (EOFError, OSError) as error:
                 try:
                     wait = 0 if isinstance(error, TimeoutError) else _EXIT_SECONDS
