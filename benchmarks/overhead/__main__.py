@@ -12,7 +12,7 @@ from benchmarks.overhead.comparisons import Comparisons, Row
 from conformance._targets import find_target
 from conformance._workers.settings import make_settings
 
-PARTS = ("start-up", "run", "steps", "suite")
+PARTS = ("start-up", "run", "steps", "graph", "suite")
 
 
 @click.command()
@@ -25,7 +25,9 @@ PARTS = ("start-up", "run", "steps", "suite")
     show_default=True,
 )
 @click.option("--only", multiple=True, type=click.Choice(PARTS), default=PARTS)
-@click.option("--rounds", type=click.IntRange(min=1), default=3, help="of `run` and `steps`")
+@click.option(
+    "--rounds", type=click.IntRange(min=1), default=3, help="of `run`, `steps` and `graph`"
+)
 @click.option("--threads", type=int)
 @click.option("--python", multiple=True, metavar="FRAMEWORK=PATH")
 def main(
@@ -53,6 +55,8 @@ def _rows(comparisons: Comparisons, names: tuple[str, ...], only: tuple[str, ...
         yield from comparisons.run(find_target(name))
     if "steps" in only:
         yield from comparisons.steps()
+    for name in names if "graph" in only else ():
+        yield from comparisons.graph(find_target(name))
     for name in names if "suite" in only else ():
         yield from comparisons.suite(find_target(name))
 

@@ -88,6 +88,23 @@ class Comparisons:
         yield Row(f"a replayed step of `standard`, {against}", median(replay), median(bare), 3)
         yield Row(f"a step of the reference, {against}", median(reference), median(bare), 1.5)
 
+    def graph(self, target: KnownTarget) -> Iterator[Row]:
+        """The first of each is left out: it compiles, or works out the stable state."""
+        recipe, steps, checks = load_recipe("standard"), [], []
+        with (
+            closing(Remote(target, recipe, "float32", self._settings, self._scratch)) as remote,
+            open_feed(recipe) as feed,
+        ):
+            remote.introduce()
+            remote.load(0, {"value": make_weights(recipe)})
+            for batch in feed.training(0, len(self._rounds) + 1):
+                steps.append(remote.train(batch)[0]["seconds"])
+                start = time.perf_counter()
+                remote.check_graph((len(batch.labels),) * 2, recipe.seed, update=False)
+                checks.append(time.perf_counter() - start)
+        label = f"the graph check of `standard` on `{target.name}`, against one of its steps"
+        yield Row(label, median(checks[1:]), median(steps[1:]), 1)
+
     def start_up(self) -> Iterator[Row]:
         for label, words in (("--help", []), ("doctor --quick", self._flags)):
             costs = [measure([*_COMMAND, *label.split(), *words], None, (0, 2)) for _ in range(9)]
