@@ -5,7 +5,6 @@ import fcntl
 import io
 import os
 import re
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from conformance._errors import CannotJudge
+from conformance._leftovers import partial_file
 
 MAX_TEXT_BYTES = 4 * 2**20
 MAX_LINE = 8192
@@ -73,9 +73,26 @@ def read_document(
     except (msgspec.DecodeError, RecursionError) as error:
         problem = "not valid TOML" if toml else "truncated or not valid JSON"
         raise CannotJudge(f"{path} is {problem} ({error}). {fix}") from None
+    except ValueError:
+        # Python converts no more than some thousand digits.
+        line = max(text.split("\n"), key=lambda x: sum(map(str.isdigit, x.partition("#")[0])))
+        raise CannotJudge(f"{path}: the number in `{line[:40]}...` is too large. {fix}") from None
+    for key in _huge_keys(document, "") if toml else ():
+        raise CannotJudge(f"{path}: the number in `{key}` is too large for 64 bits. {fix}")
     # People write the TOML files, and may leave the first format unnamed.
     check_format(path, {"format": 1} | document if toml else document, supported, fix)
     return dict(document)
+
+
+def _huge_keys(value: object, at: str) -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _huge_keys(item, f"{at}.{key}" if at else key)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _huge_keys(item, at)
+    elif isinstance(value, int) and not -(2**63) <= value < 2**63:
+        yield at
 
 
 def check_format(path: Path, document: object, supported: int, fix: str) -> None:
@@ -109,17 +126,13 @@ def write_json(path: Path, document: object) -> None:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with partial_file(path) as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+            os.replace(file.name, path)
     except OSError as error:
         raise write_failure(path, error) from None
 

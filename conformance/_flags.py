@@ -1,9 +1,16 @@
-"""What the flags that pytest and the command line share say about themselves."""
+"""The flags that pytest and the command line share: their help, and what no flag takes."""
 
 from collections.abc import Mapping
+from decimal import Decimal, InvalidOperation
 from typing import Any, NamedTuple
 
+from conformance._errors import CannotJudge
+
 DEFAULT_TIMEOUT = 1200.0
+LONGEST_TIMEOUT = 2e6
+"""The system waits no longer at a time, so any longer --worker-timeout means this: 23 days."""
+_LARGEST = {"--seed": 2**32 - 1, "--ops-seed": 2**64 - 1, "--threads": 4096}
+_LARGEST_OTHER = 10**9
 
 HELP = {
     "--allow-inconclusive": "exit with 0 if the verdict is inconclusive",
@@ -48,6 +55,20 @@ RECIPE_FLAGS = {
     "ranks": RecipeFlag("parallel.ranks", int, "N", "split each batch over data-parallel ranks"),
     "accumulate": RecipeFlag("parallel.accumulation", int, "N", "micro-batches for each update"),
 }
+
+
+def check_argument(flag: str, text: str, is_number: bool) -> None:
+    """`text` is as it was typed. What is no number at all is left to the flag's own type."""
+    if not text.strip():
+        raise CannotJudge(f"{flag} is empty, as from an unset variable. Give it a value.")
+    try:
+        number = Decimal(text if is_number else 0)
+    except InvalidOperation:
+        return
+    largest = _LARGEST.get(flag, _LARGEST_OTHER)
+    if number.is_finite() and not -largest <= number <= largest:
+        shown = text[:24] + "..." * (len(text) > 24)
+        raise CannotJudge(f"{flag} {shown} is out of range. It takes no number beyond {largest:,}.")
 
 
 def needs_own_golden(flags: Mapping[str, Any]) -> bool:

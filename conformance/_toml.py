@@ -9,6 +9,7 @@ import msgspec.inspect
 
 from conformance._errors import CannotJudge
 from conformance._files import read_document
+from conformance._printable import one_line
 
 T = TypeVar("T")
 
@@ -41,5 +42,5 @@ def _reject_unknown_keys(path: str, value: object, info: msgspec.inspect.Type, a
         for key, item in value.items():
             if key not in fields:
                 hint = suggest(key, list(fields))
-                raise CannotJudge(f"{path}: unknown key `{at}{key}`. {hint}")
+                raise CannotJudge(f"{path}: unknown key `{at}{one_line(key)}`. {hint}")
             _reject_unknown_keys(path, item, fields[key], f"{at}{key}.")

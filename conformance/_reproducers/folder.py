@@ -11,6 +11,7 @@ from conformance._runs.run import pack
 from conformance._search.expectation import Expectation
 
 FORMAT = 1
+FILES = ("reproduce.py", "case.json", "tensors.npz")
 
 
 class Reproducer(NamedTuple):

@@ -2,8 +2,6 @@
 
 import dataclasses
 import hashlib
-import shutil
-import tempfile
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -20,6 +18,7 @@ from conformance._contract import Adapter
 from conformance._errors import CannotJudge
 from conformance._files import locked
 from conformance._inputs import make_inputs
+from conformance._leftovers import scratch_folder
 from conformance._recipes import Recipe
 from conformance._reference.conventions import Conventions
 from conformance._reports.progress import Progress
@@ -61,17 +60,13 @@ class Request:
         return f"{self.target.name} / {self.recipe.name} / {self.dtype}"
 
 
-def make_scratch() -> Path:
-    return Path(tempfile.mkdtemp(prefix="conformance-"))
-
-
 class Pool:
     """Processes that are given the same `scratch` folder share their runs and the cores."""
 
     def __init__(self, settings: Settings, progress: Progress, scratch: Path | None = None) -> None:
         self.settings = settings
-        self.scratch = scratch or make_scratch()
-        self._owns_scratch = scratch is None
+        self._owned = ExitStack()
+        self.scratch = scratch or self._owned.enter_context(scratch_folder())
         self.progress = progress
         self._threads = ThreadPoolExecutor(settings.workers)
         self._training_slots = settings.training_slots
@@ -91,8 +86,7 @@ class Pool:
         for remote in self._remotes.copy():
             remote.link.kill()
         self._threads.shutdown(cancel_futures=True)
-        if self._owns_scratch:
-            shutil.rmtree(self.scratch, ignore_errors=True)
+        self._owned.close()
 
     def start(self, *requests: Request) -> None:
         for request in requests:

@@ -1,7 +1,6 @@
 """What `doctor` asks of each framework's interpreter."""
 
 import subprocess
-import tempfile
 import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from conformance._contract import Adapter, Environment
 from conformance._errors import CannotJudge
+from conformance._leftovers import scratch_folder
 from conformance._workers.process import absent, describe_start_failure, run_worker, unwrap
 from conformance._workers.settings import Settings
 
@@ -55,8 +55,7 @@ def locate(adapter: Adapter, settings: Settings) -> Path:
 def _probe(settings: Settings, stop: threading.Event, adapter: Adapter) -> Answers:
     modes = [target.mode for target in adapter.targets]
     job = {"modes": modes, "device": settings.device}
-    with tempfile.TemporaryDirectory(prefix="conformance-") as scratch:
-        folder = Path(scratch)
+    with scratch_folder() as folder:
         try:
             outcomes = run_worker(adapter, job, folder, settings, stop, lambda _: None)
         except CannotJudge as error:
