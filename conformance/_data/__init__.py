@@ -1,6 +1,5 @@
 """Users' data sets: recognising one, and cataloguing its pictures."""
 
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -8,8 +7,12 @@ from pathlib import Path
 from conformance._data import archives, cifar, flowers, folders, idx, lists, ofrecord
 from conformance._data.catalogue import Catalogue
 from conformance._data.decoding import is_picture
-from conformance._data.listing import child, entries, split_folders
+from conformance._data.listing import child, entries
+from conformance._data.splits import split_folders
 from conformance._errors import CannotJudge
+from conformance._guard import protect
+from conformance._leftovers import scratch_folder
+from conformance._printable import one_line
 
 _KNOWN = (
     "Known are CIFAR-10, class folders, lists of `path label` lines, OFRecord parts, Flowers-102 "
@@ -33,15 +36,16 @@ def open_data(path: Path, classes: int) -> Iterator[Catalogue]:
     with ExitStack() as stack:
 
         def unpack(archive: Path) -> Path:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="conformance-"))
-            unpacked[folder] = str(archive)
-            archives.unpack(archive, Path(folder))
-            return Path(folder)
+            protect([archive])
+            folder = stack.enter_context(scratch_folder())
+            unpacked[str(folder)] = one_line(archive)
+            archives.unpack(archive, folder)
+            return folder
 
         catalogue = stack.enter_context(closing(Catalogue(classes)))
         try:
             _fill(catalogue, path, unpack)
-            catalogue.notes = list(map(named, catalogue.notes))
+            catalogue.notes = [named(one_line(note)) for note in catalogue.notes]
             yield catalogue
         except CannotJudge as error:
             raise type(error)(named(str(error))) from None
@@ -56,6 +60,8 @@ def _fill(catalogue: Catalogue, path: Path, unpack: Unpack) -> None:
             inner = inner and _read(inner, catalogue, unpack)
     except OSError as error:
         raise CannotJudge(f"cannot read {error.filename or path}: {error.strerror}.") from None
+    except CannotJudge as error:
+        raise CannotJudge(one_line(error)) from None
     if not catalogue.counts["train"]:
         found = f" It was read as {catalogue.kind}." * bool(catalogue.kind)
         raise CannotJudge(f"{path} holds no training pictures.{found} {_KNOWN}")
@@ -68,25 +74,29 @@ def _read(path: Path, catalogue: Catalogue, unpack: Unpack) -> Path | None:
     found, splits = entries(path), split_folders(path)
     parts = {k: [x for x in entries(v) if ofrecord.recognises(x)] for k, v in splits.items()}
     if files := [x for x in found if cifar.recognises(x)]:
+        protect(files)
         cifar.read(files, catalogue)
     elif files := [x for x in found if idx.recognises(x) and x.is_file()]:
+        protect(files)
         idx.read(files, catalogue)
     elif child(path, (flowers.LABELS, flowers.SPLITS)):
         flowers.read(path, catalogue, unpack)
     elif parts["train"]:
         if not all(parts.values()):
             raise CannotJudge(f"{splits['eval']} has no OFRecord parts. Add them, or remove it.")
+        protect(x for own in parts.values() for x in own)
         ofrecord.read(parts, catalogue)
     elif listed := child(path, lists.NAMES):
         lists.read(listed, catalogue)
     elif splits["train"] == path and (inner := _wrapped(path, found)):
         return inner
     else:
-        folders.read(splits, catalogue)
+        folders.read(splits, catalogue, is_split=splits["train"] != path)
     return None
 
 
 def _read_file(path: Path, catalogue: Catalogue, unpack: Unpack) -> Path | None:
+    protect([path])
     name = path.name.lower()
     if name in (flowers.LABELS, flowers.SPLITS, "102flowers.tgz"):
         return path.parent

@@ -13,6 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from conformance._errors import CannotJudge
+from conformance._guard import protect
+from conformance._phrases import some
+from conformance._printable import one_line
 
 if TYPE_CHECKING:
     from conformance._contract import Array
@@ -21,6 +24,7 @@ Split = Literal["train", "eval"]
 Shape = tuple[int, int, int]
 
 MOST_PICTURE_BYTES = 2**27
+_MOST_CLASSES_SHOWN = 20
 EVAL_NAMES = ("val", "valid", "validation", "test")
 """What a validation set may be called, the best first."""
 
@@ -42,6 +46,8 @@ class Catalogue:
         self.kind = ""
         self.counts: Counter[Split] = Counter()
         self.notes: list[str] = []
+        self.class_names: list[str] = []
+        self._labels: set[int] = set()
         self.mean: Array | None = None
         """A mean picture, [3, 256, 256]."""
         self._classes = classes
@@ -64,8 +70,20 @@ class Catalogue:
         """Of the training set's labels, and its files' names or else its raw pixels."""
         return self._digests["train"].hexdigest()[:16]
 
+    def describe_classes(self) -> str:
+        """Those of the training set."""
+        labels = sorted(self._labels)
+        if self.class_names:
+            shown = [f"{label} = {one_line(x)}" for label, x in enumerate(self.class_names)]
+        elif labels == list(range(len(labels))) and len(labels) > 2:
+            return f"{len(labels)} classes: 0 to {labels[-1]}"
+        else:
+            shown = list(map(str, labels))
+        return f"{len(shown)} class{'es' * (len(shown) != 1)}: {some(shown, _MOST_CLASSES_SHOWN)}"
+
     def add_file(self, split: Split, label: int, path: Path | str, line: str = "") -> None:
         """`line` says where the file was listed."""
+        protect([path])
         name = os.fsencode(os.path.basename(path))
         self._add(split, label, name, path, 0, -1, f"{line}: {path}" if line else str(path))
 
@@ -97,7 +115,8 @@ class Catalogue:
                 opened.seek(start)
                 return Sample(os.fsdecode(place), label, opened.read(size), None)
         except OSError as error:
-            raise CannotJudge(f"cannot read {os.fsdecode(place)}: {error.strerror}.") from None
+            where = one_line(os.fsdecode(place))
+            raise CannotJudge(f"cannot read {where}: {error.strerror}.") from None
 
     def _add(
         self,
@@ -123,6 +142,8 @@ class Catalogue:
                 f"cannot write the data set's index: {error}. Set TMPDIR to another place."
             ) from None
         self.counts[split] += 1
+        if split == "train":
+            self._labels.add(label)
 
     def require_classes(self, count: int, where: Path) -> None:
         """For a format that says how many classes it has."""

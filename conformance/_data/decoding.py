@@ -9,6 +9,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from conformance._data.catalogue import Sample
 from conformance._errors import CannotJudge
+from conformance._printable import one_line
 
 MOST_PIXELS = 2**26
 # Pillow's other plug-ins include one that runs Ghostscript.
@@ -20,9 +21,13 @@ _SUFFIXES += (".tiff", ".webp", ".heic", ".heif", ".avif", ".jp2")  # type: igno
 warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
+def is_named_as_picture(path: str) -> bool:
+    return path.lower().endswith(_SUFFIXES)
+
+
 def is_picture(path: str) -> bool:
     """By its name, so that a damaged one is reported; or else by its content."""
-    if path.lower().endswith(_SUFFIXES):
+    if is_named_as_picture(path):
         return True
     try:
         if os.path.isfile(path):
@@ -48,7 +53,8 @@ def decode(sample: Sample) -> Image.Image:
     # Each of Pillow's decoders has errors of its own.
     except Exception as error:
         reason = str(error)
-    raise CannotJudge(f"{sample.place}: the picture is unreadable: {reason}. Replace or remove it.")
+    place = one_line(sample.place)
+    raise CannotJudge(f"{place}: the picture is unreadable: {reason}. Replace or remove it.")
 
 
 def _upright(picture: Image.Image) -> Image.Image:

@@ -7,6 +7,7 @@ from conformance._data.catalogue import Catalogue, Split
 from conformance._data.listing import child
 from conformance._data.matlab import read_vectors
 from conformance._errors import CannotJudge
+from conformance._guard import protect
 
 LABELS, SPLITS = "imagelabels.mat", "setid.mat"
 _CLASSES = 102
@@ -16,6 +17,7 @@ _KEYS: dict[Split, str] = {"train": "trnid", "eval": "valid"}
 def read(folder: Path, catalogue: Catalogue, unpack: Callable[[Path], Path]) -> None:
     catalogue.kind = "Flowers-102"
     labels_path, splits_path = (_require(folder, name) for name in (LABELS, SPLITS))
+    protect([labels_path, splits_path])
     labels = _whole_numbers(labels_path, "labels")
     for number, label in enumerate(labels, start=1):
         if not 1 <= label <= _CLASSES:

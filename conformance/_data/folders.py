@@ -7,10 +7,11 @@ from pathlib import Path
 from conformance._data.catalogue import Catalogue, Split
 from conformance._data.decoding import is_picture
 from conformance._data.listing import entries, is_litter
+from conformance._data.splits import check_classes
 from conformance._errors import CannotJudge
 
 
-def read(folders: dict[Split, Path], catalogue: Catalogue) -> None:
+def read(folders: dict[Split, Path], catalogue: Catalogue, is_split: bool) -> None:
     catalogue.kind = "class folders"
     names = [path.name for path in entries(folders["train"]) if path.is_dir()]
     if len(names) < 2:
@@ -18,7 +19,10 @@ def read(folders: dict[Split, Path], catalogue: Catalogue) -> None:
             f"{folders['train']} has {len(names)} class folders. Put the pictures in a folder "
             "for each class, at least two, or list them in a file of `path label` lines."
         )
+    if not is_split:
+        check_classes(folders["train"], [folders["train"] / name for name in names], catalogue)
     catalogue.require_classes(len(names), folders["train"])
+    catalogue.class_names = names
     labels = {name: label for label, name in enumerate(names)}
     others, example = 0, ""
     for split, folder in folders.items():

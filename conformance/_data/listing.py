@@ -4,8 +4,6 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from conformance._data.catalogue import EVAL_NAMES, Split
-
 _LITTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
 
 
@@ -24,13 +22,3 @@ def child(folder: Path, names: Iterable[str]) -> Path | None:
     with os.scandir(folder) as found:
         there = {x.name.lower(): x.name for x in found if x.name.lower() in wanted}
     return next((folder / there[name] for name in wanted if name in there), None)
-
-
-def split_folders(folder: Path) -> dict[Split, Path]:
-    """``train`` and its validation folder; or else the folder itself."""
-    train = child(folder, ("train", "training"))
-    if train is None or not train.is_dir():
-        return {"train": folder}
-    found = (child(folder, [name]) for name in (*EVAL_NAMES, "testing"))
-    held_out = next((x for x in found if x and x.is_dir()), None)
-    return {"train": train, "eval": held_out} if held_out else {"train": train}

@@ -1,23 +1,26 @@
-"""Text files of ``path label`` lines, with chainer-compiler's ``mean.bin`` if there is one."""
+"""Text files that list paths and labels, with chainer-compiler's ``mean.bin`` if there is one."""
 
 import os
 import re
 import unicodedata
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from conformance._data.catalogue import EVAL_NAMES, Catalogue, Split
+from conformance._data.columns import WHOLE, Columns, IsPicture, find_label, find_path, is_heading
+from conformance._data.decoding import is_named_as_picture
 from conformance._data.listing import child
 from conformance._errors import CannotJudge
 from conformance._files import read_lines
+from conformance._guard import protect
 
 MEAN_SHAPE = (3, 256, 256)
 NAMES = ("train.txt", "train_list.txt", "train.csv", "train.tsv")
 
 _LINE = re.compile(r"""(?P<path>.*?[^\s,;])[\s,;]+"?(?P<label>[-+]?[0-9]{1,18})(\.0*)?"?[,;]*""")
-_HEADING = re.compile(r""""?\w+"?[\s,;]+"?(label|class|target|category)\w*"?""", re.IGNORECASE)
 
 
 def read(path: Path, catalogue: Catalogue) -> None:
@@ -26,37 +29,83 @@ def read(path: Path, catalogue: Catalogue) -> None:
     _read_list(path, "train", catalogue)
     name = path.name.lower()
     alike = [name.replace("train", word) for word in EVAL_NAMES if "train" in name]
-    if held_out := child(path.parent, alike):
+    if not catalogue.counts["eval"] and (held_out := child(path.parent, alike)):
         _read_list(held_out, "eval", catalogue)
     if mean := child(path.parent, ["mean.bin"]):
         _read_mean(mean, catalogue)
 
 
 def _read_list(path: Path, split: Split, catalogue: Catalogue) -> None:
+    protect([path])
     roots = [path.parent, path.with_suffix(""), Path.cwd()]
-    for number, text in enumerate(read_lines(path), start=1):
-        line, place = text.strip(), f"{path}, line {number}"
-        if not line.strip(",;"):
-            continue
-        parts = _LINE.fullmatch(line)
-        found = parts and _locate(parts["path"], roots)
-        if parts and found:
-            # All lines of a list start from one folder.
-            roots = [found[0]]
-            catalogue.add_file(split, int(parts["label"]), found[1], place)
-        elif line.startswith("#") or (not catalogue.counts[split] and _HEADING.fullmatch(line)):
-            continue
-        elif parts:
-            raise CannotJudge(
-                f"{place}: there is no file {parts['path']!r} in {roots[0]}. Correct the path."
-            )
-        else:
-            raise CannotJudge(
-                f"{place}: {line[:80]!r} is not a path and a whole number. Correct the line, or "
-                "start it with # if it is a heading."
-            )
-    if not catalogue.counts[split]:
+    heading, rows = _rows(path, roots)
+    if (first := next(rows, None)) is None:
         raise CannotJudge(f"{path} lists no pictures. Write a `path label` line for each.")
+
+    def exists(name: str) -> bool:
+        return _locate(name, roots) is not None
+
+    def is_picture(name: str) -> bool:
+        return is_named_as_picture(name.strip('"')) or exists(name)
+
+    plain, columns = _LINE.fullmatch(first[1].strip()), None
+    if not (plain and exists(plain["path"])):
+        columns = find_path(first[1], exists, is_picture)
+    if columns:
+        cells = (columns.cells(line, is_picture) for _, line in _rows(path, roots)[1])
+        find_label(columns, heading, cells, path)
+        catalogue.notes += filter(None, [columns.note])
+    splits = columns.splits if columns and split == "train" else {}
+    left_out = 0
+    for number, line in chain([first], rows):
+        place = f"{path}, line {number}"
+        name, label, word = _parse(line, columns, is_picture, place)
+        if (found := _locate(name, roots)) is None:
+            raise CannotJudge(
+                f"{place}: there is no file {name!r} in {roots[0]}. Correct the path."
+            )
+        # All lines of a list start from one folder.
+        roots[:] = [found[0]]
+        if own := splits.get(word) if splits else split:
+            catalogue.add_file(own, label, found[1], place)
+        else:
+            protect([found[1]])
+            left_out += 1
+    if left_out:
+        catalogue.notes.append(f"passed over {left_out} lines of {path} that are of another split")
+
+
+def _rows(path: Path, roots: list[Path]) -> tuple[str, Iterator[tuple[int, str]]]:
+    """The heading, and the lines that name a picture with their numbers."""
+
+    def names_a_picture(line: str) -> bool:
+        return bool((parts := _LINE.fullmatch(line.strip())) and _locate(parts["path"], roots))
+
+    lines = enumerate(read_lines(path), start=1)
+    filled = ((number, x) for number, x in lines if x.strip().strip(",;"))
+    rows = (x for x in filled if not x[1].lstrip().startswith("#") or names_a_picture(x[1]))
+    heading = ""
+    for row in rows:
+        if not is_heading(row[1]):
+            return heading, chain([row], rows)
+        heading = row[1]
+    return heading, rows
+
+
+def _parse(
+    line: str, columns: Columns | None, is_picture: IsPicture, place: str
+) -> tuple[str, int, str]:
+    """The path, the label, and the split's word if there is one."""
+    if not columns and (parts := _LINE.fullmatch(line.strip())):
+        return parts["path"], int(parts["label"]), ""
+    if columns:
+        cells = dict(enumerate(columns.cells(line, is_picture)))
+        if columns.path in cells and (label := WHOLE.fullmatch(cells.get(columns.label, ""))):
+            return cells[columns.path], int(label[1]), cells.get(columns.split, "").lower()
+    raise CannotJudge(
+        f"{place}: {line.strip()[:80]!r} is not a path and a whole number. Correct the line, or "
+        "start it with # if it is a heading."
+    )
 
 
 def _locate(written: str, roots: list[Path]) -> tuple[Path, str] | None:
@@ -74,6 +123,7 @@ def _spellings(name: str) -> Iterator[str]:
 
 
 def _read_mean(path: Path, catalogue: Catalogue) -> None:
+    protect([path])
     size, wanted = path.stat().st_size, 4 * int(np.prod(MEAN_SHAPE))
     mean = np.fromfile(path, "<f4") if size == wanted else None
     if mean is None or not np.isfinite(mean).all():

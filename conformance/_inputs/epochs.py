@@ -42,6 +42,7 @@ class Epochs:
             f"{catalogue.kind}: {_share(self._count, counts['train'])} training pictures, "
             + f"{_share(self._eval_count, available)} for eval"
             + " (training pictures, as there is no validation set)" * (not counts["eval"]),
+            catalogue.describe_classes(),
             *catalogue.notes,
         ]
         if left := self._count % shards:
