@@ -47,6 +47,13 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, saved):
         (TINY.replace("33", "288").replace("steps = 2", "steps = 999"), "over the limit of 512"),
         ("format = 2\n" + TINY, "newer than this release"),
         ('name = "../up"\n' + TINY, "cannot name a golden's folder"),
+        ('name = "a\\u001bb"\n' + TINY, "cannot name a golden's folder"),
+        (TINY.replace("[data]", '[data]\npath = ""'), "`data.path` is empty"),
+        (TINY + '[init]\nweights = " "', "`init.weights` is empty"),
+        (TINY + '[init]\nweights = "a\\u0000"', "`init.weights` holds a NUL"),
+        pytest.param(f"seed = {'9' * 5000}\n{TINY}", "`seed = 999.* too large", id="digits"),
+        pytest.param(f"format = 0x{'f' * 5000}\n{TINY}", "`format` is too large", id="hex"),
+        pytest.param(TINY.replace("0.01", "9" * 400), "learning_rate` is too large", id="float"),
         (b"# caf\xe9\n" + TINY.encode(), "line 1, is not UTF-8"),
         pytest.param("#" * 5 * 2**20, "over the limit of 4 MiB", id="huge"),
     ],
@@ -54,6 +61,21 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, saved):
 def test_a_bad_recipe_names_the_cause(tmp_path, content, message):
     with pytest.raises(CannotJudge, match=message):
         load(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("stem", "name"),
+    [
+        *((x, x) for x in ("my recipe (1)", "lr=0.01", "cafe\u0301", "a+b, [c] & d's", "-x")),
+        ("a\x1b[31m\nb\udcff", "a_[31m_b_"),
+        ("..", "_."),
+        pytest.param("图" * 80, "图" * 66, id="long"),
+    ],
+)
+def test_any_file_can_be_a_recipe(tmp_path, stem, name):
+    recipe = load(tmp_path, TINY, f"{stem}.toml")
+    assert recipe.name == name
+    assert load(tmp_path, recipe.to_toml()) == recipe
 
 
 def test_a_mistyped_name_gets_a_suggestion():

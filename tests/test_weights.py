@@ -62,6 +62,11 @@ import oneflow as flow
 flow.save(model.state_dict(), "model")
 flow.save({"epoch": 3, "net": trainer._tensors}, "wrapped")
 flow.save(model.bn1.state_dict(), "small")
+# What later releases' `save` does. 0.9 pickles a tensor as they do.
+import pickle
+for name, data in (("one.pth", model.state_dict()), ("small.one", model.bn1.state_dict())):
+    with open(name, "wb") as file:
+        pickle.dump({"protocol_version": 1, "__oneflow__": None, "data": data}, file)
 """,
 }
 
@@ -140,18 +145,23 @@ def test_a_pickle_runs_nothing(tmp_path):
 
     with pytest.raises(CannotJudge, match="holds no tensors"):
         load_weights(str(put(tmp_path / "x.pdparams", pickle.dumps({"w": Payload()}))), SHAPES)
+    tensor = {"protocol_version": 1, "__oneflow__": None, "data": {"w": Payload()}}
+    with pytest.raises(CannotJudge, match="holds no tensors"):
+        load_weights(str(put(tmp_path / "oneflow", pickle.dumps(tensor))), SHAPES)
     assert not (tmp_path / "ran").exists()
 
 
 def test_what_is_no_checkpoint_is_refused(tmp_path):
     put(tmp_path / "pointer.pth", "version https://git-lfs.github.com/spec/v1\n")
     put(tmp_path / "page.pth", "<html>Not found</html>")
+    put(tmp_path / "later", pickle.dumps({"protocol_version": 2, "__oneflow__": None, "data": {}}))
     with (tmp_path / "huge.pth").open("wb") as file:
         file.truncate(2**31 + 1)
     for name, message in (
         ("absent.pth", "there is no .*absent.pth"),
         ("pointer.pth", "git lfs pull"),
         ("page.pth", "holds no weights"),
+        ("later", "other than version 1"),
         ("huge.pth", "over the limit of 2 GiB"),
         (".", "no OneFlow checkpoint"),
     ):

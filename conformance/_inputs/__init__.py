@@ -18,6 +18,7 @@ import numpy as np
 
 from conformance._data import open_data
 from conformance._errors import CannotJudge
+from conformance._guard import protect
 from conformance._inputs.epochs import Epochs
 from conformance._inputs.feed import Feed
 from conformance._inputs.photographs import Photographs
@@ -26,6 +27,7 @@ from conformance._inputs.weights import make_weights
 from conformance._recipes import Recipe
 from conformance._recipes.length import in_steps, opening
 from conformance._recipes.rules import size_problem
+from conformance._weights import weight_files
 
 if TYPE_CHECKING:
     from conformance._contract import Array
@@ -66,6 +68,8 @@ def open_feed(recipe: Recipe) -> Iterator[Feed]:
 
 def golden_part(recipe: Recipe) -> tuple[Recipe, list[str]]:
     """What the suite, `diagnose` and `export` take of a recipe, and what to tell the user."""
+    if recipe.init.weights:
+        protect(weight_files(Path(recipe.init.weights)))
     if not recipe.data.path:
         return recipe, []
     with open_feed(recipe) as feed:

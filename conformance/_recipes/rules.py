@@ -46,6 +46,12 @@ def idle_keys(recipe: Recipe) -> Iterator[tuple[str, str, str]]:
 
 def problems(recipe: Recipe, written: Mapping[str, Any]) -> Iterator[str]:
     """`written` is the file as parsed. Only the first problem is sure to make sense."""
+    for table, key in (("data", "path"), ("init", "weights")):
+        if (path := written.get(table, {}).get(key)) is not None and (
+            not path.strip() or "\0" in path
+        ):
+            fault = "holds a NUL character" if path.strip() else "is empty"
+            yield f"`{table}.{key}` {fault}. Give it a path, or remove it."
     if not recipe.steps and not recipe.epochs:
         yield "missing required field `steps`. Set it, or `epochs` for a data set."
     if not recipe.data.path and (recipe.epochs or recipe.data.augment != "none"):

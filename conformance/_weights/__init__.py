@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from conformance._errors import CannotJudge
+from conformance._guard import protect
 from conformance._layers import Shapes
 from conformance._pickles import Damaged
 from conformance._recipes import is_hub_name
@@ -17,13 +19,15 @@ if TYPE_CHECKING:
     from conformance._contract import Array
 
 MOST_BYTES = 2**31
-_KNOWN = "Known are safetensors, .pth, .pdparams, OneFlow 0.9 folders and Hugging Face names."
+_KNOWN = "Known are safetensors, .pth, .pdparams, OneFlow's checkpoints and Hugging Face names."
+_IN_A_FOLDER = (*hub.FILES, "checkpoint.safetensors")
 
 
 def load_weights(source: str, shapes: Shapes) -> dict[str, Array]:
     """The tensors of `shapes`, in float32."""
     path = hub.download(source) if is_hub_name(source) else Path(source)
     try:
+        protect(weight_files(path))
         return translate(_read(path), shapes, source)
     except Damaged as error:
         raise CannotJudge(
@@ -36,10 +40,24 @@ def load_weights(source: str, shapes: Shapes) -> dict[str, Array]:
         raise CannotJudge(f"cannot read {error.filename or path}: {error.strerror}.") from None
 
 
+def weight_files(path: Path) -> Iterator[Path]:
+    """Those that `path` stands for."""
+    folder = path.parent if path.name == formats.ONEFLOW_PICKLE else path
+    if not folder.is_dir():
+        yield path
+    elif inside := _file_in(folder):
+        yield inside
+    else:
+        yield from (folder / formats.ONEFLOW_PICKLE, *folder.glob("*/out"), *folder.glob("*/meta"))
+
+
+def _file_in(folder: Path) -> Path | None:
+    return next((folder / name for name in _IN_A_FOLDER if (folder / name).exists()), None)
+
+
 def _read(path: Path) -> formats.Tensors:
     if path.is_dir():
-        names = (*hub.FILES, "checkpoint.safetensors")
-        inside = next((path / name for name in names if (path / name).exists()), None)
+        inside = _file_in(path)
         return _read(inside) if inside else formats.read_oneflow(path, MOST_BYTES)
     if path.name == formats.ONEFLOW_PICKLE:
         return _read(path.parent)
@@ -60,4 +78,4 @@ def _read(path: Path) -> formats.Tensors:
             raise Damaged(error) from None
     if torch_files.LEGACY_MAGIC in start:
         return torch_files.read_legacy(path)
-    return formats.read_paddle(path)
+    return formats.read_pickle(path)

@@ -1,4 +1,4 @@
-"""Reading named tensors from safetensors, Paddle's pickles and OneFlow's folders."""
+"""Reading named tensors from safetensors, Paddle's and OneFlow's pickles, and OneFlow's folders."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 Tensors = dict[str, "Array"]
 
 ONEFLOW_PICKLE = "pickled_data"
+_ONEFLOW_MARK = "__oneflow__"
 _SAFETENSORS = {"F16": "<f2", "BF16": "bfloat16", "F32": "<f4", "F64": "<f8"}
 _ONEFLOW = {"kFloat16": "<f2", "kBFloat16": "bfloat16", "kFloat": "<f4", "kDouble": "<f8"}
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -67,16 +68,28 @@ def read_safetensors(path: Path) -> Tensors:
     }
 
 
-def read_paddle(path: Path) -> Tensors:
+def read_pickle(path: Path) -> Tensors:
+    """Paddle's, or the one file that OneFlow saves after 0.9."""
+
     def as_tensor(value: Any) -> Array | None:
-        # Outside a plain state dictionary, a tensor is saved as its name and its array.
+        state = value.state if isinstance(value, Inert) else None
+        if isinstance(state, dict) and {"data", "dtype"} <= set(state):
+            value = state["data"]
+        # Outside a plain state dictionary, Paddle saves a tensor as its name and its array.
         array = as_array(value[1] if isinstance(value, tuple) and len(value) == 2 else value)
         if array is not None and array.dtype == np.uint16:
             return _shaped(array.tobytes(), "bfloat16", array.shape)
         return array
 
     with path.open("rb") as file:
-        return flatten(unpickle(file), as_tensor)
+        root = unpickle(file)
+    if isinstance(root, dict) and _ONEFLOW_MARK in root:
+        if root.get("protocol_version") != 1:
+            raise CannotJudge(
+                f"{path} is in a OneFlow format other than version 1. Save it as safetensors."
+            )
+        root = root.get("data")
+    return flatten(root, as_tensor)
 
 
 def read_oneflow(folder: Path, most_bytes: int) -> Tensors:

@@ -9,6 +9,7 @@ import numpy as np
 
 from conformance._errors import CannotJudge
 from conformance._layers import Shapes
+from conformance._printable import one_line
 from conformance._weights.formats import Tensors
 
 if TYPE_CHECKING:
@@ -86,7 +87,9 @@ def _fault(tensor: Array | None, shape: tuple[int, ...]) -> str:
 def _mismatch(source: str, faults: dict[str, str], tensors: Tensors) -> str:
     kinds: dict[str, list[str]] = {}
     for name, fault in faults.items():
-        kinds.setdefault(fault if "[" not in fault else "shape", []).append(f"  {name} {fault}")
+        kinds.setdefault(fault if "[" not in fault else "shape", []).append(
+            f"  {one_line(name)} {fault}"
+        )
     lines = []
     for alike in kinds.values():
         more = len(alike) - _MOST_LISTED
