@@ -205,7 +205,12 @@ class Trainer(Protocol):
 
 
 class Resumable(Trainer, Protocol):
-    """A trainer that can go on from a checkpoint. Any other one only starts afresh."""
+    """A trainer that can go on from a checkpoint. Any other one only starts afresh.
+
+    One that scales its loss may have ``read_scaler()``, which returns the scale and the updates
+    since it last changed, or None; and ``load_scaler(scale, steps)``, which follows `resume`.
+    Without them, a resumed run starts from the first scale again.
+    """
 
     def resume(self, count: int, state: Mapping[Part, Mapping[str, Array]]) -> None:
         """Before the first step: go on as if `count` updates had left the optimizer in `state`.

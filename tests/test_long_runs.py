@@ -111,7 +111,16 @@ def test_a_killed_run_resumes_and_equals_an_unbroken_one(recipe, out, target, op
     both = ("checkpoint.safetensors", "checkpoint.partial")
     kill_when(command, lambda: all((folder / name).exists() for name in both))
     assert not (folder / "run.json").exists()
-    assert "resumes after" in run(recipe, folder.parent, [target], "--resume")
+    # What safetensors' own writer left in an earlier release, and a file of the user's.
+    with (folder / both[0]).open("rb") as whole:
+        files.put(folder / ".tmpA1b2C3", whole.read(4096))
+    files.put(folder / ".tmpnotes1", "mine")
+    said = run(recipe, folder.parent, [target], "--resume")
+    assert "resumes after" in said
+    assert "3 classes: 0 = 0 类, 1 = 1 类, 2 = 2 类" in said
+    kept = [".tmpnotes1", "checkpoint.safetensors", "log.jsonl", "run.json", "tensors.npz"]
+    assert sorted(x.name for x in folder.iterdir()) == kept
+    assert len({x.stat().st_mode for x in folder.iterdir()}) == 1
     assert_same(out / "whole" / target, folder)
 
 

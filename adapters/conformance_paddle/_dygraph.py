@@ -103,6 +103,15 @@ class DygraphTrainer:
     def loss_scale(self) -> float:
         return self._precision.loss_scale()
 
+    def read_scaler(self) -> tuple[float, int] | None:
+        scaler = self._precision._scaler
+        return (self.loss_scale(), scaler._incr_count) if scaler else None
+
+    def load_scaler(self, scale: float, steps: int) -> None:
+        if scaler := self._precision._scaler:
+            # `load_state_dict` would change the scale's shape.
+            scaler._scale, scaler._incr_count = paddle.full_like(scaler._scale, scale), steps
+
     def evaluate(self, batch: Batch, taps: Taps | None = None) -> Evaluation:
         images, labels = self._inputs(batch)
         begin_phase("run")

@@ -91,6 +91,14 @@ class TorchTrainer:
     def loss_scale(self) -> float:
         return float(self._precision.scaler.get_scale())
 
+    def read_scaler(self) -> tuple[float, int] | None:
+        state = self._precision.scaler.state_dict()
+        return (state["scale"], state["_growth_tracker"]) if state else None
+
+    def load_scaler(self, scale: float, steps: int) -> None:
+        scaler = self._precision.scaler
+        scaler.load_state_dict(scaler.state_dict() | {"scale": scale, "_growth_tracker": steps})
+
     def evaluate(self, batch: Batch, taps: Taps | None = None) -> Evaluation:
         images, labels = self._inputs(batch)
         begin_phase("run")

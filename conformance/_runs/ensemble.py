@@ -36,6 +36,9 @@ class Ensemble:
     def resume(self, count: int, state: Mapping[Part, Mapping[str, Array]]) -> None:
         self._all("resume", flatten(state), count=count)
 
+    def load_scaler(self, scale: float, steps: int) -> None:
+        self._all("load_scaler", {}, scale=scale, steps=steps)
+
     def train_step(self, batch: Batch, taps: Taps | None = None) -> float:
         replies = self._all("train_step", batch._asdict(), tapped=taps is not None)
         if taps is not None:
@@ -88,6 +91,8 @@ def perform(trainer: Any, arrays: Arrays, action: str, **more: Any) -> tuple[Any
             trainer.load(parts.get("value", {}), parts.get("velocity", {}))
         case "resume":
             trainer.resume(more["count"], unflatten(arrays))
+        case "load_scaler":
+            trainer.load_scaler(more["scale"], more["steps"])
         case "train_step":
             taps = Taps()
             loss = trainer.train_step(Batch(**arrays), taps if more["tapped"] else None)

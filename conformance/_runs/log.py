@@ -22,6 +22,9 @@ class Log:
 
     def __init__(self, path: Path, length: int) -> None:
         self.path, self.length = path, length
+        if not length:
+            # It may be a link to a file that someone keeps.
+            path.unlink(missing_ok=True)
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         os.ftruncate(self._descriptor, length)
 
@@ -60,9 +63,9 @@ def read_records(path: Path) -> Iterator[list[Record]]:
     """Many at a time. A last line that is still being written is left out."""
     decoder = msgspec.json.Decoder(Record, strict=False)
     with path.open("rb") as file:
-        check_format(
-            path, {"format": _decoded(decoder, file.readline(), path)[0].format}, FORMAT, ""
-        )
+        if not (first := _decoded(decoder, file.readline(), path)):
+            raise CannotJudge(f"{path} is empty. Restore it, or repeat the run.")
+        check_format(path, {"format": first[0].format}, FORMAT, "")
         while lines := file.readlines(_PIECE_BYTES):
             whole = lines if lines[-1].endswith(b"\n") else lines[:-1]
             yield _decoded(decoder, b"".join(whole), path)

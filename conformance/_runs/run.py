@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from conformance._contract import Array
 
 FORMAT = 1
+FILES = ("run.json", "tensors.npz")
 _MOST_BYTES = 2**28
 
 
@@ -138,7 +139,7 @@ class Run:
 
 
 def remove_run(folder: Path) -> None:
-    for name in ("run.json", "tensors.npz"):
+    for name in FILES:
         (folder / name).unlink(missing_ok=True)
 
 

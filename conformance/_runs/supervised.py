@@ -18,9 +18,13 @@ if TYPE_CHECKING:
 
 
 def resume(trainer: Any, count: int, state: Mapping[Any, Mapping[str, Array]]) -> None:
-    if not hasattr(trainer.own if isinstance(trainer, Ensemble) else trainer, "resume"):
+    if not _has(trainer, "resume"):
         raise Unavailable("its adapter's trainer has no `resume`.")
     trainer.resume(count, state)
+
+
+def _has(trainer: Any, method: str) -> bool:
+    return hasattr(trainer.own if isinstance(trainer, Ensemble) else trainer, method)
 
 
 class Supervised:
@@ -40,6 +44,19 @@ class Supervised:
     def resume(self, count: int, state: Mapping[Part, Mapping[str, Array]]) -> None:
         resume(self._trainer, count, state)
         self._count = count
+
+    def scaling(self) -> dict[str, float]:
+        """What a checkpoint keeps: the scaler's state, and what `evidence` tells of it."""
+        state = self._scales and _has(self._trainer, "read_scaler") and self._trainer.read_scaler()
+        if not state:
+            return {}
+        own = {"last_scale": self.last_scale, "overflows": self._overflows}
+        return {"scale": float(state[0]), "steps": int(state[1])} | own
+
+    def resume_scaling(self, scale: float, steps: int, last_scale: float, overflows: int) -> None:
+        if self._scales and _has(self._trainer, "load_scaler"):
+            self._trainer.load_scaler(scale, steps)
+            self.last_scale, self._overflows = last_scale, overflows
 
     def train_step(self, batch: Batch, taps: Taps | None = None) -> float:
         step = self._scaled_step if self._scales else self._trainer.train_step

@@ -6,14 +6,14 @@ import json
 import os
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 
 from conformance._contract import Part
 from conformance._errors import CannotJudge
@@ -40,6 +40,15 @@ _FREE = ("data.path", "data.eval_batch_size", "data.eval_limit", "optimizer.impl
 _EARLIER = "Restore it, or start again with --overwrite."
 
 
+class Scaling(msgspec.Struct):
+    """The state of dynamic loss scaling; see `Supervised.scaling`."""
+
+    scale: float
+    steps: int
+    last_scale: float
+    overflows: int
+
+
 class Header(msgspec.Struct, kw_only=True):
     format: int = FORMAT
     target: str
@@ -52,6 +61,7 @@ class Header(msgspec.Struct, kw_only=True):
     """The digest of the initial weights."""
     standing: Standing
     checksum: int = 0
+    scaling: Scaling | None = None
 
 
 def binding_settings(recipe: Recipe) -> dict[str, Any]:
@@ -77,8 +87,10 @@ def stage(folder: Path, header: Header, state: State, opening: Mapping[str, Arra
     header.checksum = _checksum(arrays)
     path = folder / _STAGED
     try:
-        save_file(arrays, path, {_KEY: json.dumps(jsonable(header))})
-        with path.open("rb") as file:
+        # The library's own writer goes through a hidden file, of mode 0600.
+        with path.open("wb") as file:
+            file.write(save(arrays, {_KEY: json.dumps(jsonable(header))}))
+            file.flush()
             os.fsync(file.fileno())
     except (OSError, SafetensorError) as error:
         path.unlink(missing_ok=True)
@@ -90,8 +102,22 @@ def commit(folder: Path) -> None:
 
 
 def remove(folder: Path) -> None:
-    for name in (FILE_NAME, _STAGED):
-        (folder / name).unlink(missing_ok=True)
+    (folder / FILE_NAME).unlink(missing_ok=True)
+
+
+def leftovers(folder: Path) -> Iterator[Path]:
+    """Of a killed run. An earlier release's hidden file is told from a user's by its header."""
+    yield folder / _STAGED
+    for path in filter(Path.is_file, folder.glob(".tmp??????")):
+        with suppress(OSError), path.open("rb") as file:
+            if file.read(64)[8:].startswith(b'{"__metadata__":{"%b"' % _KEY.encode()):
+                yield path
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Only for whoever has claimed the folder."""
+    for path in list(leftovers(folder)):
+        path.unlink(missing_ok=True)
 
 
 def load_header(path: Path) -> Header:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from conformance._errors import CannotJudge
+from conformance._guard import protect
 from conformance._runs import log
 from conformance._training import checkpoint
 from conformance._training.checkpoint import Header
@@ -21,6 +22,11 @@ class Origin:
 def find_origin(plan: Plan, folder: Path, dtype: str) -> Origin | None:
     """Refuses whatever would lose a checkpoint, or would not continue it faithfully."""
     choices, own = plan.choices, folder / checkpoint.FILE_NAME
+    if choices.resume_from:
+        path = _file_of(choices.resume_from)
+        if not choices.resume and path.resolve() == own.resolve():
+            raise CannotJudge(f"{path} is this run's own checkpoint. Use --resume.")
+        protect([path], unless="--out" * choices.resume)
     if own.exists() and choices.resume:
         header = _fitting_header(plan, own)
         _require_same_run(plan, header, own, dtype)
@@ -32,12 +38,14 @@ def find_origin(plan: Plan, folder: Path, dtype: str) -> Origin | None:
         )
     if (given := choices.resume_from) is None:
         return None
-    path = given / checkpoint.FILE_NAME if given.is_dir() else given
-    if path.resolve() == own.resolve():
-        raise CannotJudge(f"{path} is this run's own checkpoint. Use --resume.")
+    path = _file_of(given)
     header = _fitting_header(plan, path)
     step = header.standing.step
     return Origin(path, header, Standing(step=step, first_step=step))
+
+
+def _file_of(given: Path) -> Path:
+    return given / checkpoint.FILE_NAME if given.is_dir() else given
 
 
 def _fitting_header(plan: Plan, path: Path) -> Header:

@@ -18,7 +18,7 @@ from conformance._judge.replay import check_graph, check_replay
 from conformance._judge.verdict import Finding, Verdict
 from conformance._reference.network import PARAMETERS
 from conformance._runs import log
-from conformance._runs.run import Replay, Run, RunInfo, Scores, Usage, remove_run, save_run
+from conformance._runs.run import FILES, Replay, Run, RunInfo, Scores, Usage, remove_run, save_run
 from conformance._targets import KnownTarget
 from conformance._timing.instruments import Traced
 from conformance._training import checkpoint
@@ -32,6 +32,12 @@ from conformance._workers.settings import Settings
 
 if TYPE_CHECKING:
     from conformance._contract import Array
+
+
+def own_files(folder: Path) -> list[Path]:
+    """All that a run may write or delete in its target's folder."""
+    names = (*FILES, log.FILE_NAME, checkpoint.FILE_NAME)
+    return [*(folder / name for name in names), *checkpoint.leftovers(folder)]
 
 
 class Participant:
@@ -71,6 +77,9 @@ class Participant:
             state, sketches = checkpoint.load_tensors(self._origin.path, self._origin.header)
             self.opening.restore(sketches)
         remote.load(self.standing.step, state)
+        # What suits one precision's range does not suit another's.
+        if self._origin and (header := self._origin.header).scaling and header.dtype == self.dtype:
+            remote.resume_scaling(msgspec.to_builtins(header.scaling))
         elements = sum(state["value"][name].size for name in PARAMETERS)
         self._parameter_bytes = elements * np.dtype(remote.setup.dtype).itemsize
         if not self.standing.step:
@@ -166,6 +175,7 @@ class Participant:
             data=plan.feed.fingerprint,
             weights=plan.weights_digest,
             standing=standing,
+            scaling=msgspec.convert(self.remote.scaling(), checkpoint.Scaling | None),
         )
         checkpoint.stage(self.folder, header, state, self.opening.tensors())
         return True

@@ -18,6 +18,7 @@ from conformance._recipes import Recipe
 from conformance._recipes.length import OPENING_STEPS, in_steps, opening, with_period
 from conformance._runs.run import Run, RunInfo
 from conformance._targets import REFERENCE, KnownTarget
+from conformance._training import checkpoint
 from conformance._training.lockstep import Lockstep
 from conformance._training.origin import find_origin
 from conformance._training.participant import Participant
@@ -96,6 +97,8 @@ class Session:
                 self._outcomes[target.name] = Outcome(member.label, folder)
                 if member.standing.step:
                     self._say(f"{member.label}: resumes after {member.standing.step} steps")
+            for member in members:
+                checkpoint.remove_leftovers(member.folder)
             at_once = max(1, pool.settings.workers // recipe.parallel.ranks)
             self._team = team = Team(members, at_once, pool.progress, self._fail)
             stack.enter_context(closing(team))

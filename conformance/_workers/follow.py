@@ -12,7 +12,7 @@ from conformance._reference.network import PARAMETERS
 from conformance._replay.replayer import Replayer
 from conformance._runs import record
 from conformance._runs.ensemble import unflatten
-from conformance._runs.supervised import resume
+from conformance._runs.supervised import Supervised, resume
 from conformance._workers.actor import Actor
 from conformance._workers.serve import Job, load_weights, open_trainer
 
@@ -36,6 +36,14 @@ class Follower(Actor):
         if count:
             resume(self._trainer, count, parts)
         self._count = count
+        return {"result": {}}
+
+    def scaling(self, *_: Arrays) -> Job:
+        return {"result": self._trainer.scaling() if isinstance(self._trainer, Supervised) else {}}
+
+    def resume_scaling(self, *_: Arrays, state: Job) -> Job:
+        if isinstance(self._trainer, Supervised):
+            self._trainer.resume_scaling(**state)
         return {"result": {}}
 
     def train(self, given: Arrays, results: Arrays, replay: str, sketch: bool, trace: bool) -> Job:

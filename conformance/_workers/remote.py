@@ -75,6 +75,13 @@ class Remote(Handle):
         self.ask("loading", "load", flatten(state), count=count)
         self.count = count
 
+    def scaling(self) -> Job | None:
+        """The state of its loss scaling, if it has one and can tell it."""
+        return self.ask("reading its loss scale", "scaling", {})[0] or None
+
+    def resume_scaling(self, state: Job) -> None:
+        self.ask("loading", "resume_scaling", {}, state=state)
+
     def train(
         self,
         batch: Batch,
