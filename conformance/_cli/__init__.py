@@ -6,18 +6,19 @@ import sys
 import click
 
 from conformance._cli.bench import bench
+from conformance._cli.checks import Checked
 from conformance._cli.compare import compare
 from conformance._cli.diagnose import diagnose
 from conformance._cli.doctor import doctor
 from conformance._cli.export import export
-from conformance._cli.output import print_json
+from conformance._cli.output import Escaping, print_json
 from conformance._cli.report import report
 from conformance._cli.run import run
 from conformance._cli.suite import test
 from conformance._errors import COULD_NOT_JUDGE, CannotJudge
 
 
-@click.group(commands=[test, doctor, export, run, diagnose, compare, report, bench])
+@click.group(cls=Checked, commands=[test, doctor, export, run, diagnose, compare, report, bench])
 @click.help_option("-h", "--help")
 @click.version_option(package_name="train-conformance")
 def cli() -> None:
@@ -32,11 +33,11 @@ def main() -> None:
     try:
         sys.exit(cli.main(prog_name="conformance", standalone_mode=False))
     except click.ClickException as error:
-        error.show()
+        error.show(Escaping(sys.stderr))
         message = error.format_message()
     except (CannotJudge, OSError, click.Abort) as error:
         message = str(error) or "interrupted."
-        click.echo(f"error: {message}", err=True)
+        click.echo(f"error: {message}", Escaping(sys.stderr), color=True)
     if "--json" in sys.argv:
         from conformance._judge.coverage import best
 

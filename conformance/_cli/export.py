@@ -1,5 +1,6 @@
 """``conformance export``."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,11 @@ import click
 from conformance._cli.options import json_option, load_golden_part, with_recipe_flags
 from conformance._cli.output import print_json
 from conformance._errors import CONFORMS
+
+
+def writes_recipe(source: str, flags: dict[str, Any], out: Path) -> bool:
+    """Not if the source is that very file, with its author's comments, and says all there is."""
+    return bool(flags) or os.path.realpath(source) != os.path.realpath(out / "recipe.toml")
 
 
 @click.command()
@@ -28,8 +34,7 @@ def export(source: str, flags: dict[str, Any], out: Path, as_json: bool) -> int:
         out / "weights.safetensors": save(inputs.weights),
         out / "batches.safetensors": save(inputs.batches),
     }
-    # The source may be this very file, with its author's comments.
-    if Path(source).resolve() != (out / "recipe.toml").resolve():
+    if writes_recipe(source, flags, out):
         files[out / "recipe.toml"] = recipe.to_toml()
     for path, content in files.items():
         write_atomically(path, content)

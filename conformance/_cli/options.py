@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from conformance._axes import PRECISIONS
+from conformance._cli.output import unescaped
 from conformance._flags import (
     DEFAULT_TIMEOUT,
     HELP,
+    LONGEST_TIMEOUT,
     RECIPE_FLAGS,
     flag_of,
     given_flags,
@@ -132,6 +134,7 @@ def with_settings(command: Command) -> Command:
     def wrapper(**own: Any) -> int:
         from conformance._workers.settings import make_settings
 
+        own["worker_timeout"] = min(own["worker_timeout"], LONGEST_TIMEOUT)
         given = [own.pop(x) for x in ("python", "device", "threads", "worker_timeout", "option")]
         given += [own.pop("dump_graph", None), own.pop("channels_last", False)]
         return command(settings=make_settings(*given), **own)
@@ -148,7 +151,7 @@ def with_pool(command: Command) -> Command:
         from conformance._reports.progress import Progress
         from conformance._workers.pool import Pool
 
-        with Pool(settings, Progress(sys.stderr)) as pool:
+        with Pool(settings, Progress(unescaped(sys.stderr))) as pool:
             return command(pool=pool, **own)
 
     return wrapper

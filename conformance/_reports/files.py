@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from conformance._files import write_atomically
+from conformance._printable import printable
 from conformance._results.model import Result
 
 
@@ -23,12 +24,12 @@ class Outputs:
         for path, render in (
             (self.html, lambda: html.render(results, command)),
             (self.markdown, lambda: markdown.render(results)),
-            (self.junit, lambda: junit.render(results)),
+            (self.junit, lambda: junit.render(results, command)),
         ):
             if path:
-                write_text(path, render())  # type: ignore[no-untyped-call]
+                write_atomically(path, render().encode())  # type: ignore[no-untyped-call]
 
 
 def write_text(path: Path, text: str) -> None:
-    """A file's name need not be Unicode, and may be in the text."""
-    write_atomically(path, text.encode(errors="replace"))
+    """Users' names may be in the text."""
+    write_atomically(path, printable(text).encode())

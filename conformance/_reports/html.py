@@ -4,17 +4,19 @@ from pathlib import Path
 
 import jinja2
 
+from conformance._printable import one_line
 from conformance._reports.coverage import describe_coverage
 from conformance._reports.overview import overview, severity
 from conformance._reports.plot import plot
 from conformance._reports.speed import duration, tables
-from conformance._results.model import Result, distinct, encode
+from conformance._results.model import Result, distinct, encode, escaped
 
 _FEW = 4
 """So few results all show their charts at once. Of more, only the first does, and failures."""
 
 
 def render(results: list[Result], command: str) -> str:
+    results, command = list(map(escaped, results)), one_line(command)
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,

@@ -1,18 +1,18 @@
 """JUnit XML, with each result's figures as properties."""
 
-import re
 from xml.etree import ElementTree
 
+from conformance._printable import one_line
 from conformance._reports.coverage import describe_coverage
 from conformance._results.collect import PROPERTY
-from conformance._results.model import Result, encode_one
+from conformance._results.model import Result, encode_one, escaped
 
 _ELEMENTS = {"differs": "failure", "error": "error", "inconclusive": "error", "skipped": "skipped"}
-_ILLEGAL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def properties(result: Result) -> list[tuple[str, str]]:
     """The last holds the whole result, for `conformance report`."""
+    result = escaped(result)
     found = {"target": result.target, "version": result.version, "recipe": result.recipe}
     found |= {"check": result.check, "dtype": result.dtype, "summary": result.text}
     if result.status != "skipped":
@@ -28,8 +28,9 @@ def properties(result: Result) -> list[tuple[str, str]]:
     return [(name, text) for name, text in found.items() if text]
 
 
-def render(results: list[Result]) -> str:
-    root = ElementTree.Element("testsuites")
+def render(results: list[Result], command: str = "") -> str:
+    results = list(map(escaped, results))
+    root = ElementTree.Element("testsuites", name=one_line(command))
     tags = [_ELEMENTS.get(result.status) for result in results]
     totals = {"failures": "failure", "errors": "error", "skipped": "skipped"}
     counts = {name: str(tags.count(tag)) for name, tag in totals.items()}
@@ -43,5 +44,4 @@ def render(results: list[Result]) -> str:
             ElementTree.SubElement(listed, "property", name=name, value=value)
         if tag := _ELEMENTS.get(result.status):
             ElementTree.SubElement(case, tag, message=result.text).text = result.message
-    text = ElementTree.tostring(root, "unicode")
-    return '<?xml version="1.0" encoding="utf-8"?>\n' + _ILLEGAL.sub("\ufffd", text) + "\n"
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'

@@ -4,7 +4,7 @@ import re
 
 from conformance._reports.overview import overview, severity
 from conformance._reports.speed import describe_speed
-from conformance._results.model import Result, distinct
+from conformance._results.model import Result, distinct, escaped
 
 _MOST_CHARACTERS = 60_000
 """GitHub takes 65,536."""
@@ -14,6 +14,7 @@ _SIGNS = {"ok": "✅", "differs": "❌", "error": "⚠️", "inconclusive": "⚠
 
 
 def render(results: list[Result]) -> str:
+    results = list(map(escaped, results))
     seen = overview(results)
     head = [f"### {_SIGNS[seen.status]} {seen.verdict}", "", seen.counts, ""]
     head += _block(seen.coverage) if seen.coverage else []

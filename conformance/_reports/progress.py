@@ -3,6 +3,8 @@
 import time
 from typing import TextIO
 
+from conformance._printable import one_line
+
 LOG_INTERVAL_SECONDS = 20.0
 _LONGEST_INTERVAL_SECONDS = 120.0
 
@@ -19,6 +21,7 @@ class Progress:
     def show(self, text: str) -> None:
         if not self._stream or not text:
             return
+        text = one_line(text)
         if self._stream.isatty():
             # Save the cursor, draw without wrapping, and go back: pytest's own line stays whole.
             print(f"\x1b7\x1b[?7l {text}\x1b[K\x1b[?7h\x1b8", end="", file=self._stream, flush=True)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from conformance._axes import describe_axes
 from conformance._judge.verdict import Verdict
 from conformance._logs.runs import run_history
+from conformance._printable import one_line
 from conformance._reports.text import describe_briefly, describe_failure
 from conformance._results import charts
 from conformance._results.model import STATUSES, Chart, Result
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def this_command() -> str:
-    return shlex.join(["conformance", *sys.argv[1:]])
+    return one_line(shlex.join(["conformance", *sys.argv[1:]]))
 
 
 def describe_environment(

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -12,6 +12,7 @@ from conformance._errors import CannotJudge
 from conformance._files import check_format
 from conformance._judge.coverage import Coverage, best, worst
 from conformance._judge.verdict import Finding, Word, exit_status_of
+from conformance._printable import one_line, printable
 from conformance._results.timing import Timing
 from conformance._runs.run import jsonable
 
@@ -113,6 +114,23 @@ class Result(msgspec.Struct):
 class _Document(msgspec.Struct):
     format: int
     results: list[Result]
+
+
+def escaped(result: Result) -> Result:
+    """With every control character spelt out. Only its message has lines."""
+    shown: Result = _escaped(result)
+    shown.message = printable(result.message)
+    return shown
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, msgspec.Struct):
+        return msgspec.structs.replace(value, **_escaped(msgspec.structs.asdict(value)))
+    if isinstance(value, dict):
+        return {_escaped(key): _escaped(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_escaped, value))
+    return one_line(value) if isinstance(value, str) else value
 
 
 def encode(results: list[Result]) -> str:

@@ -1,7 +1,10 @@
 """The suite's command-line options."""
 
+import argparse
 import shlex
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +15,21 @@ from conformance._errors import CannotJudge
 from conformance._flags import (
     DEFAULT_TIMEOUT,
     HELP,
+    LONGEST_TIMEOUT,
     RECIPE_FLAGS,
+    check_argument,
     flag_of,
     flag_words,
     given_flags,
     needs_own_golden,
 )
 from conformance._goldens.store import check_writable, golden_root
+from conformance._guard import Output, guarding, protect
 from conformance._inputs import golden_part
+from conformance._paths import golden_inputs, graph_outputs, setting_inputs
 from conformance._recipes import BUILT_IN, Recipe, load_recipe
 from conformance._reports.files import Outputs
+from conformance._reproducers.folder import FILES
 from conformance._search.profiles import Profile, make_profile
 from conformance._workers.settings import Settings, make_settings
 
@@ -50,7 +58,13 @@ class Options:
 
 
 def add_options(parser: pytest.Parser) -> None:
-    add = parser.getgroup("conformance", "training conformance").addoption
+    group = parser.getgroup("conformance", "training conformance")
+
+    def add(*names: str, **given: Any) -> None:
+        if given.get("action") != "store_true":
+            given["type"] = partial(_converted, names[0], given.get("type", str))
+        group.addoption(*names, **given)
+
     add(
         "--recipe",
         action="append",
@@ -102,7 +116,44 @@ def add_options(parser: pytest.Parser) -> None:
     )
 
 
+def _converted(flag: str, kind: Callable[[str], object], text: str) -> object:
+    try:
+        check_argument(flag, text, kind is not str)
+        return kind(text)
+    except CannotJudge as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    except ValueError:
+        wanted = "a whole number" if kind is int else "a number"
+        raise argparse.ArgumentTypeError(f"{text[:80]!r} is not {wanted}.") from None
+
+
 def read_options(config: pytest.Config) -> Options:
+    given = config.option
+    for text in config.args:
+        check_argument("the path of the tests", text, is_number=False)
+    with guarding(_outputs(given)):
+        protect(setting_inputs([*given.python, *given.conformance_options]))
+        protect(golden_inputs(given.golden_dir))
+        return _read_options(config)
+
+
+def _outputs(given: argparse.Namespace) -> Iterator[Output]:
+    for flag, name in (
+        ("--report", "conformance_report"),
+        ("--markdown", "conformance_markdown"),
+        ("--junitxml", "xmlpath"),
+        ("--log-file", "log_file"),
+    ):
+        if (path := getattr(given, name, None)) is not None:
+            check_argument(flag, path, is_number=False)
+            yield Output(flag, Path(path).expanduser())
+    for name in FILES:
+        found = Path(given.reproducers).expanduser().glob(f"*-*-*/{name}")
+        yield from (Output("--reproducers", path) for path in found)
+    yield from graph_outputs(given.dump_graph)
+
+
+def _read_options(config: pytest.Config) -> Options:
     given = config.option
     changes = given_flags({name: getattr(given, _PREFIX + name) for name in RECIPE_FLAGS})
     parts = {x: golden_part(load_recipe(x, changes)) for x in given.recipe or BUILT_IN}
@@ -134,7 +185,7 @@ def read_options(config: pytest.Config) -> Options:
             given.python,
             given.device,
             given.threads,
-            given.worker_timeout,
+            min(given.worker_timeout, LONGEST_TIMEOUT),
             given.conformance_options,
             given.dump_graph,
             given.channels_last,

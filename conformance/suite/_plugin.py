@@ -1,10 +1,10 @@
 """Wires the suite into pytest: its tests, their selection, and the workers behind them."""
 
 import os
-import shutil
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,16 @@ from typing import Any
 import pytest
 
 from conformance._checker import Checker
+from conformance._errors import CannotJudge
 from conformance._goldens.divergences import Divergence, divergence_lists
 from conformance._goldens.store import Store
+from conformance._leftovers import scratch_folder
+from conformance._printable import printable
 from conformance._reports.progress import Progress
 from conformance._search.known import check_entries
 from conformance._targets import REFERENCE, KnownTarget
 from conformance._training.relay import start_resume
-from conformance._workers.pool import Pool, Request, make_scratch
+from conformance._workers.pool import Pool, Request
 from conformance._workers.resident import Resident
 from conformance.suite import _matrix
 from conformance.suite._case import Case
@@ -40,7 +43,10 @@ def register(config: pytest.Config) -> None:
     for name, meaning in _matrix.markers().items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
     _matrix.reject_unknown_markers(config.option.markexpr)
-    options = read_options(config)
+    try:
+        options = read_options(config)
+    except CannotJudge as error:
+        raise CannotJudge(printable(str(error))) from None
     config.pluginmanager.register(Suite(config, options))
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(Summary(options))
@@ -149,9 +155,9 @@ class Suite:
 
     @cached_property
     def _shared_scratch(self) -> Path:
-        scratch = make_scratch()
-        self._config.add_cleanup(lambda: shutil.rmtree(scratch, ignore_errors=True))
-        return scratch
+        stack = ExitStack()
+        self._config.add_cleanup(stack.close)
+        return stack.enter_context(scratch_folder())
 
     @cached_property
     def _pool(self) -> Pool:

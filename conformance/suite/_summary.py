@@ -11,6 +11,7 @@ from conformance._axes import with_axes
 from conformance._errors import CONFORMS, COULD_NOT_JUDGE, CannotJudge, Skipped
 from conformance._judge.envelope import TOO_NOISY
 from conformance._judge.verdict import Word
+from conformance._printable import one_line, printable
 from conformance._reports.coverage import describe_results
 from conformance._reports.junit import properties
 from conformance._results.collect import PROPERTY
@@ -45,7 +46,8 @@ def conclude(
     except CannotJudge as error:
         row.status, row.text = "error", str(error).splitlines()[0]
         message = f"{label}: could not judge: {error}"
-    row.message = message
+    row.message = message = printable(message)
+    row.text = printable(row.text)
     item.user_properties += properties(row)
     if row.status == "skipped":
         pytest.skip(row.text)
@@ -95,7 +97,10 @@ class Summary:
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if not self._rows:
             return
-        write = terminalreporter.write_line
+
+        def write(line: str, **markup: bool) -> None:
+            terminalreporter.write_line(one_line(line), **markup)
+
         terminalreporter.section("conformance")
         rows = sorted(self._rows, key=lambda x: x.rank)
         for target, grouped in groupby(rows, key=lambda row: row.target):

@@ -1,0 +1,116 @@
+"""What is checked before any command starts: its arguments, and that no output is an input.
+
+Commands call nothing here. Their parameters are known by name.
+"""
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import click
+
+from conformance._cli.output import Escaping
+from conformance._flags import check_argument
+from conformance._guard import Output, guarding, protect
+from conformance._leftovers import remove_abandoned_folders
+from conformance._paths import golden_inputs, graph_outputs, setting_inputs
+
+_EXPORTED = ("weights.safetensors", "batches.safetensors")
+_NO_LOGS = (".html", ".htm", ".md", ".xml")
+
+
+class Checked(click.Group):
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        # The suite's arguments are pytest's, and its plugin checks them.
+        if name and command and name != "test" and not ctx.resilient_parsing:
+            # Or click would drop parts of a name, where they should be spelt out.
+            ctx.color = True
+            ctx.with_resource(redirect_stdout(Escaping(sys.stdout)))
+            ctx.with_resource(redirect_stderr(Escaping(sys.stderr)))
+            _check_arguments(click.Context(command, ctx, name), rest)
+            given = command.make_context(name, list(rest), ctx).params
+            ctx.with_resource(guarding(_outputs(name, given)))
+            protect(_inputs(name, given))
+            remove_abandoned_folders()
+        return name, command, rest
+
+
+def _check_arguments(context: click.Context, words: list[str]) -> None:
+    """As they were typed: once it is a path, an empty one is the current folder."""
+    typed = context.command.make_parser(context).parse_args(list(words))[0]
+    for parameter in context.command.params:
+        is_option = isinstance(parameter, click.Option)
+        label = parameter.opts[0] if is_option else parameter.human_readable_name
+        number = isinstance(parameter.type, click.types.IntParamType | click.types.FloatParamType)
+        value = typed.get(parameter.name or "")
+        for text in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(text, str):
+                # `compare` has limits of its own.
+                check_argument(label, text, number and context.info_name != "compare")
+
+
+def _outputs(command: str, given: Mapping[str, Any]) -> Iterator[Output]:
+    for name in ("html", "markdown", "junit", "trace"):
+        if given.get(name):
+            yield Output(f"--{name}", given[name])
+    if folder := given.get("reproducer"):
+        from conformance._reproducers.folder import FILES
+
+        yield from (Output("--reproducer", folder / name) for name in FILES)
+    if folder := given.get("out"):
+        yield from (Output("--out", path) for path in _in_out(command, folder, given))
+    yield from graph_outputs(given.get("dump_graph"))
+
+
+def _in_out(command: str, out: Path, given: Mapping[str, Any]) -> list[Path]:
+    if command == "run":
+        from conformance._training.participant import own_files
+
+        return [path for target in given["names"] for path in own_files(out / target)]
+    if command == "export":
+        from conformance._cli.export import writes_recipe
+        from conformance._flags import given_flags
+
+        recipe = ["recipe.toml"] * writes_recipe(given["source"], given_flags(given), out)
+        return [out / name for name in (*_EXPORTED, *recipe)]
+    return [out / name for name in _compared()]
+
+
+def _compared() -> list[str]:
+    from conformance._logs.history import FIGURES
+
+    series = ("loss", *FIGURES, "step seconds", "eval seconds", "parameter difference")
+    return ["check_report.txt", *(f"{x.replace(' ', '_').replace('-', '')}.csv" for x in series)]
+
+
+def _inputs(command: str, given: Mapping[str, Any]) -> Iterator[Path]:
+    """Recipes, data, weights, checkpoints and merged reports are protected by their readers."""
+    if given.get("baseline"):
+        yield given["baseline"]
+    if given.get("against_python"):
+        yield Path(given["against_python"]).expanduser()
+    for factory in filter(None, (given.get("model"), given.get("against_model"))):
+        source = factory.rpartition(":")[0]
+        yield Path(source if source.endswith(".py") else f"{source.replace('.', '/')}.py")
+    yield from setting_inputs([*given.get("python", ()), *given.get("option", ())])
+    yield from golden_inputs(given.get("golden_dir"))
+    if command == "compare":
+        for source in filter(None, (*given["sources"], given.get("recipe"))):
+            yield from _side(Path(source))
+
+
+def _side(path: Path) -> Iterator[Path]:
+    """One file of a run or a golden stands for its folder, where earlier reports may lie too."""
+    from conformance._goldens.golden import FILE_NAME
+
+    yield path
+    folder = path.parent if path.name in ("run.json", "log.jsonl", FILE_NAME) else path
+    if folder.is_dir():
+        found = folder.rglob("*") if folder == path else folder.glob("*")
+        own = _compared()
+        yield from (x for x in found if x.name not in own and x.suffix not in _NO_LOGS)
