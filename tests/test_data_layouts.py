@@ -129,6 +129,8 @@ def test_a_column_of_splits_is_followed(tmp_path):
         ("", "{path},{number},{label}", "columns 2 and 3 could each be the label"),
         ("", "{number},{path},cat", "line 2: .* not a path and a whole number"),
         ("id,path,label", "7,{path},cat", "line 2: .* not a path and a whole number"),
+        ("label,path", "#N/A,{path}", "line 2: .* not a path and a whole number"),
+        ("", "#REF!,{path}", "line 2: .* not a path and a whole number"),
         ("label,path", "{label},gone.jpg", "line 2: there is no file 'gone.jpg'"),
     ],
 )

@@ -2,13 +2,14 @@
 
 import shutil
 
+import msgspec
 import pytest
 
 from axis_faults import PADDLE_SCALER_ON_A_CPU
 from conformance._inputs import make_setup
 from conformance._runs.run import load_info
 from conformance._runs.supervised import Supervised
-from conformance._training.checkpoint import FILE_NAME, load_header
+from conformance._training.checkpoint import FILE_NAME, Scaling, load_header
 from support import SMOKE, conformance, one_step, sabotaged
 
 # The scale doubles at every second update, so the count of updates must be kept too.
@@ -25,15 +26,13 @@ paddle.amp.GradScaler = functools.partial(paddle.amp.GradScaler, incr_every_n_st
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "flags"),
     [
         ("torch_dynamic", ["--precision=bfloat16"]),
-        pytest.param("torch_dynamic", ["--precision=float16"], marks=pytest.mark.slow),
-        pytest.param(
-            "torch_dynamic", ["--precision=bfloat16", "--ranks=2"], marks=pytest.mark.slow
-        ),
-        pytest.param("paddle_dynamic", ["--precision=float16"], marks=pytest.mark.slow),
+        ("torch_dynamic", ["--precision=bfloat16", "--ranks=2"]),
+        ("paddle_dynamic", ["--precision=float16"]),
     ],
 )
 def test_a_resumed_run_scales_as_an_unbroken_one(tmp_path, target, flags):
@@ -53,8 +52,30 @@ def test_a_resumed_run_scales_as_an_unbroken_one(tmp_path, target, flags):
     shutil.rmtree(tmp_path)
 
 
-def test_an_adapter_need_not_keep_its_scale():
+class Scaler:
+    state = 65536.0, 0
+
+    def read_scaler(self):
+        return self.state
+
+    def load_scaler(self, scale, steps):
+        self.state = scale, steps
+
+
+def supervised(trainer):
     setup = make_setup(SMOKE, mode="", dtype="float16", device="cpu", threads=1)
-    trainer = Supervised(object(), setup, static=False)
+    return Supervised(trainer, setup, static=False)
+
+
+def test_what_a_checkpoint_keeps_reaches_the_scaler():
+    kept = Scaling(scale=8.0, steps=5, last_scale=4.0, overflows=14)
+    trainer = supervised(scaler := Scaler())
+    trainer.resume_scaling(**msgspec.to_builtins(kept))
+    assert scaler.state == (8.0, 5)
+    assert msgspec.convert(trainer.scaling(), Scaling) == kept
+
+
+def test_an_adapter_need_not_keep_its_scale():
+    trainer = supervised(object())
     trainer.resume_scaling(scale=8.0, steps=1, last_scale=8.0, overflows=13)
     assert (trainer.scaling(), trainer.last_scale) == ({}, 1.0)

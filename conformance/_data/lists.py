@@ -21,6 +21,8 @@ MEAN_SHAPE = (3, 256, 256)
 NAMES = ("train.txt", "train_list.txt", "train.csv", "train.tsv")
 
 _LINE = re.compile(r"""(?P<path>.*?[^\s,;])[\s,;]+"?(?P<label>[-+]?[0-9]{1,18})(\.0*)?"?[,;]*""")
+_COMMENT = re.compile(r"\s*#(?!N/A\b|[A-Z/0]+[!?])")
+"""A spreadsheet's ``#N/A`` or ``#REF!`` in a label's place is none."""
 
 
 def read(path: Path, catalogue: Catalogue) -> None:
@@ -83,7 +85,7 @@ def _rows(path: Path, roots: list[Path]) -> tuple[str, Iterator[tuple[int, str]]
 
     lines = enumerate(read_lines(path), start=1)
     filled = ((number, x) for number, x in lines if x.strip().strip(",;"))
-    rows = (x for x in filled if not x[1].lstrip().startswith("#") or names_a_picture(x[1]))
+    rows = (x for x in filled if not _COMMENT.match(x[1]) or names_a_picture(x[1]))
     heading = ""
     for row in rows:
         if not is_heading(row[1]):
