@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from conformance._cli.output import Escaping
+from conformance._errors import CannotJudge
 from conformance._flags import check_argument
 from conformance._guard import Output, guarding, protect
 from conformance._leftovers import remove_abandoned_folders
@@ -32,10 +33,13 @@ class Checked(click.Group):
             ctx.color = True
             ctx.with_resource(redirect_stdout(Escaping(sys.stdout)))
             ctx.with_resource(redirect_stderr(Escaping(sys.stderr)))
-            _check_arguments(click.Context(command, ctx, name), rest)
-            given = command.make_context(name, list(rest), ctx).params
-            ctx.with_resource(guarding(_outputs(name, given)))
-            protect(_inputs(name, given))
+            try:
+                _check_arguments(click.Context(command, ctx, name), rest)
+                given = command.make_context(name, list(rest), ctx).params
+                ctx.with_resource(guarding(_outputs(name, given)))
+                protect(_inputs(name, given))
+            except CannotJudge as error:
+                raise click.UsageError(str(error)) from None
             remove_abandoned_folders()
         return name, command, rest
 
