@@ -78,6 +78,11 @@ def test_any_file_can_be_a_recipe(tmp_path, stem, name):
     assert load(tmp_path, recipe.to_toml()) == recipe
 
 
+def test_a_path_that_toml_cannot_hold_gets_a_message():
+    with pytest.raises(CannotJudge, match="not UTF-8, so a recipe cannot hold it"):
+        load_recipe("smoke", {"weights": "w\udcff"}).to_toml()
+
+
 def test_a_mistyped_name_gets_a_suggestion():
     with pytest.raises(CannotJudge, match="Did you mean `standard`"):
         load_recipe("standrad")

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
+from conformance._errors import CannotJudge
 from conformance._recipes.rules import idle_keys
 
 FORMAT = 1
@@ -126,4 +127,10 @@ class Recipe(_Table, frozen=True):
         for key in ("steps", "epochs"):
             if not document[key]:
                 del document[key]
-        return msgspec.toml.encode(document)
+        try:
+            return msgspec.toml.encode(document)
+        except UnicodeEncodeError:
+            raise CannotJudge(
+                "the path of the data or the weights is not UTF-8, so a recipe cannot hold it. "
+                "Rename it, or pass a link to it."
+            ) from None
