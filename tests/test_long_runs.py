@@ -111,7 +111,7 @@ def test_a_killed_run_resumes_and_equals_an_unbroken_one(recipe, out, target, op
     both = ("checkpoint.safetensors", "checkpoint.partial")
     kill_when(command, lambda: all((folder / name).exists() for name in both))
     assert not (folder / "run.json").exists()
-    # What safetensors' own writer left in an earlier release, and a file of the user's.
+    # What an earlier release left, and a file of the user's.
     with (folder / both[0]).open("rb") as whole:
         files.put(folder / ".tmpA1b2C3", whole.read(4096))
     files.put(folder / ".tmpnotes1", "mine")

@@ -48,7 +48,7 @@ def check_classes(folder: Path, classes: list[Path], catalogue: Catalogue) -> No
             if (other := first_with.setdefault(name, own)) != own:
                 shared.setdefault((other, own), []).append(name)
     pairs = [(a, b, some(names, 3)) for (a, b), names in shared.items() if len(names) > 1]
-    roles = {x: own for x in classes if (own := _role(x.name))}
+    roles = {x: role for x in classes if (role := _role(x.name))}
     twins = ((a, b) for a, b in combinations(roles, 2) if _are_twins(roles[a], roles[b]))
     for a, b in chain(((a, b) for a, b, _ in pairs if a in roles or b in roles), twins):
         raise CannotJudge(

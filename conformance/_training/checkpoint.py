@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
+from safetensors.numpy import save_file
 
 from conformance._contract import Part
 from conformance._errors import CannotJudge
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 FORMAT = 1
 FILE_NAME = "checkpoint.safetensors"
 _STAGED = "checkpoint.partial"
+"""A folder, since the library writes through a hidden file whose name it chooses."""
 _KEY = "conformance"
 _OPENING = "opening."
 _FREE = ("data.path", "data.eval_batch_size", "data.eval_limit", "optimizer.implementation")
@@ -85,20 +87,22 @@ def stage(folder: Path, header: Header, state: State, opening: Mapping[str, Arra
     arrays = {_prefix(part) + name: x for part, own in state.items() for name, x in own.items()}
     arrays |= {_OPENING + name: x for name, x in opening.items()}
     header.checksum = _checksum(arrays)
-    path = folder / _STAGED
+    path = folder / _STAGED / FILE_NAME
     try:
-        # The library's own writer goes through a hidden file, of mode 0600.
-        with path.open("wb") as file:
-            file.write(save(arrays, {_KEY: json.dumps(jsonable(header))}))
-            file.flush()
+        path.parent.mkdir(exist_ok=True)
+        save_file(arrays, path, {_KEY: json.dumps(jsonable(header))})
+        # The library gives it mode 0600. The new folder's tells what the umask allows.
+        path.chmod(path.parent.stat().st_mode & 0o666)
+        with path.open("rb") as file:
             os.fsync(file.fileno())
     except (OSError, SafetensorError) as error:
-        path.unlink(missing_ok=True)
+        shutil.rmtree(path.parent, ignore_errors=True)
         raise write_failure(folder / FILE_NAME, error) from None
 
 
 def commit(folder: Path) -> None:
-    (folder / _STAGED).replace(folder / FILE_NAME)
+    (folder / _STAGED / FILE_NAME).replace(folder / FILE_NAME)
+    (folder / _STAGED).rmdir()
 
 
 def remove(folder: Path) -> None:
@@ -107,7 +111,9 @@ def remove(folder: Path) -> None:
 
 def leftovers(folder: Path) -> Iterator[Path]:
     """Of a killed run. An earlier release's hidden file is told from a user's by its header."""
-    yield folder / _STAGED
+    if not (staged := folder / _STAGED).is_symlink():
+        yield from staged.glob("*")
+    yield staged
     for path in filter(Path.is_file, folder.glob(".tmp??????")):
         with suppress(OSError), path.open("rb") as file:
             if file.read(64)[8:].startswith(b'{"__metadata__":{"%b"' % _KEY.encode()):
@@ -117,7 +123,10 @@ def leftovers(folder: Path) -> Iterator[Path]:
 def remove_leftovers(folder: Path) -> None:
     """Only for whoever has claimed the folder."""
     for path in list(leftovers(folder)):
-        path.unlink(missing_ok=True)
+        if path.is_dir() and not path.is_symlink():
+            path.rmdir()
+        else:
+            path.unlink(missing_ok=True)
 
 
 def load_header(path: Path) -> Header:
