@@ -168,6 +168,12 @@ def test_every_empty_argument_is_refused(command):
         assert (status, "is empty" in said) == (2, True), said
 
 
+def test_one_sides_loss_may_be_left_unnamed(tmp_path, command):
+    put(tmp_path / "a.csv", "step,loss\n0,2.5\n1,1.5\n")
+    put(tmp_path / "b.csv", "step,loss,mine\n0,9,2.5\n1,8,1.5\n")
+    assert command("compare", "a.csv", "b.csv", "--loss", "", "--loss", "mine")[0] == 0
+
+
 @pytest.mark.parametrize("number", [2**63, -(10**30), "9" * 400, "9" * 5000], ids=list("abcd"))
 def test_every_huge_number_is_refused(command, number):
     numeric = list(parameters((click.types.IntParamType, click.types.FloatParamType)))

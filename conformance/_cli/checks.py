@@ -19,6 +19,8 @@ from conformance._leftovers import remove_abandoned_folders
 from conformance._paths import golden_inputs, graph_outputs, setting_inputs
 
 _EXPORTED = ("weights.safetensors", "batches.safetensors")
+_FOR_EACH_SIDE = ("--loss", "--pattern")
+"""Given twice, an empty one leaves its side to the default."""
 _NO_LOGS = (".html", ".htm", ".md", ".xml")
 
 
@@ -52,7 +54,10 @@ def _check_arguments(context: click.Context, words: list[str]) -> None:
         label = parameter.opts[0] if is_option else parameter.human_readable_name
         number = isinstance(parameter.type, click.types.IntParamType | click.types.FloatParamType)
         value = typed.get(parameter.name or "")
-        for text in value if isinstance(value, list | tuple) else [value]:
+        texts = value if isinstance(value, list | tuple) else [value]
+        if label in _FOR_EACH_SIDE and any(texts):
+            texts = list(filter(None, texts))
+        for text in texts:
             if isinstance(text, str):
                 # `compare` has limits of its own.
                 check_argument(label, text, number and context.info_name != "compare")
