@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,10 +35,20 @@ if TYPE_CHECKING:
 FORMAT = 1
 FILE_NAME = "checkpoint.safetensors"
 _STAGED = "checkpoint.partial"
+"""A folder, since the library writes through a hidden file whose name it chooses."""
 _KEY = "conformance"
 _OPENING = "opening."
 _FREE = ("data.path", "data.eval_batch_size", "data.eval_limit", "optimizer.implementation")
 _EARLIER = "Restore it, or start again with --overwrite."
+
+
+class Scaling(msgspec.Struct):
+    """The state of dynamic loss scaling; see `Supervised.scaling`."""
+
+    scale: float
+    steps: int
+    last_scale: float
+    overflows: int
 
 
 class Header(msgspec.Struct, kw_only=True):
@@ -52,6 +63,7 @@ class Header(msgspec.Struct, kw_only=True):
     """The digest of the initial weights."""
     standing: Standing
     checksum: int = 0
+    scaling: Scaling | None = None
 
 
 def binding_settings(recipe: Recipe) -> dict[str, Any]:
@@ -75,23 +87,46 @@ def stage(folder: Path, header: Header, state: State, opening: Mapping[str, Arra
     arrays = {_prefix(part) + name: x for part, own in state.items() for name, x in own.items()}
     arrays |= {_OPENING + name: x for name, x in opening.items()}
     header.checksum = _checksum(arrays)
-    path = folder / _STAGED
+    path = folder / _STAGED / FILE_NAME
     try:
+        path.parent.mkdir(exist_ok=True)
         save_file(arrays, path, {_KEY: json.dumps(jsonable(header))})
+        # The library gives it mode 0600. The new folder's tells what the umask allows.
+        path.chmod(path.parent.stat().st_mode & 0o666)
         with path.open("rb") as file:
             os.fsync(file.fileno())
     except (OSError, SafetensorError) as error:
-        path.unlink(missing_ok=True)
+        shutil.rmtree(path.parent, ignore_errors=True)
         raise write_failure(folder / FILE_NAME, error) from None
 
 
 def commit(folder: Path) -> None:
-    (folder / _STAGED).replace(folder / FILE_NAME)
+    (folder / _STAGED / FILE_NAME).replace(folder / FILE_NAME)
+    (folder / _STAGED).rmdir()
 
 
 def remove(folder: Path) -> None:
-    for name in (FILE_NAME, _STAGED):
-        (folder / name).unlink(missing_ok=True)
+    (folder / FILE_NAME).unlink(missing_ok=True)
+
+
+def leftovers(folder: Path) -> Iterator[Path]:
+    """Of a killed run. An earlier release's hidden file is told from a user's by its header."""
+    if not (staged := folder / _STAGED).is_symlink():
+        yield from staged.glob("*")
+    yield staged
+    for path in filter(Path.is_file, folder.glob(".tmp??????")):
+        with suppress(OSError), path.open("rb") as file:
+            if file.read(64)[8:].startswith(b'{"__metadata__":{"%b"' % _KEY.encode()):
+                yield path
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Only for whoever has claimed the folder."""
+    for path in list(leftovers(folder)):
+        if path.is_dir() and not path.is_symlink():
+            path.rmdir()
+        else:
+            path.unlink(missing_ok=True)
 
 
 def load_header(path: Path) -> Header:
