@@ -130,7 +130,7 @@ def test_what_a_framework_would_ignore_is_a_skip(target, flag, reason):
 def test_an_adapter_that_autocasts_must_tell_its_loss_scale():
     job = {"setup": dataclasses.asdict(setup_for(TORCH, SMOKE, "float16", make_settings()))}
     with pytest.raises(Refused, match="needs `loss_scale`"):
-        open_trainer(reference, job)
+        open_trainer(reference, job | {"static": False})
 
 
 def wrong_claim(operator, what, index, fault):

@@ -1,6 +1,7 @@
 """Lost evidence is never a pass."""
 
 import io
+import json
 import math
 from types import SimpleNamespace
 
@@ -16,8 +17,10 @@ from conformance._judge.coverage import PHASES
 from conformance._judge.replay import check_graph, check_replay
 from conformance._judge.verdict import Finding, coverage_of, demand_sharpness, word_of
 from conformance._reports import html, junit, markdown
+from conformance._reports.coverage import describe_results
 from conformance._reports.progress import Progress
 from conformance._results.build import of_verdict
+from conformance._results.model import decode, overall_word
 from conformance._runs.committed import Committed
 from conformance._runs.run import Gap, Untapped
 from support import changed, conformance, one_step, sabotaged
@@ -253,3 +256,11 @@ def test_off_a_terminal_progress_grows_rarer(monkeypatch):
     for now in range(600):
         progress.show(f"second {now}")
     assert log.getvalue().split("\n")[:4] == [f"[second {x}]" for x in (20, 60, 140, 260)]
+
+
+def test_a_result_stored_without_coverage_opens_and_claims_none(tmp_path):
+    stored = {"target": "torch_dynamic", "recipe": "smoke", "check": "replay", "dtype": "float32"}
+    results = decode(json.dumps({"format": 1, "results": [stored | {"status": "ok"}]}), tmp_path)
+    assert overall_word(results) == "conforms"
+    [line] = describe_results(results)
+    assert line.endswith("did not record its coverage")

@@ -58,6 +58,14 @@ def count(
     )
 
 
+def as_stored(check: str, coverage: Coverage) -> Coverage:
+    """A stored result of these checks that has none still looked at every phase."""
+    if coverage or check not in ("meaning", "precision", "replay", "modes"):
+        return coverage
+    why = "the release that judged it did not record its coverage"
+    return dict.fromkeys(PHASES, Covered(check=check, why=why))
+
+
 def best(coverages: Iterable[Coverage]) -> Coverage:
     """Of several checks of one run: each phase as the sharpest of them saw it."""
     given = list(coverages)

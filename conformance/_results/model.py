@@ -10,7 +10,7 @@ import msgspec
 from conformance._axes import with_axes
 from conformance._errors import CannotJudge
 from conformance._files import check_format
-from conformance._judge.coverage import Coverage, best, worst
+from conformance._judge.coverage import Coverage, as_stored, best, worst
 from conformance._judge.verdict import Finding, Word, exit_status_of
 from conformance._printable import one_line, printable
 from conformance._results.timing import Timing
@@ -184,7 +184,9 @@ def overall_coverage(results: Iterable[Result]) -> Coverage:
     for x in results:
         # These are about single operators and the adapter, and not about a training run.
         if x.status in _JUDGED and (x.coverage or x.check not in ("ops", "contract", "bench")):
-            runs.setdefault((x.target, x.version, x.recipe, x.setting), []).append(x.coverage)
+            runs.setdefault((x.target, x.version, x.recipe, x.setting), []).append(
+                as_stored(x.check, x.coverage) if x.status == "ok" else x.coverage
+            )
     return worst(map(best, runs.values()))
 
 
