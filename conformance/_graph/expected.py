@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from conformance._contract import Batch, Setup
-from conformance._graph.state import stable_state
+from conformance._graph.state import stable_state, winograd_layers
 from conformance._layers import IMAGES, LOGITS
 from conformance._reference import operators as ops
-from conformance._reference import passes
+from conformance._reference import passes, winograd
 from conformance._reference.conventions import BIASED_RUNNING_VARIANCE
 from conformance._reference.network import Layer, resnet50
 from conformance._reference.rounding import DROPPED_BITS, shorten
@@ -38,6 +39,8 @@ class Expected:
     """The new buffers under `BIASED_RUNNING_VARIANCE`."""
     noise: Arrays
     """For each result, the largest and the root mean square error of a low-precision step."""
+    winograd_noise: Arrays = field(default_factory=dict)
+    """The same with Winograd's convolutions, where the device may use them."""
 
     @property
     def batch(self) -> Batch:
@@ -47,7 +50,8 @@ class Expected:
 def shared_expected(setup: Setup, size: int, seed: int, scratch: Path) -> Expected:
     """The first worker that needs it works it out, and leaves it in `scratch` for the others."""
     sizes = size, setup.image_size, setup.classes, setup.ranks, setup.accumulation
-    key = repr((seed, sizes, setup.bn_eps, setup.bn_momentum, setup.precision))
+    rounding = setup.precision, winograd_layers(setup)
+    key = repr((seed, sizes, setup.bn_eps, setup.bn_momentum, rounding))
     path = scratch / f"stable-{hashlib.sha256(key.encode()).hexdigest()[:16]}.npz"
     with path.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -70,17 +74,40 @@ def work_out(setup: Setup, size: int, seed: int) -> Expected:
     for layer in resnet50(setup, training=True, conventions=(BIASED_RUNNING_VARIANCE,)):
         biased |= passes.track(layer, tensors)
 
-    def rounded(_: Layer, x: Array) -> Array:
-        bits = DROPPED_BITS.get(setup.precision)
+    results = {name: x.astype(np.float32) for name, x in results.items()}
+
+    def noise(fast: Sequence[str] = (), mirrored: bool = False) -> Arrays:
+        rough = _rough_results(setup, values, batch, fast, mirrored)
+        errors = ((name, np.abs(rough[name] - x)) for name, x in results.items())
+        return {name: np.array([x.max(), np.sqrt(np.square(x).mean())]) for name, x in errors}
+
+    direct, wider = noise(), {}
+    if fast := winograd_layers(setup):
+        each = direct, noise(fast), noise(fast, mirrored=True)
+        wider = {name: np.max([own[name] for own in each], axis=0) for name in results}
+    return Expected(values, batch._asdict(), results, biased, direct, wider)
+
+
+def _rough_results(
+    setup: Setup, values: Arrays, batch: Batch, fast: Sequence[str], mirrored: bool
+) -> Arrays:
+    """In low precision. The `fast` layers use Winograd's algorithm."""
+    bits = DROPPED_BITS.get(setup.precision)
+
+    def rounded(x: Array) -> Array:
         return shorten(x, bits, nearest=True).astype(np.float32) if bits else x
 
+    def roughened(layer: Layer) -> Layer:
+        if layer.name in fast and isinstance(layer.operator, ops.Conv):
+            return replace(layer, operator=_Winograd(layer.operator.padding, mirrored, rounded))
+        return _with_plain_sums(layer)
+
+    training, inference = (
+        [roughened(x) for x in resnet50(setup, training=mode)] for mode in (True, False)
+    )
     tensors = with_images(values, batch, "float32")
-    rough = {EVAL_LOGITS: _evaluate(inference, tensors, rounded)}
-    rough |= _step([_with_plain_sums(x) for x in training], tensors, batch, rounded)
-    results = {name: x.astype(np.float32) for name, x in results.items()}
-    errors = ((name, np.abs(rough[name] - x)) for name, x in results.items())
-    noise = {name: np.array([x.max(), np.sqrt(np.square(x).mean())]) for name, x in errors}
-    return Expected(values, batch._asdict(), results, biased, noise)
+    logits = _evaluate(inference, tensors, lambda _, x: rounded(x))
+    return {EVAL_LOGITS: logits} | _step(training, tensors, batch, lambda _, x: rounded(x))
 
 
 def with_images(values: Arrays, batch: Batch, dtype: str) -> Arrays:
@@ -96,6 +123,23 @@ def _step(layers: list[Layer], tensors: Arrays, batch: Batch, hook: passes.Hook)
     results = passes.forward(layers, tensors, hook) | {LOGITS: tensors[LOGITS]}
     (dlogits,) = ops.CrossEntropy().backward(1.0, tensors[LOGITS], batch.labels)
     return results | dict(passes.backward(layers, dict(tensors), dlogits, hook))
+
+
+@dataclass(frozen=True)
+class _Winograd:
+    padding: int
+    mirrored: bool
+    rounded: Callable[[Array], Array]
+
+    def forward(self, x: Array, weight: Array) -> Any:
+        return self._compute(winograd.of_output(x, weight, self.padding))
+
+    def backward(self, dy: Array, x: Array, weight: Array) -> tuple[Any, Any]:
+        dx = self._compute(winograd.of_input_gradient(dy, weight, self.padding))
+        return dx, self._compute(winograd.of_weight_gradient(dy, x, self.padding))
+
+    def _compute(self, products: winograd.Products) -> Any:
+        return (products.mirrored if self.mirrored else products)(self.rounded)
 
 
 class _PlainBatchNorm(ops.BatchNorm):

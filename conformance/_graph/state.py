@@ -13,6 +13,7 @@ from conformance._reference import operators as ops
 from conformance._reference import passes
 from conformance._reference.network import Layer, resnet50
 from conformance._reference.rounding import DROPPED_BITS, shorten
+from conformance._reference.winograd import may_use_winograd
 
 if TYPE_CHECKING:
     from conformance._contract import Array
@@ -35,6 +36,21 @@ _RELU_MARGINS = {
 The first is for channels with many values. The second is for the last layers', which have few
 values and the most rounding error.
 """
+_WINOGRAD_MARGINS = (0.06, 0.1)
+"""In a short format, for the ReLU after a convolution that may magnify its rounding."""
+
+
+def winograd_layers(setup: Setup) -> list[str]:
+    """Those that a device may compute with Winograd's algorithm.
+
+    In bfloat16 its errors would leave no state stable.
+    """
+    layers = resnet50(setup, training=True) if setup.precision != "bfloat16" else []
+    return [
+        layer.name
+        for layer in layers
+        if any(may_use_winograd(setup.device, layer.operator, x) for x in layer.parameters.values())
+    ]
 
 
 def stable_state(setup: Setup, size: int, seed: int) -> tuple[dict[str, Array], Batch]:
@@ -56,6 +72,7 @@ class _Draft:
         self.layers = resnet50(setup, training=True)
         self._by_name = {layer.name: layer for layer in self.layers}
         self._feeders = {x.inputs[0] for x in self.layers if isinstance(x.operator, ops.ReLU)}
+        self._noisy = winograd_layers(setup) if setup.precision else []
         self.values = {k: x for layer in self.layers for k, x in self._draw(layer).items()}
         # Not photographs: their flat regions give equal values, which no shift can part.
         images = self._uniform(_PIXEL_RANGE, size, 3, setup.image_size, setup.image_size)
@@ -93,7 +110,10 @@ class _Draft:
             norm = layer if layer.parameters else self._by_name[layer.inputs[0]]
             bias = self.values[f"{norm.name}.bias"]
             before = bias.astype(np.float64)
-            bias += _clearing_shift(y, _RELU_MARGINS[self._setup.precision])
+            usual = _RELU_MARGINS[self._setup.precision]
+            bias += _clearing_shift(
+                y, _WINOGRAD_MARGINS if norm.inputs[0] in self._noisy else usual
+            )
             y = y + ops.channels(bias - before)
         return y
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from conformance._contract import Batch, Setup, Trainer
 from conformance._diagnosis.explain import explain
 from conformance._graph.causes import Causes, distance_and_scale
 from conformance._graph.expected import EVAL_LOGITS, Expected, shared_expected
+from conformance._graph.state import winograd_layers
 from conformance._layers import LOGITS
 from conformance._reference.conventions import BIASED_RUNNING_VARIANCE
 from conformance._reference.network import BUFFERS, PARAMETERS
@@ -33,6 +34,8 @@ _NOISE_FACTOR = 8
 """A bound is so many times the error of the reference's own low-precision step."""
 _FLOOR, _SHORT_FLOOR = 5e-5, 0.03
 """And at least this share of its tensor, for kernels that round in ways that NumPy does not."""
+_WINOGRAD_FROM = 1.5
+"""Times the errors of the reference's step with direct convolutions."""
 
 
 def check_graph(
@@ -49,17 +52,17 @@ def check_graph(
     Without `count` the update is left out: replay has judged the real one, which has no taps.
     `sizes` are those of a training and an eval batch that have run, so nothing is compiled again.
     """
-    ledger, omitted = Ledger(), ""
+    ledger, omitted, winograd = Ledger(), "", list[str]()
     if sizes[0] * setup.image_size**2 > MOST_PIXELS:
         omitted = "the graph check takes a batch of at most 32 images of 224 px, or as many pixels"
     else:
         progress("working out the stable state")
         expected = shared_expected(setup, sizes[0], seed, Path(scratch))
         progress("a step from the stable state")
-        _enter_claims(ledger, trainer, setup, count, sizes[1], expected)
+        winograd = _enter_claims(ledger, trainer, setup, count, sizes[1], expected)
         trainer.evidence()
     unused: dict[str, Any] = {"steps": [], "derived": [], "untapped": [], "cases": {}}
-    return ledger.report() | unused | {"omitted": omitted}
+    return ledger.report() | unused | {"omitted": omitted, "winograd": winograd}
 
 
 def _enter_claims(
@@ -69,7 +72,8 @@ def _enter_claims(
     count: int | None,
     eval_size: int,
     expected: Expected,
-) -> None:
+) -> list[str]:
+    """Return the layers that were allowed the errors of Winograd's algorithm."""
     batch = Batch(expected.batch.images.astype(setup.dtype), expected.batch.labels)
     rows = np.arange(eval_size) % len(batch.labels)
     update = None if count is None else UpdateReplay(trainer, setup, Bounds(setup.dtype), count)
@@ -79,10 +83,11 @@ def _enter_claims(
     logits = np.array(evaluation.logits)
     loss = trainer.train_step(batch)
 
-    results, noise = expected.results, expected.noise
     claim = partial(_claim, bool(setup.precision))
     found = {name: trainer.read(name) for name in BUFFERS}
     found |= {name: trainer.read(name, "gradient") for name in reversed(PARAMETERS)}
+    winograd = winograd_layers(setup) if _shows_winograd(expected, found) else []
+    results, noise = expected.results, expected.winograd_noise if winograd else expected.noise
     claims = {}
     for name, x in found.items():
         phase, what = ("buffers", "new value") if name in BUFFERS else ("backward", "gradient")
@@ -102,6 +107,20 @@ def _enter_claims(
     theirs, spread = results[EVAL_LOGITS][rows], noise[EVAL_LOGITS]
     ledger.enter(0, [claim("eval", "logits", "output", logits, theirs, spread)])
     ledger.enter(0, [_loss_claim("eval", evaluation.loss, theirs, batch.labels[rows], spread)])
+    return winograd
+
+
+def _shows_winograd(expected: Expected, found: Mapping[str, Array]) -> bool:
+    """Whether most running means are further off than direct convolutions leave them.
+
+    No fault of the backward pass can bring that about, and none in a few of the statistics.
+    """
+    means = [name for name in BUFFERS if name.endswith("mean") and name in expected.winograd_noise]
+    if not means or any(found[name].shape != expected.results[name].shape for name in means):
+        return False
+    errors = (np.sqrt(np.square(found[x] - expected.results[x]).mean()) for x in means)
+    ratios = [error / expected.noise[name][1] for name, error in zip(means, errors, strict=True)]
+    return bool(np.median(ratios) > _WINOGRAD_FROM)
 
 
 def _loss_claim(phase: str, found: float, logits: Array, labels: Array, noise: Array) -> Claim:

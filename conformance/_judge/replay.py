@@ -35,7 +35,7 @@ def check_replay(run: RunInfo, bounds: Bounds | None, listed: Sequence[Divergenc
     earlier = [x for x in gaps.findings if not findings or x.step < findings[0].step]
     verdict.findings = earlier + findings
     phases = [x for x in PHASES if x in replay.checked or (replay.steps and x != "eval")]
-    why = "the adapter does not tap every layer" if replay.derived else _ROUNDING
+    why = "the adapter does not tap every layer" if replay.derived else _rounding(replay)
     verdict.coverage = _coverage(replay, phases, run.dtype, "replay", why, gaps.resolutions)
     verdict.doubt = gaps.doubt or ("" if replay.omitted else _lost(replay, phases))
     verdict.summary = _summary(replay)
@@ -53,7 +53,7 @@ def check_graph(run: RunInfo, listed: Sequence[Divergence]) -> Verdict:
     else:
         _under_list(run, graph, verdict, listed)
         phases = [x for x in PHASES if x != "update" or x in graph.checked]
-        verdict.coverage = _coverage(graph, phases, run.dtype, "graph", _ROUNDING, {})
+        verdict.coverage = _coverage(graph, phases, run.dtype, "graph", _rounding(graph), {})
         verdict.doubt = _lost(graph, phases)
         verdict.summary = f"{sum(graph.checked.values())} tensors, untapped; {_used(graph)}"
         if graph.findings and untapped.tapped_graph_agrees(run, graph.findings[0].phase):
@@ -108,8 +108,14 @@ def _lost(measured: Replay, phases: Sequence[str]) -> str:
     return "" if phases else "evidence is missing: nothing was measured"
 
 
+def _rounding(measured: Replay) -> str:
+    return _ROUNDING + " under Winograd's algorithm" * bool(measured.winograd)
+
+
 def _used(measured: Replay) -> str:
-    return f"uses {measured.used[0]:.0%} of its bounds ({measured.used[1]})"
+    used = f"uses {measured.used[0]:.0%} of its bounds ({measured.used[1]})"
+    wider = f", which allow for Winograd's algorithm in {len(measured.winograd)} of the layers"
+    return used + wider * bool(measured.winograd)
 
 
 def _summary(replay: Replay) -> str:

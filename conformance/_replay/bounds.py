@@ -32,6 +32,10 @@ class Bounds:
         """Of a gradient that is only copied, scaled or added to a few others."""
         self.least_gradient = 0.0
         """The step between the smallest gradients, where `tiny` does not cover it."""
+        self.least = 0.0
+        """The same for all other tensors."""
+        self.short = 0.0
+        """The unit roundoff of a product's operands, if they are shorter than the dtype."""
 
     def of_sum(self, terms: int) -> float:
         return self.few + 2 * math.sqrt(terms) * self.unit

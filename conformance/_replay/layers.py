@@ -17,8 +17,10 @@ from conformance._contract import Batch, Taps
 from conformance._layers import IMAGES, LOGITS
 from conformance._reference import operators as ops
 from conformance._reference.network import Layer
+from conformance._reference.winograd import may_use_winograd
 from conformance._replay.bounds import Bounds, open_choices, undecided
 from conformance._replay.claim import Call, Claim
+from conformance._replay.winograd import shows_winograd, winograd_allowance
 
 if TYPE_CHECKING:
     from conformance._contract import Array
@@ -38,13 +40,16 @@ class NetworkReplay:
         state: Mapping[str, Array],
         batch: Batch,
         taps: Taps,
+        device: str = "cpu",
     ) -> None:
         self._layers, self._bounds, self._state, self._taps = layers, bounds, state, taps
-        self._labels = batch.labels
+        self._labels, self._device = batch.labels, device
         self._outputs = {IMAGES: batch.images, **taps.outputs}
         self._slack: dict[str, Any] = {IMAGES: 0.0}
         self._open: dict[str, Array] = {}
         self.derived: set[str] = set()
+        self.winograd: set[str] = set()
+        """The convolutions that had a result held to that algorithm's bound."""
 
     def forward(self, phase: str) -> Iterator[Claim]:
         recent: dict[str, Array] = {}
@@ -60,6 +65,9 @@ class NetworkReplay:
                 )
             else:
                 allowed = allowed + self._inherited(call, expected, self._hidden_slack(layer))
+            if self._may_use_winograd(layer):
+                tapped = self._outputs.get(layer.name)
+                allowed = self._for_its_algorithm(layer, call, tapped, expected, allowed)
             self._slack[layer.name] = allowed.astype(np.float32)
             self._note_choices(layer)
             for name in layer.inputs:
@@ -129,6 +137,10 @@ class NetworkReplay:
                         allowed = allowed + replace(call, arguments=carried)()
                 elif slack:
                     allowed = allowed + self._inherited(call, expected, slack)
+                if self._may_use_winograd(layer):
+                    # In ResNet-50 its input has no other user, so that gradient is all its own.
+                    found = self._taps.gradients.get(name) if name in layer.inputs else read(name)
+                    allowed = self._for_its_algorithm(layer, call, found, expected, allowed)
                 if name in layer.inputs:
                     shares[name].append((layer.name, call, expected, allowed))
                     continue
@@ -140,6 +152,28 @@ class NetworkReplay:
                 ]
             if isinstance(layer.operator, ops.MaxPool) and not slack:
                 yield from self._conservation(layer, arguments["gradient"])
+
+    def _may_use_winograd(self, layer: Layer) -> bool:
+        shapes = layer.parameters.values()
+        return any(may_use_winograd(self._device, layer.operator, shape) for shape in shapes)
+
+    def _for_its_algorithm(
+        self, layer: Layer, call: Call, found: Array | None, expected: Array, direct: Array
+    ) -> Any:
+        """A hidden result may have come from either."""
+        bounds = self._bounds
+        if found is not None:
+            if not shows_winograd(bounds, found, expected, direct + bounds.tiny):
+                return direct
+            self.winograd.add(layer.name)
+        x, weight = layer.arguments
+        result, *names = {
+            None: ("y", x, weight),
+            0: ("dx", "gradient", weight),
+            1: ("dweight", "gradient", x),
+        }[call.index]
+        first, second = (call.arguments[name] for name in names)
+        return direct + winograd_allowance(bounds, result, first, second, call.operator.padding)
 
     def _note_choices(self, layer: Layer) -> None:
         """Keep what the backward pass needs of the inputs' slack, so that the rest can go."""

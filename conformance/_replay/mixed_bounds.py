@@ -84,9 +84,9 @@ class AutocastBounds(TF32Bounds):
 
     def __init__(self, precision: str, loss_scale: float) -> None:
         super().__init__(precision)
-        self._least = _FLOAT16_STEP if precision == "float16" else 0.0
+        self.least = _FLOAT16_STEP if precision == "float16" else 0.0
         self.passed_on = 4 * self.short
-        self.least_gradient = 4 * self._least / loss_scale
+        self.least_gradient = 4 * self.least / loss_scale
 
     def forward(self, operator: ops.Operator, x: Array, *rest: Array) -> Any:
         allowed = super().forward(operator, x, *rest)
@@ -98,7 +98,7 @@ class AutocastBounds(TF32Bounds):
                 allowed = allowed + 2 * self.short * sizes
             case ops.Add() | ops.GlobalAveragePool():
                 allowed = allowed + 2 * self.short * operator.forward(*map(np.abs, (x, *rest)))
-        return allowed + self._least
+        return allowed + self.least
 
     def backward(self, operator: ops.Operator, dy: Any, x: Array, *rest: Array) -> tuple[Any, ...]:
         allowed = list(super().backward(operator, dy, x, *rest))
@@ -119,7 +119,7 @@ class AutocastBounds(TF32Bounds):
 
     def _roundings(self, gradients: list[Array], values: list[Array]) -> Iterator[list[Array]]:
         """A gradient is short already."""
-        if self._least:
+        if self.least:
             yield [*gradients, *(x.astype(np.float16).astype(np.float64) for x in values)]
         else:
             yield [*gradients, *(shorten(x, self._dropped, nearest=True) for x in values)]

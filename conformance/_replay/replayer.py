@@ -45,6 +45,7 @@ class Replayer:
         self._step = count
         self._replayed: list[int] = []
         self._derived: set[str] = set()
+        self._winograd: set[str] = set()
         self._untapped: list[dict[str, Any]] = []
         self._omitted = ""
         self.ledger = Ledger()
@@ -83,13 +84,15 @@ class Replayer:
             self._compare("eval_loss", {"loss": tapped.loss}, lambda _: result.loss)
         taps.outputs[LOGITS] = tapped.logits
         layers = resnet50(self._setup, training=False)
-        replay = NetworkReplay(layers, bounds_for(self._setup), state, batch, taps)
+        bounds = bounds_for(self._setup)
+        replay = NetworkReplay(layers, bounds, state, batch, taps, self._setup.device)
         if self.ledger.enter(self._step, replay.forward("eval")):
             self.ledger.enter(self._step, [replay.loss("eval", tapped.loss)])
         read, what = self._trainer.read, "value, which eval must not change"
         unchanged = (Claim("eval", x, what, read(x), state[x], self._bounds.tiny) for x in BUFFERS)
         self.ledger.enter(self._step, unchanged)
         self._derived |= replay.derived
+        self._winograd |= replay.winograd
         return result
 
     def report(self) -> tuple[dict[str, Any], dict[str, Array]]:
@@ -98,6 +101,7 @@ class Replayer:
         return self.ledger.report() | {
             "steps": self._replayed,
             "derived": sorted(self._derived),
+            "winograd": sorted(self._winograd),
             "untapped": self._untapped,
             "cases": cases,
             "rehearsed": self._static,
@@ -132,7 +136,7 @@ class Replayer:
         scale = trainer.last_scale if isinstance(trainer, Supervised) else 1.0
         self.ledger.explain = partial(explain_on_axes, setup, scale)
         layers = resnet50(setup, training=True)
-        replay = NetworkReplay(layers, bounds_for(setup, scale), state, batch, taps)
+        replay = NetworkReplay(layers, bounds_for(setup, scale), state, batch, taps, setup.device)
         usable = (
             self.ledger.enter(step, replay.forward("forward"))
             and self.ledger.enter(step, [replay.loss("forward", loss)])
@@ -140,6 +144,7 @@ class Replayer:
             and self.ledger.enter(step, replay.backward(gradient, previous))
         )
         self._derived |= replay.derived
+        self._winograd |= replay.winograd
         del replay, taps, previous
         if self._static:
             rehearsed = (loss, self._copy(BUFFERS), self._copy(PARAMETERS, "gradient"))

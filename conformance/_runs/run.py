@@ -67,6 +67,8 @@ class Replay(msgspec.Struct, frozen=True):
     """The taps came from a second graph, so `untapped` must say how the real one compares."""
     omitted: str = ""
     """Why some of it, or all, could not be measured."""
+    winograd: list[str] = []
+    """The convolutions that were held to the bounds of Winograd's algorithm."""
 
 
 class Usage(msgspec.Struct, frozen=True):

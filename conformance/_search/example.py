@@ -12,6 +12,7 @@ from conformance._operators._rounded import Rounded
 from conformance._operators._spec import Case, Operator
 from conformance._operators._values import Draw
 from conformance._search.expectation import Expectation
+from conformance._search.winograd import winograd_allowances
 
 if TYPE_CHECKING:
     from conformance._contract import Array
@@ -44,7 +45,9 @@ class Example:
             "buffers": self.operator.buffers,
         }
 
-    def expected(self, conventions: tuple[str, ...] = ()) -> dict[str, Expectation]:
+    def expected(
+        self, conventions: tuple[str, ...] = (), device: str = "cpu"
+    ) -> dict[str, Expectation]:
         case = self.case.but()
         case.conventions = conventions
         dtypes = {"float64": case.dtype, "float32": "float32"}
@@ -54,6 +57,10 @@ class Example:
                 for name, x in self.inputs.items()
             }
             results = self.operator.expect(case, **inputs)
+            if self.operator.name == "conv2d":
+                for key, more in winograd_allowances(case, self.inputs, device).items():
+                    if isinstance(direct := results[key], Rounded):
+                        results[key] = direct.widened(more)
         unasked = {
             f"d{name}" for name in self.operator.differentiable if name not in self.gradients
         }

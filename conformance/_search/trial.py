@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from conformance._errors import CannotJudge
@@ -87,13 +88,10 @@ class Trials:
             return Outcome(self._unexcused(_failure(message), entries))
         self.judged += 1
         conventions = tuple(entry.name for entry in entries if not entry.excuses)
-        faults = self._unexcused(compare(example.expected(conventions), found), entries)
+        expected = partial(example.expected, device=self.worker.settings.device)
+        faults = self._unexcused(compare(expected(conventions), found), entries)
         # A convention that a build has dropped is no fault.
-        if (
-            faults
-            and conventions
-            and not self._unexcused(compare(example.expected(), found), entries)
-        ):
+        if faults and conventions and not self._unexcused(compare(expected(), found), entries):
             return Outcome(judged=True)
         return Outcome(faults, judged=True, conventions=conventions)
 
