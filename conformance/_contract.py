@@ -37,6 +37,8 @@ class Target:
     """Compiling takes minutes, so every built-in recipe but ``smoke`` is marked ``slow``."""
     agrees_with: str = ""
     """The mode that a static one is compared with. By default, the adapter's first eager one."""
+    known_defect: str = ""
+    """Why it fails. It then runs only when it, or its adapter, is asked for by name."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,6 +141,8 @@ class Setup:
     accumulation: int = 1
     """A step splits its shard into so many micro-batches, and minimises the mean of their losses.
     Their taps are joined along the first axis."""
+    repeatable: bool = True
+    """On a device, only deterministic kernels. If not, those that the framework picks by itself."""
 
     def rate(self, count: int) -> float:
         """The learning rate after `count` updates. A schedule's last rate holds from then on."""

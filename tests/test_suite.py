@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from conformance._bench.session import usual_targets
+from conformance._workers.settings import make_settings
 from support import conformance, python_for
 
 needs_no_paddle = pytest.mark.skipif(
@@ -33,6 +35,17 @@ def test_markers_and_recipe_names_select():
 def test_slow_tests_run_only_when_named():
     assert {"smoke" in name for name in collected("-m", "torch_static")} == {True}
     assert {"smoke" in name for name in collected("-m", "torch_static and slow")} == {False}
+
+
+def test_a_target_that_is_known_to_fail_runs_only_when_named():
+    python_for("chainer")
+    bare = conformance("test", "--collect-only", "-q").stdout
+    assert "[chainer_dynamic-smoke]" in bare
+    assert "[chainer_static" not in bare
+    assert "chainer_static is known to fail: its batch norm" in bare
+    assert "test_replay[chainer_static-smoke]" in collected("-m", "chainer_static")
+    usual = [target.name for target in usual_targets(make_settings())]
+    assert [name for name in usual if "chainer" in name] == ["chainer_dynamic"]
 
 
 def test_collection_imports_no_framework(tmp_path):

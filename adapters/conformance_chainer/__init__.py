@@ -6,7 +6,14 @@ from conformance import Adapter, Target
 
 adapter = Adapter(
     name="chainer",
-    targets=(Target("dynamic"), Target("static", static=True)),
+    targets=(
+        Target("dynamic"),
+        Target(
+            "static",
+            static=True,
+            known_defect="its batch norm's gradient keeps the first batch's statistics",
+        ),
+    ),
     module="conformance_chainer._trainer",
     requires="chainer",
     install=(

@@ -14,14 +14,18 @@ from conformance._workers.settings import Settings
 
 
 def usual_targets(settings: Settings) -> list[KnownTarget]:
-    """Of each installed framework, the first eager target, and the first quick static one."""
+    """Of each installed framework, the first eager target, and the first quick static one.
+
+    None with a known defect, which would only fail.
+    """
     chosen = []
     for adapter in all_adapters():
         try:
             settings.interpreter(adapter)
         except Skipped:
             continue
-        own = [x for x in all_targets() if x.adapter is adapter and not x.spec.slow]
+        own = [x for x in all_targets() if x.adapter is adapter]
+        own = [x for x in own if not x.spec.slow and not x.spec.known_defect]
         for static in (False, True):
             chosen += [x for x in own if x.spec.static == static][:1]
     if not chosen:

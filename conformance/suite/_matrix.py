@@ -134,6 +134,14 @@ def named_markers(expression: str) -> set[str]:
     return set(re.findall(r"[^\s()]+", expression)) - {"and", "or", "not"}
 
 
+def unasked_defects(expression: str) -> list[KnownTarget]:
+    """Targets that are known to fail, and that ``-m`` names neither itself nor by framework."""
+    named = named_markers(expression)
+    return [
+        x for x in all_targets() if x.spec.known_defect and not named & {x.name, x.adapter.name}
+    ]
+
+
 def reject_unknown_markers(expression: str) -> None:
     """In ``-m "a or b"`` pytest would pass over a mistyped one in silence."""
     known = list(markers())

@@ -5,6 +5,7 @@ import shutil
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import pytest
 
 from conformance._checker import Checker
+from conformance._errors import Skipped
 from conformance._goldens.divergences import Divergence, divergence_lists
 from conformance._goldens.store import Store
 from conformance._reports.progress import Progress
@@ -81,6 +83,7 @@ class Suite:
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         unnamed = set(_matrix.OPT_IN) - _matrix.named_markers(self._config.option.markexpr)
+        unnamed |= {x.name for x in _matrix.unasked_defects(self._config.option.markexpr)}
         recipes = list(self._options.recipes)
 
         def position(item: pytest.Item) -> tuple[int, bool, str]:
@@ -96,6 +99,17 @@ class Suite:
         left_out += [x for x in items if x.name.endswith("[NOTSET]") and _PLACE in x.path.parents]
         self._config.hook.pytest_deselected(items=left_out)
         items[:] = sorted((item for item in items if item not in left_out), key=position)
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        expression = self._config.option.markexpr
+        if not expression or "static" in _matrix.named_markers(expression):
+            for target in _matrix.unasked_defects(expression):
+                with suppress(Skipped):
+                    self._options.settings.interpreter(target.adapter)
+                    terminalreporter.line(
+                        f"{target.name} is known to fail: {target.spec.known_defect}. "
+                        f"It runs only with -m {target.name}."
+                    )
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._selected = [x for x in map(_cell, session.items) if isinstance(x, _matrix.Cell)]
