@@ -104,6 +104,20 @@ def test_a_divergence_holds_only_in_its_scope(biased, golden):
         assert place(judge(run, golden)) == (0, "buffers", "bn1.running_var")
 
 
+def test_a_decomposed_batch_norm_may_be_biased_on_a_gpu_too(biased, golden):
+    verdict = judge(changed(as_paddle(biased, device="cuda:0"), target="paddle_cinn"), golden)
+    assert verdict.conforms
+    assert "biased" in verdict.divergences[0]
+
+
+def test_a_defect_is_cited_only_for_its_own_cause(run32):
+    [entry] = [x for x in LISTED if x.name == "graph_norm_drops_squares"]
+    run = changed(run32, target="oneflow_static", versions={"oneflow": "0.9.0"}).info
+    for cause, cited in (("one running sum over all gradients", True), ("decay dropped", False)):
+        found = Finding(step=0, phase="update", where="fc.bias", error=1, allowed=0, cause=cause)
+        assert entry.may_explain(run, found) == cited
+
+
 def test_replay_says_when_a_divergence_is_listed_for_another_device(run32):
     finding = Finding(step=0, phase="buffers", where="bn1.running_var", error=1, allowed=0)
     conventions = {"biased_running_variance": finding}

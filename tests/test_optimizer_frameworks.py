@@ -93,7 +93,9 @@ def test_the_frameworks_follow_a_new_golden(tmp_path, pool, name):
 @SLOW
 def test_a_oneflow_graph_loses_part_of_the_norm(tmp_path, pool):
     checker, target, recipe = prepare(tmp_path, pool, "oneflow_static", f"{SGD}; clip_norm = 1")
-    first = checker.judge_replay(Request(target, recipe, "float32", replay=(0,))).findings[0]
+    verdict = checker.judge_replay(Request(target, recipe, "float32", replay=(0,)))
+    first = verdict.findings[0]
+    assert "`graph_norm_drops_squares` shows" in verdict.notices[0]
     assert (first.phase, first.where) == ("update", "conv1.weight")
     assert "one running sum over all gradients" in first.cause
 

@@ -31,6 +31,8 @@ class Place(msgspec.Struct, frozen=True):
     phase: Phase
     where: str
     """A layer or a tensor, in which * stands for any text."""
+    cause: str = ""
+    """Part of the cause that the finding must have."""
 
 
 class Divergence(msgspec.Struct, frozen=True, kw_only=True):
@@ -39,6 +41,8 @@ class Divergence(msgspec.Struct, frozen=True, kw_only=True):
     framework: str
     versions: str
     devices: tuple[Annotated[str, msgspec.Meta(pattern=r"^(?!gpu$)[a-z]\w*$")], ...]
+    every_device: bool | tuple[str, ...] = False
+    """It lies in code that all devices share: for each of its targets, or for those named."""
     targets: tuple[str, ...] = ()
     """None named means all of the framework's."""
     dtypes: tuple[Literal["float32", "float64", "bfloat16", "float16"], ...] = ()
@@ -76,9 +80,11 @@ class Divergence(msgspec.Struct, frozen=True, kw_only=True):
             version = Version(versions.get(self.framework, "")).base_version
         except InvalidVersion:
             return False
+        shared = self.every_device
+        anywhere = shared if isinstance(shared, bool) else target in shared
         return (
             version in SpecifierSet(self.versions)
-            and device.partition(":")[0] in self.devices
+            and (anywhere or device.partition(":")[0] in self.devices)
             and (not self.targets or target in self.targets)
         )
 
@@ -92,7 +98,9 @@ class Divergence(msgspec.Struct, frozen=True, kw_only=True):
 
     def may_explain(self, run: RunInfo, finding: Finding) -> bool:
         return self._holds_for(run) and any(
-            place.phase == finding.phase and fnmatchcase(finding.where, place.where)
+            place.phase == finding.phase
+            and fnmatchcase(finding.where, place.where)
+            and place.cause in finding.cause
             for place in self.fails_at
         )
 

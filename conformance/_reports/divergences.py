@@ -66,6 +66,11 @@ def _condition(condition: Condition) -> str:
     )
 
 
+def _elsewhere(entry: Divergence) -> str:
+    shared, text = entry.every_device, "it holds on all, by the framework's source"
+    return text * shared if isinstance(shared, bool) else f"for {_names(shared)} {text}"
+
+
 def _section(entry: Divergence) -> Iterator[str]:
     scope = (f"`{entry.framework}{entry.versions}`", *entry.devices, *entry.dtypes)
     excused = ", ".join(_FAULTS.get(name, f"a wrong `{name}`") for name in entry.excuses)
@@ -73,6 +78,7 @@ def _section(entry: Divergence) -> Iterator[str]:
     search = f"accepts {excused}" if excused else "holds the target to this behaviour"
     facts = {
         "Holds for": ", ".join(scope) + f"; only {_names(entry.targets)}" * bool(entry.targets),
+        "Other devices": _elsewhere(entry),
         "Operators": "all" if every else _names(entry.operators),
         "When": "; or ".join(map(_condition, entry.when)),
         "The search": "" if entry.fails_at or entry.workaround else search,
