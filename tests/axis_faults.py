@@ -142,6 +142,14 @@ place = types.SimpleNamespace(is_gpu_place=lambda: True)
 paddle.amp.grad_scaler._dygraph_tracer = lambda: types.SimpleNamespace(_expected_place=place)
 create, scale = Precision.__init__, Precision.scale
 Precision.__init__ = lambda self, setup: create(self, dataclasses.replace(setup, device="cuda"))
-Precision.confirm = lambda self, logits: None
+# A CPU has no float16 kernels, so the first convolution's output is short only until its hooks
+# have seen it. The logits are float32, as they are before Paddle 3.3.1.
+watch = Precision.watch
+def short_for_a_moment(self, layer):
+    kept = []
+    layer.register_forward_post_hook(lambda _, x, y: kept.append(y) or y.astype("float16"))
+    watch(self, layer)
+    layer.register_forward_post_hook(lambda *_: kept.pop())
+Precision.watch = short_for_a_moment
 Precision.scale = lambda self, x: scale(self, x) * float("inf" if self.loss_scale() > 2**14 else 1)
 """

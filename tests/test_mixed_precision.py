@@ -95,6 +95,15 @@ def test_paddles_adapter_drives_its_scaler_through_overflows(tmp_path, target):
     assert status == 0, document
 
 
+@slow
+@pytest.mark.parametrize("target", ["paddle_dynamic", "paddle_static"])
+def test_paddles_autocast_is_refused_where_paddle_turns_it_off(tmp_path, target):
+    fault = f"{PADDLE_SCALER_ON_A_CPU}Precision.watch = watch"
+    status, document = diagnosed(tmp_path, target, "--precision", "float16", fault=fault)
+    assert status == 2
+    assert "a convolution gives float32" in document["error"]
+
+
 def replayed_with_short_operands(monkeypatch, dropped, nearest):
     """Replay's findings under TF32's bounds, on a trainer whose convolutions round so."""
 

@@ -158,6 +158,13 @@ def test_gradients_that_do_not_accumulate_are_caught(tmp_path):
         pytest.param("run", 0, "os._exit(3)", "rank 0 crashed: it exited with", marks=slow),
         pytest.param("run", 0, "raise ValueError('no')", "rank 0 raised ValueError", marks=slow),
         pytest.param("run", 1, "raise ValueError('no')", "rank 1 raised ValueError", marks=slow),
+        pytest.param(
+            "diagnose",
+            1,
+            "raise ConnectionError('no')",
+            "rank 1 raised ConnectionError",
+            marks=slow,
+        ),
     ],
 )
 def test_a_dead_rank_ends_the_run_and_leaves_no_process(tmp_path, command, rank, how, message):

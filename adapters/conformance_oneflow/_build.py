@@ -7,8 +7,10 @@ from typing import Any
 from conformance import Environment, Refused, Setup, Trainer
 from conformance_oneflow._eager import EagerTrainer
 from conformance_oneflow._graph import GraphTrainer
-from conformance_oneflow._libraries import TF32_SWITCH, cuda_versions, flow
+from conformance_oneflow._kernels import choose_kernels
+from conformance_oneflow._libraries import cuda_versions, flow
 from conformance_oneflow._optimizer import lacking
+from conformance_oneflow._precision import allow_tf32, confirm_products
 from conformance_oneflow._profiler import profile, synchronise
 from conformance_oneflow._user_model import UserModel
 
@@ -28,7 +30,9 @@ def build(setup: Setup) -> Trainer:
     _select(setup.device)
     flow.set_num_threads(setup.threads)
     if setup.precision == "tf32":
-        _allow_tf32(setup.device)
+        allow_tf32(setup.device)
+    choose_kernels(setup.device, setup.repeatable)
+    confirm_products(setup)
     if setup.channels_last and setup.device == "cpu":
         raise lacking("has no channels-last batch norm on a CPU: it aborts (batch_norm_nhwc_eval)")
     os.environ["ONEFLOW_ENABLE_NHWC"] = str(int(setup.channels_last))
@@ -38,6 +42,8 @@ def build(setup: Setup) -> Trainer:
 def open_model(factory: Callable[[], Any], setup: Setup, seed: int) -> UserModel:
     _select(setup.device)
     flow.set_num_threads(setup.threads)
+    choose_kernels(setup.device, setup.repeatable)
+    confirm_products(setup)
     flow.manual_seed(seed)
     if not isinstance(model := factory(), flow.nn.Module):
         raise TypeError(flow.nn.Module)
@@ -52,9 +58,6 @@ def _select(device: str) -> None:
                 f"--device {device}: OneFlow {flow.__version__} sees {count} GPUs. "
                 "Check the driver and CUDA_VISIBLE_DEVICES, or use --device cpu."
             )
-        # OneFlow has no switch for deterministic cuDNN kernels. This one at least keeps timing
-        # out of their choice.
-        flow.backends.cudnn.enable_conv_heuristic_search_algo(True)
     elif device != "cpu":
         try:
             flow.zeros(1, device=device).numpy()
@@ -63,11 +66,3 @@ def _select(device: str) -> None:
                 f"--device {device}: OneFlow {flow.__version__} has no such device. Install its "
                 "plugin, or use --device cpu."
             ) from None
-
-
-def _allow_tf32(device: str) -> None:
-    """OneFlow reads the switch when it first uses a GPU."""
-    index = int(device.partition(":")[2] or 0)
-    if not device.startswith("cuda") or flow.cuda.get_device_capability(index)[0] < 8:
-        raise lacking("has TF32 only on an NVIDIA GPU from Ampere on")
-    os.environ[TF32_SWITCH] = "1"

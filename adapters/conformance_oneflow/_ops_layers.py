@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from conformance import Unavailable
+from conformance_oneflow._kernels import choose_kernels
 from conformance_oneflow._libraries import flow
 from conformance_oneflow._ops_calls import (
     Graph,
@@ -116,6 +117,7 @@ def _differentiated(call: Table, options: Any, tensors: Table) -> Table:
 
 
 def stage(call: Table) -> Callable[[Table], Staged]:
+    choose_kernels(call["device"], call.get("repeatable", True))
     _check_offered(call)
     options = SimpleNamespace(**call["options"])
     last = call["options"].get("layout") == "nhwc"

@@ -1,6 +1,16 @@
 """PaddlePaddle: `paddle.vision`'s ResNet-50 in dygraph, `to_static` and `Program` modes."""
 
+import os
+
 from conformance import Adapter, Target
+
+GPU_BUILD = (
+    "Paddle's own index has 3.x builds with CINN, cuDNN and cuBLAS. In an environment without "
+    "paddlepaddle, run `pip install -U paddlepaddle-gpu -i "
+    "https://www.paddlepaddle.org.cn/packages/stable/cu126/`, with your CUDA version for cu126."
+)
+TF32_OVERRIDE = os.environ.get("NVIDIA_TF32_OVERRIDE")
+"""As it was before Paddle was imported."""
 
 adapter = Adapter(
     name="paddle",
@@ -20,5 +30,8 @@ adapter = Adapter(
     ),
     axes=("ranks", "accumulation", "channels_last", "tf32", "bfloat16", "float16"),
     requires="paddle",
-    install='Run `pip install ".[paddle]"` in a clone, or `pip install paddlepaddle setuptools`.',
+    install=(
+        'Run `pip install ".[paddle]"` in a clone, or `pip install paddlepaddle setuptools`. '
+        f"For a GPU: {GPU_BUILD}"
+    ),
 )

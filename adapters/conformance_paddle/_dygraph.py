@@ -46,6 +46,7 @@ class DygraphTrainer:
         self._setup = setup
         self._precision = Precision(setup)
         self._model = make_model(setup)
+        self._precision.watch(self._model.conv1)
         self._tensors = named_tensors(self._model)
         self._optimizer = Optimizer(setup, self._model)
         self._clips_in_place = setup.clip_norm is not None

@@ -9,6 +9,7 @@ import numpy as np
 import paddle
 
 from conformance import Refused, Unavailable
+from conformance_paddle._kernels import choose_kernels
 
 Table = dict[str, Any]
 Staged = tuple[Callable[[], Table], Callable[[Table], Table]]
@@ -39,6 +40,7 @@ def select(call: Table) -> Any:
     paddle.disable_signal_handler()
     (paddle.enable_static if call["mode"] == "program" else paddle.disable_static)()
     paddle.base.core._set_prim_all_enabled("prim" in call["mode"])
+    choose_kernels(call["device"], call.get("repeatable", True))
     paddle.set_device(device := call["device"].replace("cuda", "gpu"))
     # Only CINN fuses, and it always does.
     if call["options"].get("fused") == ("cinn" not in call["mode"]):

@@ -4,22 +4,43 @@ from contextlib import nullcontext
 from typing import Any
 
 import paddle
+from numpy.typing import NDArray
 
 from conformance import Refused, Setup, Unavailable
+from conformance._reference.tf32 import confirm_tf32
 
 _SHORT = ("bfloat16", "float16")
 
 
-def allow_tf32(device: str) -> None:
+def require_tf32(device: str) -> None:
     if not device.startswith("cuda") or paddle.device.cuda.get_device_capability()[0] < 8:
         raise Unavailable("TF32 needs an NVIDIA GPU from Ampere on. Use --device cuda.")
-    paddle.base.core.set_cublas_switch(True)
-    paddle.base.core.set_cudnn_switch(True)
+
+
+def confirm_products(setup: Setup) -> None:
+    if setup.device != "cpu":
+        switches = "NVIDIA_TF32_OVERRIDE, FLAGS_cublas_allow_tf32 and FLAGS_cudnn_allow_tf32"
+        confirm_tf32(setup.precision == "tf32", _multiply, switches)
+
+
+def _multiply(x: Any, weight: Any, dy: Any, stride: int) -> list[NDArray[Any]]:
+    x, weight, dy = (paddle.to_tensor(own, stop_gradient=False) for own in (x, weight, dy))
+    if x.ndim == 2:
+        y = paddle.matmul(x, weight, transpose_y=True)
+    else:
+        y = paddle.nn.functional.conv2d(x, weight, None, stride)
+    return [own.numpy() for own in (y, *paddle.grad(y, [x, weight], dy))]
 
 
 def widened(tensor: Any) -> Any:
     """Dygraph and programs have dtypes of their own, which share only the end of their names."""
     return tensor.astype("float32") if str(tensor.dtype).endswith("16") else tensor
+
+
+def _name(dtype: Any) -> str:
+    """Its spelling differs between releases, and between dygraph and programs."""
+    last = str(dtype).rpartition(".")[2].lower()
+    return {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}.get(last, last)
 
 
 class Precision:
@@ -28,6 +49,7 @@ class Precision:
     def __init__(self, setup: Setup) -> None:
         self._dtype = setup.precision if setup.precision in _SHORT else ""
         self._scaler: Any = None
+        self._watched: set[str] = set()
         if self._dtype and setup.device == "cpu":
             raise Unavailable("Paddle turns auto_cast off on a CPU. Use --device cuda.")
         if self._dtype == "float16":
@@ -40,9 +62,28 @@ class Precision:
     def autocast(self) -> Any:
         return paddle.amp.auto_cast(dtype=self._dtype) if self._dtype else nullcontext()
 
+    def watch(self, convolution: Any) -> None:
+        """Note its output's dtype, in each eager call and in each program as it is traced."""
+
+        def note(layer: Any, inputs: Any, output: Any) -> None:
+            # Paddle 2 casts a program only after it has traced it.
+            if paddle.base.framework.in_dynamic_or_pir_mode():
+                self._watched.add(_name(output.dtype))
+
+        if self._dtype:
+            convolution.register_forward_post_hook(note)
+
     def confirm(self, logits: Any) -> None:
-        if self._dtype and logits.dtype != getattr(paddle, self._dtype):
-            raise Refused(f"auto_cast fell back silently: the logits are {logits.dtype}.")
+        """The logits may be float32 in a right run: before 3.3.1, a bias is added in float32."""
+        if not self._dtype:
+            return
+        for other in self._watched - {self._dtype}:
+            raise Refused(
+                f"auto_cast fell back silently: a convolution gives {other}. Paddle turns it off "
+                f"on a device without {self._dtype}: use another --precision or --device."
+            )
+        if not self._watched and _name(logits.dtype) != self._dtype:
+            raise Unavailable("nothing proves auto_cast in a program of Paddle 2. Use Paddle 3.")
 
     def loss_scale(self) -> float:
         return float(self._scaler._scale) if self._scaler else 1.0

@@ -1,11 +1,12 @@
 """Choosing a device, and making its kernels repeatable and exact."""
 
-import os
 import subprocess
 
 import torch
 
 from conformance import Environment, Refused, Unavailable
+from conformance_torch._kernels import choose_kernels
+from conformance_torch._precision import confirm_products
 
 
 def environment(mode: str, device: str) -> Environment:
@@ -25,7 +26,7 @@ def environment(mode: str, device: str) -> Environment:
         "kernels": torch.backends.cpu.get_cpu_capability(),
         "onednn": str(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled),
     }
-    if (kind := select(device).type) == "cuda":
+    if (kind := _find(device).type) == "cuda":
         versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
         platform = {"gpu": torch.cuda.get_device_name(device)}
     elif kind != "cpu":
@@ -36,7 +37,14 @@ def environment(mode: str, device: str) -> Environment:
     return Environment(versions=versions, platform=platform)
 
 
-def select(name: str) -> torch.device:
+def select(name: str, repeatable: bool = True) -> torch.device:
+    device = _find(name)
+    choose_kernels(name, repeatable)
+    confirm_products(device, tf32=False)
+    return device
+
+
+def _find(name: str) -> torch.device:
     try:
         device = torch.device(name)
         module = torch.get_device_module(device)
@@ -47,7 +55,6 @@ def select(name: str) -> torch.device:
         ) from None
     if device.type == "cpu":
         return device
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if (device.index or 0) >= (count := module.device_count()):
         raise Refused(
             f"--device {name}: torch {torch.__version__} sees {count} GPUs of that kind. "
@@ -55,12 +62,6 @@ def select(name: str) -> torch.device:
         )
     if hasattr(module, "set_device"):
         module.set_device(device.index or 0)
-    # Some operators have no repeatable kernel. They are still judged, and a pin would show it.
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    if device.type == "cuda":
-        torch.backends.cudnn.benchmark = False
-        torch.backends.cudnn.allow_tf32 = False
-        torch.backends.cuda.matmul.allow_tf32 = False
     return device
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from conformance import Refused, Unavailable
+from conformance_torch._kernels import choose_kernels
 
 Table = dict[str, Any]
 Staged = tuple[Callable[[], Table], Callable[[Table], Table]]
 BACKENDS = {"static": "inductor", "aot": "aot_eager"}
-torch.backends.cudnn.allow_tf32 = False
 _UNFUSED = {"max_fusion_size": 1, "epilogue_fusion": False, "pattern_matcher": False}
 
 
@@ -31,6 +31,7 @@ def to_array(tensor: Any) -> Any:
 
 def compiled(call: Table, function: Callable[..., Any], whole: bool = True) -> Callable[..., Any]:
     """`function` in the call's mode. Earlier graphs are dropped, so that none is ever reused."""
+    choose_kernels(call["device"], call.get("repeatable", True))
     backend, fused = BACKENDS.get(call["mode"]), call["options"].get("fused")
     if fused and backend != "inductor":
         raise Unavailable("fusion", "fused")

@@ -1,13 +1,31 @@
 """TF32, and autocast with its loss scaler."""
 
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
 from conformance import Refused, Unavailable
+from conformance._reference.tf32 import confirm_tf32
 
 _SHORT = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def confirm_products(device: torch.device, tf32: bool) -> None:
+    if device.type != "cpu":
+        switches = "NVIDIA_TF32_OVERRIDE and TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"
+        confirm_tf32(tf32, partial(_multiply, device), switches)
+
+
+def _multiply(
+    device: torch.device, x: Any, weight: Any, dy: Any, stride: int
+) -> list[NDArray[Any]]:
+    x, weight, dy = (torch.tensor(a, device=device, requires_grad=True) for a in (x, weight, dy))
+    functional = torch.nn.functional
+    y = functional.linear(x, weight) if x.ndim == 2 else functional.conv2d(x, weight, None, stride)
+    return [own.detach().cpu().numpy() for own in (y, *torch.autograd.grad(y, (x, weight), dy))]
 
 
 class Precision:
@@ -20,6 +38,7 @@ class Precision:
             if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] < 8:
                 raise Unavailable("TF32 needs an NVIDIA GPU from Ampere on. Use --device cuda.")
             torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
+            confirm_products(device, tf32=True)
 
     def autocast(self) -> Any:
         if not self._dtype:

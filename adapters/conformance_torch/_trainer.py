@@ -29,7 +29,7 @@ class TorchTrainer:
     def __init__(self, setup: Setup) -> None:
         import torchvision
 
-        self._setup, self._device = setup, select(setup.device)
+        self._setup, self._device = setup, select(setup.device, setup.repeatable)
         self._precision = Precision(setup.precision, self._device)
         self._layout = torch.channels_last if setup.channels_last else torch.preserve_format
         norm = partial(torch.nn.BatchNorm2d, eps=setup.bn_eps, momentum=setup.bn_momentum)

@@ -94,7 +94,7 @@ def _stage(
     ]
     for defect in (x for x in listed if x.excuses):
         raise Skipped(f"it cannot be checked, by the known divergence `{defect.name}`.")
-    call = own.call(target.spec.mode, device)
+    call = own.call(target.spec.mode, device) | {"repeatable": handle.setup.repeatable}
     reply, found = entry.ask(
         "first call", "subgraph", example.inputs, workload=entry.workload, call=call
     )

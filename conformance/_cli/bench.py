@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -70,6 +71,11 @@ _MOST_SUBGRAPH_BATCH = 256
     metavar="FILE",
     help="show what has changed since this earlier --json or --html",
 )
+@click.option(
+    "--deterministic",
+    is_flag=True,
+    help="on a device, time the repeatable kernels of the suite, not the framework's own choice",
+)
 @dtype_option("float32")
 @channels_last_option
 @with_recipe_flags
@@ -85,6 +91,7 @@ def bench(
     names: tuple[str, ...],
     only: tuple[str, ...],
     baseline: Path | None,
+    deterministic: bool,
     dtype: str | None,
     outputs: Outputs,
     golden_dir: str | None,
@@ -112,6 +119,7 @@ def bench(
             f"subgraphs take a batch of at most {_MOST_SUBGRAPH_BATCH}. Add --only steps."
         )
     earlier = Baseline(baseline) if baseline else None
+    pool.settings = replace(pool.settings, repeatable=deterministic)
     stand = Stand(
         targets=[find_target(x) for x in dict.fromkeys(names)] or usual_targets(pool.settings),
         recipe=load_golden_part(source, flags),

@@ -33,6 +33,8 @@ class Settings:
     channels_last: bool = False
     launch: Launch | None = None
     """If set, a job's other ranks are commands that a launcher started."""
+    repeatable: bool = True
+    """A device runs only deterministic kernels."""
 
     def interpreter(self, adapter: Adapter) -> str:
         """The setting, else this interpreter if it has the framework, else tox's environment."""

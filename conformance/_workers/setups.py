@@ -23,7 +23,8 @@ def setup_for(target: KnownTarget, recipe: Recipe, dtype: str, settings: Setting
     threads = settings.threads_for(processes(target, recipe))
     setup = make_setup(recipe, mode=target.spec.mode, dtype=dtype, device=device, threads=threads)
     channels_last = settings.channels_last and target is not REFERENCE
-    setup = dataclasses.replace(setup, channels_last=channels_last)
+    repeatable = settings.repeatable or device == "cpu"
+    setup = dataclasses.replace(setup, channels_last=channels_last, repeatable=repeatable)
     for axis in (x for x in axes_of(setup) if x not in target.adapter.axes):
         raise Skipped(f"the {target.adapter.name} adapter lacks the axis `{axis}`.")
     graphs = ""
@@ -56,6 +57,7 @@ def platform_of(setup: Setup) -> dict[str, str]:
     """An option may change the kernels, so each has a pin of its own. A file counts by content."""
     options = {f"option {name}": _identity(value) for name, value in setup.options.items()}
     machine = describe_platform(setup.device, setup.threads, setup.precision or setup.dtype)
+    machine |= {} if setup.repeatable else {"deterministic": "no"}
     return machine | as_platform(setup.ranks, setup.accumulation, setup.channels_last) | options
 
 
