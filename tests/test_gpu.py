@@ -95,7 +95,7 @@ paddle.set_flags, paddle.set_device = flags.update, lambda _: None
 paddle.is_compiled_with_cuda, paddle.get_cudnn_version = lambda: True, lambda: 90000
 paddle.device.cuda.device_count = lambda: 1
 paddle.device.cuda.get_device_capability = lambda: (8, 0)
-_build.DygraphTrainer = lambda _: None
+_build.DygraphTrainer = lambda _: paddle.enable_static()  # As a Program does.
 found = casts | attempts(
     _build.build,
     lambda: flags["FLAGS_cublas_allow_tf32"] and os.getenv("NVIDIA_TF32_OVERRIDE") != "0",

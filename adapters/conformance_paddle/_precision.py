@@ -19,6 +19,7 @@ def require_tf32(device: str) -> None:
 
 def confirm_products(setup: Setup) -> None:
     if setup.device != "cpu":
+        paddle.disable_static()  # An earlier Program of this process may have left it on.
         switches = "NVIDIA_TF32_OVERRIDE, FLAGS_cublas_allow_tf32 and FLAGS_cudnn_allow_tf32"
         confirm_tf32(setup.precision == "tf32", _multiply, switches)
 
