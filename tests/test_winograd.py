@@ -10,6 +10,7 @@ import pytest
 from conformance import Batch, Taps
 from conformance._graph.step import check_graph
 from conformance._inputs import make_inputs, make_setup
+from conformance._judge.coverage import sharp_error
 from conformance._judge.replay import check_replay
 from conformance._operators import all_operators
 from conformance._recipes import load_recipe
@@ -70,10 +71,17 @@ def test_a_right_run_passes_replay_sharply(run32, recipe, size, precision, kind)
     replayer.train_step(batch)
     replay = msgspec.json.decode(json.dumps(replayer.report()[0]), type=Replay)
     verdict = check_replay(changed(run32, dtype=precision, replay=replay).info, None, [])
-    print(verdict.summary, {k: x.resolution for k, x in verdict.coverage.items()})
+    own = [x for phase in replay.resolutions.values() for k, x in phase.items() if "conv2" in k]
+    shares = [
+        x
+        for phase in ("forward", "backward")
+        for k, x in replay.layers[phase].items()
+        if "conv2" in k
+    ]
+    print(f"it uses {max(shares)} of the bounds, and an error of {max(own):.1e} fails")
     assert not verdict.findings
     assert "allow for Winograd's algorithm" in verdict.summary
-    assert size or all(x.is_sharp for x in verdict.coverage.values())
+    assert max(own) < sharp_error(precision)
 
 
 def test_on_a_cpu_the_same_tensors_fail():

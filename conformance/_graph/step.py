@@ -34,8 +34,11 @@ _NOISE_FACTOR = 8
 """A bound is so many times the error of the reference's own low-precision step."""
 _FLOOR, _SHORT_FLOOR = 5e-5, 0.03
 """And at least this share of its tensor, for kernels that round in ways that NumPy does not."""
-_WINOGRAD_FROM = 1.5
-"""Times the errors of the reference's step with direct convolutions."""
+_WINOGRAD_FROM = 1.35
+"""Times the errors of the reference's step with direct convolutions.
+
+Simulated direct runs have 0.7 to 1. Winograd runs that need the wider bounds have 1.8 or more.
+"""
 
 
 def check_graph(
@@ -118,8 +121,15 @@ def _shows_winograd(expected: Expected, found: Mapping[str, Array]) -> bool:
     means = [name for name in BUFFERS if name.endswith("mean") and name in expected.winograd_noise]
     if not means or any(found[name].shape != expected.results[name].shape for name in means):
         return False
-    errors = (np.sqrt(np.square(found[x] - expected.results[x]).mean()) for x in means)
-    ratios = [error / expected.noise[name][1] for name, error in zip(means, errors, strict=True)]
+    ratios = []
+    for name in means:
+        # Operands that are cut off scale the batch's share of the mean, which is no noise.
+        parts = np.stack([expected.results[name], expected.values[name]], axis=1).astype(np.float64)
+        error = found[name] - parts[:, 0]
+        if not np.isfinite(error).all():
+            return False
+        error -= parts @ np.linalg.lstsq(parts, error, rcond=None)[0]
+        ratios.append(np.sqrt(np.square(error).mean()) / expected.noise[name][1])
     return bool(np.median(ratios) > _WINOGRAD_FROM)
 
 
