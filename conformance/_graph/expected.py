@@ -19,7 +19,7 @@ from conformance._reference import passes, winograd
 from conformance._reference.conventions import BIASED_RUNNING_VARIANCE
 from conformance._reference.network import Layer, resnet50
 from conformance._reference.rounding import DROPPED_BITS, shorten
-from conformance._runs.ensemble import flatten, unflatten
+from conformance._runs.ensemble import flatten
 
 if TYPE_CHECKING:
     from conformance._contract import Array
@@ -52,16 +52,18 @@ def shared_expected(setup: Setup, size: int, seed: int, scratch: Path) -> Expect
     sizes = size, setup.image_size, setup.classes, setup.ranks, setup.accumulation
     rounding = setup.precision, winograd_layers(setup)
     key = repr((seed, sizes, setup.bn_eps, setup.bn_momentum, rounding))
-    path = scratch / f"stable-{hashlib.sha256(key.encode()).hexdigest()[:16]}.npz"
-    with path.with_suffix(".lock").open("w") as lock:
+    folder = scratch / f"stable-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
+    with folder.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not path.exists():
-            expected = work_out(setup, size, seed)
-            np.savez(partial := path.with_suffix(".partial.npz"), **flatten(vars(expected)))  # type: ignore[arg-type]
-            partial.replace(path)
+        if not folder.exists():
+            expected, partial = work_out(setup, size, seed), folder.with_suffix(".partial")
+            # Not one archive, whose checksums would take as long as a step.
+            for name, array in flatten(vars(expected)).items():
+                (partial / name).parent.mkdir(parents=True, exist_ok=True)
+                np.save(partial / f"{name}.npy", array)
+            partial.replace(folder)
             return expected
-    with np.load(path) as arrays:
-        return Expected(**unflatten(arrays))
+    return Expected(**{x.name: {y.stem: np.load(y) for y in x.iterdir()} for x in folder.iterdir()})
 
 
 def work_out(setup: Setup, size: int, seed: int) -> Expected:
