@@ -86,7 +86,7 @@ def test_a_nan_is_a_difference_even_on_both_sides_or_at_a_lone_step(compare, tmp
         (log(LOSSES, start=1), "--shift-b -1", ["--shift-b=-1"]),
         (log(LOSSES, start=50), "no step in common.*--by-order", ["--by-order"]),
         (log(LOSSES)[:-7], "seems to be cut off", ["--common-steps"]),
-        (log(LOSSES).replace("\n", " aux_loss 1\n"), "several losses", ["--loss=loss"]),
+        (log(LOSSES).replace("loss", "a_loss 1 b_loss"), "several losses", ["--loss=b_loss"]),
     ],
 )
 def test_a_doubt_gets_a_message_whose_option_settles_it(compare, other, message, flags):

@@ -225,7 +225,7 @@ def test_a_nan_stays(tmp_path, content):
         ("hello\nworld\n", "has no loss"),
         ("step,cost\n1,2.5\n", "It has .*`cost`.*--loss"),
         ("val loss 2.5\n", "only validation losses"),
-        ("step,loss,aux_loss\n0,1,2\n", "several losses: `loss`, `aux_loss`"),
+        ("step,box_loss,cls_loss\n0,1,2\n", "several losses: `box_loss`, `cls_loss`"),
         ("step 1 generator loss 2.5 critic loss 1.5\n", "several losses"),
         ("step,loss\n0,2.5\n1,n/a\n", "line 3: 'n/a' in 'loss' is not a number"),
         ("step,loss\n0,2.5\n1,2,5\n2,1\n", "line 3: it has 3 cells"),

@@ -29,17 +29,46 @@ def _tolerance(_: click.Context, __: click.Parameter, value: float | None) -> fl
     return value
 
 
+def _for_each_side(
+    _: click.Context, __: click.Parameter, given: tuple[str, ...]
+) -> tuple[str, str]:
+    if len(given) > 2:
+        raise click.BadParameter("it is given once for both sides, or once for each.")
+    return (given[0], given[-1]) if given else ("", "")
+
+
+def _shift(_: click.Context, __: click.Parameter, value: int) -> int:
+    if abs(value) >= 2**53:
+        raise click.BadParameter("it is too large. Steps stay below 2**53.")
+    return value
+
+
 @click.command()
 @click.argument("sources", nargs=2, metavar="A B")
 @click.option("--recipe", metavar="RECIPE", help="judge by its golden's envelope")
 @click.option("--dtype", type=click.Choice(PRECISIONS), help="of the logs (default: float32)")
 @click.option("--rtol", type=float, callback=_tolerance, help="without a recipe (default: 1e-5)")
 @click.option("--atol", type=float, callback=_tolerance, help="without a recipe (default: 1e-8)")
-@click.option("--loss", multiple=True, metavar="NAME", help="the loss's name; twice for A and B")
+@click.option(
+    "--loss",
+    "losses",
+    multiple=True,
+    callback=_for_each_side,
+    metavar="NAME",
+    help="the loss's name; twice for A and B",
+)
+@click.option(
+    "--pattern",
+    "patterns",
+    multiple=True,
+    callback=_for_each_side,
+    metavar="REGEX",
+    help="read a log by its groups (?P<loss>...) and (?P<step>...); twice for A and B",
+)
 @click.option("--common-steps", is_flag=True, help="compare only the steps that both sides have")
 @click.option("--by-order", is_flag=True, help="ignore the logs' step numbers")
-@click.option("--shift-a", default=0, metavar="N", help="add this to A's steps")
-@click.option("--shift-b", default=0, metavar="N", help="add this to B's steps")
+@click.option("--shift-a", default=0, callback=_shift, metavar="N", help="add this to A's steps")
+@click.option("--shift-b", default=0, callback=_shift, metavar="N", help="add this to B's steps")
 @click.option(
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
@@ -50,7 +79,6 @@ def _tolerance(_: click.Context, __: click.Parameter, value: float | None) -> fl
 @inconclusive_option
 @json_option
 def compare(
-    loss: tuple[str, ...],
     shift_a: int,
     shift_b: int,
     out: Path | None,
@@ -63,7 +91,7 @@ def compare(
     """Say whether two runs or loss logs agree.
 
     Each side is a run's folder, a recipe (for its golden), or a log: numbers, CSV, JSON, .npy,
-    TensorBoard events or console output.
+    TensorBoard events, VisualDL records or console output.
     """
     from conformance import _comparison
     from conformance._comparison.figures import measure
@@ -75,14 +103,11 @@ def compare(
     from conformance._workers.pool import Pool
     from conformance._workers.settings import Settings
 
-    if len(loss) > 2:
-        raise click.UsageError("--loss is given once for both sides, or once for each.")
     if overwritten := {x.resolve() for x in outputs.paths} & {
         Path(x).resolve() for x in given["sources"]
     }:
         raise click.UsageError(f"{overwritten.pop()} is an input. Write the report elsewhere.")
-    names = (loss[0], loss[-1]) if loss else ("", "")
-    question = _comparison.Question(losses=names, shifts=(shift_a, shift_b), **given)
+    question = _comparison.Question(shifts=(shift_a, shift_b), **given)
     # Only the reference ever runs here, for a variant that a golden lacks.
     with Pool(Settings({}, "cpu", 1, DEFAULT_TIMEOUT), Progress(None)) as pool:
         comparison = _comparison.compare(open_checker(pool, golden_dir, {}), question)

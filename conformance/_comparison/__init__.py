@@ -19,6 +19,7 @@ from conformance._comparison.sides import (
 )
 from conformance._errors import CannotJudge
 from conformance._judge.coverage import Coverage, Covered, best, worst
+from conformance._logs import patterns
 from conformance._logs.history import FIGURES
 
 RTOL, ATOL = 1e-5, 1e-8
@@ -38,6 +39,8 @@ class Question:
     sources: tuple[str, str]
     losses: tuple[str, str] = ("", "")
     """Each side's name for its training loss."""
+    patterns: tuple[str, str] = ("", "")
+    """Each side's regular expression for its lines."""
     shifts: tuple[int, int] = (0, 0)
     recipe: str | None = None
     dtype: str | None = None
@@ -48,14 +51,11 @@ class Question:
 
 
 def compare(checker: Checker, question: Question) -> Comparison:
-    a, b = sides = [
-        open_side(checker, source, loss, question.by_order)
-        for source, loss in zip(question.sources, question.losses, strict=True)
-    ]
+    a, b = sides = _open_sides(checker, question)
     yardstick = _yardstick(checker, question, a, b)
     verdicts = [verdict for side in sides for verdict in own_verdicts(checker, side, yardstick)]
     # A log that ends early in a NaN differs, whatever its length.
-    partly = question.common_steps or not all(x.history.losses.finite for x in sides)
+    partly = question.common_steps or any(x.history.not_finite for x in sides)
     for side, shift in zip(sides, question.shifts, strict=True):
         shifted(side.history, shift)
         if yardstick and not side.info and not side.yardstick:
@@ -95,6 +95,17 @@ def compare(checker: Checker, question: Question) -> Comparison:
     )
     _qualify(comparison, a, b)
     return comparison
+
+
+def _open_sides(checker: Checker, question: Question) -> list[Side]:
+    """One pattern for both sides need only fit one of them."""
+    given = list(zip(question.sources, question.losses, question.patterns, strict=True))
+    sides = [open_side(checker, x, loss, question.by_order, pattern) for x, loss, pattern in given]
+    for pattern in filter(None, question.patterns):
+        own = [x.history for x, y in zip(sides, question.patterns, strict=True) if y == pattern]
+        if not any(history.source.startswith(patterns.FORMAT) for history in own):
+            raise patterns.unmatched(" or ".join(history.name for history in own))
+    return sides
 
 
 def _coverage(sides: list[Side], losses: Track) -> Coverage:

@@ -15,6 +15,8 @@ def shifted(history: History, shift: int) -> None:
     if shift:
         history.losses = replace(history.losses, steps=history.losses.steps + shift, numbered=True)
         history.figures = {k: replace(x, steps=x.steps + shift) for k, x in history.figures.items()}
+        if found := history.not_finite:
+            history.not_finite = replace(found, step=found.step + shift)
 
 
 def onto_recipe(history: History, yardstick: Yardstick, partly: bool) -> None:

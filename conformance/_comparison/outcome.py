@@ -12,7 +12,8 @@ import numpy as np
 from conformance._judge.coverage import Coverage
 from conformance._judge.envelope import NOT_FINITE
 from conformance._judge.verdict import Finding, Phase, Verdict, Word, worst_word
-from conformance._logs.history import History
+from conformance._logs.history import History, NotFinite
+from conformance._logs.names import is_validation
 from conformance._logs.steps import Series
 from conformance._runs.run import RunInfo
 
@@ -85,6 +86,20 @@ class Track:
         )
 
 
+def _elsewhere(side: str, found: NotFinite) -> Finding:
+    """A NaN counts even in a loss that is not compared."""
+    held_out = is_validation(found.name)
+    return Finding(
+        step=found.step,
+        phase="eval" if held_out else "forward",
+        where="validation loss" if held_out else "passed-over loss",
+        error=np.inf,
+        allowed=0.0,
+        cause=NOT_FINITE,
+        context=f"`{found.name}` in {side}, {found.place}",
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
     histories: tuple[History, History]
@@ -104,7 +119,11 @@ class Comparison:
         found = [self.losses.finding("loss", "forward")]
         if held_out := self.tracks.get("validation loss"):
             found.append(held_out.finding("validation loss", "eval"))
-        return [finding for finding in found if finding]
+        findings = [finding for finding in found if finding]
+        if not any(finding.cause == NOT_FINITE for finding in findings):
+            sides = zip("AB", self.histories, strict=True)
+            findings += [_elsewhere(side, x.not_finite) for side, x in sides if x.not_finite]
+        return findings
 
     @property
     def looks_like_drift(self) -> bool:

@@ -60,7 +60,7 @@ class Side:
         return max((verdict.conventions for verdict in self.verdicts), key=len, default=())
 
 
-def open_side(checker: Checker, source: str, loss: str, by_order: bool) -> Side:
+def open_side(checker: Checker, source: str, loss: str, by_order: bool, pattern: str) -> Side:
     path, names = Path(source), [*BUILT_IN, *FOR_DATA]
     if folder := run_folder(path):
         info = load_info(folder) if (folder / "run.json").exists() else None
@@ -74,8 +74,8 @@ def open_side(checker: Checker, source: str, loss: str, by_order: bool) -> Side:
     if runs := [x for x in path.glob("*") if run_folder(x) == x]:
         if len(runs) > 1:
             raise CannotJudge(f"{path} holds several runs. Name one, such as {min(runs)}.")
-        return open_side(checker, str(runs[0]), loss, by_order)
-    return Side(read_loss_log(path, loss, by_order))
+        return open_side(checker, str(runs[0]), loss, by_order, pattern)
+    return Side(read_loss_log(path, loss, by_order, pattern))
 
 
 def open_yardstick(checker: Checker, source: str) -> Yardstick:

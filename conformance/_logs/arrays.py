@@ -11,7 +11,7 @@ import numpy as np
 
 from conformance._errors import CannotJudge
 from conformance._logs import records
-from conformance._logs.sheet import MOST_VALUES, Sheet
+from conformance._logs.sheet import MOST_VALUES, Rows, Sheet
 from conformance._logs.text import MOST_WHOLE_BYTES
 from conformance._pickles import Damaged, as_array, as_text, unpickle
 
@@ -67,7 +67,8 @@ def _enter(sheet: Sheet, name: str, value: Any, depth: int = 0) -> None:
                 _enter(sheet, inner, item, depth + 1)
         for stem, points in series.items():
             steps = sorted(points)
-            _enter_array(sheet, stem, np.array([points[step] for step in steps]), steps)
+            values = np.array([points[step] for step in steps])
+            _enter_array(sheet, stem, values, np.array(steps, float))
 
 
 def _numbers(value: Any) -> Array | None:
@@ -82,7 +83,7 @@ def _enter_array(sheet: Sheet, name: str, array: Array, steps: Any = np.nan) -> 
     array = np.atleast_1d(array.squeeze())
     lines = np.arange(len(array)) + 1
     if array.ndim == 1 and len(array) and sheet.wants(name or "loss"):
-        column = sheet.add(name or "loss", lines, array, steps)
+        column = sheet.add(name or "loss", Rows(lines, array.astype(float), steps))
         column.relative = float(np.finfo(array.dtype).eps) / 2 if array.dtype.kind == "f" else 0
     elif array.ndim == 2 and not name and 0 < array.shape[1] <= 8:
         records.enter_unnamed(sheet, [list(map(repr, x)) for x in array.T.tolist()], lines)

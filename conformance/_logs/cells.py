@@ -19,7 +19,13 @@ _WRAPPED = re.compile(
 )
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,. '\u202f])\d{3}(\1\d{3})*")
 _FLOATS = msgspec.json.Decoder(list[float])
-_WINDOWS = {"-nan(ind)": "nan", "nan(ind)": "nan", "1.#inf": "inf", "-1.#ind": "nan"}
+_WINDOWS = {"-nan(ind)": "nan", "nan(ind)": "nan"}
+PLACEHOLDER = r"none|null|nil|undefined|#?n/a|<na>|\*{3,}|\?{2,}"
+"""What is printed where a number is missing, or does not fit."""
+
+
+def is_placeholder(cell: Any) -> bool:
+    return re.fullmatch(PLACEHOLDER, str(cell).strip(), re.IGNORECASE) is not None
 
 
 def plain(cell: Any) -> str:
@@ -66,15 +72,25 @@ def to_values(sheet: Sheet, name: str, cells: Sequence[Any], lines: Array) -> tu
     if (values := quick_cells(cells)) is not None:
         return values, cells
     try:
-        return np.fromiter(map(float, cells), float, len(cells)), cells
+        values = np.fromiter(map(float, cells), float, len(cells))
     except (TypeError, ValueError, OverflowError):
         texts = list(map(plain, cells))
-    try:
-        return np.fromiter(map(float, texts), float, len(texts)), texts
-    except ValueError:
-        index = next(index for index, cell in enumerate(cells) if not is_number(cell))
-        problem = f"{str(cells[index])[:40]!r} in {name!r} is not a number. Correct or remove it."
-        raise sheet.error(lines[index], problem) from None
+        try:
+            values, cells = np.fromiter(map(float, texts), float, len(texts)), texts
+        except ValueError:
+            index = next(index for index, cell in enumerate(cells) if not is_number(cell))
+            problem = f"{str(cells[index])[:40]!r} in {name!r} is not a number."
+            raise sheet.error(lines[index], f"{problem} Correct or remove it.") from None
+    refuse_overflow(sheet, name, values, cells, lines)
+    return values, cells
+
+
+def refuse_overflow(sheet: Sheet, name: str, values: Array, texts: Any, lines: Array) -> None:
+    """No trainer prints digits beyond a float's range, so they are damage and not divergence."""
+    for index in np.flatnonzero(np.isinf(values)):
+        if "inf" not in str(texts[index]).lower():
+            problem = f"the number in {name!r} is too large for a float. Correct or remove it."
+            raise sheet.error(lines[index], problem)
 
 
 def to_counts(sheet: Sheet, name: str, cells: Sequence[Any], lines: Array) -> Array:

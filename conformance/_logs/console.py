@@ -7,15 +7,18 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from conformance._logs import text
-from conformance._logs.cells import plain, quick_floats
-from conformance._logs.console_lines import Shape, Span, analyse
-from conformance._logs.names import is_validation, role
-from conformance._logs.sheet import Kind, Sheet, sample
+from conformance._logs import headings, text
+from conformance._logs.cells import plain, quick_floats, refuse_overflow
+from conformance._logs.console_lines import Figure, Shape, Span, analyse
+from conformance._logs.names import is_training_loss, role
+from conformance._logs.omissions import CountedLines
+from conformance._logs.passes import split_passes
+from conformance._logs.sheet import Column, Kind, Rows, Sheet, equal_groups, sample
 
 if TYPE_CHECKING:
     from conformance._contract import Array
@@ -27,20 +30,100 @@ _HASH = re.compile(rb"(?<![\w.])(?=[0-9e]*[a-df])(?=[a-f]*[0-9])[0-9a-f]{7}[0-9a
 
 
 def read(sheet: Sheet) -> None:
-    sheet.format, sheet.unit, done = "a console log", "line", 0
-    chosen = re.sub(r"\d", "0", sheet.chosen.lower()).strip().encode().decode("latin1")
-    for piece in text.pieces(sheet.path, mark_redrawn=True):
-        groups = _by_shape(piece)
-        if len(groups) > _MANY_SHAPES:
-            piece = _without_clutter(piece, list(groups), chosen, sheet)
+    sheet.format, sheet.unit = "a console log", "line"
+    _Reader(sheet).read(text.pieces(sheet.path, mark_redrawn=True))
+    if not any(is_training_loss(x.name) or sheet.is_chosen(x.name) for x in sheet.columns.values()):
+        _Reader(sheet).read(headings.labelled(text.pieces(sheet.path, mark_redrawn=True), sheet))
+
+
+class _Reader:
+    def __init__(self, sheet: Sheet) -> None:
+        self._sheet, self._counted = sheet, CountedLines()
+        self._epoch_marks: list[Rows] = []
+        self._validation_marks: list[Array] = [np.zeros(0, int)]
+
+    def read(self, pieces: Iterable[bytes]) -> None:
+        sheet, done = self._sheet, 0
+        last_word = "".join(sheet.chosen.lower().partition(" per ")[0].split()[-1:])
+        chosen = re.sub(r"\d", "0", last_word).encode().decode("latin1")
+        for piece in pieces:
             groups = _by_shape(piece)
-        content = np.frombuffer(piece, np.uint8)
-        starts = np.concatenate([[0], np.flatnonzero(content == ord("\n")) + 1])
-        for shape, indices in groups.items():
-            if found := analyse(shape[:_LONGEST_LINE].decode("latin1"), chosen):
-                own = np.array(indices)
-                _Alike(content, starts[own], shape).enter(sheet, found, own + done + 1)
-        done += len(starts) - 1
+            if len(groups) > _MANY_SHAPES:
+                piece = _without_clutter(piece, list(groups), chosen, sheet)
+                groups = _by_shape(piece)
+            content = np.frombuffer(piece, np.uint8)
+            starts = np.concatenate([[0], np.flatnonzero(content == ord("\n")) + 1])
+            for shape, indices in groups.items():
+                for found in analyse(shape[:_LONGEST_LINE].decode("latin1"), chosen):
+                    own = np.array(indices)
+                    self._enter(found, _Alike(content, starts[own], shape), own + done + 1)
+            done += len(starts) - 1
+        self._finish(done)
+
+    def _enter(self, found: Shape, alike: _Alike, lines: Array) -> None:
+        redrawn = alike.shape.endswith(text.REDRAWN)
+        if found.kind is Kind.BAR and not found.figures:
+            return
+        steps, epochs, totals = map(alike.counts, (found.step, found.epoch, found.total))
+        rows = Rows(
+            lines, found.nans, steps, epochs, totals, self._counted.form(found.words), redrawn
+        )
+        seen: Counter[str] = Counter()
+        for figure in found.figures:
+            for key, own in alike.keys(figure.key):
+                name = f"{figure.qualifier} {key}".strip()
+                if self._sheet.wants(name):
+                    seen[name] += 1
+                    name += f" ({seen[name]})" * (seen[name] > 1)
+                    self._add(name, found, figure, alike, rows, own)
+        if not redrawn and found.kind is not Kind.BAR and (found.step or found.epoch):
+            self._counted.add(found.per, rows)
+        if found.kind is Kind.UNNUMBERED and found.epoch and not found.step and not seen:
+            self._epoch_marks.append(rows._replace(totals=alike.counts(found.epochs)))
+        if found.phase and not found.figures:
+            self._validation_marks.append(lines)
+
+    def _add(
+        self, name: str, found: Shape, figure: Figure, alike: _Alike, rows: Rows, own: Array | None
+    ) -> None:
+        sheet = self._sheet
+        per = found.per if role(name) == "loss" or sheet.is_chosen(name) else ""
+        rows = rows if own is None else rows.take(own)
+        if not figure.value:
+            sheet.add(name, rows._replace(values=np.nan, blank=True), found.kind, per)
+            return
+        texts = alike.texts(figure.value, own)
+        if b"," in texts[0]:
+            texts = np.array([plain(x.decode()) for x in texts], "S")
+        values = _floats(texts)
+        refuse_overflow(sheet, name, values, texts, rows.lines)
+        column = sheet.add(name, rows._replace(values=values * figure.scale), found.kind, per)
+        column.digits.see(x.decode() for x in texts[:3])
+
+    def _finish(self, whole_lines: int) -> None:
+        sheet = self._sheet
+        if self._epoch_marks:
+            # Where "Epoch 2/4" opens each epoch, "best epoch: 2" opens none.
+            marks = Rows.joined(self._epoch_marks)
+            headings = marks.take(~np.isnan(marks.totals))
+            sheet.epoch_marks = headings if len(headings.lines) > 1 else marks
+        for column in sheet.columns.values():
+            if column.kind is Kind.UNNUMBERED:
+                _settle_steps(column)
+        self._counted.add_omissions(sheet, whole_lines)
+        announced = np.sort(np.concatenate(self._validation_marks))
+        for column in [x for x in sheet.columns.values() if is_training_loss(x.name)]:
+            split_passes(sheet, column, announced)
+
+
+def _settle_steps(column: Column) -> None:
+    """A bar before every line gives the steps. So does a leading number, if it rises."""
+    rows = column.rows()
+    rising = len(rows.lines) > 1 and (np.diff(rows.steps) > 0).all()
+    if rising or (column.per not in ("number", "") and not np.isnan(rows.steps).any()):
+        column.kind = Kind.NUMBERED
+    else:
+        column.parts = [rows._replace(steps=np.nan, totals=np.nan)]
 
 
 def _by_shape(piece: bytes) -> dict[bytes, list[int]]:
@@ -54,8 +137,8 @@ def _without_clutter(piece: bytes, shapes: list[bytes], chosen: str, sheet: Shee
     """Hashes, and many numbers of changing width, give nearly every line a shape of its own."""
     idle = set()
     for shape in sample(shapes):
-        found = analyse(shape[:_LONGEST_LINE].decode("latin1"), chosen)
-        idle |= {shape[slice(*x.key)] for x in found.figures} if found else set()
+        for found in analyse(shape[:_LONGEST_LINE].decode("latin1"), chosen):
+            idle |= {shape[slice(*x.key)] for x in found.figures}
     chosen_words = sheet.chosen.lower().encode().split()
     idle = {
         x for x in idle if not (b"0" in x or role(x.decode("latin1")) or x.lower() in chosen_words)
@@ -64,7 +147,7 @@ def _without_clutter(piece: bytes, shapes: list[bytes], chosen: str, sheet: Shee
     for key in idle:
         own = re.escape(key)
         pair = rb"""%b(?<![\w./@-]%b)["']?[:= ] ?-?[0-9]+\.[0-9]+(?:e[-+][0-9]+)?""" % (own, own)
-        piece = re.sub(pair, b";", piece)
+        piece = re.sub(pair, key + b";", piece)
     return _HASH.sub(b"x", piece) if any(map(_HASH.search, sample(shapes))) else piece
 
 
@@ -77,54 +160,28 @@ class _Alike:
     """Lines of one shape."""
 
     def __init__(self, content: Array, starts: Array, shape: bytes) -> None:
-        self._content, self._starts, self._shape = content, starts, shape
+        self._content, self._starts, self.shape = content, starts, shape
 
-    def enter(self, sheet: Sheet, found: Shape, lines: Array) -> None:
-        steps, epochs = self._counts(found.step), self._counts(found.epoch)
-        kind = Kind.NUMBERED if found.step else Kind.UNNUMBERED
-        kind = Kind.BAR if b"%|" in self._shape else kind
-        seen: Counter[str] = Counter()
-        for figure in found.figures:
-            for key, rows in self._keys(figure.key):
-                name = f"{figure.qualifier} {key}".strip()
-                if not sheet.wants(name):
-                    continue
-                seen[name] += 1
-                name += f" ({seen[name]})" * (seen[name] > 1)
-                texts = self._texts(figure.value)[rows]
-                if b"," in texts[0]:
-                    texts = np.array([plain(x.decode()) for x in texts], "S")
-                values = _floats(texts) * figure.scale
-                where = (lines[rows], values, steps[rows], epochs[rows])
-                column = sheet.add(
-                    name, *where, kind=kind, redrawn=self._shape.endswith(text.REDRAWN)
-                )
-                column.digits.see(x.decode() for x in texts[:3])
-                if found.total and not is_validation(name):
-                    total = int(self._counts(found.total)[0])
-                    sheet.steps_per_epoch = max(sheet.steps_per_epoch, total)
-        if found.epoch and not found.step and not seen:
-            sheet.epoch_marks.append(np.array([lines, epochs]))
-
-    def _texts(self, span: Span) -> Array:
-        letters = self._content[self._starts[:, None] + np.arange(*span)]
+    def texts(self, span: Span, rows: Array | None = None) -> Array:
+        starts = self._starts if rows is None else self._starts[rows]
+        letters = self._content[starts[:, None] + np.arange(*span)]
         return letters.view(f"S{span[1] - span[0]}")[:, 0]
 
-    def _counts(self, span: Span | None) -> Array:
+    def counts(self, span: Span | None) -> Any:
         if span is None:
-            return np.full(len(self._starts), np.nan)
-        texts = self._texts(span)
+            return np.nan
+        texts = self.texts(span)
         if b"," in texts[0]:
             grouped = re.fullmatch(rb"\d+(,\d{3})+", texts[0])
             texts = np.array([x.replace(b",", b"") if grouped else x.split(b",")[0] for x in texts])
         return _floats(texts)
 
-    def _keys(self, span: Span) -> list[tuple[str, slice | Array]]:
-        """Keys such as top1 and top5 share a shape."""
-        key = self._shape[slice(*span)]
+    def keys(self, span: Span) -> list[tuple[str, Array | None]]:
+        """Keys such as top1 and top5 share a shape. Each comes with its rows, or None for all."""
+        key = self.shape[slice(*span)]
         if b"0" not in key:
-            return [(text.decoded(key), slice(None))]
-        texts = self._texts(span)
+            return [(text.decoded(key), None)]
+        texts = self.texts(span)
         if (texts == texts[0]).all():
-            return [(text.decoded(texts[0]), slice(None))]
-        return [(text.decoded(x), texts == x) for x in np.unique(texts)]
+            return [(text.decoded(texts[0]), None)]
+        return [(text.decoded(texts[rows[0]]), rows) for rows in equal_groups(texts)]

@@ -13,19 +13,26 @@ import numpy as np
 
 from conformance._errors import CannotJudge
 from conformance._logs import records, text
-from conformance._logs.names import is_validation, role
+from conformance._logs.names import PART, is_training_loss, is_validation, loss_rank, role
 from conformance._logs.sheet import Sheet
 
 if TYPE_CHECKING:
     from conformance._contract import Array
 
-_DECODER = json.JSONDecoder(parse_float=str, parse_constant=str)
+
+def _integer(digits: str) -> int | str:
+    """`int` refuses thousands of digits, and the line would not pass for JSON."""
+    return int(digits) if len(digits) < 20 else digits
+
+
+_DECODER = json.JSONDecoder(parse_float=str, parse_constant=str, parse_int=_integer)
 _QUICK = msgspec.json.Decoder(float_hook=str)
 _NOT_FINITE = re.compile(rb"(?<=[:,\[\s])(-?(?:NaN|nan|Infinity|inf))(?=\s*[,\]}])")
 _AROUND = re.compile(rb"\A(\s*(```|//|#).*\n)+")
 """Comments above a document, and the fence that comes with a pasted one."""
 _ROWS_AT_ONCE = 50_000
 _MOST_DEPTH = 4
+_MANY_KEYS = 32
 
 
 def is_lines(head: list[str]) -> bool:
@@ -45,7 +52,7 @@ def is_document(head: list[str]) -> bool:
 def read_lines(sheet: Sheet) -> None:
     sheet.format = "JSON Lines"
     for rows, lines in _object_lines(sheet):
-        records.enter(sheet, _columns_of(rows), lines)
+        records.enter(sheet, _columns_of(sheet, rows), lines)
 
 
 def _object_lines(sheet: Sheet) -> Iterator[tuple[list[Any], Array]]:
@@ -71,13 +78,22 @@ def _object_lines(sheet: Sheet) -> Iterator[tuple[list[Any], Array]]:
         yield [rows[index] for index in kept], numbers[kept]
 
 
-def _columns_of(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
+def _columns_of(sheet: Sheet, rows: list[dict[str, Any]], above: str = "") -> dict[str, list[Any]]:
+    keys = list(dict.fromkeys(chain.from_iterable(rows)))
+    if len(keys) > _MANY_KEYS:
+        # A column for each key would take quadratic time where every row brings a new one.
+        kept = {k for row in rows for k, x in row.items() if _matters(sheet, above + k, x)}
+        keys = [key for key in keys if key in kept]
+        sheet.check_size(len(keys))
+    for key in (x for x in keys if is_training_loss(x) and loss_rank(x) < PART):
+        _fill_in(rows, key)
     columns: dict[str, list[Any]] = {}
-    for key in dict.fromkeys(chain.from_iterable(rows)):
+    for key in keys:
         cells = list(map(dict.get, rows, repeat(key)))
         kinds = set(map(type, cells))
         if dict in kinds:
-            inner = _columns_of([x if isinstance(x, dict) else {} for x in cells])
+            nested = [x if isinstance(x, dict) else {} for x in cells]
+            inner = _columns_of(sheet, nested, f"{above}{key}/")
             columns |= {f"{key}/{name}": own for name, own in inner.items()}
         if type(None) in kinds or dict in kinds:
             nulls = (key in row and not isinstance(row[key], dict) for row in rows)
@@ -89,6 +105,21 @@ def _columns_of(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
             cells = [str(x) if isinstance(x, int) else x for x in cells]
         columns[key] = cells
     return columns
+
+
+def _matters(sheet: Sheet, name: str, value: Any) -> bool:
+    if isinstance(value, dict) and name.count("/") < _MOST_DEPTH:
+        return any(_matters(sheet, f"{name}/{key}", x) for key, x in value.items())
+    return records.matters(sheet, name)
+
+
+def _fill_in(rows: list[dict[str, Any]], loss: str) -> None:
+    """A row that has just the keys of a step, but for its loss, has `null` for a loss."""
+    if not all(map(dict.__contains__, rows, repeat(loss))):
+        whole = {frozenset(row) for row in rows if loss in row}
+        for row in rows:
+            if row and loss not in row and frozenset((*row, loss)) in whole:
+                row[loss] = None
 
 
 def read_document(sheet: Sheet) -> bool:
@@ -118,7 +149,7 @@ def _enter(sheet: Sheet, name: str, raw: Any, depth: int) -> None:
             _enter_array(sheet, name, list(table.values()), list(table))
             return
         counter = next((x for k, x in table.items() if role(k) == "step" and _opens(x, b"[")), None)
-        steps = counter and json.loads(bytes(counter))
+        steps = counter and _array(bytes(counter))[0]
         for key, value in table.items():
             inner = f"{name}/{key}" if name else key
             if _opens(value, b"[") and value is not counter:
@@ -138,7 +169,7 @@ def _enter_array(
         rows = _array(b",".join(items[part]))
         lines, own = np.arange(len(rows)) + start + 1, {"step": counted[part]} if counted else {}
         if all(isinstance(row, dict) for row in rows):
-            cells = _columns_of(rows)
+            cells = _columns_of(sheet, rows)
             if name and not any(role(key) == "loss" for key in cells) and "value" in cells:
                 cells[name] = cells.pop("value")
             prefix = f"{name}/" if is_validation(name) else ""

@@ -7,12 +7,17 @@ from typing import Literal
 Role = Literal["loss", "top-1", "top-5", "seconds", "step", "epoch", ""]
 
 VALIDATION = ("val", "valid", "validation", "validate", "validating", "eval", "evaluation")
-VALIDATION += ("evaluating", "test", "testing", "dev")  # type: ignore[assignment]
+VALIDATION += ("evaluate", "evaluating", "test", "testing", "dev")  # type: ignore[assignment]
 TRAINING = ("train", "training")
 _ABOUT_A_LOSS = {"scale", "scaler", "scaling", "weight", "weights", "fn", "type", "time", "coef"}
-_ABOUT_A_LOSS |= {"lambda", "name", "diff", "difference"}
+_ABOUT_A_LOSS |= {"lambda", "name", "diff", "difference", "ppl"}
 _STEPS = ("global step", "step", "steps", "iteration", "iter", "iters", "it", "batch")
-_STEPS += ("batch id", "batch idx", "step id", "iter id")  # type: ignore[assignment]
+_STEPS += ("batch id", "batch idx", "step id", "iter id", "num updates")  # type: ignore[assignment]
+_OF_A_STEP = {*TRAINING, "trainer", "step", "batch", "iter"}
+_OF_THE_WHOLE = {"total", "all", "lm"}
+_BOUNDS = {"best", "min", "max", "lowest", "prev", "previous", "target", "threshold", "clip"}
+PART = 3
+"""The `loss_rank` of a part or a summary."""
 _SECONDS = ("seconds", "step time", "iter time", "batch time", "batch cost")
 _ACCURACY = re.compile(r"\b(acc|accuracy|prec|top)( top)?( ?k)? ?([15])?\b")
 
@@ -42,6 +47,22 @@ def role(name: str) -> Role:
 
 def is_validation(name: str) -> bool:
     return any(word.removesuffix("loss") in VALIDATION for word in words(name))
+
+
+def is_training_loss(name: str) -> bool:
+    return role(name) == "loss" and not is_validation(name)
+
+
+def loss_rank(name: str) -> int:
+    """`loss` is 0, `train_loss` 1 and `total_loss` 2. Validation losses rank the same way."""
+    rest = {word for word in words(name) if word not in (*VALIDATION, "loss")}
+    allowed = (set[str](), _OF_A_STEP, _OF_A_STEP | _OF_THE_WHOLE)
+    return next((rank for rank, known in enumerate(allowed) if rest <= known), PART)
+
+
+def is_bound(name: str) -> bool:
+    """Such as the best loss so far, which is infinite or unset at first."""
+    return not _BOUNDS.isdisjoint(words(name))
 
 
 def step_rank(name: str) -> int:

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from conformance._logs import text
-from conformance._logs.cells import is_number, to_values
-from conformance._logs.sheet import Sheet, sample
+from conformance._logs.cells import is_number, is_placeholder, to_values
+from conformance._logs.sheet import Rows, Sheet, sample
 
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A).*|^```.*", re.MULTILINE)
 _WRAPPING = re.compile(
@@ -45,7 +45,8 @@ def first_number_line(head: list[str]) -> int | None:
     first = numeric.index(True) if True in numeric else len(rows) + _MOST_TITLE_LINES + 1
     if first > _MOST_TITLE_LINES or sum(numeric) * 2 <= len(rows) - first:
         return None
-    return rows[first][0]
+    titled = not all(is_placeholder(_cell(line)) for _, line in rows[:first])
+    return rows[first * titled][0]
 
 
 def read_lines(sheet: Sheet, first_line: int) -> None:
@@ -53,7 +54,8 @@ def read_lines(sheet: Sheet, first_line: int) -> None:
     for piece in text.pieces(sheet.path):
         lines = _uncommented(text.decoded(piece)).removesuffix("\n").split("\n")
         kept = [i for i, line in enumerate(lines) if line.strip() and done + i + 1 >= first_line]
-        if kept and not piece.endswith(b"\n") and not is_number(_cell(lines[kept[-1]])):
+        last = _cell(lines[kept[-1]]) if kept and not piece.endswith(b"\n") else None
+        if last is not None and not is_number(last) and not is_placeholder(last):
             sheet.notes.append(
                 f"its last line, {done + kept.pop() + 1}, is cut off, and was left out"
             )
@@ -96,4 +98,4 @@ def _cell(line: str) -> str:
 def _enter(sheet: Sheet, cells: list[str], lines: NDArray[np.int64]) -> None:
     if cells:
         values, texts = to_values(sheet, "loss", cells, lines)
-        sheet.add("loss", lines, values).digits.see(sample(texts))
+        sheet.add("loss", Rows(lines, values)).digits.see(sample(texts))

@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from conformance._logs.cells import is_number, plain, quick_cells, to_counts, to_values
+from conformance._logs.cells import (
+    is_number,
+    is_placeholder,
+    plain,
+    quick_cells,
+    to_counts,
+    to_values,
+)
 from conformance._logs.names import is_validation, role, step_rank
-from conformance._logs.sheet import Sheet, sample
+from conformance._logs.sheet import Rows, Sheet, sample
 
 if TYPE_CHECKING:
     from conformance._contract import Array
@@ -21,6 +29,10 @@ Cells = Mapping[str, Sequence[Any]]
 _PHASES = ("phase", "split", "mode", "stage", "kind", "type", "set", "subset")
 _TAGS = ("tag", "metric", "name", "key")
 _OTHER_KINDS = ("epoch", "summary")
+
+
+def matters(sheet: Sheet, name: str) -> bool:
+    return sheet.wants(name) or bool(role(name)) or name.lower() in (*_PHASES, *_TAGS, "value")
 
 
 def enter(sheet: Sheet, cells: Cells, lines: Array) -> None:
@@ -35,28 +47,31 @@ def enter(sheet: Sheet, cells: Cells, lines: Array) -> None:
     tag = next((lower[x] for x in _TAGS if x in lower), None)
     if "value" in lower and not any(role(name) == "loss" for name in cells):
         # One value a row, named by its tag if it has one.
-        tags = cells[tag] if tag else ["loss"] * len(lines)
-        named = {
-            str(x): _only(cells[lower["value"]], tags, x) for x in dict.fromkeys(map(str, tags))
-        }
-        cells = named
+        tags = list(map(str, cells[tag])) if tag else ["loss"] * len(lines)
+        names = list(filter(sheet.wants, dict.fromkeys(tags)))
+        sheet.check_size(len(names))
+        cells = {name: _only(cells[lower["value"]], tags, name) for name in names}
     wanted = {name: own for name, own in cells.items() if sheet.wants(name)}
+    gaps = _Gaps(wanted, steps)
     for name, own in wanted.items():
+        blank = np.zeros(len(lines), bool)
         if role(name) != "loss" and not sheet.is_chosen(name):
             own = _numbers_only(own)
         elif not any(map(is_number, filter(None, own))) and any(own):
-            continue  # Such as the loss function's name.
-        elif "" in own and not is_validation(name):
-            own = _with_gaps_as_nan(own, [x for x in wanted.values() if x is not own], steps)
-        present = np.ones(len(lines), bool)
-        if None in own or "" in own:
-            present = np.array([cell is not None and cell != "" for cell in own])
+            # Such as the loss function's name.
+            blank = np.array([bool(cell) and is_placeholder(cell) for cell in own])
+            own = [None] * len(own)
+        elif "" in own:
+            blank = gaps.of(name)
+        if blank.any():
+            own = ["nan" if gap else cell for cell, gap in zip(own, blank.tolist(), strict=True)]
+        present = _filled(own)
         for prefix, rows in prefixes.items():
             if (taken := present & rows).any():
                 kept = own if taken.all() else list(compress(own, taken))
                 values, texts = to_values(sheet, name, kept, lines[taken])
-                column = sheet.add(prefix + name, lines[taken], values, steps[taken], epochs[taken])
-                column.digits.see(map(str, sample(texts)))
+                found = Rows(lines[taken], values, steps[taken], epochs[taken], blank=blank[taken])
+                sheet.add(prefix + name, found).digits.see(map(str, sample(texts)))
 
 
 def enter_unnamed(sheet: Sheet, columns: Sequence[Sequence[Any]], lines: Array) -> None:
@@ -77,8 +92,8 @@ def _counts_up(cells: Sequence[Any]) -> bool:
     return all(x.is_integer() for x in counts) and counts == sorted(set(counts))
 
 
-def _only(values: Sequence[Any], tags: Sequence[Any], wanted: str) -> list[Any]:
-    return [value if str(tag) == wanted else None for value, tag in zip(values, tags, strict=True)]
+def _only(values: Sequence[Any], tags: list[str], wanted: str) -> list[Any]:
+    return [value if tag == wanted else None for value, tag in zip(values, tags, strict=True)]
 
 
 def _numbers_only(cells: Sequence[Any]) -> Sequence[Any]:
@@ -104,14 +119,35 @@ def _prefixes(phases: Sequence[Any]) -> dict[str, Any]:
     return {prefix: found == prefix for prefix in set(meaning.values())}
 
 
-def _with_gaps_as_nan(own: Sequence[Any], others: list[Sequence[Any]], steps: Array) -> list[Any]:
+def _filled(cells: Sequence[Any]) -> Array:
+    if None not in cells and "" not in cells:
+        return np.ones(len(cells), bool)
+    return np.array([cell is not None and cell != "" for cell in cells])
+
+
+class _Gaps:
     """pandas and JavaScript write NaN as nothing. A row that is about something else is no gap."""
-    filled = {step for step, cell in zip(steps.tolist(), own, strict=True) if cell}
-    dense = sum(map(bool, own)) * 2 > len(own)
-    sparse = [x for x in others if sum(map(bool, x)) * 2 <= len(x)]
-    return [
-        "nan"
-        if cell == "" and dense and step not in filled and not any(x[i] for x in sparse)
-        else cell
-        for i, (step, cell) in enumerate(zip(steps.tolist(), own, strict=True))
-    ]
+
+    def __init__(self, cells: Cells, steps: Array) -> None:
+        self._cells, self._steps = cells, steps
+
+    @cached_property
+    def _all_filled(self) -> Array:
+        return np.array([_filled(own) for own in self._cells.values()])
+
+    def of(self, name: str) -> Array:
+        own = self._cells[name]
+        filled, empty = _filled(own), np.array([cell == "" for cell in own])
+        empty &= ~np.isin(self._steps, self._steps[filled])
+        count, rows = filled.sum(), np.flatnonzero(filled)
+        if is_validation(name):
+            if None in own:
+                return empty  # Its key is left out where nothing was measured.
+            empty[: filled.argmax()] = False
+            return np.asarray(empty & (count >= 4 * empty.sum()))
+        # It may be full only up to the step from which it is NaN.
+        if count * 2 <= (rows[-1] + 1 if count > 1 else len(own)):
+            return np.zeros(len(own), bool)
+        others = self._all_filled
+        apart = (others.sum(axis=1) * 2 <= len(own)) | ~others[:, filled].any(axis=1)
+        return np.asarray(empty & ~others[apart].any(axis=0))

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from conformance._logs.history import History
+from conformance._errors import CannotJudge
+from conformance._logs.history import History, NotFinite
 from conformance._logs.steps import Series
 from conformance._runs import log
 from conformance._runs.run import RunInfo
@@ -30,17 +31,26 @@ def run_folder(path: Path) -> Path | None:
 def run_history(folder: Path, info: RunInfo | None) -> History:
     """`info` is its run.json, if it has ended."""
     history = History(str(folder), "an unfinished run", Series.exact([], []))
-    if (folder / log.FILE_NAME).exists():
-        _read_log(folder / log.FILE_NAME, history)
-    if info:
-        history.source = f"a run of {info.target} on {info.recipe}, {info.dtype}"
-        history.losses = Series.exact(np.arange(len(info.losses)) + info.first_step, info.losses)
-        steps = [scores.step for scores in info.evaluations]
-        for figure, key in _OF_EVALS.items():
-            history.figures[figure] = Series.exact(
-                steps, [getattr(x, key) for x in info.evaluations]
-            )
+    try:
+        if (folder / log.FILE_NAME).exists():
+            _read_log(folder / log.FILE_NAME, history)
+        if info:
+            _read_info(info, history)
+    except OverflowError:
+        raise CannotJudge(f"{folder} holds a number that is too large. Repeat the run.") from None
+    for name, series in {"loss": history.losses, **history.figures}.items():
+        if name.endswith("loss") and not series.finite and not history.not_finite:
+            step = int(series.steps[np.isfinite(series.values).argmin()])
+            history.not_finite = NotFinite(name, step, "its log")
     return history
+
+
+def _read_info(info: RunInfo, history: History) -> None:
+    history.source = f"a run of {info.target} on {info.recipe}, {info.dtype}"
+    history.losses = Series.exact(np.arange(len(info.losses)) + info.first_step, info.losses)
+    steps = [scores.step for scores in info.evaluations]
+    for figure, key in _OF_EVALS.items():
+        history.figures[figure] = Series.exact(steps, [getattr(x, key) for x in info.evaluations])
 
 
 def _read_log(path: Path, history: History) -> None:

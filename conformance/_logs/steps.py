@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from conformance._logs.sheet import Column, Kind, Sheet
+from conformance._logs.sheet import BY_ORDER, MOST_STEP, Column, Kind, Rows, Sheet
 
 if TYPE_CHECKING:
     from conformance._contract import Array
 
-_BY_ORDER = "To take the lines as they come, pass --by-order."
 _SAME_START = 1e-3
 """A run that starts over has its first loss again, to this share."""
 
@@ -28,6 +27,8 @@ class Series:
 
     @classmethod
     def exact(cls, steps: Array | list[int], values: Array | list[float]) -> Series:
+        if (np.abs(np.asarray(steps, float)) >= MOST_STEP).any():
+            raise OverflowError("a step is too large")
         return cls(np.asarray(steps, np.int64), np.asarray(values, float), np.zeros(len(values)))
 
     def __len__(self) -> int:
@@ -41,44 +42,57 @@ class Series:
         return Series(self.steps[rows], self.values[rows], self.rounding[rows], self.numbered)
 
 
-def training_series(sheet: Sheet, column: Column, by_order: bool) -> tuple[Series, Array]:
+def training_series(sheet: Sheet, column: Column) -> tuple[Series, Array]:
     """The series, and each step's line."""
     rows = column.rows()
     if column.kind is Kind.BAR:
         # A bar shows each loss again as it moves on.
-        rows = rows[:, np.append(True, (np.diff(rows[1]) != 0) | np.isnan(rows[1, 1:]))]
-    elif rows[4].any():
-        rows = rows[:, ~np.append((rows[4, :-1] == 1) & (np.diff(rows[2]) == 0), False)]
-    lines, values, steps, epochs, _ = rows
-    epochs = _with_marks(sheet, lines, epochs)
-    if np.isnan(steps).all() and (epochs % 1 == 0).all() and np.diff(epochs).all():
-        steps, epochs = epochs, np.full(len(lines), np.nan)
-    if by_order or np.isnan(steps).all():
-        return _series(column, np.arange(len(values)), values, False), lines
-    if (unnumbered := np.isnan(steps)).any():
-        if not np.isfinite(values[unnumbered]).all():
-            raise sheet.error(lines[unnumbered.argmax()], f"it has no step. {_BY_ORDER}")
+        rows = rows.take(np.append(True, np.diff(rows.values) != 0))
+    elif rows.redrawn.any():
+        rows = rows.take(~np.append(rows.redrawn[:-1] & (np.diff(rows.steps) == 0), False))
+    rows = _checked(sheet, rows._replace(epochs=_with_marks(sheet, rows)))
+    if np.isnan(rows.steps).all() and (rows.epochs % 1 == 0).all() and np.diff(rows.epochs).all():
+        rows = rows._replace(steps=rows.epochs, epochs=np.full(len(rows.lines), np.nan))
+    if sheet.by_order or np.isnan(rows.steps).all():
+        return _series(column, np.arange(len(rows.lines)), rows.values, False), rows.lines
+    if (unnumbered := np.isnan(rows.steps)).any():
+        if not np.isfinite(rows.values[unnumbered]).all():
+            raise sheet.error(rows.lines[unnumbered.argmax()], f"it has no step. {BY_ORDER}")
         sheet.notes.append(f"passed over {unnumbered.sum():,} of its losses that have no step")
-        lines, values, steps, epochs = (x[~unnumbered] for x in (lines, values, steps, epochs))
-    if (odd := ~(np.abs(steps) < 2**53) | (steps != np.floor(steps))).any():
-        raise sheet.error(lines[odd.argmax()], f"the step is not a whole number. {_BY_ORDER}")
-    steps = _across_epochs(sheet, steps, epochs)
-    kept, values = _last_attempt(sheet, lines, steps, values)
-    return _series(column, steps[kept], values[kept], True), lines[kept]
+        rows = rows.take(~unnumbered)
+    if (odd := rows.steps != np.floor(rows.steps)).any():
+        raise sheet.error(rows.lines[odd.argmax()], f"the step is not a whole number. {BY_ORDER}")
+    rows = _without_remarks(sheet, rows)
+    rows = _checked(sheet, rows._replace(steps=_across_epochs(sheet, rows)))
+    kept, values = _last_attempt(sheet, rows.lines, rows.steps, rows.values)
+    return _series(column, rows.steps[kept], values[kept], True), rows.lines[kept]
 
 
-def side_series(column: Column, training: Series, training_lines: Array) -> Series:
+def side_series(sheet: Sheet, column: Column, training: Series, training_lines: Array) -> Series:
     """Any other figure. Without rising steps of its own, it takes the training step before it."""
-    lines, values, steps, _, _ = column.rows()
-    numbered = bool(np.isfinite(steps).all() and (np.diff(steps) > 0).all())
+    lines, values, steps, *_ = _checked(sheet, column.rows())
+    numbered = bool((np.abs(steps) < MOST_STEP).all() and (np.diff(steps) > 0).all())
     if not numbered:
-        order = np.argsort(training_lines)
-        before = np.searchsorted(training_lines[order], lines, "right") - 1
-        steps = np.where(before < 0, training.steps[0] - 1, training.steps[order][before])
+        steps = steps_before(lines, training, training_lines)
         if len(lines) > 1 and lines[0] == 1 and (np.diff(lines) == 1).all():
             steps = np.arange(len(values))  # An array of its own, or a dense column.
     last = _standing(steps)
     return _series(column, steps[last], values[last], numbered)
+
+
+def steps_before(lines: Array, training: Series, training_lines: Array) -> Array:
+    """The training step on each line, or the last one above it."""
+    order = np.argsort(training_lines)
+    before = np.searchsorted(training_lines[order], lines, "right") - 1
+    return np.asarray(np.where(before < 0, training.steps[0] - 1, training.steps[order][before]))
+
+
+def _checked(sheet: Sheet, rows: Rows) -> Rows:
+    for what, counts in (("step", rows.steps), ("epoch", rows.epochs), ("total", rows.totals)):
+        if not sheet.by_order and (huge := np.abs(counts) >= MOST_STEP).any():
+            problem = f"the {what} is too large: the limit is 2**53. Correct it. {BY_ORDER}"
+            raise sheet.error(rows.lines[huge.argmax()], problem)
+    return rows
 
 
 def _standing(steps: Array) -> Array:
@@ -92,24 +106,38 @@ def _series(column: Column, steps: Array, values: Array, numbered: bool) -> Seri
     return Series(steps.astype(np.int64), values.copy(), rounding, numbered)
 
 
-def _with_marks(sheet: Sheet, lines: Array, epochs: Array) -> Array:
+def _with_marks(sheet: Sheet, rows: Rows) -> Any:
     """Where lines do not say their epoch, the last line that announced one does."""
-    if not sheet.epoch_marks or not np.isnan(epochs).all():
-        return epochs
-    at, numbers = np.concatenate(sheet.epoch_marks, axis=1)
-    order = np.argsort(at)
-    before = np.searchsorted(at[order], lines) - 1
-    return np.asarray(np.where(before < 0, numbers[order][0] - 1, numbers[order][before]))
+    marks = sheet.epoch_marks
+    if marks is None or not np.isnan(rows.epochs).all():
+        return rows.epochs
+    before = np.searchsorted(marks.lines, rows.lines) - 1
+    return np.where(before < 0, marks.epochs[0] - 1, marks.epochs[before])
 
 
-def _across_epochs(sheet: Sheet, steps: Array, epochs: Array) -> Array:
+def _across_epochs(sheet: Sheet, rows: Rows) -> Any:
     """Steps that count within each epoch become steps of the run."""
+    steps, epochs = rows.steps, rows.epochs
     turns = np.diff(epochs) > 0
     if (epochs % 1 != 0).any() or not turns.any() or (np.diff(steps)[turns] > 0).any():
         return steps
-    stride = max(sheet.steps_per_epoch, steps.max() + (steps.min() == 0))
+    stride = np.nanmax(rows.totals, initial=steps.max() + (steps.min() == 0))
     sheet.notes.append(f"its steps count within each epoch, and an epoch is taken as {stride:,.0f}")
-    return np.asarray(steps + (epochs - epochs.min()) * stride)
+    return steps + (epochs - epochs.min()) * stride
+
+
+def _without_remarks(sheet: Sheet, rows: Rows) -> Rows:
+    """Of two lines for one step, that with the rarer words is an estimate or a summary."""
+    twins = (np.diff(rows.steps) == 0) & (np.diff(rows.forms) != 0) & ~(np.diff(rows.epochs) > 0)
+    # At its end, a progress line is printed once more, with the final figures.
+    twins &= (rows.steps != rows.totals)[1:]
+    if not twins.any():
+        return rows
+    rarer = np.diff(np.bincount(rows.forms)[rows.forms]) * twins
+    remarks = np.append(rarer > 0, False) | np.append(False, rarer < 0)
+    if remarks.any():
+        sheet.notes.append(f"passed over {remarks.sum():,} lines that repeat a step in other words")
+    return rows.take(~remarks)
 
 
 def _last_attempt(sheet: Sheet, lines: Array, steps: Array, values: Array) -> tuple[Array, Array]:
@@ -124,14 +152,14 @@ def _last_attempt(sheet: Sheet, lines: Array, steps: Array, values: Array) -> tu
         raise sheet.error(
             lines[twins[0] + 1],
             f"step {steps[twins[0]]:.0f} has a second, different loss, as do {len(twins) - 1} "
-            f"others. Keep the lines of one rank and one loss. {_BY_ORDER}",
+            f"others. Keep the lines of one rank and one loss. {BY_ORDER}",
         )
     for index in np.flatnonzero((moves < 0) & (steps[1:] <= steps[0])) + 1:
         if not abs(values[index] - values[0]) <= _SAME_START * abs(values[0]):
             raise sheet.error(
                 lines[index],
                 f"the steps start again at {steps[index]:.0f}, with another loss. If this is "
-                f"another run, keep only one. If it is a new epoch, print the epoch. {_BY_ORDER}",
+                f"another run, keep only one. If it is a new epoch, print the epoch. {BY_ORDER}",
             )
     kept = _standing(steps)
     if (moves < 0).any() or len(twins):

@@ -41,7 +41,8 @@ def find_layout(head: list[str], sheet: Sheet) -> Layout | None:
             if _is_header(names, sheet):
                 below = list(_split([x for _, x in rows[index + 1 : index + 21]], delimiter))
                 fits = [_fits(cells, names, delimiter) for cells in below]
-                if sum(fits) * 2 >= len(fits) and any(fits[:2]) and not _is_header(below[0], sheet):
+                fitting = sum(fits) * 2 >= len(fits) and any(fits[:2])
+                if fitting and _heads(names, below, delimiter, sheet):
                     return Layout(delimiter, names, len(names), rows[index + 1][0])
     rows = [(number, line) for number, line in rows if not _RULE.fullmatch(line)][:20]
     for delimiter in _DELIMITERS:
@@ -118,10 +119,27 @@ def _trimmed(row: list[str]) -> list[str]:
 
 
 def _is_header(names: list[str], sheet: Sheet) -> bool:
-    if any(is_number(name) or _ASSIGNS.search(name) for name in names if not sheet.is_chosen(name)):
+    if any(is_number(name) for name in names if not sheet.is_chosen(name)):
         return False
-    telling = (role(x) in ("loss", "step") for x in names)
-    return any(telling) or any(sheet.is_chosen(x) and not is_number(x) for x in names)
+    return any(_is_telling(name, sheet) for name in names)
+
+
+def _is_telling(name: str, sheet: Sheet) -> bool:
+    return role(name) in ("loss", "step") or (sheet.is_chosen(name) and not is_number(name))
+
+
+def _heads(names: list[str], below: list[list[str]], delimiter: str, sheet: Sheet) -> bool:
+    """It is no title above the header, and no console line such as "step: 1, loss: 2.5"."""
+    if _is_header(below[0], sheet):
+        return False
+    if not any(_ASSIGNS.search(name) for name in names if not sheet.is_chosen(name)):
+        return True
+    if delimiter == " " and not {"loss", "step"} <= set(map(role, names)):
+        return False
+    telling = [index for index, name in enumerate(names) if _is_telling(name, sheet)]
+    rows = (row for row in below if list(map(str.strip, row)) != names)
+    cells = [row[index] for row in rows for index in telling if index < len(row)]
+    return any(map(is_number, cells)) and not any(map(_ASSIGNS.search, cells))
 
 
 def _fits(cells: list[str], names: list[str], delimiter: str) -> bool:
@@ -157,4 +175,5 @@ def _is_data(row: list[str], layout: Layout, sheet: Sheet, line: int) -> bool:
 
 
 def _distinct(names: list[str]) -> list[str]:
-    return [x if x not in names[:i] else f"{x} ({i + 1})" for i, x in enumerate(names)]
+    first = {name: index for index, name in reversed(list(enumerate(names)))}
+    return [x if first[x] == i else f"{x} ({i + 1})" for i, x in enumerate(names)]

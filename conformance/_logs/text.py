@@ -15,7 +15,13 @@ MOST_WHOLE_BYTES = 2**27
 _PIECE_BYTES = 2**22
 _CONTROL = re.compile(rb"\x1b(?:\[[0-9;?]*[A-Za-z]|\][^\x07\n]*\x07|[(][AB0]|[78])")
 _LOOKALIKES = {"\N{NO-BREAK SPACE}": " ", "\N{MINUS SIGN}": "-", "\N{FULLWIDTH COLON}": ":"}
-_LOOKALIKES |= {"\N{ZERO WIDTH NO-BREAK SPACE}": "", "\N{FULLWIDTH COMMA}": ", "}
+_LOOKALIKES |= {
+    "\N{ZERO WIDTH NO-BREAK SPACE}": "",
+    "\N{FULLWIDTH COMMA}": ", ",
+    "\N{INFINITY}": "inf",
+}
+_WINDOWS = re.compile(rb"1[.,]#(?:(INF)|QNAN|SNAN|IND|QNB|QO|IO|J|R)\d*(?:e[-+]\d+)?", re.I)
+"""How Microsoft's C library prints infinity and NaN, whole or rounded."""
 
 
 def pieces(path: Path, mark_redrawn: bool = False) -> Iterator[bytes]:
@@ -70,6 +76,8 @@ def _cleaned(text: bytes, mark_redrawn: bool) -> bytes:
     if not text.isascii():
         for odd, plain in _LOOKALIKES.items():
             text = text.replace(odd.encode(), plain.encode())
+    if b"#" in text and (b".#" in text or b",#" in text):
+        text = _WINDOWS.sub(lambda found: b"inf" if found[1] else b"nan", text)
     if b"\r" in text:
         text = text.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n")
         text = text.replace(b"\r", REDRAWN * mark_redrawn + b"\n")
