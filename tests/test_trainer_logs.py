@@ -155,10 +155,18 @@ def test_an_announced_pass_is_validation(tmp_path):
 
 @pytest.mark.parametrize(
     "heading",
-    ["step,loss,time: s", "step;loss;lr=0.1", "step,loss (lr=0.1),x", "step loss time:s"],
+    [
+        "step,loss,time: s",
+        "step;loss;lr=0.1",
+        "step,loss (lr=0.1),x",
+        "step loss time:s",
+        "step: n,loss: nats,x",
+    ],
 )
 def test_a_heading_may_hold_a_colon_or_an_equals_sign(tmp_path, heading):
-    found = read(tmp_path, heading + "\n3,2.5,9\n4,1.5,9\n".replace(",", heading[4]))
+    found = read(
+        tmp_path, heading + "\n3,2.5,9\n4,1.5,9\n".replace(",", heading[heading.index("loss") - 1])
+    )
     assert found.source.startswith("a table")
     assert (found.losses.steps.tolist(), found.losses.values.tolist()) == ([3, 4], [2.5, 1.5])
 

@@ -287,6 +287,29 @@ LOGS = {
     "dcgan": Log(
         epochs(each("[&/2][@/4]\tLoss_D: $T\tLoss_G: $O\n", 0, 2), 0, 1), [0, 2, 4, 6], "loss_d"
     ),
+    "swin": Log(
+        epochs(each("INFO Train: [&/9][@/4]\tloss $T ($O)\tgrad_norm inf (nan)\n", 0, 2), 0, 1),
+        [0, 2, 4, 6],
+    ),
+    "litgpt": Log(
+        each("Epoch 1 | iter @ | loss train: $T, val: n/a | iter time: 30.5 ms\n", 1, 2)
+        + each("Epoch 1 | iter @ | loss train: $T, val: $O | iter time: 30.5 ms\n", 3, 4, 5),
+        [1, 2, 3, 4, 5],
+    ),
+    "libai": Log(each("iteration: @/90  total_loss: $T  lm_loss: $O\n", 19, 39), [19, 39]),
+    "json lines with summaries": Log(
+        '{"kind": "start"}\n'
+        + epochs(
+            '{"step": &1, "loss": $T, "val_loss": null}\n{"step": &2, "loss": $T, "val_loss": $O}\n'
+            '{"step": &3, "loss": $T, "val_loss": null}\n{"step": &3, "loss": $O, "hours": 0.5}\n',
+            1,
+            2,
+        ),
+        [11, 12, 13, 21, 22, 23],
+    ),
+    "weights and biases": Log(
+        '"Step","run: a - loss","run: a - loss__MIN"\n' + each('"@","$T","1.5"\n', 5, 6), [5, 6]
+    ),
     "resumed for longer": Log(
         each("step @/4 loss $T\n", 2, 4) + each("step @/8 loss $T\n", 6, 8), [2, 4, 6, 8]
     ),

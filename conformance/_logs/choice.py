@@ -3,7 +3,15 @@
 from collections.abc import Callable
 
 from conformance._errors import CannotJudge
-from conformance._logs.names import PART, TRAINING, is_training_loss, loss_rank, role, words
+from conformance._logs.names import (
+    PART,
+    TRAINING,
+    is_bound,
+    is_training_loss,
+    loss_rank,
+    role,
+    words,
+)
 from conformance._logs.sheet import Column, Kind, Sheet
 
 _MOST_NAMED = 12
@@ -52,7 +60,7 @@ def best(columns: list[Column]) -> list[Column]:
         longest = max(counts[x] for x in columns)
         columns = [x for x in columns if test(x, longest)] or columns
 
-    prefer(lambda x, _: x.kind is not Kind.EXTRA)
+    prefer(lambda x, _: x.kind is not Kind.EXTRA and not is_bound(x.name))
     # A bar is drawn by the clock, so two runs' bars show different steps.
     prefer(lambda x, _: x.kind is not Kind.BAR and counts[x] > 1)
     stepped = {x: x.kind is Kind.NUMBERED for x in columns}

@@ -66,7 +66,7 @@ class _Reader:
             return
         steps, epochs, totals = map(alike.counts, (found.step, found.epoch, found.total))
         rows = Rows(
-            lines, found.nans, steps, epochs, totals, self._counted.form(found.words), redrawn
+            lines, found.nans, steps, epochs, totals, self._sheet.form(found.words), redrawn
         )
         seen: Counter[str] = Counter()
         for figure in found.figures:

@@ -105,11 +105,13 @@ def _analyse(shape: str, phase: str = "") -> Shape:
     for token in _TOKEN.finditer(shape):
         key = (token["key"] or token["word"] or "").lower()
         value, total = (token.span(x) if token[x] else None for x in ("value", "total"))
-        if key in (*VALIDATION, *TRAINING):
+        if key in (*VALIDATION, *TRAINING) and token["key"] and role(word) == "loss":
+            found.figures.append(Figure(word, token.span("key"), value, 1.0))  # "loss train: 2.5"
+        elif key in (*VALIDATION, *TRAINING):
             phase, phase_used = "val" * (key in VALIDATION), False
             if key in TRAINING and token["word"]:
                 word, word_end = token["word"], token.end()
-            elif key in TRAINING and shape.startswith(" [", token.end()):
+            elif key in TRAINING and shape.startswith((" [", "]["), token.end()):
                 found.epoch = found.epoch or value  # "Train: 3 [10/390]"
         elif token["word"]:
             word, word_end = token["word"], token.end()

@@ -14,9 +14,8 @@ _ABOUT_A_LOSS |= {"lambda", "name", "diff", "difference", "ppl"}
 _STEPS = ("global step", "step", "steps", "iteration", "iter", "iters", "it", "batch")
 _STEPS += ("batch id", "batch idx", "step id", "iter id", "num updates")  # type: ignore[assignment]
 _OF_A_STEP = {*TRAINING, "trainer", "step", "batch", "iter"}
-_OF_THE_WHOLE = {"total", "all", "lm"}
-_BOUNDS = {"best", "min", "max", "lowest", "prev", "previous", "target", "threshold", "clip"}
-PART = 3
+_BOUNDS = {"best", "min", "max", "lowest", "prev", "previous", "threshold"}
+PART = 4
 """The `loss_rank` of a part or a summary."""
 _SECONDS = ("seconds", "step time", "iter time", "batch time", "batch cost")
 _ACCURACY = re.compile(r"\b(acc|accuracy|prec|top)( top)?( ?k)? ?([15])?\b")
@@ -27,12 +26,18 @@ def words(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+|\d+", spaced.lower())
 
 
+def _without_unit(name: str) -> list[str]:
+    """The words of "step_time: s", but for the last."""
+    return words(re.sub(r": \w{1,2}$", "", name))
+
+
 @lru_cache(4096)
 def role(name: str) -> Role:
     own = [word for word in words(name) if word not in (*VALIDATION, *TRAINING, "trainer")]
-    text = " ".join(own)
     if any(word.endswith(("loss", "losses")) or "损失" in word for word in own):
         return "" if _ABOUT_A_LOSS.intersection(own) else "loss"
+    own = [word for word in _without_unit(name) if word in own]
+    text = " ".join(own)
     if text in _STEPS:
         return "step"
     if text in ("epoch", "epoch id", "ep"):
@@ -54,9 +59,9 @@ def is_training_loss(name: str) -> bool:
 
 
 def loss_rank(name: str) -> int:
-    """`loss` is 0, `train_loss` 1 and `total_loss` 2. Validation losses rank the same way."""
+    """`loss` is 0, `train_loss` 1, `total_loss` 2 and `lm loss` 3. Likewise in validation."""
     rest = {word for word in words(name) if word not in (*VALIDATION, "loss")}
-    allowed = (set[str](), _OF_A_STEP, _OF_A_STEP | _OF_THE_WHOLE)
+    allowed = (set[str](), _OF_A_STEP, _OF_A_STEP | {"total", "all"}, _OF_A_STEP | {"lm"})
     return next((rank for rank, known in enumerate(allowed) if rest <= known), PART)
 
 
@@ -67,7 +72,9 @@ def is_bound(name: str) -> bool:
 
 def step_rank(name: str) -> int:
     """Of several counters, the lowest rank is the step."""
-    return next(rank for rank, known in enumerate(_STEPS) if " ".join(words(name)).endswith(known))
+    return next(
+        rank for rank, known in enumerate(_STEPS) if " ".join(_without_unit(name)).endswith(known)
+    )
 
 
 def printable(name: str) -> str:

@@ -53,7 +53,7 @@ def _loss_of(piece: bytes, word: re.Match[bytes]) -> str:
 
 
 def drop_harmless_blanks(sheet: Sheet, loss: Column) -> None:
-    """`None` is no fault among the settings, nor in another loss that is mostly not measured."""
+    """`None` is no fault among the settings, nor in another loss that is seldom measured."""
     rows = loss.rows()
     start = rows.lines[rows.blank.argmin()]
     for key, column in list(sheet.columns.items()):
@@ -65,6 +65,8 @@ def drop_harmless_blanks(sheet: Sheet, loss: Column) -> None:
             harmless = (rows.lines < start) & ~np.isin(rows.forms, rows.forms[~rows.blank])
         if column is not loss:
             harmless |= is_bound(column.name) or rows.blank.sum() >= max(2, (~rows.blank).sum())
+            not_yet = np.logical_and.accumulate(rows.blank)
+            harmless |= not_yet & (not_yet.sum() > 1)
         column.parts = [rows.take(~(harmless & rows.blank))]
         if not column.count:
             del sheet.columns[key]

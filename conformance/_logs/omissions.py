@@ -18,18 +18,14 @@ class CountedLines:
     """Every line with a step or an epoch. Its value is how often it says NaN or infinity."""
 
     def __init__(self) -> None:
-        self._forms: dict[frozenset[str], int] = {}
         self._parts: dict[str, list[Rows]] = defaultdict(list)
-
-    def form(self, words: frozenset[str]) -> int:
-        return self._forms.setdefault(words, len(self._forms))
 
     def add(self, per: str, rows: Rows) -> None:
         self._parts[per].append(rows)
 
     def add_omissions(self, sheet: Sheet, whole_lines: int) -> None:
         """Give a NaN to the main loss of each counter, for each line that leaves it out."""
-        forms = list(self._forms)
+        forms = list(sheet.forms)
         for per, parts in self._parts.items():
             columns = [x for x in sheet.columns.values() if x.per == per]
             losses = [x for x in columns if sheet.is_chosen(x.name) or is_training_loss(x.name)]

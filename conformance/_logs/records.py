@@ -17,8 +17,8 @@ from conformance._logs.cells import (
     to_counts,
     to_values,
 )
-from conformance._logs.names import is_validation, role, step_rank
-from conformance._logs.sheet import Rows, Sheet, sample
+from conformance._logs.names import is_training_loss, is_validation, role, step_rank
+from conformance._logs.sheet import Rows, Sheet, equal_groups, sample
 
 if TYPE_CHECKING:
     from conformance._contract import Array
@@ -53,6 +53,7 @@ def enter(sheet: Sheet, cells: Cells, lines: Array) -> None:
         cells = {name: _only(cells[lower["value"]], tags, name) for name in names}
     wanted = {name: own for name, own in cells.items() if sheet.wants(name)}
     gaps = _Gaps(wanted, steps)
+    where = Rows(lines, np.nan, steps, epochs, forms=_forms(sheet, cells, steps))
     for name, own in wanted.items():
         blank = np.zeros(len(lines), bool)
         if role(name) != "loss" and not sheet.is_chosen(name):
@@ -70,7 +71,9 @@ def enter(sheet: Sheet, cells: Cells, lines: Array) -> None:
             if (taken := present & rows).any():
                 kept = own if taken.all() else list(compress(own, taken))
                 values, texts = to_values(sheet, name, kept, lines[taken])
-                found = Rows(lines[taken], values, steps[taken], epochs[taken], blank=blank[taken])
+                found = where.take(taken)._replace(
+                    values=values, blank=blank[taken] if blank.any() else False
+                )
                 sheet.add(prefix + name, found).digits.see(map(str, sample(texts)))
 
 
@@ -125,6 +128,17 @@ def _filled(cells: Sequence[Any]) -> Array:
     return np.array([cell is not None and cell != "" for cell in cells])
 
 
+def _forms(sheet: Sheet, cells: Cells, steps: Array) -> Any:
+    """Which cells each row fills. That matters only where a step has several rows."""
+    if not cells or np.diff(steps).all():
+        return 0
+    filled = np.array([_filled(own) for own in cells.values()]).T.copy()
+    forms = np.zeros(len(steps), int)
+    for rows in equal_groups(filled.view(f"S{len(cells)}")[:, 0]):
+        forms[rows] = sheet.form(frozenset(compress(cells, filled[rows[0]])))
+    return forms
+
+
 class _Gaps:
     """pandas and JavaScript write NaN as nothing. A row that is about something else is no gap."""
 
@@ -141,10 +155,11 @@ class _Gaps:
         empty &= ~np.isin(self._steps, self._steps[filled])
         count, rows = filled.sum(), np.flatnonzero(filled)
         if is_validation(name):
-            if None in own:
-                return empty  # Its key is left out where nothing was measured.
-            empty[: filled.argmax()] = False
-            return np.asarray(empty & (count >= 4 * empty.sum()))
+            # Where other rows lack its key, a row with nothing but its `null` has measured it.
+            alone = ~self._all_filled[list(map(is_training_loss, self._cells))].any(axis=0)
+            later = empty & (np.arange(len(own)) > filled.argmax())
+            full = count >= 4 * later.sum()
+            return np.asarray((empty & alone & (None in own)) | (later & full))
         # It may be full only up to the step from which it is NaN.
         if count * 2 <= (rows[-1] + 1 if count > 1 else len(own)):
             return np.zeros(len(own), bool)

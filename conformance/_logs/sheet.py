@@ -131,7 +131,11 @@ class Sheet:
         """The first line whose text has a loss that is not finite, and that loss's name."""
         self.tail = ""
         """The number in which the file ends, if no line ending follows it."""
+        self.forms: dict[frozenset[str], int] = {frozenset(): 0}
         self._values = 0
+
+    def form(self, words: frozenset[str]) -> int:
+        return self.forms.setdefault(words, len(self.forms))
 
     def wants(self, name: str) -> bool:
         if role(name) in ("loss", "top-1", "top-5", "seconds") or self.is_chosen(name):
