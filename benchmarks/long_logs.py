@@ -53,6 +53,9 @@ TEXTS: dict[str, Callable[[Losses], Iterator[str]]] = {
         + "\n"
         for s, x in enumerate(losses)
     ),
+    "new-keys.jsonl": lambda losses: (
+        json.dumps({"step": s, "loss": x, f"key_{s}": 1}) + "\n" for s, x in enumerate(losses)
+    ),
     "log.jsonl": _run_log,
 }
 
@@ -73,6 +76,13 @@ def _events(losses: Losses) -> Iterator[bytes]:
     yield np.hstack([framed(length), framed(records)]).tobytes()
 
 
+def _visualdl(losses: Losses) -> Iterator[bytes]:
+    for step, loss in enumerate(losses):
+        padded = bytes(step >> shift & 127 | 128 * (shift < 21) for shift in (0, 7, 14, 21))
+        value = b"\x08" + padded + b"\x12\x04loss\x25" + struct.pack("<f", loss)
+        yield struct.pack("<QBB", len(value) + 2, 0x0A, len(value)) + value
+
+
 def _write(path: Path, steps: int, noise: float) -> None:
     losses = 7 / (1 + np.arange(steps) / 1e4) + np.random.RandomState(0).rand(steps)
     losses *= 1 + noise * np.random.RandomState(1).rand(steps)
@@ -82,6 +92,8 @@ def _write(path: Path, steps: int, noise: float) -> None:
             np.save(file, losses)
         elif path.name in TEXTS:
             file.writelines(x.encode() for x in TEXTS[path.name](losses.tolist()))
+        elif path.name.startswith("vdlrecords"):
+            file.writelines(_visualdl(losses.tolist()))
         else:
             file.writelines(_events(losses.tolist()))
 
@@ -101,7 +113,7 @@ def main(steps: int) -> None:
         "| format | each file | time | times a bare read | memory | report |\n" + "|---" * 6 + "|"
     )
     bare = "import sys\nfor x in sys.argv[1:]:\n    for line in open(x, 'rb'): line.split()"
-    for name in (*TEXTS, "array.npy", "events.tfevents"):
+    for name in (*TEXTS, "array.npy", "events.tfevents", "vdlrecords.log"):
         with tempfile.TemporaryDirectory() as folder:
             a, b, page = Path(folder, "a", name), Path(folder, "b", name), Path(folder, "x.html")
             # In a process of their own, since a child starts with its parent's peak memory.

@@ -48,6 +48,9 @@ def test_a_trainers_log_reads_as_its_training_loss(tmp_path, trainer):
     assert found.values.tolist() == log.losses
     assert (found.steps.tolist() if found.numbered else None) == log.steps
     assert passes(path, path, log.name)
+    for ending in ("\r\n", "\r")[: 1 + ("\r" not in log.template)]:
+        saved = read(tmp_path, log.text().replace("\n", ending).rstrip(), loss=log.name)
+        assert saved.losses.values.tolist() == log.losses
 
 
 @pytest.mark.parametrize("trainer", LOGS)
@@ -114,6 +117,8 @@ def test_a_loss_that_is_no_longer_printed_is_nan(tmp_path, content):
         ("aux loss 2.5 (nan count: 0) | nan: 0", False),
         ("step 3", True),
         ("step 3: saving", False),
+        ("step 3 保存", False),
+        ("tracking loss, nan counts and norms", False),
     ],
 )
 def test_a_remark_fails_only_if_it_tells_of_a_lost_loss(tmp_path, remark, fails):
@@ -123,6 +128,7 @@ def test_a_remark_fails_only_if_it_tells_of_a_lost_loss(tmp_path, remark, fails)
 
 def test_a_last_line_that_is_cut_off_is_no_nan(tmp_path):
     assert read(tmp_path, "step 1 loss 2.5\nstep 2 loss 1.5\nstep 3 loss:").losses.finite
+    assert not read(tmp_path, "step 1 loss 2.5 norm 1\nstep 2 norm nan").losses.finite
 
 
 def test_a_nan_that_is_not_compared_is_reported_with_its_line(tmp_path):
@@ -282,6 +288,14 @@ def test_a_huge_integer_in_a_npy_gets_a_message(tmp_path, content):
     np.save(tmp_path / "x.npy", content)
     with pytest.raises(CannotJudge, match="too large"):
         read_loss_log(tmp_path / "x.npy")
+
+
+def test_a_huge_step_in_a_runs_log_gets_a_message(tmp_path):
+    rest = {"epoch": 0, "loss": 2.5, "pictures": 1, "seconds": 0.5, "memory_bytes": 1}
+    records = {"kind": "start", "format": 1, "step": 0}, {"kind": "step", "step": 2**62, **rest}
+    put(tmp_path / "log.jsonl", "".join(json.dumps(x) + "\n" for x in records))
+    with pytest.raises(CannotJudge, match="too large"):
+        run(tmp_path, tmp_path)
 
 
 @pytest.mark.parametrize("flag", ["--shift-a", "--shift-b"])

@@ -113,6 +113,16 @@ LOGS = {
     "tqdm, then a last word": Log(
         each("\r 50%|#  | @/3 [00:01<00:01, 9.5it/s, loss=$T]", 1, 2, 3) + "\nloss: $O\n", [1, 2, 3]
     ),
+    "tqdm, unset at first": Log(
+        "\rLoss: N/A:   0%|  | 0/2 [00:00<?]"
+        + each("\rLoss: $T:  50%|# | @/2 [00:01]", 1, 2)
+        + "\n",
+        [1, 2],
+    ),
+    "a title above a heading with a unit": Log(
+        "Loss, lr=0.1\nstep,loss,time: s\n" + each("@,$T,0.5\n", 5, 6, 7), [5, 6, 7]
+    ),
+    "a loss by another name": Log(each("step @ train cost $T\n", 1, 2), [1, 2], "cost"),
     "tqdm, and each epoch's mean": Log(
         epochs(each("\r 50%|# | @/3 [00:01, loss=$O]", 1, 2, 3) + "\nEpoch & loss: $T\n", 1, 2),
         [1, 2],

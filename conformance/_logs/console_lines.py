@@ -45,7 +45,7 @@ _BAR = re.compile(r"%\|[^|]*\|[^[]*\[(?:[^][]|\[[^][]*\])*\](?=[^\s,])")
 _LEADING_NUMBER = re.compile(r"\s*\[?(0{1,9})(?:\]|\s*[|:,]\s|\t|\s+(?=\S*loss))", re.IGNORECASE)
 _SUMMARY = re.compile(r"\b(final|finished|done|summary|avg|averaged?|mean)\b", re.IGNORECASE)
 _BEST = re.compile(r"\bbest\W+\w+\W+$", re.IGNORECASE)
-_WORD = re.compile(r"""(?<![a-z_])([a-z_]{0,63}loss)["']?\s*[:=]\s*[a-z/]+|([a-z_]{2,})""")
+_WORD = re.compile(r"""(?<![a-z_])([a-z_]{0,63}loss)["']?\s*[:=]\s*[a-z/]+|([a-z_\x80-\xff]{2,})""")
 _NOT_FINITE = frozenset(("nan", "inf", "infinity"))
 _COUNT = 50
 """The rank of "3/100" among counters, after those with a name."""
@@ -89,16 +89,16 @@ def analyse(shape: str, chosen: str) -> list[Shape]:
     shape = _PHASE_BEHIND.sub(r"\2 \1 ", shape)  # "Epoch(val)" is "val Epoch ", and as long.
     bar = "%|" in shape and not shape.endswith(REDRAWN.decode()) and _BAR.search(shape)
     if not bar:
-        return [_analyse(shape)]
-    first = _analyse(shape[: bar.end()])
-    second = _analyse(" " * bar.end() + shape[bar.end() :], first.phase)
+        return [_analyse(shape, chosen)]
+    first = _analyse(shape[: bar.end()], chosen)
+    second = _analyse(" " * bar.end() + shape[bar.end() :], chosen, first.phase)
     if second.figures and not second.step:
         second.step, second.total = first.step, first.total
         second.epoch = second.epoch or first.epoch
     return [first, second]
 
 
-def _analyse(shape: str, phase: str = "") -> Shape:
+def _analyse(shape: str, chosen: str, phase: str = "") -> Shape:
     found = Shape()
     counters: list[_Counter] = []
     phase_used, word, word_end, first_loss = False, "", -1, len(shape)
@@ -123,8 +123,10 @@ def _analyse(shape: str, phase: str = "") -> Shape:
         elif token["lap"]:
             found.epoch = token.span("lap")
             counters.append(_Counter(_COUNT, token.span("within"), None, "count"))
-        elif not value and (role(key) != "loss" or "***" in shape[: token.start()]):
+        elif not value and role(key) != "loss" and key != chosen:
             continue
+        elif not value and "***" in shape[: token.start()]:
+            continue  # "*** Final loss ***"
         elif role(key) == "epoch":
             found.epoch, found.epochs = value, total
         elif role(key) == "step" and value:
@@ -132,7 +134,9 @@ def _analyse(shape: str, phase: str = "") -> Shape:
         elif not total:
             adjacent = word_end + 1 == token.start() and shape[word_end] == " "
             own = word if adjacent and word.lower() not in _FILLERS else ""
-            if phase and _BEST.search(shape, max(0, token.start() - 20), token.start()):
+            if own.lower() in TRAINING and role(key) != "loss":
+                own = ""
+            elif phase and _BEST.search(shape, max(0, token.start() - 20), token.start()):
                 own = "best"
             scale = 1e-3 if token["unit"] else 1.0
             found.figures.append(Figure(f"{phase} {own}".strip(), token.span("key"), value, scale))

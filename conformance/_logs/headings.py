@@ -8,7 +8,7 @@ from conformance._logs.cells import is_number, is_placeholder
 from conformance._logs.names import role
 from conformance._logs.sheet import Sheet
 
-_HEADING = re.compile(rb"\s*[A-Za-z][\w/@.()\s-]*")
+_HEADING = re.compile(rb"\s*[A-Za-z][^:=]*")
 
 
 def labelled(pieces: Iterable[bytes], sheet: Sheet) -> Iterator[bytes]:
@@ -21,7 +21,7 @@ def labelled(pieces: Iterable[bytes], sheet: Sheet) -> Iterator[bytes]:
             if names and line.lstrip()[:1].isdigit():
                 lines[index] = _row(names, text.decoded(line).split())
             elif _HEADING.fullmatch(line):
-                names = _names(line.decode().strip(), sheet) or names
+                names = _names(text.decoded(line).strip(), sheet) or names
         yield b"\n".join(lines)
 
 
@@ -36,8 +36,8 @@ def _names(line: str, sheet: Sheet) -> list[str]:
 
 def _row(names: list[str], cells: list[str]) -> bytes:
     own = cells[: len(names)]
-    numeric = (x[0].isdigit() or is_number(x.rstrip(":")) or is_placeholder(x) for x in own)
-    if len(own) < len(names) or not all(numeric):
+    losses = (cell for name, cell in zip(names, own, strict=False) if role(name) == "loss")
+    if len(own) < len(names) or not all(is_number(x) or is_placeholder(x) for x in losses):
         return b""
     # With a bar behind it, a row is drawn again and again, and an epoch's last one stands.
     redrawn = len(cells) > len(names) and "step" not in map(role, names)

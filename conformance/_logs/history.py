@@ -53,10 +53,11 @@ def history_of(sheet: Sheet) -> History:
     decimals = len(sheet.tail.partition(".")[2])
     if sheet.tail and float(sheet.tail) == losses.values[-1] and decimals < column.digits.decimals:
         history.last_digit = 10.0**-decimals
-    if first := not_finite.first(sheet, column):
+    entered = not_finite.first(sheet, column)
+    if first := entered or sheet.sighted:
         line, name = first
         step = int(steps_before(np.array([line]), losses, lines)[0])
-        history.not_finite = NotFinite(name, step, f"{sheet.unit} {line}")
+        history.not_finite = NotFinite(name, step, f"{sheet.unit if entered else 'line'} {line}")
     rivals: dict[str, list[Column]] = {}
     for other in sheet.columns.values():
         if other is not column and (figure := _figure(other.name)):

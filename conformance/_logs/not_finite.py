@@ -44,7 +44,8 @@ def _loss_of(piece: bytes, word: re.Match[bytes]) -> str:
     found = at >= 0 and _BETWEEN.fullmatch(before, at)
     if not found or _GOES_ON.match(piece, word.end()):
         return ""
-    if not found["next"] and re.match(rb" [a-z]", piece[word.end() : word.end() + 2]):
+    assigned = found["next"] and not re.search(rb"[,|]", found["next"])
+    if not assigned and re.match(rb" [a-z]", piece[word.end() : word.end() + 2]):
         return ""  # "loss 2.5 (nan count 0)"
     start = _NAME.search(before, max(0, at - 60), at)
     name = text.decoded((start[0] if start else b"") + found["name"])
@@ -63,9 +64,11 @@ def drop_harmless_blanks(sheet: Sheet, loss: Column) -> None:
         harmless = np.zeros(len(rows.lines), bool)
         if column.kind is Kind.UNNUMBERED and column.per != "epoch":
             harmless = (rows.lines < start) & ~np.isin(rows.forms, rows.forms[~rows.blank])
+        not_yet = np.logical_and.accumulate(rows.blank)
+        if column.kind is Kind.BAR:
+            harmless = not_yet & (rows.steps == 0)
         if column is not loss:
             harmless |= is_bound(column.name) or rows.blank.sum() >= max(2, (~rows.blank).sum())
-            not_yet = np.logical_and.accumulate(rows.blank)
             harmless |= not_yet & (not_yet.sum() > 1)
         column.parts = [rows.take(~(harmless & rows.blank))]
         if not column.count:
@@ -83,4 +86,4 @@ def first(sheet: Sheet, loss: Column) -> tuple[int, str] | None:
                 spoilt &= ~np.logical_and.accumulate(np.isinf(values))
             if spoilt.any():
                 found.append((int(lines[spoilt.argmax()]), column.name))
-    return min(found, default=sheet.sighted)
+    return min(found, default=None)

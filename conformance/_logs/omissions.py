@@ -24,7 +24,10 @@ class CountedLines:
         self._parts[per].append(rows)
 
     def add_omissions(self, sheet: Sheet, whole_lines: int) -> None:
-        """Give a NaN to the main loss of each counter, for each line that leaves it out."""
+        """Give a NaN to the main loss of each counter, for each line that leaves it out.
+
+        A line after the `whole_lines` may only be cut off.
+        """
         forms = list(sheet.forms)
         for per, parts in self._parts.items():
             columns = [x for x in sheet.columns.values() if x.per == per]
@@ -35,11 +38,11 @@ class CountedLines:
             own = loss.rows()
             lines = Rows.joined(parts)
             having = _among(lines.lines, own.lines)
-            lacking = ~having & (lines.lines <= whole_lines)
-            if not lacking.any() or not having.any() or np.isnan(_positions(own)).any():
+            if having.all() or not having.any() or np.isnan(_positions(own)).any():
                 continue
             # The usual words may be "number of nan iterations".
             lines = lines._replace(values=lines.values - lines.values[having].min())
+            lacking = ~having & ((lines.lines <= whole_lines) | (lines.values > 0))
             # A line with a loss of another series is not one of this series.
             others = [x.rows().lines for x in columns]
             apart = [x for x in others if not _among(x, own.lines).any()]

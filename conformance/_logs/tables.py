@@ -40,9 +40,10 @@ def find_layout(head: list[str], sheet: Sheet) -> Layout | None:
             names = [name.strip() for name in next(_split([line.lstrip("# ")], delimiter), [])]
             if _is_header(names, sheet):
                 below = list(_split([x for _, x in rows[index + 1 : index + 21]], delimiter))
+                if not _heads(names, below, delimiter, sheet):
+                    continue
                 fits = [_fits(cells, names, delimiter) for cells in below]
-                fitting = sum(fits) * 2 >= len(fits) and any(fits[:2])
-                if fitting and _heads(names, below, delimiter, sheet):
+                if sum(fits) * 2 >= len(fits) and any(fits[:2]):
                     return Layout(delimiter, names, len(names), rows[index + 1][0])
     rows = [(number, line) for number, line in rows if not _RULE.fullmatch(line)][:20]
     for delimiter in _DELIMITERS:
@@ -139,7 +140,7 @@ def _heads(names: list[str], below: list[list[str]], delimiter: str, sheet: Shee
     telling = [index for index, name in enumerate(names) if _is_telling(name, sheet)]
     rows = (row for row in below if list(map(str.strip, row)) != names)
     cells = [row[index] for row in rows for index in telling if index < len(row)]
-    return any(map(is_number, cells)) and not any(map(_ASSIGNS.search, cells))
+    return not any(map(_ASSIGNS.search, cells)) and any(map(is_number, cells))
 
 
 def _fits(cells: list[str], names: list[str], delimiter: str) -> bool:

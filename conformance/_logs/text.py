@@ -32,6 +32,8 @@ def pieces(path: Path, mark_redrawn: bool = False) -> Iterator[bytes]:
         rest = b""
         while block := file.read(_PIECE_BYTES):
             text = rest + (decoder.decode(block).encode() if decoder else block)
+            if file.tell() == len(block) and b"\n" not in text and not text.startswith(b"\r"):
+                mark_redrawn = False  # Its lines end in carriage returns.
             # A last carriage return may be half of a line ending.
             end = max(text.rfind(b"\n"), text.rfind(b"\r", 0, -2) * (b"\n" not in text)) + 1
             end = end if text[end - 1 : end] in (b"\n", b"\r") else 0
@@ -82,4 +84,5 @@ def _cleaned(text: bytes, mark_redrawn: bool) -> bytes:
         text = text.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n")
         text = text.replace(b"\r", REDRAWN * mark_redrawn + b"\n")
     # Backspaces, the end mark of DOS, and the zeros that a crash leaves.
-    return text.translate(None, b"\x08\x1a\x00")
+    unseen = bytes(x for x in b"\x08\x1a\x00" if x in text)
+    return text.translate(None, unseen) if unseen else text
