@@ -103,10 +103,6 @@ def compare(
     from conformance._workers.pool import Pool
     from conformance._workers.settings import Settings
 
-    if overwritten := {x.resolve() for x in outputs.paths} & {
-        Path(x).resolve() for x in given["sources"]
-    }:
-        raise click.UsageError(f"{overwritten.pop()} is an input. Write the report elsewhere.")
     question = _comparison.Question(shifts=(shift_a, shift_b), **given)
     # Only the reference ever runs here, for a variant that a golden lacks.
     with Pool(Settings({}, "cpu", 1, DEFAULT_TIMEOUT), Progress(None)) as pool:

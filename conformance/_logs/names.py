@@ -75,7 +75,3 @@ def step_rank(name: str) -> int:
     return next(
         rank for rank, known in enumerate(_STEPS) if " ".join(_without_unit(name)).endswith(known)
     )
-
-
-def printable(name: str) -> str:
-    return "".join(x if x.isprintable() else "\N{REPLACEMENT CHARACTER}" for x in name)

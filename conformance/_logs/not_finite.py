@@ -5,8 +5,9 @@ import re
 import numpy as np
 
 from conformance._logs import text
-from conformance._logs.names import is_bound, printable, role
+from conformance._logs.names import is_bound, role
 from conformance._logs.sheet import Column, Kind, Sheet
+from conformance._printable import one_line
 
 _WORDS = [re.compile(x) for x in (rb"nan(?![\w/-])", rb"inf(?:inity)?(?![\w/-])")]
 _REACH = 200
@@ -28,7 +29,7 @@ def scan(sheet: Sheet) -> None:
         for word in _WORDS:
             sightings = ((x.start(), _loss_of(piece, x)) for x in word.finditer(piece))
             if first := next((x for x in sightings if x[1]), None):
-                found = done + piece.count(b"\n", 0, first[0]) + 1, printable(first[1])
+                found = done + piece.count(b"\n", 0, first[0]) + 1, one_line(first[1])
                 sheet.sighted = min(found, sheet.sighted or found)
         if sheet.sighted:
             return

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from conformance._errors import CannotJudge
-from conformance._logs.names import printable, role
+from conformance._logs.names import role
+from conformance._printable import one_line
 
 if TYPE_CHECKING:
     from conformance._contract import Array
@@ -141,7 +142,7 @@ class Sheet:
         if role(name) in ("loss", "top-1", "top-5", "seconds") or self.is_chosen(name):
             return True
         if len(self.others) < 12:
-            self.others[printable(name[:120])] = None
+            self.others[one_line(name[:120])] = None
         return False
 
     def is_chosen(self, name: str) -> bool:
@@ -149,7 +150,7 @@ class Sheet:
         return bool(chosen) and name.casefold() in (chosen, chosen.rpartition(" per ")[0] or chosen)
 
     def add(self, name: str, rows: Rows, kind: Kind = Kind.NUMBERED, per: str = "") -> Column:
-        name = printable(name[:120])
+        name = one_line(name[:120])
         if (key := (name.casefold(), kind, per)) not in self.columns:
             self.columns[key] = Column(name, kind, per)
         self.columns[key].parts.append(rows)

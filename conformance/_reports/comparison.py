@@ -11,7 +11,7 @@ import numpy as np
 from conformance._comparison.figures import Extreme, Figures
 from conformance._comparison.outcome import Comparison
 from conformance._files import write_atomically
-from conformance._logs.names import printable
+from conformance._printable import one_line
 from conformance._reports.coverage import describe_coverage
 from conformance._reports.text import describe_failure, describe_passes
 
@@ -41,7 +41,7 @@ def figure_texts(comparison: Comparison, figures: Figures) -> dict[str, str]:
     gaps = at(figures.smallest_parameter_difference), at(figures.largest_parameter_difference)
     sides = zip("AB", comparison.histories, strict=True)
     return {
-        **{side: f"{printable(x.name)} ({printable(x.source)})" for side, x in sides},
+        **{side: f"{one_line(x.name)} ({one_line(x.source)})" for side, x in sides},
         "steps": f"{figures.steps:,}, from {steps[0]} to {steps[-1]}",
         "tolerance": str(comparison.tolerance),
         "first step out of bounds": "none" if first is None else str(first),
@@ -66,7 +66,7 @@ def describe_comparison(comparison: Comparison, figures: Figures) -> str:
         gap = x.cause or f"{x.error:.1e} apart, allowed {x.allowed:.1e}"
         lines.append(f"  {x.where} at step {x.step}: {gap} ({x.context})")
     lines += [f"  {name:<25} {text}" for name, text in figure_texts(comparison, figures).items()]
-    lines += [f"  note: {printable(note)}" for note in comparison.notes]
+    lines += [f"  note: {one_line(note)}" for note in comparison.notes]
     if comparison.word != "differs":
         covered = describe_coverage(comparison.coverage, comparison.tolerance.dtype)
         lines += [f"  {line}" for line in covered]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from conformance._axes import MIXED, with_axes
 from conformance._judge.pin import BROKEN, MOVED
-from conformance._logs.names import printable
+from conformance._printable import one_line
 from conformance._reports.coverage import describe_results
 from conformance._results.model import CHECKS, STATUSES, Result, Status, overall_word
 
@@ -88,11 +88,11 @@ def describe_matrix(seen: Overview) -> str:
     table = [["target", "version", "machine", "recipe", *seen.checks]]
     for key, cells in seen.rows.items():
         table.append(
-            [*map(printable, key), *(cells[x].text if x in cells else "" for x in seen.checks)]
+            [*map(one_line, key), *(cells[x].text if x in cells else "" for x in seen.checks)]
         )
     table = [row if seen.several_machines else row[:2] + row[3:] for row in table]
     return "\n".join(
-        [f"{seen.verdict}. {seen.counts}", *map(printable, seen.coverage), *align(table)]
+        [f"{seen.verdict}. {seen.counts}", *map(one_line, seen.coverage), *align(table)]
     )
 
 

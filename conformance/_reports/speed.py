@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from conformance._logs.names import printable
+from conformance._printable import one_line
 from conformance._reports.overview import align
 from conformance._results.model import Result, distinct
 from conformance._results.timing import Timing
@@ -34,12 +34,12 @@ def tables(results: Iterable[Result]) -> Iterator[Table]:
 def describe_speed(results: list[Result]) -> str:
     parts = []
     for table in tables(results):
-        lines = align([[printable(cell) for cell in row] for row in table.rows])
-        lines += [printable(line) for x in table.timings for line in _remarks(x)]
-        parts.append("\n  ".join([printable(table.title), *lines]))
+        lines = align([[one_line(cell) for cell in row] for row in table.rows])
+        lines += [one_line(line) for x in table.timings for line in _remarks(x)]
+        parts.append("\n  ".join([one_line(table.title), *lines]))
     changes = (x.timing.change for x in results if x.timing)
     if differences := distinct(x.differences for x in changes if x):
-        parts.append(printable(f"since the baseline: {'; '.join(differences)}"))
+        parts.append(one_line(f"since the baseline: {'; '.join(differences)}"))
     return "\n\n".join(parts)
 
 
