@@ -184,7 +184,7 @@ def test_no_reproducer_runs_another_computation(run32, dtype, operator, reason):
 def test_a_precision_selects_its_own_checks():
     flags = ("-m", "torch_aot", "-k", "smoke", "--precision", "bfloat16", "--collect-only", "-q")
     found = [x.partition("::test_")[2] for x in conformance("test", *flags).stdout.splitlines()]
-    checks = ("precision", "replay", "modes", "resume", "pin")
+    checks = ("precision", "replay", "graph", "modes", "resume", "pin")
     assert list(filter(None, found)) == [f"{x}[torch_aot-smoke-bfloat16]" for x in checks]
 
 

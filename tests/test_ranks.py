@@ -71,6 +71,7 @@ def test_two_ranks_are_held_to_the_shipped_golden(tmp_path, framework):
     assert [(x["check"], x["axes"]) for x in verdicts] == [
         ("replay", "2 ranks"),
         ("precision", "2 ranks"),
+        ("graph", "2 ranks"),
     ]
     assert "measured for this run" not in verdicts[1]["summary"]
 

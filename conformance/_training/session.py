@@ -148,17 +148,17 @@ class Session:
             outcome.remarks.append(f"stopped after {standing.step} of {plan.steps} steps")
         if standing.replays.tensors:
             outcome.verdicts.append(member.replay_verdict())
-        outcome.verdicts += [graph] if graph else []
         if plan.golden and (first := member.opening.part_of(run)):
             outcome.verdicts.append(self._checker.judge_golden(first, plan.opening))
             if plan.opening.steps < plan.steps:
                 outcome.remarks.append(f"the golden covers the first {plan.opening.steps} steps")
         elif plan.golden:
             outcome.remarks.append("not held to the golden: this run did not make all its steps")
-        elif not outcome.verdicts:
+        elif not outcome.verdicts and not graph:
             outcome.remarks.append(
                 "not judged: the recipe has no golden. --replay-every N judges without one."
             )
+        outcome.verdicts += [graph] if graph else []
         if standing.breaches and not any(
             standing.breaches[0] in verdict.findings for verdict in outcome.verdicts
         ):
