@@ -228,7 +228,7 @@ def test_a_wrong_accuracy_fails_with_a_golden_and_by_itself(out, tmp_path):
     result = conformance(*arguments("smoke", out, ["paddle_dynamic"], *flags))
     verdicts = json.loads(result.stdout)["runs"][0]["verdicts"]
     assert result.returncode == 1
-    found = {x["check"]: x["findings"][0]["where"] for x in verdicts if x["findings"]}
+    found = {x["check"]: x["findings"][0]["where"] for x in verdicts}
     assert found == {"precision": "top-1", "accuracy": "top-1"}
 
 

@@ -77,7 +77,7 @@ def test_two_runs_side_by_side(tmp_path, view, pair):
     assert ("running variance is biased" in page.content()) == ("paddle" in pair[0])
     assert conformance("report", tmp_path / pair[0], "--html", tmp_path / "y.html").returncode == 0
     page = view(tmp_path / "y.html")
-    assert page.locator("#matrix .badge").all_inner_texts() == ["ok"] * 3
+    assert page.locator("#matrix .badge").all_inner_texts() == ["ok", "ok"]
 
 
 def test_names_from_logs_stay_text(tmp_path, view):

@@ -136,7 +136,7 @@ class Session:
 
     def _wants_graph(self, member: Participant, run: Run) -> bool:
         plan = self._plan
-        judged = plan.steps and (plan.golden or plan.choices.replay_every)
+        judged = plan.steps and plan.choices.replay_every
         right_so_far = run.info.finite and not member.standing.replays.findings
         return bool(judged and right_so_far and member.target is not REFERENCE)
 
