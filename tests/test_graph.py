@@ -215,9 +215,9 @@ def test_without_taps_and_over_the_limit_the_suite_is_inconclusive(tmp_path, fla
 @pytest.mark.slow
 @pytest.mark.parametrize(("flags", "status"), [((), 2), (("--allow-inconclusive",), 0)])
 def test_a_recipe_that_rounding_alone_upsets_is_inconclusive(tmp_path, flags, status):
-    # The last batch norms get two values a channel.
+    # The last batch norms get two values a channel. At the usual rate, the step would overflow.
     given = {"fault": WITHOUT_TAPS, "recipe": one_step(tmp_path, 2, 32)}
-    found = diagnosed(tmp_path, "torch_dynamic", "--dtype=float32", *flags, **given)
+    found = diagnosed(tmp_path, "torch_dynamic", "--dtype=float32", "--lr=1e-12", *flags, **given)
     assert (found[0], found[1]["verdict"]) == (status, "inconclusive")
 
 

@@ -76,15 +76,19 @@ def test_torch_passes_the_suite(precision):
     python_for("torch")
     result = conformance("test", "-m", "torch_dynamic", "-k", "smoke", "--precision", precision)
     assert result.returncode == 0, result.stdout
-    assert "3 passed, 1 skipped" in result.stdout
+    assert "4 passed, 1 skipped" in result.stdout
     assert "measured for this run" not in result.stdout
 
 
 @slow
-def test_inductor_passes_although_it_fuses_and_saves_its_statistics_short(tmp_path):
+def test_inductor_raises_no_alarm_although_it_fuses_and_saves_its_statistics_short(tmp_path):
     flags = ("--precision", "bfloat16", "--steps", 1)
     status, document = diagnosed(tmp_path, "torch_static", *flags, recipe="smoke")
-    assert status == 0, document
+    assert (status, document["verdict"], document["findings"]) == (2, "inconclusive", [])
+    # Only gradients that the stable state leaves near zero, and the first layer's, are loose.
+    coverage = document["coverage"]
+    assert 145 < coverage["backward"]["sharp"] < 161
+    assert [x["loose"] for phase, x in coverage.items() if phase != "backward"] == [0] * 4
 
 
 @slow
