@@ -97,8 +97,11 @@ def _enter_claims(
         claims[name] = own = claim(phase, name, what, x, results[name], noise[name])
         if name in expected.biased:
             biased = claim(phase, name, what, x, expected.biased[name], noise[name])
-            if biased.excess() <= 1:
+            if biased.excess() <= 1 < own.excess():
                 claims[name] = replace(own, right_under=(BIASED_RUNNING_VARIANCE,))
+            elif biased.excess() < own.excess() <= 1:
+                # Over many values the two agree within the bound, and that gap is no rounding.
+                claims[name] = biased
     ledger.explain = Causes(setup, expected, found, claims)
     # The running statistics come first: they show where a forward pass went wrong.
     ledger.enter(0, (claims[name] for name in BUFFERS))
