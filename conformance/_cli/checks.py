@@ -92,9 +92,10 @@ def _in_out(command: str, out: Path, given: Mapping[str, Any]) -> list[Path]:
 
 def _compared() -> list[str]:
     from conformance._logs.history import FIGURES
+    from conformance._reports.comparison import series_file
 
     series = ("loss", *FIGURES, "step seconds", "eval seconds", "parameter difference")
-    return ["check_report.txt", *(f"{x.replace(' ', '_').replace('-', '')}.csv" for x in series)]
+    return ["check_report.txt", *map(series_file, series)]
 
 
 def _inputs(command: str, given: Mapping[str, Any]) -> Iterator[Path]:

@@ -110,7 +110,11 @@ def write_series(comparison: Comparison, folder: Path) -> None:
     if gaps := comparison.parameter_difference:
         tables["parameter difference"] = {"step": gaps.steps, "mean": gaps.values}
     for name, columns in tables.items():
-        write_atomically(folder / f"{name.replace(' ', '_').replace('-', '')}.csv", _csv(columns))
+        write_atomically(folder / series_file(name), _csv(columns))
+
+
+def series_file(name: str) -> str:
+    return f"{name.replace(' ', '_').replace('-', '')}.csv"
 
 
 def _csv(columns: dict[str, Array]) -> bytes:

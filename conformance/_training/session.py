@@ -13,7 +13,7 @@ from conformance._files import claimed
 from conformance._inputs import inputs_digest, make_weights, open_feed, weights_digest
 from conformance._judge.checks import new_verdict
 from conformance._judge.envelope import accuracy_findings
-from conformance._judge.verdict import Verdict, Word, demand_sharpness, exit_status_of
+from conformance._judge.verdict import Verdict, Word, demand_sharpness, exit_status_of, worst_word
 from conformance._recipes import Recipe
 from conformance._recipes.length import OPENING_STEPS, in_steps, opening, with_period
 from conformance._runs.run import Run, RunInfo
@@ -41,10 +41,8 @@ class Outcome:
 
     @property
     def word(self) -> Word:
-        if not self.finite or any(verdict.differs for verdict in self.verdicts):
-            return "differs"
-        unsure = self.error or any(verdict.doubt for verdict in self.verdicts)
-        return "inconclusive" if unsure else "conforms"
+        own: Word = "differs" if not self.finite else "inconclusive" if self.error else "conforms"
+        return worst_word([own, *(verdict.word for verdict in self.verdicts)])
 
     def status(self, allow_inconclusive: bool) -> int:
         return exit_status_of(self.word, allow_inconclusive and not self.error)
