@@ -61,7 +61,7 @@ TEXTS: dict[str, Callable[[Losses], Iterator[str]]] = {
 
 
 def _events(losses: Losses) -> Iterator[bytes]:
-    from conformance._logs.events import checksums
+    from conformance._io.logs.events import checksums
 
     def framed(rows: NDArray[np.uint8]) -> NDArray[np.uint8]:
         return np.hstack([rows, checksums(rows).astype("<u4")[:, None].view(np.uint8)])

@@ -5,7 +5,7 @@ reached through pytest and the ``conformance`` command.
 """
 
 from conformance._api import assert_conforms
-from conformance._contract import (
+from conformance._core.contract import (
     Adapter,
     Batch,
     Environment,
@@ -19,9 +19,9 @@ from conformance._contract import (
     Trainer,
     Unavailable,
 )
-from conformance._errors import CannotJudge
-from conformance._layers import Layer, resnet50_layers
-from conformance._timing.phases import begin_phase
+from conformance._core.errors import CannotJudge
+from conformance._core.layers import Layer, resnet50_layers
+from conformance._core.phases import begin_phase
 
 __all__ = [
     "Adapter",

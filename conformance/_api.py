@@ -4,7 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Mapping
 
-from conformance._errors import CannotJudge
+from conformance._core.errors import CannotJudge
 
 IN_WORKER = "CONFORMANCE_IN_WORKER"
 Factory = str | Callable[[], object]
@@ -39,17 +39,17 @@ def assert_conforms(
             'a factory\'s file runs a check: put that under `if __name__ == "__main__"`.'
         )
     # Workers import this package too, and have none of what these need.
-    from conformance._inputs import golden_part
-    from conformance._judge.verdict import word_of
-    from conformance._models.check import check_model
-    from conformance._models.request import Request
-    from conformance._recipes import load_recipe
-    from conformance._reports.progress import Progress
-    from conformance._reports.text import describe_diagnosis
-    from conformance._workers.pool import Pool
-    from conformance._workers.settings import make_settings
+    from conformance._core.verdict import word_of
+    from conformance._engine.pool import Pool
+    from conformance._engine.port.check import check_model
+    from conformance._engine.port.request import PortRequest
+    from conformance._engine.progress import Progress
+    from conformance._engine.workers.settings import make_settings
+    from conformance._io.inputs import golden_part
+    from conformance._io.recipes import load_recipe
+    from conformance._report.text import describe_diagnosis
 
-    request = Request(
+    request = PortRequest(
         target=target,
         model=_spec(model),
         against=against,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from conformance._errors import CannotJudge
+from conformance._core.errors import CannotJudge
 from conformance.suite._options import add_options
 from conformance.suite._plugin import register
 

@@ -2,12 +2,12 @@ import shutil
 
 import pytest
 
-from conformance._goldens.golden import load_golden
-from conformance._locations import SHIPPED_GOLDENS
-from conformance._reports.progress import Progress
-from conformance._targets import REFERENCE
-from conformance._workers.pool import Pool, Request
-from conformance._workers.settings import make_settings
+from conformance._core.locations import SHIPPED_GOLDENS
+from conformance._engine.pool import Pool, RunRequest
+from conformance._engine.progress import Progress
+from conformance._engine.workers.settings import make_settings
+from conformance._io.goldens.golden import load_golden
+from conformance._io.targets import REFERENCE
 from support import SMOKE
 
 
@@ -31,12 +31,12 @@ def golden(pool):
 
 @pytest.fixture(scope="session")
 def run64(pool):
-    return pool.run(Request(REFERENCE, SMOKE, "float64"))
+    return pool.run(RunRequest(REFERENCE, SMOKE, "float64"))
 
 
 @pytest.fixture(scope="session")
 def run32(pool):
-    return pool.run(Request(REFERENCE, SMOKE, "float32", replay=(0, 2), graph=True))
+    return pool.run(RunRequest(REFERENCE, SMOKE, "float32", replay=(0, 2), graph=True))
 
 
 @pytest.fixture

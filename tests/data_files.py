@@ -8,8 +8,8 @@ import struct
 import numpy as np
 from PIL import Image
 
-from conformance._data import open_data
-from conformance._data.decoding import decode
+from conformance._io.data import open_data
+from conformance._io.data.decoding import decode
 
 RANDOM = np.random.RandomState(0)
 PIXELS = {
@@ -26,8 +26,8 @@ def samples(split):
 
 def encoded(pixels, kind="PNG", **options):
     buffer = io.BytesIO()
-    picture = pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)
-    picture.save(buffer, kind, **options)
+    image = pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)
+    image.save(buffer, kind, **options)
     return buffer.getvalue()
 
 
@@ -56,10 +56,10 @@ def class_folders(root):
 
 
 def lists(root):
-    class_folders(root / "my pictures")
+    class_folders(root / "my images")
     for split, folder in FOLDERS.items():
         rows = enumerate(LABELS[split])
-        lines = (f"my pictures/{folder}/{x} 类/图 {number}.JPEG {x}\n" for number, x in rows)
+        lines = (f"my images/{folder}/{x} 类/图 {number}.JPEG {x}\n" for number, x in rows)
         put(root / f"{folder}.txt", "".join(lines))
     return root
 
@@ -112,9 +112,9 @@ def _field(number, content):
     return _varint(number << 3 | 2) + _varint(len(content)) + content
 
 
-def record(picture, label, packed=True, key="class/label"):
+def record(image, label, packed=True, key="class/label"):
     labels = _field(1, _varint(label)) if packed else b"\x08" + _varint(label)
-    features = {key: _field(4 if packed else 5, labels), "encoded": _field(1, _field(1, picture))}
+    features = {key: _field(4 if packed else 5, labels), "encoded": _field(1, _field(1, image))}
     body = b"".join(_field(1, _field(1, k.encode()) + _field(2, x)) for k, x in features.items())
     return struct.pack("<q", len(body)) + body
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from conformance._reference import operators as ops
+from conformance._spec.reference import operators as ops
 
 
 def draw(*shape, seed=0):

@@ -1,6 +1,6 @@
 """Small recipes that between them use every optimizer setting."""
 
-from conformance._recipes import load_recipe
+from conformance._io.recipes import load_recipe
 
 HEAD = """\
 steps = {steps}

@@ -9,14 +9,14 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from conformance._errors import Skipped
-from conformance._recipes import load_recipe
-from conformance._reproducers.replayed import translate
-from conformance._runs.run import Run
-from conformance._search.expectation import compare
-from conformance._targets import all_adapters, find_target
-from conformance._workers.resident import Resident
-from conformance._workers.settings import make_settings
+from conformance._core.errors import Skipped
+from conformance._core.expectation import compare
+from conformance._engine.reproduce import translate
+from conformance._engine.search.client import OperatorClient
+from conformance._engine.workers.settings import make_settings
+from conformance._io.recipes import load_recipe
+from conformance._io.runs.run import Run
+from conformance._io.targets import all_adapters, find_target
 
 CLONE = Path(__file__).resolve().parents[1]
 SMOKE = load_recipe("smoke")
@@ -84,7 +84,7 @@ def sabotaged(folder, framework, code):
 def resident(target, folder, *pythons):
     python_for(target.split("_")[0])
     settings = make_settings(pythons, threads=1)
-    return closing(Resident(find_target(target), settings, folder))
+    return closing(OperatorClient(find_target(target), settings, folder))
 
 
 def wrong_when_alone(target, folder, dtype, cases, tensors):

@@ -4,9 +4,9 @@ import dataclasses
 
 import numpy as np
 
-from conformance._reference import operators as ops
-from conformance._reference import trainer as reference
-from conformance._reference.rounding import DROPPED_BITS, shorten
+from conformance._spec.precision import DROPPED_BITS, shorten
+from conformance._spec.reference import operators as ops
+from conformance._spec.reference import trainer as reference
 
 USUAL, HALVES = (0, 1, -1, 2, -2), (0, 1, -1, 0.5, -0.5)
 DIRECT = ops.Conv

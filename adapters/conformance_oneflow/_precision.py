@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from conformance import Setup
-from conformance._reference.tf32 import confirm_tf32
+from conformance._spec.tf32 import confirm_tf32
 from conformance_oneflow._libraries import TF32_SWITCH, flow
 from conformance_oneflow._optimizer import lacking
 

@@ -7,7 +7,7 @@ import paddle
 from numpy.typing import NDArray
 
 from conformance import Refused, Setup, Unavailable
-from conformance._reference.tf32 import confirm_tf32
+from conformance._spec.tf32 import confirm_tf32
 
 _SHORT = ("bfloat16", "float16")
 

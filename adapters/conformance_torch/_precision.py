@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from conformance import Refused, Unavailable
-from conformance._reference.tf32 import confirm_tf32
+from conformance._spec.tf32 import confirm_tf32
 
 _SHORT = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 

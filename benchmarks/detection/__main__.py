@@ -10,14 +10,14 @@ import msgspec
 from benchmarks.detection.controls import CONTROLS, FUSED, PLAIN
 from benchmarks.detection.faults import FAULTS
 from benchmarks.detection.trial import Outcome, Trial, run_trial
-from conformance._errors import CannotJudge
-from conformance._goldens.store import Store
-from conformance._locations import SHIPPED_GOLDENS
-from conformance._recipes import load_recipe
-from conformance._reports.progress import Progress
-from conformance._targets import KnownTarget, find_target
-from conformance._workers.pool import Pool
-from conformance._workers.settings import make_settings
+from conformance._core.errors import CannotJudge
+from conformance._core.locations import SHIPPED_GOLDENS
+from conformance._engine.goldens import Store
+from conformance._engine.pool import Pool
+from conformance._engine.progress import Progress
+from conformance._engine.workers.settings import make_settings
+from conformance._io.recipes import load_recipe
+from conformance._io.targets import KnownTarget, find_target
 
 TARGETS = ("torch_dynamic", "torch_static", "paddle_static", "oneflow_static")
 OTHER_SEEDS = range(101, 109)

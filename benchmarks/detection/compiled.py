@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from benchmarks.detection.kit import Kit, with_gradient
 from benchmarks.detection.plants import Plant
-from conformance._reference.network import PARAMETERS, tensor_shapes
+from conformance._spec.models.network import PARAMETERS, tensor_shapes
 
 Operand = Literal["input", "weight"]
 

@@ -10,14 +10,14 @@ import numpy as np
 from benchmarks.detection.controls import CONTROLS
 from benchmarks.detection.faults import FAULTS
 from benchmarks.detection.tampered import make_interpreter
-from conformance._checker import Checker, chosen_steps
-from conformance._errors import CannotJudge
-from conformance._goldens.store import Store
-from conformance._judge.verdict import Finding, demand_sharpness, word_of
-from conformance._recipes import Recipe
-from conformance._reports.progress import Progress
-from conformance._targets import KnownTarget
-from conformance._workers.pool import Pool, Request
+from conformance._core.errors import CannotJudge
+from conformance._core.verdict import Finding, demand_sharpness, word_of
+from conformance._engine.checker import Checker, chosen_steps
+from conformance._engine.goldens import Store
+from conformance._engine.pool import Pool, RunRequest
+from conformance._engine.progress import Progress
+from conformance._io.recipes import Recipe
+from conformance._io.targets import KnownTarget
 
 BASELINES = (1e-5, 0.05)
 
@@ -65,7 +65,7 @@ def run_trial(trial: Trial, clean: Pool) -> Outcome:
         verdicts = checker.examine(chosen_steps(target, recipe, "float32"))[::-1]
         verdicts.append(checker.golden(target, recipe, "float32"))
         run = checker.run(target, recipe, "float32").info
-    pinned = clean.run(Request(target, recipe, "float32")).info.losses
+    pinned = clean.run(RunRequest(target, recipe, "float32")).info.losses
     baselines = tuple(not np.allclose(run.losses, pinned, rtol=x, atol=0) for x in BASELINES)
     demand_sharpness(verdicts)
     if word_of(verdicts) == "inconclusive":

@@ -9,8 +9,8 @@ import click
 
 from benchmarks.overhead.bare import TARGETS
 from benchmarks.overhead.comparisons import Comparisons, Row
-from conformance._targets import find_target
-from conformance._workers.settings import make_settings
+from conformance._engine.workers.settings import make_settings
+from conformance._io.targets import find_target
 
 PARTS = ("start-up", "run", "steps", "graph", "suite")
 

@@ -14,12 +14,12 @@ from statistics import median
 from typing import Literal, NamedTuple
 
 from benchmarks.overhead.meter import Cost, measure
-from conformance._axes import FULL
-from conformance._inputs import make_inputs, make_setup, make_weights, open_feed
-from conformance._recipes import load_recipe
-from conformance._targets import REFERENCE, KnownTarget, find_target
-from conformance._workers.remote import Remote
-from conformance._workers.settings import Settings
+from conformance._core.axes import FULL
+from conformance._engine.workers.clients import TrainingClient
+from conformance._engine.workers.settings import Settings
+from conformance._io.inputs import make_inputs, make_setup, make_weights, open_feed
+from conformance._io.recipes import load_recipe
+from conformance._io.targets import REFERENCE, KnownTarget, find_target
 
 _COMMAND = (sys.executable, "-m", "conformance")
 _SAME_LOSS = 1e-4
@@ -92,7 +92,9 @@ class Comparisons:
         """The first of each is left out: it compiles, or works out the stable state."""
         recipe, steps, checks = load_recipe("standard"), [], []
         with (
-            closing(Remote(target, recipe, "float32", self._settings, self._scratch)) as remote,
+            closing(
+                TrainingClient(target, recipe, "float32", self._settings, self._scratch)
+            ) as remote,
             open_feed(recipe) as feed,
         ):
             remote.introduce()
@@ -115,7 +117,7 @@ class Comparisons:
     ) -> list[float]:
         recipe = load_recipe("standard")
         with (
-            closing(Remote(target, recipe, dtype, self._settings, self._scratch)) as remote,
+            closing(TrainingClient(target, recipe, dtype, self._settings, self._scratch)) as remote,
             open_feed(recipe) as feed,
         ):
             remote.introduce()

@@ -15,7 +15,7 @@ from conformance._cli.output import Escaping, print_json
 from conformance._cli.report import report
 from conformance._cli.run import run
 from conformance._cli.suite import test
-from conformance._errors import COULD_NOT_JUDGE, CannotJudge
+from conformance._core.errors import COULD_NOT_JUDGE, CannotJudge
 
 
 @click.group(cls=Checked, commands=[test, doctor, export, run, diagnose, compare, report, bench])
@@ -39,7 +39,7 @@ def main() -> None:
         message = str(error) or "interrupted."
         click.echo(f"error: {message}", Escaping(sys.stderr), color=True)
     if "--json" in sys.argv:
-        from conformance._judge.coverage import best
+        from conformance._core.coverage import best
 
         print_json({"error": message, "verdict": "inconclusive", "coverage": best([])})
     sys.exit(COULD_NOT_JUDGE)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from conformance._bench.workloads import GROUPS, STEPS, SUBGRAPHS
 from conformance._cli.options import (
     channels_last_option,
     dtype_option,
@@ -22,11 +21,12 @@ from conformance._cli.options import (
     with_trace,
 )
 from conformance._cli.output import print_json
+from conformance._engine.bench.workloads import GROUPS, STEPS, SUBGRAPHS
 
 if TYPE_CHECKING:
-    from conformance._reports.files import Outputs
-    from conformance._results.model import Result
-    from conformance._workers.pool import Pool
+    from conformance._engine.pool import Pool
+    from conformance._io.results.result import Result
+    from conformance._report.files import Outputs
 
 _MOST_SUBGRAPH_BATCH = 256
 
@@ -102,14 +102,14 @@ def bench(
 
     RECIPE is a built-in name or a TOML file, by default `standard`. What is wrong is not timed.
     """
-    from conformance._bench.baseline import FORMAT, Baseline
-    from conformance._bench.session import run_bench, usual_targets
-    from conformance._bench.stand import Stand
-    from conformance._reports.coverage import describe_results, describe_verdict
-    from conformance._reports.speed import describe_speed, describe_untimed
-    from conformance._results.build import this_command
-    from conformance._results.model import overall_coverage, overall_status, overall_word
-    from conformance._targets import find_target
+    from conformance._engine.bench.baseline import FORMAT, Baseline
+    from conformance._engine.bench.plan import BenchPlan
+    from conformance._engine.bench.session import run_bench, usual_targets
+    from conformance._engine.results.build import this_command
+    from conformance._io.results.result import overall_coverage, overall_status, overall_word
+    from conformance._io.targets import find_target
+    from conformance._report.coverage import describe_results, describe_verdict
+    from conformance._report.speed import describe_speed, describe_untimed
 
     workloads = [name for x in only or GROUPS for name in GROUPS.get(x, (x,))]
     if not given["seconds"] > 0:
@@ -120,7 +120,7 @@ def bench(
         )
     earlier = Baseline(baseline) if baseline else None
     pool.settings = replace(pool.settings, repeatable=deterministic)
-    stand = Stand(
+    plan = BenchPlan(
         targets=[find_target(x) for x in dict.fromkeys(names)] or usual_targets(pool.settings),
         recipe=load_golden_part(source, flags),
         checker=open_checker(pool, golden_dir, flags),
@@ -128,7 +128,7 @@ def bench(
         command=this_command(),
         **given,
     )
-    results = run_bench(stand, workloads, flags.get("batch_size"))
+    results = run_bench(plan, workloads, flags.get("batch_size"))
     timings = [x.timing for x in results if x.timing]
     for note in earlier.compare(timings) if earlier and timings else ():
         click.echo(f"note: {note}", err=True)

@@ -12,11 +12,11 @@ from typing import Any
 import click
 
 from conformance._cli.output import Escaping
-from conformance._errors import CannotJudge
-from conformance._flags import check_argument
-from conformance._guard import Output, guarding, protect
-from conformance._leftovers import remove_abandoned_folders
-from conformance._paths import golden_inputs, graph_outputs, setting_inputs
+from conformance._core.errors import CannotJudge
+from conformance._io.flags import check_argument
+from conformance._io.guard import Output, guarding, protect
+from conformance._io.leftovers import remove_abandoned_folders
+from conformance._io.protected import golden_inputs, graph_outputs, setting_inputs
 
 _EXPORTED = ("weights.safetensors", "batches.safetensors")
 _FOR_EACH_SIDE = ("--loss", "--pattern")
@@ -68,7 +68,7 @@ def _outputs(command: str, given: Mapping[str, Any]) -> Iterator[Output]:
         if given.get(name):
             yield Output(f"--{name}", given[name])
     if folder := given.get("reproducer"):
-        from conformance._reproducers.folder import FILES
+        from conformance._io.reproducers.folder import FILES
 
         yield from (Output("--reproducer", folder / name) for name in FILES)
     if folder := given.get("out"):
@@ -78,12 +78,12 @@ def _outputs(command: str, given: Mapping[str, Any]) -> Iterator[Output]:
 
 def _in_out(command: str, out: Path, given: Mapping[str, Any]) -> list[Path]:
     if command == "run":
-        from conformance._training.participant import own_files
+        from conformance._engine.training.saved_run import own_files
 
         return [path for target in given["names"] for path in own_files(out / target)]
     if command == "export":
         from conformance._cli.export import writes_recipe
-        from conformance._flags import given_flags
+        from conformance._io.flags import given_flags
 
         recipe = ["recipe.toml"] * writes_recipe(given["source"], given_flags(given), out)
         return [out / name for name in (*_EXPORTED, *recipe)]
@@ -91,8 +91,8 @@ def _in_out(command: str, out: Path, given: Mapping[str, Any]) -> list[Path]:
 
 
 def _compared() -> list[str]:
-    from conformance._logs.history import FIGURES
-    from conformance._reports.comparison import series_file
+    from conformance._io.logs.history import FIGURES
+    from conformance._report.comparison import series_file
 
     series = ("loss", *FIGURES, "step seconds", "eval seconds", "parameter difference")
     return ["check_report.txt", *map(series_file, series)]
@@ -116,7 +116,7 @@ def _inputs(command: str, given: Mapping[str, Any]) -> Iterator[Path]:
 
 def _side(path: Path) -> Iterator[Path]:
     """One file of a run or a golden stands for its folder, where earlier reports may lie too."""
-    from conformance._goldens.golden import FILE_NAME
+    from conformance._io.goldens.golden import FILE_NAME
 
     yield path
     folder = path.parent if path.name in ("run.json", "log.jsonl", FILE_NAME) else path

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from conformance._axes import PRECISIONS
 from conformance._cli.options import (
     golden_dir_option,
     inconclusive_option,
@@ -17,10 +16,11 @@ from conformance._cli.options import (
     with_outputs,
 )
 from conformance._cli.output import print_json
-from conformance._flags import DEFAULT_TIMEOUT
+from conformance._core.axes import PRECISIONS
+from conformance._io.flags import DEFAULT_TIMEOUT
 
 if TYPE_CHECKING:
-    from conformance._reports.files import Outputs
+    from conformance._report.files import Outputs
 
 
 def _tolerance(_: click.Context, __: click.Parameter, value: float | None) -> float | None:
@@ -93,17 +93,17 @@ def compare(
     Each side is a run's folder, a recipe (for its golden), or a log: numbers, CSV, JSON, .npy,
     TensorBoard events, VisualDL records or console output.
     """
-    from conformance import _comparison
-    from conformance._comparison.figures import measure
-    from conformance._judge.verdict import exit_status_of
-    from conformance._reports import comparison as reports
-    from conformance._reports.files import write_text
-    from conformance._reports.progress import Progress
-    from conformance._results.build import of_comparison, this_command
-    from conformance._workers.pool import Pool
-    from conformance._workers.settings import Settings
+    from conformance._core.verdict import exit_status_of
+    from conformance._engine import compare as _comparison
+    from conformance._engine.pool import Pool
+    from conformance._engine.progress import Progress
+    from conformance._engine.results.build import of_comparison, this_command
+    from conformance._engine.workers.settings import Settings
+    from conformance._judge.compare.figures import measure
+    from conformance._report import comparison as reports
+    from conformance._report.files import write_text
 
-    question = _comparison.Question(shifts=(shift_a, shift_b), **given)
+    question = _comparison.CompareRequest(shifts=(shift_a, shift_b), **given)
     # Only the reference ever runs here, for a variant that a golden lacks.
     with Pool(Settings({}, "cpu", 1, DEFAULT_TIMEOUT), Progress(None)) as pool:
         comparison = _comparison.compare(open_checker(pool, golden_dir, {}), question)

@@ -22,16 +22,16 @@ from conformance._cli.options import (
     with_recipe_flags,
 )
 from conformance._cli.output import print_json
-from conformance._errors import CannotJudge
+from conformance._core.errors import CannotJudge
 
 if TYPE_CHECKING:
-    from conformance._checker import Checker
-    from conformance._judge.verdict import Verdict
-    from conformance._recipes import Recipe
-    from conformance._reports.files import Outputs
-    from conformance._runs.run import RunInfo
-    from conformance._targets import KnownTarget
-    from conformance._workers.pool import Pool
+    from conformance._core.verdict import Verdict
+    from conformance._engine.checker import Checker
+    from conformance._engine.pool import Pool
+    from conformance._io.recipes import Recipe
+    from conformance._io.runs.run import RunInfo
+    from conformance._io.targets import KnownTarget
+    from conformance._report.files import Outputs
 
 
 @click.command()
@@ -82,10 +82,10 @@ def diagnose(
     RECIPE is a built-in name or a TOML file. It needs no golden. With --model, your own model
     takes ResNet-50's place, and is held to a trusted one.
     """
-    from conformance._judge.verdict import coverage_of, exit_status_of, word_of
-    from conformance._reports.text import describe_diagnosis
-    from conformance._results.build import of_verdict, this_command
-    from conformance._targets import find_target
+    from conformance._core.verdict import coverage_of, exit_status_of, word_of
+    from conformance._engine.results.build import of_verdict, this_command
+    from conformance._io.targets import find_target
+    from conformance._report.text import describe_diagnosis
 
     target, recipe = find_target(name), load_golden_part(source, flags)
     given = {key: x for key, x in of_models.items() if x}
@@ -123,8 +123,8 @@ class _Found(NamedTuple):
 def _of_resnet(
     checker: Checker, recipe: Recipe, target: KnownTarget, dtype: str | None, folder: Path | None
 ) -> _Found:
-    from conformance import _diagnose
-    from conformance._reproducers.replayed import finding_reproducer
+    from conformance._engine import diagnose as _diagnose
+    from conformance._engine.reproduce import finding_reproducer
 
     diagnosis, more = _diagnose.diagnose(checker, target, recipe, dtype), {}
     if folder and (findings := diagnosis.verdicts[-1].findings):
@@ -144,13 +144,15 @@ def _of_model(
     pairs: Iterable[str] = (),
     **given: Any,
 ) -> _Found:
-    from conformance._models.check import check_model
-    from conformance._models.request import Request
+    from conformance._engine.port.check import check_model
+    from conformance._engine.port.request import PortRequest
 
     for pair in (x for x in pairs if "=" not in x):
         raise CannotJudge(f"--map {pair}: write it as YOURS=TRUSTED.")
     names = dict(pair.split("=", 1) for pair in pairs)
-    outcome = check_model(Request(target=target, model=model, names=names, **given), recipe, pool)
+    outcome = check_model(
+        PortRequest(target=target, model=model, names=names, **given), recipe, pool
+    )
     assert outcome.info is not None
     more = {"pairing": outcome.pairing, "golden": outcome.golden or None}
     return _Found(outcome.verdicts, outcome.skipped, outcome.info, more)

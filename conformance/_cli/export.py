@@ -8,7 +8,7 @@ import click
 
 from conformance._cli.options import json_option, load_golden_part, with_recipe_flags
 from conformance._cli.output import print_json
-from conformance._errors import CONFORMS
+from conformance._core.errors import CONFORMS
 
 
 def writes_recipe(source: str, flags: dict[str, Any], out: Path) -> bool:
@@ -25,8 +25,8 @@ def export(source: str, flags: dict[str, Any], out: Path, as_json: bool) -> int:
     """Write a recipe's weights, batches and settings for any trainer."""
     from safetensors.numpy import save
 
-    from conformance._files import write_atomically
-    from conformance._inputs import make_inputs
+    from conformance._io.files import write_atomically
+    from conformance._io.inputs import make_inputs
 
     recipe = load_golden_part(source, flags)
     inputs = make_inputs(recipe)

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from conformance._axes import PRECISIONS
 from conformance._cli.output import unescaped
-from conformance._flags import (
+from conformance._core.axes import PRECISIONS
+from conformance._io.flags import (
     DEFAULT_TIMEOUT,
     HELP,
     LONGEST_TIMEOUT,
@@ -23,10 +23,10 @@ from conformance._flags import (
 )
 
 if TYPE_CHECKING:
-    from conformance._checker import Checker
-    from conformance._recipes import Recipe
-    from conformance._workers.pool import Pool
-    from conformance._workers.settings import Settings
+    from conformance._engine.checker import Checker
+    from conformance._engine.pool import Pool
+    from conformance._engine.workers.settings import Settings
+    from conformance._io.recipes import Recipe
 
 Command = Callable[..., int]
 
@@ -70,7 +70,7 @@ def with_outputs(command: Command) -> Command:
     @click.option("--junit", help="write JUnit XML, with the figures", **_FILE)
     @functools.wraps(command)
     def wrapper(html: Path | None, markdown: Path | None, junit: Path | None, **own: Any) -> int:
-        from conformance._reports.files import Outputs
+        from conformance._report.files import Outputs
 
         return command(outputs=Outputs(html, markdown, junit), **own)
 
@@ -85,7 +85,7 @@ def with_trace(every_help: str) -> Callable[[Command], Command]:
         @click.option("--trace-every", type=click.IntRange(min=1), metavar="N", help=every_help)
         @functools.wraps(command)
         def wrapper(trace: Path | None, **own: Any) -> int:
-            from conformance._reports.trace import Trace
+            from conformance._io.trace import Trace
 
             if own["trace_every"] and not trace:
                 raise click.UsageError("--trace-every needs --trace FILE.")
@@ -99,8 +99,8 @@ def with_trace(every_help: str) -> Callable[[Command], Command]:
 
 def open_checker(pool: Pool, golden_dir: str | None, flags: dict[str, Any]) -> Checker:
     """No shipped golden is for a recipe that flags have changed."""
-    from conformance._checker import Checker
-    from conformance._goldens.store import Store, golden_root
+    from conformance._engine.checker import Checker
+    from conformance._engine.goldens import Store, golden_root
 
     lacking = needs_own_golden(flags) and not golden_dir
     root = pool.scratch / "no-goldens" if lacking else golden_root(golden_dir)
@@ -108,8 +108,8 @@ def open_checker(pool: Pool, golden_dir: str | None, flags: dict[str, Any]) -> C
 
 
 def load_golden_part(source: str, flags: dict[str, Any]) -> Recipe:
-    from conformance._inputs import golden_part
-    from conformance._recipes import load_recipe
+    from conformance._io.inputs import golden_part
+    from conformance._io.recipes import load_recipe
 
     recipe, notes = golden_part(load_recipe(source, flags))
     for note in notes:
@@ -132,7 +132,7 @@ def with_settings(command: Command) -> Command:
     @click.option("--option", multiple=True, metavar="ADAPTER.NAME=VALUE", help=HELP["--option"])
     @functools.wraps(command)
     def wrapper(**own: Any) -> int:
-        from conformance._workers.settings import make_settings
+        from conformance._engine.workers.settings import make_settings
 
         own["worker_timeout"] = min(own["worker_timeout"], LONGEST_TIMEOUT)
         given = [own.pop(x) for x in ("python", "device", "threads", "worker_timeout", "option")]
@@ -148,8 +148,8 @@ def with_pool(command: Command) -> Command:
     @with_settings
     @functools.wraps(command)
     def wrapper(settings: Settings, **own: Any) -> int:
-        from conformance._reports.progress import Progress
-        from conformance._workers.pool import Pool
+        from conformance._engine.pool import Pool
+        from conformance._engine.progress import Progress
 
         with Pool(settings, Progress(unescaped(sys.stderr))) as pool:
             return command(pool=pool, **own)

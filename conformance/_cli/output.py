@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterable
 from typing import TextIO
 
-from conformance._errors import COULD_NOT_JUDGE, DIFFERS
-from conformance._printable import printable
+from conformance._core.errors import COULD_NOT_JUDGE, DIFFERS
+from conformance._core.text import printable
 
 
 class Escaping(io.StringIO):
@@ -41,6 +41,6 @@ def exit_status(statuses: Iterable[int]) -> int:
 
 
 def print_json(document: object) -> None:
-    from conformance._runs.run import jsonable
+    from conformance._io.runs.run import jsonable
 
     print(json.dumps(jsonable(document), indent=2), file=unescaped(sys.stdout))

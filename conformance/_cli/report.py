@@ -11,7 +11,7 @@ from conformance._cli.options import inconclusive_option, json_option, with_outp
 from conformance._cli.output import print_json
 
 if TYPE_CHECKING:
-    from conformance._reports.files import Outputs
+    from conformance._report.files import Outputs
 
 
 @click.command()
@@ -30,10 +30,10 @@ def report(
     """
     import msgspec
 
-    from conformance._reports.overview import describe_matrix, overview
-    from conformance._results.build import this_command
-    from conformance._results.collect import collect
-    from conformance._results.model import overall_coverage, overall_status, overall_word
+    from conformance._engine.results.build import this_command
+    from conformance._engine.results.collect import collect
+    from conformance._io.results.result import overall_coverage, overall_status, overall_word
+    from conformance._report.overview import describe_matrix, overview
 
     results = collect(list(sources), outputs.paths)
     outputs.write(results, this_command())

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from conformance._axes import FULL
 from conformance._cli.options import (
     channels_last_option,
     dtype_option,
@@ -22,11 +21,12 @@ from conformance._cli.options import (
     with_trace,
 )
 from conformance._cli.output import exit_status, print_json
-from conformance._errors import CONFORMS
+from conformance._core.axes import FULL
+from conformance._core.errors import CONFORMS
 
 if TYPE_CHECKING:
-    from conformance._training.session import Outcome
-    from conformance._workers.pool import Pool
+    from conformance._engine.pool import Pool
+    from conformance._engine.training.session import RunOutcome
 
 _interval = partial(click.option, type=click.IntRange(min=1), metavar="N")
 
@@ -71,18 +71,18 @@ def run(
 
     RECIPE is a built-in name or a TOML file. If it has a golden, each run is held to it.
     """
-    from conformance._judge.coverage import worst
-    from conformance._judge.verdict import coverage_of, worst_word
-    from conformance._recipes import load_recipe
-    from conformance._reports.coverage import describe_coverage, describe_verdict
-    from conformance._reports.training import describe_outcome
-    from conformance._results.build import this_command
-    from conformance._targets import REFERENCE, find_target
-    from conformance._training.launched import take_launched_rank
-    from conformance._training.plan import Choices
-    from conformance._training.session import Session
+    from conformance._core.coverage import worst
+    from conformance._core.verdict import coverage_of, worst_word
+    from conformance._engine.results.build import this_command
+    from conformance._engine.training.launched import take_launched_rank
+    from conformance._engine.training.lines import describe_outcome
+    from conformance._engine.training.plan import RunOptions
+    from conformance._engine.training.session import Session
+    from conformance._io.recipes import load_recipe
+    from conformance._io.targets import REFERENCE, find_target
+    from conformance._report.coverage import describe_coverage, describe_verdict
 
-    choices = Choices(command=this_command(), **given)
+    choices = RunOptions(command=this_command(), **given)
     if choices.resume and choices.overwrite:
         raise click.UsageError("--resume and --overwrite exclude each other.")
     if choices.eval_only and (choices.resume or choices.resume_from):
@@ -116,8 +116,8 @@ def run(
     return exit_status(x.status(allow_inconclusive) for x in outcomes.values())
 
 
-def _document(target: str, outcome: Outcome, allow_inconclusive: bool) -> dict[str, Any]:
-    from conformance._judge.verdict import coverage_of
+def _document(target: str, outcome: RunOutcome, allow_inconclusive: bool) -> dict[str, Any]:
+    from conformance._core.verdict import coverage_of
 
     document: dict[str, Any] = {"target": target, "status": outcome.status(allow_inconclusive)}
     document["coverage"] = coverage_of(outcome.verdicts)

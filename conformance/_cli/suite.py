@@ -4,8 +4,8 @@ import sys
 
 import click
 
-from conformance._errors import CONFORMS, COULD_NOT_JUDGE, DIFFERS
-from conformance._locations import PACKAGE
+from conformance._core.errors import CONFORMS, COULD_NOT_JUDGE, DIFFERS
+from conformance._core.locations import PACKAGE
 
 
 @click.command(context_settings={"ignore_unknown_options": True}, add_help_option=False)

@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from conformance._axes import describe_axes
-from conformance._goldens.divergences import Divergence
+from conformance._core.axes import describe_axes
+from conformance._core.verdict import Curves, Finding, Verdict, in_order
+from conformance._io.goldens.divergences import Divergence
+from conformance._io.runs.run import Run, RunInfo, Trajectory
 from conformance._judge.envelope import (
-    Bounds,
+    EnvelopeBounds,
     accuracy_findings,
     coverage,
     findings_outside,
@@ -15,9 +17,7 @@ from conformance._judge.envelope import (
     lost_evidence,
     phases_covered,
 )
-from conformance._judge.verdict import Curves, Finding, Verdict, in_order
-from conformance._reference.conventions import Conventions, subsets
-from conformance._runs.run import Run, RunInfo, Trajectory
+from conformance._spec.conventions import Conventions, subsets
 
 Expected = Callable[[Conventions], Trajectory]
 
@@ -36,7 +36,7 @@ def new_verdict(run: RunInfo, check: str, against: str) -> Verdict:
 def check_golden(
     run: Run,
     expected: Expected,
-    bounds: Bounds,
+    bounds: EnvelopeBounds,
     listed: Sequence[Divergence],
     relevant: Conventions,
 ) -> Verdict:
@@ -83,7 +83,11 @@ def cite_defects(verdict: Verdict, run: RunInfo, listed: Sequence[Divergence]) -
 
 
 def check_modes(
-    run: Run, dynamic: Run, expected: Trajectory, dynamic_expected: Trajectory, bounds: Bounds
+    run: Run,
+    dynamic: Run,
+    expected: Trajectory,
+    dynamic_expected: Trajectory,
+    bounds: EnvelopeBounds,
 ) -> Verdict:
     """A listed divergence that only one mode has is allowed for, exactly."""
     verdict = new_verdict(run.info, "modes", dynamic.info.target)
@@ -111,7 +115,9 @@ def check_modes(
     return verdict
 
 
-def _add_detail(verdict: Verdict, found: Trajectory, expected: Trajectory, bounds: Bounds) -> None:
+def _add_detail(
+    verdict: Verdict, found: Trajectory, expected: Trajectory, bounds: EnvelopeBounds
+) -> None:
     losses = found.losses.tolist(), verdict.against, expected.losses.tolist()
     verdict.curves = Curves(*losses, list(bounds["loss"]))
     verdict.coverage = phases_covered(bounds, verdict.dtype, verdict.check)

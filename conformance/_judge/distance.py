@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from conformance._runs.run import Trajectory
-
-if TYPE_CHECKING:
-    from conformance._contract import Array
+from conformance._core.arrays import Array
+from conformance._io.runs.run import Trajectory
 
 TRAINING = ("loss", "buffers", "gradients", "updates")
 EVALUATION = ("eval_loss", "eval_logits")

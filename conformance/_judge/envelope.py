@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from conformance._judge.coverage import Coverage, count
+from conformance._core.arrays import Array
+from conformance._core.coverage import Coverage, count
+from conformance._core.verdict import Finding, Phase
+from conformance._io.runs.run import RunInfo, Trajectory
 from conformance._judge.distance import EVALUATION, TRAINING, relative_errors
-from conformance._judge.verdict import Finding, Phase
-from conformance._reference.network import BUFFERS, PARAMETERS, layer_of
-from conformance._runs.run import RunInfo, Trajectory
+from conformance._spec.models.network import BUFFERS, PARAMETERS, layer_of
 
-if TYPE_CHECKING:
-    from conformance._contract import Array
-
-Bounds = Mapping[str, Sequence[float]]
+EnvelopeBounds = Mapping[str, Sequence[float]]
 
 MEANINGFUL_LOSS_BOUND = 0.05
 MEANINGFUL_TENSOR_BOUND = 0.5
@@ -34,7 +31,9 @@ PLACES: dict[str, tuple[Phase, Sequence[str]]] = {
 }
 
 
-def findings_outside(found: Trajectory, expected: Trajectory, bounds: Bounds) -> list[Finding]:
+def findings_outside(
+    found: Trajectory, expected: Trajectory, bounds: EnvelopeBounds
+) -> list[Finding]:
     """The first wrong tensor of each quantity at the first wrong step, then at the evals."""
     errors = relative_errors(found, expected)
     steps = len(expected.losses)
@@ -71,7 +70,7 @@ def first_wrong(
 
 
 def layer_shares(
-    found: Trajectory, expected: Trajectory, bounds: Bounds, step: int
+    found: Trajectory, expected: Trajectory, bounds: EnvelopeBounds, step: int
 ) -> dict[str, dict[str, float]]:
     """By phase and layer, one step's largest error as a multiple of its bound."""
     errors, shares = relative_errors(found, expected), dict[str, dict[str, float]]()
@@ -107,7 +106,7 @@ def accuracy_findings(run: RunInfo) -> list[Finding]:
     return findings
 
 
-def lost_evidence(found: Trajectory, expected: Trajectory, bounds: Bounds) -> str:
+def lost_evidence(found: Trajectory, expected: Trajectory, bounds: EnvelopeBounds) -> str:
     """NumPy would compare the rest as if nothing were missing."""
     for name, array in vars(expected).items():
         if (shape := vars(found)[name].shape) != array.shape:
@@ -119,7 +118,7 @@ def lost_evidence(found: Trajectory, expected: Trajectory, bounds: Bounds) -> st
     return ""
 
 
-def phases_covered(bounds: Bounds, dtype: str, check: str) -> Coverage:
+def phases_covered(bounds: EnvelopeBounds, dtype: str, check: str) -> Coverage:
     """By the first step, the sharpest, and the last eval: the first has no running statistics."""
     covered: Coverage = {}
     for quantity in (*TRAINING, "eval_logits"):
@@ -129,11 +128,11 @@ def phases_covered(bounds: Bounds, dtype: str, check: str) -> Coverage:
     return covered
 
 
-def coverage(found: Trajectory, expected: Trajectory, bounds: Bounds) -> str:
+def coverage(found: Trajectory, expected: Trajectory, bounds: EnvelopeBounds) -> str:
     return describe_coverage(relative_errors(found, expected), bounds)
 
 
-def describe_coverage(errors: Mapping[str, Array], bounds: Bounds) -> str:
+def describe_coverage(errors: Mapping[str, Array], bounds: EnvelopeBounds) -> str:
     """How much of its bounds a passing run used, and where they are too wide to judge by."""
     used, blind = 0.0, dict[str, list[str]]()
     for quantity in (x for x in (*TRAINING, *EVALUATION) if x in errors and errors[x].size):

@@ -1,9 +1,9 @@
 """The pin check: float32 losses must repeat on the same platform."""
 
-from conformance._goldens.pins import Pin
+from conformance._core.verdict import Curves, Finding, Phase, Verdict
+from conformance._io.goldens.pins import Pin
+from conformance._io.runs.run import RunInfo
 from conformance._judge.checks import new_verdict
-from conformance._judge.verdict import Curves, Finding, Phase, Verdict
-from conformance._runs.run import RunInfo
 
 TOLERANCE = 1e-5
 MOVED, BROKEN = "moved, still conforms", "no longer conforms"

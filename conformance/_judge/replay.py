@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from conformance._goldens.divergences import Divergence
+from conformance._core.coverage import PHASES, Coverage, Covered, count
+from conformance._core.verdict import Verdict, in_order
+from conformance._io.goldens.divergences import Divergence
+from conformance._io.runs.run import ReplayReport, RunInfo
 from conformance._judge import untapped
 from conformance._judge.checks import cite_defects, new_verdict
-from conformance._judge.coverage import PHASES, Coverage, Covered, count
-from conformance._judge.envelope import Bounds
-from conformance._judge.verdict import Verdict, in_order
-from conformance._reference.network import BUFFERS, PARAMETERS
-from conformance._runs.run import Replay, RunInfo
+from conformance._judge.envelope import EnvelopeBounds
+from conformance._spec.models.network import BUFFERS, PARAMETERS
 
 _EVIDENCE: dict[str, Sequence[str]] = {
     "forward": ["loss"],
@@ -24,7 +24,9 @@ _EVIDENCE: dict[str, Sequence[str]] = {
 _ROUNDING = "rounding alone moves them too far"
 
 
-def check_replay(run: RunInfo, bounds: Bounds | None, listed: Sequence[Divergence]) -> Verdict:
+def check_replay(
+    run: RunInfo, bounds: EnvelopeBounds | None, listed: Sequence[Divergence]
+) -> Verdict:
     """`bounds`, the golden's, are needed only where taps changed a static graph's numbers."""
     replay = run.replay
     assert replay is not None
@@ -63,7 +65,7 @@ def check_graph(run: RunInfo, listed: Sequence[Divergence]) -> Verdict:
 
 
 def _under_list(
-    run: RunInfo, measured: Replay, verdict: Verdict, listed: Sequence[Divergence]
+    run: RunInfo, measured: ReplayReport, verdict: Verdict, listed: Sequence[Divergence]
 ) -> Verdict:
     """A convention that the target follows is a finding unless it is listed."""
     covering, followed = {x.name: x for x in listed if x.covers(run)}, measured.conventions
@@ -81,7 +83,7 @@ def _under_list(
 
 
 def _coverage(
-    measured: Replay,
+    measured: ReplayReport,
     phases: Sequence[str],
     dtype: str,
     check: str,
@@ -100,7 +102,7 @@ def _coverage(
     return coverage
 
 
-def _lost(measured: Replay, phases: Sequence[str]) -> str:
+def _lost(measured: ReplayReport, phases: Sequence[str]) -> str:
     """A tensor is either right, with a resolution, or the cause of a finding."""
     for phase in () if measured.findings else phases:
         for name in (x for x in _EVIDENCE[phase] if x not in measured.resolutions.get(phase, {})):
@@ -108,17 +110,17 @@ def _lost(measured: Replay, phases: Sequence[str]) -> str:
     return "" if phases else "evidence is missing: nothing was measured"
 
 
-def _rounding(measured: Replay) -> str:
+def _rounding(measured: ReplayReport) -> str:
     return _ROUNDING + " under Winograd's algorithm" * bool(measured.winograd)
 
 
-def _used(measured: Replay) -> str:
+def _used(measured: ReplayReport) -> str:
     used = f"uses {measured.used[0]:.0%} of its bounds ({measured.used[1]})"
     wider = f", which allow for Winograd's algorithm in {len(measured.winograd)} of the layers"
     return used + wider * bool(measured.winograd)
 
 
-def _summary(replay: Replay) -> str:
+def _summary(replay: ReplayReport) -> str:
     steps = ", ".join(map(str, replay.steps))
     parts = [
         f"{sum(replay.checked.values())} tensors at steps {steps}"

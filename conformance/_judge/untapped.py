@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from conformance._axes import MIXED
-from conformance._diagnosis.fit import number
-from conformance._judge.coverage import sharp_error
-from conformance._judge.envelope import MEANINGFUL_TENSOR_BOUND, NOT_FINITE, PLACES, Bounds
-from conformance._judge.verdict import Finding
-from conformance._runs.run import Replay, RunInfo, Untapped
+from conformance._core.axes import MIXED
+from conformance._core.coverage import sharp_error
+from conformance._core.verdict import Finding
+from conformance._io.runs.run import ReplayReport, RunInfo, Untapped
+from conformance._judge.envelope import MEANINGFUL_TENSOR_BOUND, NOT_FINITE, PLACES, EnvelopeBounds
+from conformance._spec.causes.fit import number
 
 ONLY_UNTAPPED = "it shows only in the untapped graph, which a compiler may fuse differently"
 OTHER_ROUNDING = "the graph that trains rounds otherwise than the tapped one"
@@ -25,7 +25,7 @@ class Gaps:
     doubt: str = ""
 
 
-def judge(replay: Replay, bounds: Bounds | None, dtype: str) -> Gaps:
+def judge(replay: ReplayReport, bounds: EnvelopeBounds | None, dtype: str) -> Gaps:
     """Both graphs start from one state, so the bounds of the golden's first step apply."""
     gaps = Gaps(doubt=_missing(replay))
     moved = {x.step for x in replay.untapped if x.gaps and x.quantity in _FORWARD}
@@ -61,7 +61,7 @@ def only_there(finding: Finding) -> Finding:
     return replace(finding, cause="; ".join(filter(None, (finding.cause, ONLY_UNTAPPED))))
 
 
-def _missing(replay: Replay) -> str:
+def _missing(replay: ReplayReport) -> str:
     if not replay.rehearsed or replay.omitted or replay.findings:
         return ""
     wanted = {(step, x) for step in replay.steps for x in (*_FORWARD, "gradients")}

@@ -6,21 +6,21 @@ from dataclasses import dataclass
 
 import pytest
 
-from conformance._axes import MIXED, as_platform, describe_axes
-from conformance._checker import Checker
-from conformance._judge.verdict import Verdict
-from conformance._recipes import Recipe
-from conformance._reports.text import describe_failure
-from conformance._results.build import fill
-from conformance._results.model import Result
-from conformance._targets import KnownTarget
+from conformance._core.axes import MIXED, as_platform, describe_axes
+from conformance._core.verdict import Verdict
+from conformance._engine.checker import Checker
+from conformance._engine.results.build import fill
+from conformance._io.recipes import Recipe
+from conformance._io.results.result import Result
+from conformance._io.targets import KnownTarget
+from conformance._report.text import describe_failure
 from conformance.suite._matrix import Cell
 from conformance.suite._options import Options
 from conformance.suite._summary import conclude
 
 
 @dataclass
-class Case:
+class TrainingCase:
     cell: Cell
     options: Options
     item: pytest.Item

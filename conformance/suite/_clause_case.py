@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import pytest
 
-from conformance._checker import Checker
-from conformance._clauses.check import try_clause
-from conformance._results.model import Result
+from conformance._engine.checker import Checker
+from conformance._engine.clauses import try_clause
+from conformance._io.results.result import Result
 from conformance.suite._matrix import ClauseCell
 from conformance.suite._options import Options
 from conformance.suite._summary import conclude

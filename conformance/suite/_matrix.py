@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from conformance._axes import FULL, MIXED
-from conformance._clauses.check import CLAUSES
-from conformance._errors import CannotJudge
-from conformance._operators import all_operators
-from conformance._operators._spec import Operator
-from conformance._recipes import BUILT_IN, Recipe
-from conformance._targets import REFERENCE, KnownTarget, all_adapters, all_targets
-from conformance._toml import suggest
+from conformance._core.axes import FULL, MIXED
+from conformance._core.errors import CannotJudge
+from conformance._core.text import suggest
+from conformance._engine.clauses import CLAUSES
+from conformance._io.recipes import BUILT_IN, Recipe
+from conformance._io.targets import REFERENCE, KnownTarget, all_adapters, all_targets
+from conformance._spec.operators import all_operators
+from conformance._spec.search_space import SearchSpace
 
 OPT_IN = {
     "slow": "takes many minutes",
@@ -57,7 +57,7 @@ class OperatorCell:
     """One test: the search of an operator on a target."""
 
     target: KnownTarget
-    operator: Operator
+    operator: SearchSpace
 
     @property
     def id(self) -> str:

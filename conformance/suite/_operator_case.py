@@ -11,21 +11,21 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from conformance._errors import CannotJudge, Skipped
-from conformance._goldens.divergences import Divergence
-from conformance._reports.progress import Progress
-from conformance._results.build import describe_environment
-from conformance._results.model import Result
-from conformance._search.example import Example
-from conformance._search.trial import Trials
-from conformance._workers.machine import describe_platform
-from conformance._workers.resident import Resident
+from conformance._core.errors import CannotJudge, Skipped
+from conformance._engine.progress import Progress
+from conformance._engine.results.build import describe_environment
+from conformance._engine.search.client import OperatorClient
+from conformance._engine.search.example import Example
+from conformance._engine.search.trial import Trials
+from conformance._io.goldens.divergences import Divergence
+from conformance._io.results.result import Result
+from conformance._worker.machine import describe_platform
 from conformance.suite._matrix import OperatorCell
 from conformance.suite._options import Options
 from conformance.suite._summary import conclude
 
 if TYPE_CHECKING:
-    from conformance._search.searcher import Failure, Search
+    from conformance._engine.search.searcher import Failure, Search
 
 _REDRAW_SECONDS = 0.25
 
@@ -35,7 +35,7 @@ class OperatorCase:
     cell: OperatorCell
     options: Options
     item: pytest.Item
-    open_worker: Callable[[], Resident]
+    open_worker: Callable[[], OperatorClient]
     read_list: Callable[[], list[Divergence]]
     progress: Progress
     _drawn: float = 0.0
@@ -48,7 +48,7 @@ class OperatorCase:
         conclude(self.item, row, label, lambda: self._judge(row), self.options)
 
     def _judge(self, row: Result) -> str:
-        from conformance._reports.search import describe_failures, describe_search
+        from conformance._report.search import describe_failures, describe_search
 
         listed, worker, operator = self.read_list(), self.open_worker(), self.cell.operator
         framework = worker.target.adapter.name
@@ -82,7 +82,7 @@ class OperatorCase:
 
     def _search(self, trials: Trials) -> Search:
         # Hypothesis takes a while to import, and most runs select no operator test.
-        from conformance._search.searcher import Searcher
+        from conformance._engine.search.searcher import Searcher
 
         try:
             return Searcher(trials, self.options.profile, self._show).search()
@@ -95,7 +95,7 @@ class OperatorCase:
             self._drawn = time.monotonic()
 
     def _write(self, failure: Failure, number: int, ran_as: str) -> Path | str:
-        from conformance._reproducers.folder import Reproducer
+        from conformance._io.reproducers.folder import Reproducer
 
         target, example = self.cell.target, Example(self.cell.operator, failure.case)
         reproducer = Reproducer(

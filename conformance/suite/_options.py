@@ -10,9 +10,12 @@ from typing import Any
 
 import pytest
 
-from conformance._axes import FULL, PRECISIONS
-from conformance._errors import CannotJudge
-from conformance._flags import (
+from conformance._core.axes import FULL, PRECISIONS
+from conformance._core.errors import CannotJudge
+from conformance._engine.goldens import check_writable, golden_root
+from conformance._engine.search.profiles import Profile, make_profile
+from conformance._engine.workers.settings import Settings, make_settings
+from conformance._io.flags import (
     DEFAULT_TIMEOUT,
     HELP,
     LONGEST_TIMEOUT,
@@ -23,15 +26,12 @@ from conformance._flags import (
     given_flags,
     needs_own_golden,
 )
-from conformance._goldens.store import check_writable, golden_root
-from conformance._guard import Output, guarding, protect
-from conformance._inputs import golden_part
-from conformance._paths import golden_inputs, graph_outputs, setting_inputs
-from conformance._recipes import BUILT_IN, Recipe, load_recipe
-from conformance._reports.files import Outputs
-from conformance._reproducers.folder import FILES
-from conformance._search.profiles import Profile, make_profile
-from conformance._workers.settings import Settings, make_settings
+from conformance._io.guard import Output, guarding, protect
+from conformance._io.inputs import golden_part
+from conformance._io.protected import golden_inputs, graph_outputs, setting_inputs
+from conformance._io.recipes import BUILT_IN, Recipe, load_recipe
+from conformance._io.reproducers.folder import FILES
+from conformance._report.files import Outputs
 
 SEED = "conformance_seed"
 """Under this key pytest-xdist's workers are told the controller's seed."""

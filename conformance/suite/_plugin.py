@@ -11,20 +11,20 @@ from typing import Any
 
 import pytest
 
-from conformance._checker import Checker
-from conformance._errors import CannotJudge, Skipped
-from conformance._goldens.divergences import Divergence, divergence_lists
-from conformance._goldens.store import Store
-from conformance._leftovers import scratch_folder
-from conformance._printable import printable
-from conformance._reports.progress import Progress
-from conformance._search.known import check_entries
-from conformance._targets import REFERENCE, KnownTarget
-from conformance._training.relay import start_resume
-from conformance._workers.pool import Pool, Request
-from conformance._workers.resident import Resident
+from conformance._core.errors import CannotJudge, Skipped
+from conformance._core.text import printable
+from conformance._engine.checker import Checker
+from conformance._engine.goldens import Store
+from conformance._engine.pool import Pool, RunRequest
+from conformance._engine.progress import Progress
+from conformance._engine.resume_check import start_resume
+from conformance._engine.search.client import OperatorClient
+from conformance._io.goldens.divergences import Divergence, divergence_lists
+from conformance._io.leftovers import scratch_folder
+from conformance._io.targets import REFERENCE, KnownTarget
+from conformance._judge.divergences import check_entries
 from conformance.suite import _matrix
-from conformance.suite._case import Case
+from conformance.suite._case import TrainingCase
 from conformance.suite._clause_case import ClauseCase
 from conformance.suite._operator_case import OperatorCase
 from conformance.suite._options import SEED, Options, read_options
@@ -70,7 +70,7 @@ class Suite:
         self._config = config
         self._options = options
         self._selected: list[_matrix.Cell] = []
-        self._worker: Resident | None = None
+        self._worker: OperatorClient | None = None
         # Duplicated now, while pytest is not capturing it.
         stderr = os.fdopen(os.dup(2), "w")
         config.add_cleanup(stderr.close)
@@ -125,10 +125,10 @@ class Suite:
         node.workerinput[SEED] = self._options.profile.seed
 
     @pytest.fixture
-    def case(self, request: pytest.FixtureRequest) -> Case:
+    def case(self, request: pytest.FixtureRequest) -> TrainingCase:
         cell = request.param
         reference = any(x.target is REFERENCE and x.recipe == cell.recipe for x in self._selected)
-        return Case(cell, self._options, request.node, lambda: self._checker, reference)
+        return TrainingCase(cell, self._options, request.node, lambda: self._checker, reference)
 
     @pytest.fixture
     def operator_case(self, request: pytest.FixtureRequest) -> Iterator[OperatorCase]:
@@ -149,12 +149,12 @@ class Suite:
             marks.append(pytest.mark.xdist_group(_matrix.group_of(cell)))
         return marks
 
-    def _resident(self, target: KnownTarget) -> Resident:
+    def _resident(self, target: KnownTarget) -> OperatorClient:
         """One at a time: a target's tests come in a row."""
         if self._worker is None or self._worker.target != target:
             if self._worker:
                 self._worker.close()
-            self._worker = Resident(target, self._options.settings, self._pool.scratch)
+            self._worker = OperatorClient(target, self._options.settings, self._pool.scratch)
             self._config.add_cleanup(self._worker.close)
         return self._worker
 
@@ -193,5 +193,5 @@ class Suite:
             for cell in (x for x in self._selected if store.has_golden(x.recipe)):
                 self._pool.start(*(checker.request(x, cell.recipe, cell.dtype) for x in cell.sides))
                 if cell.check == "resume":
-                    start_resume(self._pool, Request(cell.target, cell.recipe, cell.dtype))
+                    start_resume(self._pool, RunRequest(cell.target, cell.recipe, cell.dtype))
         return checker

@@ -7,15 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from conformance._axes import with_axes
-from conformance._errors import CONFORMS, COULD_NOT_JUDGE, CannotJudge, Skipped
-from conformance._judge.envelope import TOO_NOISY
-from conformance._judge.verdict import Word
-from conformance._printable import one_line, printable
-from conformance._reports.coverage import describe_results
-from conformance._reports.junit import properties
-from conformance._results.collect import PROPERTY
-from conformance._results.model import (
+from conformance._core.axes import with_axes
+from conformance._core.errors import CONFORMS, COULD_NOT_JUDGE, CannotJudge, Skipped
+from conformance._core.text import one_line, printable
+from conformance._core.verdict import Word
+from conformance._engine.results.collect import PROPERTY
+from conformance._io.results.result import (
     Result,
     decode,
     distinct,
@@ -23,6 +20,9 @@ from conformance._results.model import (
     overall_status,
     overall_word,
 )
+from conformance._judge.envelope import TOO_NOISY
+from conformance._report.coverage import describe_results
+from conformance._report.junit import properties
 from conformance.suite._options import Options
 
 _COLOURS = {"ok": "green", "skipped": "yellow", "inconclusive": "yellow"}

@@ -1,4 +1,4 @@
-"""Attention over a picture's patches, in torch, with a causal mask and one thing changed."""
+"""Attention over an image's patches, in torch, with a causal mask and one thing changed."""
 
 import math
 

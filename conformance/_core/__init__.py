@@ -1,0 +1,1 @@
+"""The adapter contract, errors, and the records that pass between layers."""

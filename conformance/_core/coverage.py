@@ -1,0 +1,107 @@
+"""How sharply each phase of training was judged."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import msgspec
+
+from conformance._core.axes import MIXED
+
+PHASES = ("forward", "buffers", "backward", "update", "eval")
+NOT_LOOKED_AT = "no check looked at it"
+
+
+class Covered(msgspec.Struct, frozen=True, kw_only=True):
+    """One phase's tensors, counted by how they were judged."""
+
+    sharp: int = 0
+    loose: int = 0
+    unjudged: int = 0
+    resolution: float | None = None
+    """Scaling any judged tensor by so much fails. None if that is not known."""
+    check: str = ""
+    why: str = ""
+    """Unless all are sharp: what kept the others from it."""
+
+    @property
+    def is_sharp(self) -> bool:
+        return self.sharp > 0 and not self.loose and not self.unjudged
+
+
+Coverage = dict[str, Covered]
+"""By phase. A check leaves out the phases that it does not look at."""
+
+
+def sharp_error(dtype: str) -> float:
+    """A tensor is judged sharply if a relative error of this size fails."""
+    return 0.1 if dtype in MIXED else 0.001
+
+
+def count(
+    resolutions: Mapping[str, float], dtype: str, check: str, why: str, names: Sequence[str] = ()
+) -> Covered:
+    """`resolutions` has the least relative error that fails each judged tensor.
+
+    `names` are the tensors that there are to judge. `why` says what makes a tensor loose.
+    """
+    loose = [name for name, x in resolutions.items() if not 0 <= x <= sharp_error(dtype)]
+    absent = [name for name in names if name not in resolutions]
+    reasons = [f"{why} ({_some(loose)})"] if loose else []
+    reasons += [f"nothing was measured of {_some(absent)}"] if absent else []
+    known = resolutions and all(0 <= x < 1 for x in resolutions.values())
+    return Covered(
+        sharp=len(resolutions) - len(loose),
+        loose=len(loose),
+        unjudged=len(absent),
+        resolution=float(f"{max(resolutions.values()):.2g}") if known else None,
+        check=check,
+        why="; ".join(reasons),
+    )
+
+
+def as_stored(check: str, coverage: Coverage) -> Coverage:
+    """A stored result of these checks that has none still looked at every phase."""
+    if coverage or check not in ("meaning", "precision", "replay", "modes"):
+        return coverage
+    why = "the release that judged it did not record its coverage"
+    return dict.fromkeys(PHASES, Covered(check=check, why=why))
+
+
+def best(coverages: Iterable[Coverage]) -> Coverage:
+    """Of several checks of one run: each phase as the sharpest of them saw it."""
+    given = list(coverages)
+    return {
+        phase: max((x[phase] for x in given if phase in x), key=_quality, default=_unseen())
+        for phase in PHASES
+    }
+
+
+def worst(coverages: Iterable[Coverage]) -> Coverage:
+    """Of several runs: each phase as it was seen in the run that showed the least of it."""
+    given = list(coverages)
+    return {
+        phase: min((x.get(phase, _unseen()) for x in given), key=_quality, default=_unseen())
+        for phase in PHASES
+    }
+
+
+def blunt_phases(coverage: Coverage) -> list[str]:
+    """Those that stand in the way of "conforms". Buffers count if the model has any."""
+    buffers = coverage.get("buffers", _unseen())
+    needed = {"forward", "backward", "update"} | (
+        {"buffers"} if buffers.loose or buffers.unjudged else set()
+    )
+    return [x for x in PHASES if x in needed and not coverage.get(x, _unseen()).is_sharp]
+
+
+def _unseen() -> Covered:
+    return Covered(why=NOT_LOOKED_AT)
+
+
+def _quality(covered: Covered) -> tuple[bool, float, float, float]:
+    total = covered.sharp + covered.loose + covered.unjudged or 1
+    resolution = 1.0 if covered.resolution is None else covered.resolution
+    return covered.is_sharp, covered.sharp / total, covered.loose / total, -resolution
+
+
+def _some(names: Sequence[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")

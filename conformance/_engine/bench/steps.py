@@ -1,0 +1,76 @@
+"""Timing whole train and eval steps, of targets that pass the suite's checks."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from conformance._core.axes import as_platform, describe_axes, with_axes
+from conformance._core.verdict import coverage_of
+from conformance._engine.bench.measurement import Measurement, attempt
+from conformance._engine.bench.plan import BenchPlan
+from conformance._engine.bench.timing import profile, time_in_turns
+from conformance._engine.checker import chosen_steps
+from conformance._io.results.result import STATUSES
+from conformance._io.targets import KnownTarget
+from conformance._report.text import describe_briefly, describe_failure
+
+_WARM_UP, _REPEATS = 3, 20
+
+
+def time_steps(plan: BenchPlan, workloads: Sequence[str]) -> list[Measurement]:
+    """First calls come before the checks, which would fill a compiler's cache."""
+    recipe, pool = plan.recipe, plan.checker.pool
+    split, data = recipe.parallel, recipe.data
+    axes = describe_axes(as_platform(split.ranks, split.accumulation, pool.settings.channels_last))
+    sizes = f"batch {data.batch_size}, {data.image_size} px"
+    setting = with_axes(recipe.name, plan.dtype, sizes, axes)
+    entries = {x: [plan.entry(x, name, setting) for name in workloads] for x in plan.targets}
+    with ExitStack() as stack:
+        plan.start(recipe, entries.items(), stack)
+        for own in (x for x in entries.values() if x[0].handle):
+            with attempt(*own):
+                _first_calls(own, str(pool.inputs_folder(recipe)))
+        ready = [x for x, own in entries.items() if own[0].handle]
+        pool.start(*(chosen_steps(x, recipe, plan.dtype) for x in ready))
+        for target in ready:
+            with attempt(*entries[target]):
+                _check(plan, target, entries[target])
+        pool.wait()
+        by_workload = [list(own) for own in zip(*entries.values(), strict=True)]
+        for own in by_workload:
+            time_in_turns(own, plan.effort(_WARM_UP, _REPEATS))
+        everyone = [entry for own in by_workload for entry in own]
+        for entry in (x for x in everyone if x.handle):
+            with attempt(entry):
+                proof = entry.ask("proving its mode", "conclude")[0]["evidence"]
+                entry.result.environment["ran as"] = proof
+        for entry in (x for x in everyone if x.handle):
+            profile(entry, plan.trace, plan.trace_every)
+    return everyone
+
+
+def _first_calls(entries: list[Measurement], inputs: str) -> None:
+    built = entries[0].ask("building", "build", inputs=inputs)[0]["seconds"]
+    for entry in entries:
+        reply = entry.ask("first call", "first", workload=entry.workload)[0]
+        entry.build_seconds, entry.first_seconds = built, reply["seconds"]
+
+
+def _check(plan: BenchPlan, target: KnownTarget, entries: list[Measurement]) -> None:
+    recipe, checker = plan.recipe, plan.checker
+    request = chosen_steps(target, recipe, plan.dtype)
+    verdicts = checker.examine(request)[::-1]
+    if checker.store.has_golden(recipe):
+        verdicts.append(checker.judge_golden(checker.pool.run(request), recipe))
+    wrong = min(verdicts, key=lambda x: (not x.differs, x.conforms))
+    replay = next(x for x in verdicts if x.check == "replay")
+    for entry in entries:
+        result = entry.result
+        result.divergences, result.coverage = replay.divergences, coverage_of(verdicts)
+        result.status, result.text = "ok", f"replay: {replay.summary}"
+        if not wrong.conforms:
+            entry.handle, result.status, result.findings = (
+                None,
+                STATUSES[wrong.word],
+                wrong.findings,
+            )
+            result.text, result.message = describe_briefly(wrong), describe_failure(wrong)

@@ -1,0 +1,81 @@
+"""Trying a clause on a target: on one small trainer, or by replaying a recipe with a setting."""
+
+import dataclasses
+from importlib.metadata import entry_points
+from typing import Any
+
+import msgspec
+
+from conformance._core.coverage import blunt_phases
+from conformance._core.errors import Skipped
+from conformance._engine.checker import Checker, every_step
+from conformance._engine.workers.setups import setup_for
+from conformance._io.recipes import Recipe
+from conformance._io.targets import KnownTarget
+from conformance._report.text import describe_failure
+from conformance._worker import clauses as trainer
+
+_SGD = {"learning_rate": 0.01, "momentum": 0.9, "weight_decay": 0.01}
+_ADAM = {"learning_rate": 0.001, "weight_decay": 0.01, "beta1": 0.8, "beta2": 0.9, "eps": 1e-4}
+SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
+    "batch_norm": {"model": {"classes": 10, "bn_eps": 0.01, "bn_momentum": 0.25}},
+    "plain_sgd": {"optimizer": {"learning_rate": 0.01}},
+    "nesterov": {"optimizer": _SGD | {"nesterov": True}},
+    "dampening": {"optimizer": _SGD | {"dampening": 0.5}},
+    "adam": {"optimizer": _ADAM | {"name": "adam"}},
+    "adamw": {"optimizer": _ADAM | {"name": "adamw"}},
+    "clip_norm": {"optimizer": _SGD | {"clip_norm": 0.5}},
+    "clip_value": {"optimizer": _SGD | {"clip_value": 0.001}},
+    "schedule": {"schedule": {"name": "step", "period": 1, "factor": 0.5}},
+}
+"""An adapter must follow each, or raise `Unavailable`."""
+CLAUSES = (*trainer.CLAUSES, "operators", *SETTINGS)
+
+
+def try_clause(checker: Checker, target: KnownTarget, clause: str) -> tuple[bool, str]:
+    """Whether it holds, and what to say. What the adapter lacks raises `Skipped`."""
+    if clause in SETTINGS:
+        request = every_step(target, _recipe(clause), "float32")
+        verdict = checker.judge_replay(dataclasses.replace(request, graph=False))
+        if verdict.conforms and blunt_phases(verdict.coverage):
+            verdict = checker.examine(request)[-1]
+        fix = "Follow the setting, or raise `Unavailable` for it."
+        return (
+            verdict.conforms,
+            "followed" if verdict.conforms else f"{fix}\n{describe_failure(verdict)}",
+        )
+    if clause == "operators":
+        if not target.adapter.operators:
+            raise Skipped("it names no `operators` modules, so the operator search passes it over.")
+        return True, "`-m ops` searches them"
+    status, text = _try_trainer(checker, target)[clause]
+    if status == "lacking":
+        raise Skipped(text)
+    return status == "kept", text
+
+
+def _try_trainer(checker: Checker, target: KnownTarget) -> Any:
+    pool, recipe = checker.pool, _recipe("contract")
+    folder = pool.scratch / f"{target.name}-contract"
+    settings = dataclasses.replace(pool.settings, graphs=folder / "graphs")
+    entries = entry_points(group="conformance.adapters")
+    job = {
+        "setup": dataclasses.asdict(setup_for(target, recipe, "float32", settings)),
+        "inputs": str(pool.inputs_folder(recipe)),
+        "static": target.spec.static,
+        "name": target.adapter.name,
+        "entry": next(x.module for x in entries if x.load() is target.adapter),
+    }
+    return pool.perform(target.adapter, job, folder, f"{target.name} / contract")
+
+
+def _recipe(name: str) -> Recipe:
+    small = {
+        "name": name,
+        "steps": 2,
+        "model": {"classes": 10},
+        "init": {"last_bn_scale": 0.1},
+        "data": {"batch_size": 3, "image_size": 33},
+        "optimizer": _SGD,
+    }
+    return msgspec.convert(small | SETTINGS.get(name, {}), Recipe)

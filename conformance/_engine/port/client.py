@@ -1,0 +1,114 @@
+"""A model in a worker, as its parent drives it."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+
+from conformance._core.arrays import Arrays
+from conformance._core.contract import Batch
+from conformance._core.errors import CannotJudge
+from conformance._engine.pool import Pool
+from conformance._engine.workers.clients import Client
+from conformance._io.goldens.divergences import Divergence
+from conformance._io.port.survey import Shape, Survey
+from conformance._io.recipes import Recipe
+from conformance._io.targets import KnownTarget
+from conformance._spec.conventions import BIASED_RUNNING_VARIANCE
+from conformance._worker.port.groups import named
+from conformance._worker.serve import Job
+
+MOST_NUMBERS = 2**28
+
+
+class PortClient(Client):
+    """Its worker starts at once, and `open` comes first."""
+
+    def __init__(
+        self, target: KnownTarget, factory: str, recipe: Recipe, pool: Pool, python: str = ""
+    ) -> None:
+        settings, self._progress = pool.settings, pool.progress
+        if python:
+            settings = settings.with_python(target.adapter, python)
+        job = {"factory": factory, "seed": recipe.seed, "directory": os.getcwd()}
+        job["path"] = [os.getcwd(), *_roots(factory)]
+        super().__init__(target, recipe, "float32", settings, pool.scratch, job)
+        self.target, self.factory = target, factory
+        self.environment: Job = {}
+        self.divergences: list[str] = []
+
+    @property
+    def label(self) -> str:
+        return f"{self.target.name} ({self.factory})"
+
+    def open(self, dtype: str, batches: Sequence[Batch], listed: Sequence[Divergence]) -> Survey:
+        """Build the model anew. The first batch is for evals."""
+        self.environment = self.environment or self.introduce()
+        self.setup = dataclasses.replace(self.setup, dtype=dtype)
+        where = self.target.name, self.environment["versions"], self.setup.device
+        biased = [
+            x.line for x in listed if x.name == BIASED_RUNNING_VARIANCE and x.concerns(*where)
+        ]
+        arrays = {f"{k}:{i}": x for i, own in enumerate(batches) for k, x in own._asdict().items()}
+        found = self._do("building", "open", arrays, dtype=dtype, convert=bool(biased))[0]
+        survey = msgspec.convert(found, Survey)
+        if survey.size > MOST_NUMBERS:
+            raise CannotJudge(
+                f"a replay of {self.factory} would hold {survey.size:,} numbers, over the limit of "
+                f"{MOST_NUMBERS:,}. Lower --batch-size or --image-size, or judge it in parts."
+            )
+        self.divergences = biased if survey.biased else []
+        return survey
+
+    def read(self) -> Arrays:
+        return self._do("reading its weights", "read", {})[1]
+
+    def keep(self, **groups: Arrays) -> None:
+        self._do("loading", "keep", named(**groups))
+
+    def tap(self, shapes: Mapping[str, Shape]) -> Arrays:
+        return self._do("tapping a step", "tap", {}, shapes=shapes)[1]
+
+    def cut(
+        self, graph: str, stretches: Mapping[str, float], noise: float = 0.0, seed: int = 0
+    ) -> Arrays:
+        """Named ``<phase>:<port or tensor>``. Each set of ports needs a `graph` of its own."""
+        stage = "measuring noise, layer by layer" if noise else "replaying"
+        return self._do(stage, "cut", {}, graph=graph, stretches=stretches, noise=noise, seed=seed)[
+            1
+        ]
+
+    def train(self, names: Mapping[str, list[str]], noise: float = 0.0, seed: int = 0) -> Arrays:
+        stage = "measuring noise in training" if noise else "training"
+        return self._do(stage, "train", {}, names=names, noise=noise, seed=seed)[1]
+
+    def against_eager(self, seed: int, noise: float = 0.0) -> Arrays:
+        """Relative errors of a whole step, named ``<phase>:<port or tensor>``."""
+        stage = "measuring noise in a step" if noise else "comparing its graph with its eager run"
+        return self._do(stage, "against_eager", {}, seed=seed, noise=noise)[1]
+
+    def evidence(self) -> str:
+        return str(self._do("proving its mode", "conclude", {})[0]["evidence"])
+
+    def _do(self, stage: str, action: str, arrays: Arrays, **more: object) -> tuple[Job, Arrays]:
+        self._progress.show(f"{self.label}: {stage}")
+        try:
+            return self.ask(stage, action, arrays, **more)
+        except CannotJudge as error:
+            raise type(error)(f"{self.target.name}: {error}") from None
+        finally:
+            self._progress.clear()
+
+
+def _roots(factory: str) -> list[str]:
+    """Where this process would find the factory's package, as pytest arranges, unless installed."""
+    package = factory.partition(":")[0].partition(".")[0]
+    installed = os.path.dirname(os.__file__)
+    own = (Path(x).absolute() for x in sys.path if "-packages" not in x and installed not in x)
+    found = (x for x in own if (x / package).is_dir() or (x / f"{package}.py").is_file())
+    return list(map(str, found)) if package.isidentifier() else []

@@ -1,0 +1,166 @@
+"""What the trusted model gives in float64, and how far rounding can move it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from conformance._core.arrays import Array, Arrays
+from conformance._core.errors import CannotJudge
+from conformance._engine.measure import METHODS, running_bounds
+from conformance._engine.port.client import PortClient
+from conformance._io.port.survey import Survey
+from conformance._io.port.tape import stretches
+from conformance._worker.port.groups import group
+from conformance._worker.port.masks import find_cutoff, split
+from conformance._worker.port.training import condense
+
+_METHOD = METHODS["float32"]
+_MIRRORED_PAIRS = 2
+_TRAINING_RUNS = 3
+_LOSS_MARGIN = 24
+"""Once training is chaotic, a right loss is one more draw; it tops 24 times three others' largest
+once in about 17,000 tries."""
+_ASYMMETRY = 0.1
+_FLOOR = 0.01
+
+
+@dataclass(frozen=True)
+class TrustedTensor:
+    value: Array
+    scale: float
+    """How far it moves for each unit of relative noise, plus its own size."""
+    jumps: Any
+    """How far each element leaps if rounding crosses a kink, such as a ReLU's."""
+
+
+@dataclass(frozen=True)
+class TrustedReplay:
+    tape: Arrays
+    """The groups `value` and `gradient`, by port."""
+    moved: Arrays
+    """The buffers after a step, on which the eval runs."""
+    expected: dict[str, TrustedTensor]
+    """By ``<phase>:<port or tensor>``, and the suffix of a mask's part."""
+    condensed: bool
+    """The values are sketches."""
+    cutoffs: dict[str, float] = field(default_factory=dict)
+    """For each result that holds a mask, the size at which it is split."""
+    undefined: list[str] = field(default_factory=list)
+    """The results in which the trusted model has NaN."""
+    drowned: list[str] = field(default_factory=list)
+    """The results whose sketches show only their masks."""
+
+    @property
+    def points(self) -> list[str]:
+        return list(group(self.tape, "value"))
+
+
+@dataclass(frozen=True)
+class TrustedTraining:
+    names: dict[str, list[str]]
+    """The tensors behind "gradients" and "buffers"."""
+    trajectory: Arrays
+    bounds: dict[str, list[float]]
+
+
+def parts(x: Array, cutoff: float | None, condensed: bool) -> Arrays:
+    """A result as it is compared, by suffix."""
+    return {k: condense(own) if condensed else own for k, own in split(x, cutoff).items()}
+
+
+def measure_replay(
+    side: PortClient,
+    survey: Survey,
+    graph: str,
+    tape: Arrays,
+    condensed: bool,
+    uncut: Collection[str],
+) -> TrustedReplay:
+    """`uncut` are the ports that the tape leaves out because they hold NaN."""
+    side.keep(value=group(tape, "value"), gradient=group(tape, "gradient"))
+    cut = partial(side.cut, graph, stretches(tape, survey))
+    moved = {k: x.astype(np.float32) for k, x in group(cut(), "buffers").items()}
+    side.keep(moved=moved)
+    results = cut()
+    # In the eval, a stretched input may lie outside its layer's domain.
+    undefined = [name for name, x in results.items() if np.isnan(x).any()]
+    names = [name for name in results if name not in undefined]
+    undefined += [f"forward:{name}" for name in sorted(uncut)]
+    cutoffs = {name: size for name in names if (size := find_cutoff(results[name]))}
+
+    def viewed(found: Arrays) -> Iterator[tuple[str, Array]]:
+        for name in names:
+            own = parts(found.pop(name), cutoffs.get(name), condensed)
+            yield from ((name + suffix, x) for suffix, x in own.items())
+
+    def moves(noise: float, seed: int) -> Arrays:
+        return {k: np.asarray(x - plain[k], np.float32) for k, x in viewed(cut(noise, seed))}
+
+    plain = dict(viewed(results))
+    slopes, jumps = dict.fromkeys(plain, 0.0), dict[str, Any].fromkeys(plain, 0.0)
+    for seed in range(_MIRRORED_PAIRS):
+        ups, downs = (moves(sign * _METHOD.noise, seed) for sign in (1, -1))
+        for name in plain:
+            slope, jump = split_moves(ups.pop(name), downs.pop(name))
+            slopes[name], jumps[name] = max(slopes[name], slope), np.maximum(jumps[name], jump)
+    expected = {
+        name: TrustedTensor(
+            x, slopes[name] / _METHOD.noise + float(np.abs(x).max(initial=0)), jumps[name]
+        )
+        for name, x in plain.items()
+    }
+    return TrustedReplay(tape, moved, expected, condensed, cutoffs, undefined)
+
+
+def split_moves(up: Array, down: Array) -> tuple[float, Any]:
+    """Under mirrored noise a smooth result moves both ways alike. Any other has met a kink."""
+    size = np.maximum(np.abs(up), np.abs(down))
+    if not np.isfinite(size).all():
+        size = np.where(np.isfinite(size), size, np.inf)
+        up, down = (np.where(np.isinf(size), 0, x) for x in (up, down))
+    smooth = (np.abs(up + down) <= _ASYMMETRY * size) & (size < np.inf)
+    slope = float(size.max(where=smooth, initial=0))
+    leaps = ~smooth & (size > _ASYMMETRY * slope)
+    return slope, np.where(leaps, size, 0) if leaps.any() else 0.0
+
+
+def measure_training(side: PortClient, survey: Survey, paired: set[str]) -> TrustedTraining:
+    own = {name: x for name, x in survey.tensors.items() if name in paired}
+    names = {
+        "gradients": [name for name, x in own.items() if x.treatment.startswith("trained")],
+        "buffers": [name for name, x in own.items() if x.treatment == "buffer"],
+    }
+    plain = side.train(names)
+    if not all(np.isfinite(x).all() for x in plain.values()):
+        raise CannotJudge(
+            f"the trusted {side.factory} is not finite in training (losses "
+            f"{plain['loss'].ravel().tolist()}). Lower --lr."
+        )
+    runs = (side.train(names, _METHOD.noise, seed) for seed in range(_TRAINING_RUNS))
+    errors, bounds = [relative_errors(run, plain) for run in runs], {}
+    for quantity in plain:
+        margin = _LOSS_MARGIN if quantity.endswith("loss") else _METHOD.margin
+        bounds[quantity] = running_bounds([x[quantity] for x in errors], _METHOD.noise, margin)
+    return TrustedTraining(names, plain, bounds)
+
+
+def relative_errors(found: Arrays, expected: Arrays) -> Arrays:
+    """[step, tensor]. A tensor may be exactly zero, so none counts as tiny beside the others."""
+    errors = {}
+    for quantity, right in expected.items():
+        with np.errstate(all="ignore"):
+            error = np.linalg.norm(found[quantity] - right, axis=2) / floored(quantity, right)
+        errors[quantity] = np.where(np.isnan(error), np.inf, error)
+    return errors
+
+
+def floored(quantity: str, sketches: Array) -> Any:
+    """[step, tensor]: the lengths to which errors are relative."""
+    lengths = np.linalg.norm(sketches, axis=2)
+    floor = _FLOOR * lengths.sum(axis=1, keepdims=True) / max(lengths.shape[1], 1)
+    return lengths + floor + (_FLOOR if quantity.endswith("loss") else np.finfo(np.float32).tiny)

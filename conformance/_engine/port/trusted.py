@@ -1,0 +1,108 @@
+"""Where expectations come from: the trusted model itself, or its golden."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from conformance._core.arrays import Array
+from conformance._core.contract import Batch
+from conformance._core.errors import CannotJudge, Skipped
+from conformance._engine.port.client import PortClient
+from conformance._engine.port.measure import (
+    TrustedReplay,
+    TrustedTraining,
+    measure_replay,
+    measure_training,
+)
+from conformance._io.goldens.divergences import Divergence
+from conformance._io.port import tape
+from conformance._io.port.golden import PortGolden, PortGoldenHeader
+from conformance._worker.port.groups import group
+from conformance._worker.port.points import MODEL
+
+
+class LiveModel:
+    def __init__(
+        self, side: PortClient, batches: Sequence[Batch], listed: Sequence[Divergence]
+    ) -> None:
+        self._side, self.label = side, side.label
+        try:
+            self.survey = side.open("float64", batches, listed)
+        except Skipped as reason:
+            raise CannotJudge(f"{reason} The trusted side must run in float64.") from None
+        self.divergences = side.divergences
+        self.weights = tape.first_weights(side.read(), self.survey)
+        side.keep(weight=self.weights)
+        self._training: TrustedTraining | None = None
+        self._undefined: set[str] = set()
+
+    def replay(self, points: list[str]) -> TrustedReplay:
+        return self._measure(points, tape.jittered(self._tap(points)), False)
+
+    def training(self, paired: set[str]) -> TrustedTraining:
+        self._training = self._training or measure_training(self._side, self.survey, paired)
+        return self._training
+
+    def golden(
+        self, points: list[str], paired: set[str], names: dict[str, str], digest: str
+    ) -> PortGolden:
+        levels, training = tape.quantiles(self._tap(points)), self.training(paired)
+        replay = self._measure(points, tape.drawn(levels, self.survey.points), True)
+        header = PortGoldenHeader(
+            trusted=self.label,
+            made_on=self._side.environment["versions"],
+            inputs_digest=digest,
+            losses=training.trajectory["loss"].ravel().tolist(),
+            bounds=training.bounds,
+            map=names,
+            divergences=self.divergences,
+            names=training.names,
+            survey=self.survey,
+            cutoffs=replay.cutoffs,
+            undefined=replay.undefined,
+        )
+        return PortGolden(header, self.weights, levels, replay, training)
+
+    def _measure(
+        self, points: list[str], given: dict[str, Array], condensed: bool
+    ) -> TrustedReplay:
+        graph = graph_name(points)
+        return measure_replay(self._side, self.survey, graph, given, condensed, self._undefined)
+
+    def _tap(self, points: list[str]) -> dict[str, Array]:
+        """A port that holds NaN has nothing to compare with, and is left uncut."""
+        found = self._side.tap({name: self.survey.points[name] for name in points})
+        values = group(found, "value")
+        if not all(np.isfinite(x).all() for name, x in values.items() if name.startswith(MODEL)):
+            raise CannotJudge(f"the trusted {self._side.factory} returns NaN or infinity. Mend it.")
+        self._undefined |= {name for name, x in values.items() if np.isnan(x).any()}
+        return {key: x for key, x in found.items() if key.partition(":")[2] not in self._undefined}
+
+
+class StoredModel:
+    def __init__(self, golden: PortGolden) -> None:
+        self._golden, self.weights = golden, golden.weights
+        self.survey, self.divergences = golden.header.survey, golden.header.divergences
+        self.label = f"the golden of {golden.header.trusted}"
+
+    def replay(self, points: list[str]) -> TrustedReplay:
+        for name in (x for x in self._golden.replay.points if x not in points):
+            raise CannotJudge(
+                f"the golden holds the tensors around the trusted {name.rsplit('/', 3)[0]}, but no "
+                "layer of yours now has that place and those shapes. Pair one with --map, or "
+                "judge it live, with --against and --against-model."
+            )
+        return self._golden.replay
+
+    def training(self, paired: set[str]) -> TrustedTraining:
+        training = self._golden.training
+        for name in (x for own in training.names.values() for x in own if x not in paired):
+            raise CannotJudge(f"the golden holds {name}, which now has no pair. Use --map.")
+        return training
+
+
+def graph_name(points: Sequence[str]) -> str:
+    """Within one check, a second set of ports is always a smaller one."""
+    return f"cut-at-{len(points)}"

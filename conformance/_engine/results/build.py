@@ -1,0 +1,120 @@
+"""Results from verdicts, from saved runs and from comparisons."""
+
+from __future__ import annotations
+
+import math
+import shlex
+import sys
+from collections.abc import Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from conformance._core.axes import describe_axes
+from conformance._core.text import one_line
+from conformance._core.verdict import Verdict
+from conformance._engine.results import charts
+from conformance._io.logs.runs import run_history
+from conformance._io.results.result import STATUSES, Chart, Result
+from conformance._io.runs.run import RunInfo, load_info
+from conformance._report.text import describe_briefly, describe_failure
+
+if TYPE_CHECKING:
+    from conformance._judge.compare.outcome import Comparison
+
+
+def this_command() -> str:
+    return one_line(shlex.join(["conformance", *sys.argv[1:]]))
+
+
+def describe_environment(
+    result: Result, versions: Mapping[str, str], device: str, platform: Mapping[str, str]
+) -> None:
+    names = (name for name in versions if result.target.startswith(name))
+    result.version = next((f"{name} {versions[name]}" for name in names), "")
+    result.environment = {"device": device, **versions, **platform}
+    result.axes = describe_axes(platform)
+    result.environment["train-conformance"] = version("train-conformance")
+
+
+def fill(result: Result, verdict: Verdict, info: RunInfo, command: str) -> Result:
+    describe_environment(result, info.versions, info.device, info.platform)
+    result.environment["ran as"] = info.evidence
+    result.status, result.coverage = STATUSES[verdict.word], verdict.coverage
+    result.text, result.command = describe_briefly(verdict), command
+    result.message = "" if verdict.conforms else describe_failure(verdict)
+    result.findings, result.divergences = verdict.findings, verdict.divergences
+    result.charts = list(charts.verdict_charts(verdict))
+    if shares := [share for own in verdict.layers.values() for share in own.values()]:
+        result.figures["largest share of a bound"] = f"{max(shares):.3g}"
+    if (curves := verdict.curves) and curves.expected:
+        gaps = [abs(a - b) for a, b in zip(curves.found, curves.expected, strict=False)]
+        largest = max(gaps, key=lambda gap: math.inf if math.isnan(gap) else gap)
+        result.figures["largest loss difference"] = f"{largest:.3g}"
+    return result
+
+
+def of_verdict(verdict: Verdict, info: RunInfo, command: str) -> Result:
+    result = Result(verdict.target, verdict.recipe, verdict.check, verdict.dtype)
+    result.notices = verdict.notices
+    return fill(result, verdict, info, command)
+
+
+def of_run(folder: Path) -> list[Result]:
+    """Its verdicts, and one more result for its curves."""
+    info = load_info(folder) if (folder / "run.json").exists() else None
+    history = run_history(folder, info)
+    result = Result(folder.name, "", "run", "", "error", "it has not ended")
+    if info:
+        result = Result(info.target, info.recipe, "run", info.dtype, command=info.command)
+        describe_environment(result, info.versions, info.device, info.platform)
+        result.status = "ok" if info.verdicts else "skipped"
+        result.text = f"{len(info.losses):,} steps" + ", not judged" * (not info.verdicts)
+        if not info.finite:
+            result.status, result.text = "differs", "a loss is NaN or infinite"
+        for last in info.evaluations[-1:]:
+            result.figures = {"top-1": f"{last.top1:.1%}", "top-5": f"{last.top5:.1%}"}
+    losses = charts.line(result.target, history.losses.steps, history.losses.values)
+    gaps = {f"from {name}": x for name, x in history.differences.items()}
+    others = charts.history_charts({result.target: history}, gaps)
+    result.charts = [Chart(title="Loss", lines=[losses]), *others]
+    return (
+        [*(of_verdict(x, info, info.command) for x in info.verdicts), result] if info else [result]
+    )
+
+
+def of_comparison(comparison: Comparison, figures: dict[str, str], command: str) -> list[Result]:
+    from conformance._report.comparison import headline
+
+    a, b = comparison.histories
+    names = [x.target if x else y.name for x, y in zip(comparison.infos, (a, b), strict=True)]
+    gaps = {"A from B": comparison.parameter_difference} if comparison.parameter_difference else {}
+    result = Result(
+        " against ".join(names),
+        comparison.tolerance.recipe,
+        "compare",
+        comparison.tolerance.dtype,
+        status="differs" if comparison.findings else "ok",
+        text=headline(comparison),
+        findings=comparison.findings,
+        figures=figures,
+        charts=[
+            *charts.loss_charts(comparison.losses, names),
+            *charts.history_charts({"A": a, "B": b}, gaps),
+        ],
+        notices=comparison.notes,
+        command=command,
+        coverage=comparison.coverage,
+    )
+    results = [result]
+    for info in filter(None, comparison.infos):
+        own = [x for x in comparison.verdicts if (x.target, x.dtype) == (info.target, info.dtype)]
+        found = [of_verdict(verdict, info, info.command) for verdict in own]
+        if not found:
+            found = [
+                Result(info.target, info.recipe, "run", info.dtype, "skipped", "not judged alone")
+            ]
+            describe_environment(found[0], info.versions, info.device, info.platform)
+            found[0].command = info.command
+        results += [x for x in found if x not in results]
+    return results

@@ -1,0 +1,197 @@
+"""The search of one operator on one target. It goes on after a failure, to find the next."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import product
+from random import Random
+from typing import Any
+
+import hypothesis
+from hypothesis import strategies
+from hypothesis.configuration import set_hypothesis_home_dir
+from hypothesis.errors import Unsatisfiable
+
+from conformance._engine.search.pairs import Pairs, singles
+from conformance._engine.search.profiles import Profile
+from conformance._engine.search.shrink import shrink
+from conformance._engine.search.trial import TrialOutcome, Trials
+from conformance._io.goldens.divergences import Divergence
+from conformance._judge.divergences import CRASH, minimal_case
+from conformance._spec.search_space import Case
+
+MOST_FAILURES = 40
+_BATCH = 60
+_REFUSALS = 12
+"""A dtype that is refused this often, and has never run, is not offered."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    case: Case
+    outcome: TrialOutcome
+    repeats: bool
+    """In a new worker."""
+
+
+@dataclass
+class Search:
+    failures: list[Failure] = field(default_factory=list)
+    shown: list[Divergence] = field(default_factory=list)
+    gone: list[Divergence] = field(default_factory=list)
+    """Listed, but their minimal cases are right."""
+    lacks: dict[str, None] = field(default_factory=dict)
+    examples: int = 0
+    seconds: float = 0.0
+    pairs: tuple[int, int, int] = (0, 0, 0)
+    """Covered, not tried, and unreachable."""
+
+
+class Searcher:
+    def __init__(self, trials: Trials, profile: Profile, show: Callable[[str], None]) -> None:
+        self._trials, self._profile, self._show = trials, profile, show
+        self._operator, self._target = trials.operator, trials.worker.target.spec
+        self._random = Random(f"{profile.seed} {self._operator.name}")
+        self._pairs = Pairs(self._operator, self._random)
+        self._banned: list[dict[str, Any]] = []
+        self._refusals: dict[str, float] = {}
+        self._search = Search()
+
+    def search(self) -> Search:
+        start, search, pairs = time.monotonic(), self._search, self._pairs
+        self._try_pairs()
+        self._try_singles()
+        self._try_fixed_sizes()
+        self._try_at_random()
+        self._try_listed()
+        search.examples, search.seconds = self._trials.judged, time.monotonic() - start
+        search.pairs = (pairs.covered, len(pairs.missing), pairs.unreachable)
+        return search
+
+    def _try_pairs(self) -> None:
+        left = self._profile.most_planned(self._target)
+        for case in self._pairs.cases(
+            lambda x: self._offered(x) and not self._trials.is_blocked(x)
+        ):
+            left -= self._try_all_values(case)
+            if not left:
+                break
+
+    def _try_singles(self) -> None:
+        if self._profile.most_planned(self._target) == math.inf:
+            for case in singles(self._operator, self._random):
+                if self._offered(case) and not self._trials.is_blocked(case):
+                    self._try(case)
+
+    def _try_fixed_sizes(self) -> None:
+        """Every combination of the options; in the quick profile, fused and unfused."""
+        operator = self._operator
+        varied = [x for x in operator.options if x == "fused" or self._profile.name != "quick"]
+        for values in product(*map(operator.options.__getitem__, varied)) if operator.fixed else ():
+            options = dict(zip(varied, values, strict=True))
+            self._try(operator.simplest.but(**operator.fixed, **options, values="normal"))
+
+    def _try_at_random(self) -> None:
+        choices = {k: strategies.sampled_from(x) for k, x in self._operator.choices.items()}
+        choices["seed"] = strategies.integers(0, 2**16)
+        cases = strategies.fixed_dictionaries(choices).map(Case)
+        deadline = time.monotonic() + self._profile.seconds
+        left = self._profile.least_random(self._target)
+
+        def unfinished() -> bool:
+            return left > 0 or time.monotonic() < deadline
+
+        def attempt(case: Case) -> None:
+            nonlocal left
+            hypothesis.assume(self._operator.allows(case) and self._offered(case))
+            # After an error a static target needs a new worker, which a listed one is not worth.
+            if unfinished() and not (self._target.static and self._trials.is_blocked(case)):
+                left -= 1
+                # Compiling costs more than running, so a static target gets every kind of values.
+                (self._try_all_values if self._target.static else self._try)(case)
+
+        settings = hypothesis.settings(
+            max_examples=_BATCH,
+            phases=[hypothesis.Phase.generate],
+            database=None,
+            deadline=None,
+            derandomize=False,
+            suppress_health_check=list(hypothesis.HealthCheck),
+        )
+        # Hypothesis keeps caches, by default in the user's folder.
+        set_hypothesis_home_dir(self._trials.worker.folder)
+        while unfinished() and self._trials.judged:
+            seeded = hypothesis.seed(self._random.getrandbits(64))
+            with contextlib.suppress(Unsatisfiable):
+                seeded(settings(hypothesis.given(cases)(attempt)))()
+
+    def _try_listed(self) -> None:
+        for entry in self._trials.listed:
+            if entry.operators[0] == self._operator.name:
+                outcome = self._trials.run(minimal_case(entry), without=entry)
+                if outcome.faults or (outcome.judged and not entry.varies):
+                    (self._search.shown if outcome.faults else self._search.gone).append(entry)
+                if CRASH in entry.excuses:
+                    self._trials.worker.close()
+            elif self._trials.excused[entry.name]:
+                self._search.shown.append(entry)
+
+    def _try_all_values(self, case: Case) -> bool:
+        for kind in self._operator.kinds:
+            outcome = self._try(case.but(values=kind))
+            if not outcome.judged and kind == self._operator.kinds[0]:
+                return bool(outcome.faults)
+        return True
+
+    def _try(self, case: Case) -> TrialOutcome:
+        self._show(f"{self._trials.judged} examples, {len(self._search.failures)} failures")
+        outcome = self._trials.run(case)
+        if outcome.lack:
+            self._note_lack(case, outcome)
+        if outcome.judged or outcome.faults:
+            self._pairs.cover(case)
+            self._refusals[case.dtype] = -float("inf")
+        for mark in sorted(outcome.marks):
+            failures = self._search.failures
+            known = any(self._resembles(case, mark, failure) for failure in failures)
+            if not known and len(failures) < MOST_FAILURES:
+                self._pursue(case, mark, outcome)
+        return outcome
+
+    def _pursue(self, case: Case, mark: str, outcome: TrialOutcome) -> None:
+        failures, last = self._search.failures, outcome
+
+        def fails(candidate: Case) -> bool:
+            nonlocal last
+            self._show(f"shrinking failure {len(failures) + 1}")
+            result = self._trials.run(candidate)
+            last = result if mark in result.marks else last
+            return last is result
+
+        case = shrink(self._operator, case, fails, self._profile.shrink_seconds(self._target))
+        if not any(self._resembles(case, mark, failure) for failure in failures):
+            self._trials.worker.close()
+            repeats = fails(case)
+            failures.append(Failure(case, last, repeats))
+
+    def _resembles(self, case: Case, mark: str, failure: Failure) -> bool:
+        """It fails in the same way, and has every option that the minimal case needs."""
+        own, needed = (self._operator.essentials(x) for x in (case, failure.case))
+        return mark in failure.outcome.marks and all(
+            name in own and (own[name] == value or not isinstance(value, str))
+            for name, value in needed.items()
+            if name in self._operator.options or name == "values"
+        )
+
+    def _note_lack(self, case: Case, outcome: TrialOutcome) -> None:
+        self._search.lacks[outcome.lack] = None
+        self._refusals[case.dtype] = self._refusals.get(case.dtype, 0) + (not outcome.blamed)
+        if outcome.blamed:
+            self._banned.append({name: case[name] for name in outcome.blamed})
+        elif self._refusals[case.dtype] >= _REFUSALS:
+            self._banned.append({"dtype": case.dtype})
+
+    def _offered(self, case: Case) -> bool:
+        return not any(ban.items() <= case.items() for ban in self._banned)

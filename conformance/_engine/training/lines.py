@@ -1,0 +1,87 @@
+"""The lines that `conformance run` prints while it trains, and at its end."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from conformance._io.runs.run import RunInfo, Scores
+from conformance._report.text import describe_failure, describe_passes
+
+if TYPE_CHECKING:
+    from conformance._engine.training.plan import Plan
+    from conformance._engine.training.saved_run import SavedRun
+    from conformance._engine.training.session import RunOutcome
+    from conformance._io.runs.state import Totals
+
+_MOST_LOSSES = 20
+
+
+def step_line(plan: Plan, member: SavedRun, against: tuple[str, float] | None) -> str:
+    """The loss and the speed are those since the last line."""
+    recent = member.recent
+    text = (
+        f"loss {recent.mean_loss:.6f}, {recent.images / recent.seconds:.1f} images/s, "
+        f"{_gibibytes(member.memory())}"
+    )
+    gap = f", parameters {against[1]:.1e} from {against[0]}'s" if against else ""
+    return _line(plan, member, text + gap)
+
+
+def epoch_line(plan: Plan, member: SavedRun, totals: Totals) -> str:
+    number = plan.epoch(member.standing.step)
+    return _line(
+        plan, member, f"epoch {number}: loss {totals.mean_loss:.6f}, {totals.seconds:.1f} s"
+    )
+
+
+def eval_line(plan: Plan, member: SavedRun, scores: Scores, images: int, seconds: float) -> str:
+    return _line(plan, member, f"eval of {images:,}: {_scores(scores)}, {seconds:.1f} s")
+
+
+def finding_line(member: SavedRun) -> str:
+    first = member.standing.replays.findings[0]
+    return (
+        f"{member.label}: replay differs at step {first.step}, in {first.where}, {first.phase}. "
+        "Training goes on without replay."
+    )
+
+
+def describe_outcome(outcome: RunOutcome) -> str:
+    parts = []
+    if outcome.info:
+        parts += [f"{outcome.label}: saved in {outcome.folder}", _describe_run(outcome.info)]
+    parts.append(describe_passes([x for x in outcome.verdicts if not x.differs]))
+    parts += [] if outcome.finite else ["  a loss is NaN or infinite"]
+    parts += [f"  {remark}" for remark in outcome.remarks]
+    parts += [describe_failure(x) for x in outcome.verdicts if x.differs]
+    return "\n".join(filter(None, parts))
+
+
+def _describe_run(run: RunInfo) -> str:
+    losses = [f"{x:.6f}" for x in run.losses[:_MOST_LOSSES]]
+    if len(run.losses) > _MOST_LOSSES:
+        losses = [*losses[:3], "...", *(f"{x:.6f}" for x in run.losses[-3:])]
+    lines = [f"losses: {' '.join(losses)}"] if losses else []
+    ends = dict.fromkeys([*run.evaluations[:1], *run.evaluations[-1:]])
+    lines += [f"eval after {x.step} steps: {_scores(x)}" for x in ends]
+    if usage := run.usage:
+        lines.append(
+            f"{usage.train_seconds:.1f} s of training; parameters "
+            f"{usage.parameter_bytes / 2**20:.0f} MiB, process {_gibibytes(usage.memory_bytes)}"
+        )
+    gaps = ", ".join(f"{x:.1e} from {name}" for name, x in run.parameter_differences.items())
+    lines += [f"mean parameter difference: {gaps}"] if gaps else []
+    return "\n".join(f"  {line}" for line in lines)
+
+
+def _line(plan: Plan, member: SavedRun, text: str) -> str:
+    width = len(str(plan.steps))
+    return f"[{member.standing.step:>{width}}/{plan.steps}] {member.target.name:<15} {text}"
+
+
+def _scores(x: Scores) -> str:
+    return f"loss {x.loss:.6f}, top-1 {x.top1:.1%}, top-5 {x.top5:.1%}"
+
+
+def _gibibytes(count: int) -> str:
+    return f"{count / 2**30:.2f} GiB"

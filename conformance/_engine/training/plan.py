@@ -1,0 +1,81 @@
+"""What one `conformance run` will do, and what falls due after each step."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from conformance._io.goldens.divergences import Divergence
+from conformance._io.goldens.golden import Golden
+from conformance._io.inputs.feed import Feed
+from conformance._io.recipes import Recipe
+from conformance._io.trace import Trace
+
+CHECKPOINT_SECONDS = 600
+"""On a data set, unless --checkpoint-every is given."""
+_TRACED_STEPS = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """What the user asks of a run, beyond its recipe."""
+
+    out: Path
+    command: str = ""
+    print_every: int | None = None
+    replay_every: int | None = None
+    checkpoint_every: int | None = None
+    resume: bool = False
+    resume_from: Path | None = None
+    overwrite: bool = False
+    eval_only: bool = False
+    trace: Trace | None = None
+    trace_every: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    choices: RunOptions
+    recipe: Recipe
+    """With its epochs turned into steps."""
+    golden_steps: Recipe
+    """The first steps, whose tensors are sketched, and which a golden can judge."""
+    feed: Feed
+    inputs_digest: str
+    weights_digest: str
+    golden: Golden | None
+    divergences: list[Divergence]
+
+    @property
+    def steps(self) -> int:
+        return 0 if self.choices.eval_only else self.recipe.steps
+
+    def epoch(self, step: int) -> int:
+        return step // (self.feed.steps_per_epoch or step + 1)
+
+    def ends_epoch(self, done: int) -> bool:
+        return _every(self.feed.steps_per_epoch, done)
+
+    def evaluates(self, done: int) -> bool:
+        return done == self.steps or self.ends_epoch(done) or not (done or self.recipe.data.path)
+
+    def reports(self, done: int) -> bool:
+        every = self.choices.print_every or (10 if self.recipe.data.path else 1)
+        return _every(every, done) or self.ends_epoch(done) or 0 < done == self.steps
+
+    def replays(self, step: int) -> bool:
+        every = self.choices.replay_every
+        return every is not None and step % every == 0
+
+    def trace_of(self, step: int) -> Trace | None:
+        trace, every = self.choices.trace, self.choices.trace_every or self.steps // _TRACED_STEPS
+        return trace if trace and trace.is_open and step % (every or 1) == 0 else None
+
+    def saves(self, done: int, seconds_since: float) -> bool:
+        if every := self.choices.checkpoint_every:
+            return _every(every, done) or 0 < done == self.steps
+        if not self.recipe.data.path:
+            return self.choices.resume and 0 < done == self.steps
+        return done > 0 and (self.evaluates(done) or seconds_since > CHECKPOINT_SECONDS)
+
+
+def _every(period: int, done: int) -> bool:
+    return bool(period and done) and done % period == 0

@@ -1,0 +1,92 @@
+"""Where each target's run starts: afresh, from its own checkpoint, or from another's."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from conformance._core.errors import CannotJudge
+from conformance._engine.training.plan import Plan
+from conformance._io.guard import protect
+from conformance._io.runs import checkpoint, log
+from conformance._io.runs.checkpoint import CheckpointHeader
+from conformance._io.runs.state import RunState
+
+
+@dataclass(frozen=True)
+class ResumePoint:
+    path: Path
+    header: CheckpointHeader
+    standing: RunState
+
+
+def find_resume_point(plan: Plan, folder: Path, dtype: str) -> ResumePoint | None:
+    """Refuses whatever would lose a checkpoint, or would not continue it faithfully."""
+    choices, own = plan.choices, folder / checkpoint.FILE_NAME
+    if choices.resume_from:
+        path = _file_of(choices.resume_from)
+        if not choices.resume and path.resolve() == own.resolve():
+            raise CannotJudge(f"{path} is this run's own checkpoint. Use --resume.")
+        protect([path], unless="--out" * choices.resume)
+    if own.exists() and choices.resume:
+        header = _fitting_header(plan, own)
+        _require_same_run(plan, header, own, dtype)
+        return ResumePoint(own, header, header.standing)
+    if own.exists() and not choices.overwrite:
+        raise CannotJudge(
+            f"{folder} holds a checkpoint. Go on from it with --resume, replace it with "
+            "--overwrite, or choose another --out."
+        )
+    if (given := choices.resume_from) is None:
+        return None
+    path = _file_of(given)
+    header = _fitting_header(plan, path)
+    step = header.standing.step
+    return ResumePoint(path, header, RunState(step=step, first_step=step))
+
+
+def _file_of(given: Path) -> Path:
+    return given / checkpoint.FILE_NAME if given.is_dir() else given
+
+
+def _fitting_header(plan: Plan, path: Path) -> CheckpointHeader:
+    header, wanted = checkpoint.load_header(path), checkpoint.binding_settings(plan.recipe)
+    # A checkpoint that does not say how its batches were split had whole ones.
+    settings = {"parallel.ranks": 1, "parallel.accumulation": 1} | header.settings
+    changes = [
+        f"`{key}` was {old!r}, is {wanted.get(key)!r}"
+        for key, old in settings.items()
+        if old != wanted.get(key)
+    ]
+    if header.data != plan.feed.fingerprint:
+        changes.append("the training images or their labels are not the same")
+    if changes:
+        raise CannotJudge(
+            f"{path} is from another training: {'; '.join(changes)}. Repeat that run's recipe and "
+            "flags, or take only its weights with --weights."
+        )
+    if header.standing.step > plan.steps:
+        raise CannotJudge(
+            f"{path} is at step {header.standing.step}, past this run's {plan.steps}. "
+            "Raise --steps or --epochs."
+        )
+    return header
+
+
+def _require_same_run(plan: Plan, header: CheckpointHeader, path: Path, dtype: str) -> None:
+    logged = path.with_name(log.FILE_NAME)
+    for wrong, problem in (
+        (header.target != path.parent.name, f"it was written by {header.target}"),
+        (header.dtype != dtype, f"it was trained in {header.dtype}"),
+        (
+            header.weights != plan.weights_digest and not header.standing.first_step,
+            "it started from other weights",
+        ),
+        (
+            not logged.exists() or logged.stat().st_size < header.standing.log_bytes,
+            f"its {log.FILE_NAME} is missing or cut short",
+        ),
+    ):
+        if wrong:
+            raise CannotJudge(
+                f"{path} cannot go on as this run: {problem}. Start a new run from it, with "
+                "--resume-from and another --out."
+            )

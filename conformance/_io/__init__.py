@@ -1,0 +1,1 @@
+"""Every file format: recipes, data sets, weights, logs, goldens, runs and results."""

@@ -1,0 +1,113 @@
+"""Loss logs from anywhere: telling a file's format by its content, and reading it."""
+
+import csv
+import gc
+import re
+from pathlib import Path
+
+import numpy as np
+
+from conformance._core.errors import CannotJudge
+from conformance._io.logs import (
+    arrays,
+    console,
+    documents,
+    events,
+    frames,
+    not_finite,
+    numbers,
+    patterns,
+    tables,
+    text,
+    visualdl,
+)
+from conformance._io.logs.history import History, history_of
+from conformance._io.logs.sheet import Sheet
+
+MOST_BYTES = 2**31
+_HEAD_BYTES, _HEAD_LINES = 2**16, 100
+_SCHEMAS = (events.SCHEMA, visualdl.SCHEMA)
+_PACKED = {b"PK\x03\x04": "a zip or Excel file", b"\x1f\x8b": "gzipped", b"\x89PNG": "an image"}
+
+
+def read_loss_log(path: Path, loss: str = "", by_order: bool = False, pattern: str = "") -> History:
+    """`loss` names the training loss. A log in which `pattern` finds nothing is read as usual."""
+    sheet = Sheet(path, loss, by_order)
+    # Millions of short-lived rows would keep the cycle collector busy for half the time.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with np.errstate(all="ignore"):
+            _fill(sheet, pattern)
+            return history_of(sheet)
+    except CannotJudge as error:
+        if pattern and sheet.format not in ("", patterns.FORMAT):
+            raise CannotJudge(f"{patterns.unmatched(path)} Without it: {error}") from None
+        raise
+    except OverflowError:
+        raise CannotJudge(f"{path} holds a number that is too large. Correct it.") from None
+    except OSError as error:
+        raise CannotJudge(f"cannot read {error.filename or path}: {error.strerror}.") from None
+    except csv.Error as error:
+        raise CannotJudge(f"{path} is not a whole table ({error}). Close its quotes.") from None
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _fill(sheet: Sheet, pattern: str) -> None:
+    path, paths = sheet.path, [sheet.path]
+    schema = None
+    if path.is_dir():
+        for schema in _SCHEMAS:
+            if paths := sorted(x for x in path.rglob(schema.file_names) if x.is_file()):
+                break
+        else:
+            raise CannotJudge(
+                f"{path} holds no run, no TensorBoard events and no VisualDL records. "
+                "Name a log file."
+            )
+    if not paths[0].is_file():
+        raise CannotJudge(f"{path} is a pipe or a device. Save the log to a file.")
+    if sum(x.stat().st_size for x in paths) > MOST_BYTES:
+        raise CannotJudge(f"{path} is over the limit of {MOST_BYTES // 2**30} GiB. Cut it down.")
+    with paths[0].open("rb") as file:
+        start = file.read(64)
+    if schema := schema or next((x for x in _SCHEMAS if x.opens(start)), None):
+        frames.read(sheet, schema, paths)
+    elif start.startswith(arrays.MAGIC):
+        arrays.read(sheet)
+    elif kind := next((x for magic, x in _PACKED.items() if start.startswith(magic)), None):
+        raise CannotJudge(f"{path} is {kind}. Unpack it, or save the losses as CSV.")
+    else:
+        if not (pattern and patterns.read(sheet, pattern)):
+            _fill_from_text(sheet)
+        not_finite.scan(sheet)
+        sheet.tail = _last_number(path)
+
+
+def _fill_from_text(sheet: Sheet) -> None:
+    first = next((x for x in text.pieces(sheet.path) if x.strip()), None)
+    if first is None:
+        raise CannotJudge(f"{sheet.path} is empty.")
+    head = text.decoded(first[:_HEAD_BYTES]).split("\n")[:_HEAD_LINES]
+    if documents.is_lines(head):
+        documents.read_lines(sheet)
+    elif documents.is_document(head):
+        if not documents.read_document(sheet):
+            console.read(sheet)
+    elif layout := tables.find_layout(head, sheet):
+        tables.read(sheet, layout)
+    elif (line := numbers.first_number_line(head)) and not numbers.opens_list(head):
+        numbers.read_lines(sheet, line)
+    elif numbers.is_list(head):
+        numbers.read_list(sheet)
+    else:
+        console.read(sheet)
+
+
+def _last_number(path: Path) -> str:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 128))
+        tail = re.search(rb"(?<![\d.])\d+\.?\d*\Z", file.read().replace(b"\0", b""))
+    return tail[0].decode() if tail else ""

@@ -1,0 +1,74 @@
+"""TensorBoard's event files: protobuf records between checksums, of which the scalars are read."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import numpy as np
+
+from conformance._core.arrays import Array
+from conformance._io.logs.frames import Layout, Schema
+from conformance._io.protobuf import integers, spans
+
+_HEADER = 12
+"""A length and its checksum come before a record, and the record's checksum after it."""
+_STEP, _SUMMARY = 2, 5
+_TAG, _SIMPLE, _TENSOR, _METADATA = 1, 2, 8, 9
+_DTYPES = {1: "<f4", 2: "<f8"}
+_CONTENTS = (4, 5, 6)
+
+
+def _opens(start: bytes) -> bool:
+    header = np.frombuffer(start[:_HEADER], np.uint8)[None]
+    return len(start) >= _HEADER and bool(_checks_out(header)[0])
+
+
+def _layout(record: bytes) -> Layout:
+    layout = Layout()
+    for number, start, end in spans(record, 0, len(record)):
+        if number == _SUMMARY:
+            for _, *value in spans(record, start, end):
+                _add_value(layout, record, *value)
+        else:
+            layout.free.append(slice(start, end))
+            layout.step = slice(start, end) if number == _STEP else layout.step
+    return layout
+
+
+def _add_value(layout: Layout, record: bytes, start: int, end: int) -> None:
+    own = {number: slice(*span) for number, *span in spans(record, start, end)}
+    tag = record[own.get(_TAG, slice(0))].decode(errors="replace")
+    value, dtype = own.get(_SIMPLE), "<f4"
+    if tensor := own.pop(_TENSOR, None):
+        parts = {n: slice(*span) for n, *span in spans(record, tensor.start, tensor.stop)}
+        dtype = _DTYPES.get(next(integers(record[parts.get(1, slice(0))]), 0), "")
+        value = next((parts[x] for x in _CONTENTS if x in parts), None)
+        layout.free += [span for number, span in parts.items() if number > 2]
+    layout.free += [span for number, span in own.items() if number not in (_TAG, _METADATA)]
+    if value and dtype and value.stop - value.start == np.dtype(dtype).itemsize:
+        layout.scalars.append((tag, value, dtype))
+
+
+def _checks_out(rows: Array) -> Array:
+    """Whether each row ends in the checksum of the bytes before."""
+    stored = np.ascontiguousarray(rows[:, -4:]).view("<u4")[:, 0]
+    return np.asarray(checksums(rows[:, :-4]) == stored)
+
+
+def checksums(rows: Array) -> Array:
+    """Each row's masked CRC-32C."""
+    crc, table = np.full(len(rows), 2**32 - 1, np.uint32), _crc_table()
+    for byte in np.ascontiguousarray(rows.T):
+        crc = table[(crc ^ byte) & 255] ^ (crc >> 8)
+    return np.asarray(((~crc >> 15) | (~crc << 17)) + np.uint32(0xA282EAD8))
+
+
+@cache
+def _crc_table() -> Array:
+    table = np.arange(256, dtype=np.uint32)
+    for _ in range(8):
+        table = (table >> 1) ^ ((table & 1) * np.uint32(0x82F63B78))
+    return table
+
+
+SCHEMA = Schema("TensorBoard events", "*tfevents*", _HEADER, 4, _opens, _layout, _checks_out)

@@ -1,0 +1,101 @@
+"""Nothing but numbers: one a line, or a list as Python, NumPy or a framework prints it."""
+
+import re
+
+import numpy as np
+from numpy.typing import NDArray
+
+from conformance._io.logs import text
+from conformance._io.logs.cells import is_number, is_placeholder, to_values
+from conformance._io.logs.sheet import Rows, Sheet, sample
+
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A).*|^```.*", re.MULTILINE)
+_WRAPPING = re.compile(
+    r"\b(?:dtype|device|grad_fn|requires_grad|place|shape|stop_gradient)\s*=\s*"
+    r"(?:\w*\([^)]*\)|\[[^]]*\]|[^,)]*)|(?<![\w.])[A-Za-z_][\w.]*\s*[(=]"
+)
+_LIST_START = re.compile(r"\s*([A-Za-z_][\w.]*\s*[:=]\s*)?([A-Za-z_][\w.]*\s*)?[\[(]")
+_PUNCTUATION = str.maketrans("[](),;'\"", " " * 8)
+_MOST_TITLE_LINES = 5
+
+
+def is_list(head: list[str]) -> bool:
+    start = _COMMENT.sub("", "\n".join(head))[:2000]
+    if not (found := _LIST_START.match(start)):
+        cells = start.strip().split(",")
+        return len(cells) > 2 and all(is_number(x) and "\n" not in x.strip() for x in cells[:-1])
+    if re.match(r"(\s*\w+\s*[:=]\s*\S+\s*\n){2}", start):
+        return False  # "loss: [2.3]" on each line.
+    cells = _bare(start[found.end() :]).split()
+    return bool(cells) and all(is_number(x) or x == "..." for x in cells[:-1] or cells)
+
+
+def opens_list(head: list[str]) -> bool:
+    """A bracket that its own line does not close."""
+    first = next((line for line in head if _COMMENT.sub("", line).strip()), "")
+    return bool(_LIST_START.match(first)) and first.count("[") + first.count("(") > first.count(
+        "]"
+    ) + first.count(")")
+
+
+def first_number_line(head: list[str]) -> int | None:
+    """If the lines, after at most a short title, hold a number each."""
+    rows = [(n, x) for n, x in enumerate(head, 1) if _COMMENT.sub("", x).strip()]
+    numeric = [is_number(_cell(line)) for _, line in rows]
+    first = numeric.index(True) if True in numeric else len(rows) + _MOST_TITLE_LINES + 1
+    if first > _MOST_TITLE_LINES or sum(numeric) * 2 <= len(rows) - first:
+        return None
+    titled = not all(is_placeholder(_cell(line)) for _, line in rows[:first])
+    return rows[first * titled][0]
+
+
+def read_lines(sheet: Sheet, first_line: int) -> None:
+    sheet.format, done = "one number a line", 0
+    for piece in text.pieces(sheet.path):
+        lines = _uncommented(text.decoded(piece)).removesuffix("\n").split("\n")
+        kept = [i for i, line in enumerate(lines) if line.strip() and done + i + 1 >= first_line]
+        last = _cell(lines[kept[-1]]) if kept and not piece.endswith(b"\n") else None
+        if last is not None and not is_number(last) and not is_placeholder(last):
+            sheet.notes.append(
+                f"its last line, {done + kept.pop() + 1}, is cut off, and was left out"
+            )
+        _enter(sheet, [_cell(lines[i]) for i in kept], np.array(kept) + done + 1)
+        done += len(lines)
+
+
+def read_list(sheet: Sheet) -> None:
+    sheet.format, sheet.unit = "a list", "item"
+    content = _uncommented(text.decoded(text.whole(sheet.path)))
+    opened = content.count("[") + content.count("(") > content.count("]") + content.count(")")
+    if len(re.findall(r"^\s*[A-Za-z_][\w.]*\s*[:=]\s*[\w.]*[\[(]", content[: 2**20], re.M)) > 1:
+        raise sheet.error(1, "the file holds several lists. Keep one, or save them as JSON.")
+    start = _LIST_START.match(content)
+    if re.search(r"[\[(]\s*[\d.]+\s*,\s*[\d.]+\s*[\])]\s*,\s*[\[(]", content[:2000]):
+        raise sheet.error(1, "the list holds pairs. Keep the losses alone, or save it as JSON.")
+    cells = _bare(content[start.end() if start else 0 :]).split()
+    if "..." in cells:
+        raise sheet.error(cells.index("...") + 1, "the list was printed in part. Print all of it.")
+    if opened and cells:
+        cut = not content.rstrip().endswith(",")
+        cells = cells[: len(cells) - cut]
+        sheet.notes.append("the list is cut off" + ", and its last item was left out" * cut)
+    _enter(sheet, cells, np.arange(len(cells)) + 1)
+
+
+def _uncommented(content: str) -> str:
+    return _COMMENT.sub("", content) if "#" in content or "```" in content else content
+
+
+def _bare(content: str) -> str:
+    wrapped = "(" in content or "=" in content
+    return (_WRAPPING.sub(" ", content) if wrapped else content).translate(_PUNCTUATION)
+
+
+def _cell(line: str) -> str:
+    return line.strip(' \t,;"')
+
+
+def _enter(sheet: Sheet, cells: list[str], lines: NDArray[np.int64]) -> None:
+    if cells:
+        values, texts = to_values(sheet, "loss", cells, lines)
+        sheet.add("loss", Rows(lines, values)).digits.see(sample(texts))

@@ -1,0 +1,63 @@
+"""Any text, read by the user's regular expression. Its groups are the columns of a table."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from conformance._core.errors import CannotJudge
+from conformance._io.logs import records, text
+from conformance._io.logs.cells import PLACEHOLDER
+from conformance._io.logs.names import role
+from conformance._io.logs.sheet import Sheet
+
+FORMAT = "lines that match --pattern"
+_EXAMPLE = r"'(?P<step>\d+): (?P<loss>\S+)'"
+_NO_NUMBER = re.compile(rf"(?<!\w)[-+]?(?:nan|inf(?:inity)?|{PLACEHOLDER})(?!\w)", re.IGNORECASE)
+_STAND_INS = ("9.0909", "9.090909e+09", "90909")
+
+
+def read(sheet: Sheet, pattern: str) -> bool:
+    """False if it matches nothing."""
+    expression, groups = _compiled(pattern)
+    done = 0
+    for piece in text.pieces(sheet.path):
+        lines = text.decoded(piece).removesuffix("\n").split("\n")
+        numbers, rows = [], []
+        for number, line in enumerate(lines, done + 1):
+            found = [x.groups() for x in expression.finditer(line)]
+            for row in found or _not_finite(expression, line):
+                numbers.append(number)
+                rows.append(row)
+        if rows:
+            sheet.format = FORMAT
+            cells = {name: [row[group - 1] for row in rows] for name, group in groups.items()}
+            records.enter(sheet, cells, np.array(numbers))
+        done += len(lines)
+    return sheet.format == FORMAT
+
+
+def unmatched(where: Path | str) -> CannotJudge:
+    return CannotJudge(f"--pattern matches no line of {where}. It is written as {_EXAMPLE}.")
+
+
+def _compiled(pattern: str) -> tuple[re.Pattern[str], dict[str, int]]:
+    try:
+        expression = re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise CannotJudge(f"--pattern is not a regular expression ({error}). Correct it.") from None
+    groups = dict(expression.groupindex)
+    if not any(role(name) == "loss" for name in groups):
+        unnamed = set(range(1, expression.groups + 1)) - set(groups.values())
+        if len(unnamed) != 1:
+            raise CannotJudge(f"--pattern has no group named `loss`. It is written as {_EXAMPLE}.")
+        groups["loss"] = unnamed.pop()
+    return expression, groups
+
+
+def _not_finite(expression: re.Pattern[str], line: str) -> list[tuple[str | None, ...]]:
+    """A pattern that asks for digits still finds the line that has NaN in their place."""
+    for number in _STAND_INS if _NO_NUMBER.search(line) else ():
+        if found := expression.search(_NO_NUMBER.sub(number, line)):
+            return [tuple("nan" if x and x[:4] == number[:4] else x for x in found.groups())]
+    return []

@@ -1,0 +1,88 @@
+"""A log's text in large pieces, as UTF-8 and free of what a terminal would swallow."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from conformance._core.errors import CannotJudge
+
+REDRAWN = b"\x01"
+"""Ends a line that a carriage return drew over."""
+MOST_WHOLE_BYTES = 2**27
+"""For formats that are read at once."""
+
+_PIECE_BYTES = 2**22
+_CONTROL = re.compile(rb"\x1b(?:\[[0-9;?]*[A-Za-z]|\][^\x07\n]*\x07|[(][AB0]|[78])")
+_LOOKALIKES = {"\N{NO-BREAK SPACE}": " ", "\N{MINUS SIGN}": "-", "\N{FULLWIDTH COLON}": ":"}
+_LOOKALIKES |= {
+    "\N{ZERO WIDTH NO-BREAK SPACE}": "",
+    "\N{FULLWIDTH COMMA}": ", ",
+    "\N{INFINITY}": "inf",
+}
+_WINDOWS = re.compile(rb"1[.,]#(?:(INF)|QNAN|SNAN|IND|QNB|QO|IO|J|R)\d*(?:e[-+]\d+)?", re.I)
+"""How Microsoft's C library prints infinity and NaN, whole or rounded."""
+
+
+def pieces(path: Path, mark_redrawn: bool = False) -> Iterator[bytes]:
+    """Each ends in a line feed, but perhaps the last. Bytes that are not UTF-8 stay as they are."""
+    with path.open("rb") as file:
+        encoding = _wide_encoding(file.peek(64)[:64])
+        decoder = encoding and codecs.getincrementaldecoder(encoding)("replace")
+        rest = b""
+        while block := file.read(_PIECE_BYTES):
+            text = rest + (decoder.decode(block).encode() if decoder else block)
+            if file.tell() == len(block) and b"\n" not in text and not text.startswith(b"\r"):
+                mark_redrawn = False  # Its lines end in carriage returns.
+            # A last carriage return may be half of a line ending.
+            end = max(text.rfind(b"\n"), text.rfind(b"\r", 0, -2) * (b"\n" not in text)) + 1
+            end = end if text[end - 1 : end] in (b"\n", b"\r") else 0
+            rest = text[end:]
+            if len(rest) > MOST_WHOLE_BYTES:
+                raise _too_large(path, "a line")
+            if end:
+                yield _cleaned(text[:end], mark_redrawn)
+        if rest:
+            yield _cleaned(rest, mark_redrawn)
+
+
+def whole(path: Path) -> bytes:
+    if path.stat().st_size > MOST_WHOLE_BYTES:
+        raise _too_large(path, "a list or a JSON document")
+    return b"".join(pieces(path))
+
+
+def decoded(text: bytes) -> str:
+    return text.decode(errors="replace")
+
+
+def _too_large(path: Path, what: str) -> CannotJudge:
+    return CannotJudge(
+        f"{path}: {what} is over the limit of {MOST_WHOLE_BYTES // 2**20} MiB. "
+        "Save it as CSV or JSON Lines."
+    )
+
+
+def _wide_encoding(start: bytes) -> str:
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    for encoding, high, low in (("utf-16-le", 1, 0), ("utf-16-be", 0, 1)):
+        if len(start) > 3 and not any(start[high::2]) and all(start[low::2]):
+            return encoding
+    return ""
+
+
+def _cleaned(text: bytes, mark_redrawn: bool) -> bytes:
+    if b"\x1b" in text:
+        text = _CONTROL.sub(b"", text)
+    if not text.isascii():
+        for odd, plain in _LOOKALIKES.items():
+            text = text.replace(odd.encode(), plain.encode())
+    if b"#" in text and (b".#" in text or b",#" in text):
+        text = _WINDOWS.sub(lambda found: b"inf" if found[1] else b"nan", text)
+    if b"\r" in text:
+        text = text.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n")
+        text = text.replace(b"\r", REDRAWN * mark_redrawn + b"\n")
+    # Backspaces, the end mark of DOS, and the zeros that a crash leaves.
+    unseen = bytes(x for x in b"\x08\x1a\x00" if x in text)
+    return text.translate(None, unseen) if unseen else text

@@ -1,0 +1,112 @@
+"""Reading pickles without running anything that they name.
+
+Each name in a pickle is answered with a reader of our own, or with an `Inert` that only
+remembers what it was given. Nothing is imported.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import IO, Any
+
+import numpy as np
+
+from conformance._core.arrays import Array
+
+
+class Damaged(Exception):
+    """The bytes are not a whole pickle."""
+
+
+class Inert(dict[Any, Any]):
+    """Stands in for any object. It holds the items that the pickle gave it, and its `state`."""
+
+    name = ""
+    arguments: tuple[Any, ...] = ()
+    state: Any = None
+
+    def __new__(cls, *arguments: Any, **_: Any) -> Inert:
+        return super().__new__(cls)
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return id(self)
+
+    def extend(self, _: object) -> None:
+        """A list's subclass is filled this way."""
+
+
+def unpickle(
+    file: IO[bytes],
+    readers: Mapping[str, Callable[..., Any]] | None = None,
+    persistent: Callable[[Any], Any] | None = None,
+) -> Any:
+    """`readers` stand in for the functions of those dotted names. Python 2's text stays bytes."""
+    known: dict[str, Callable[..., Any]] = {"_codecs.encode": _latin1, **(readers or {})}
+    known |= {
+        "collections.OrderedDict": _table,
+        "builtins.tuple": tuple,
+        "__builtin__.tuple": tuple,
+    }
+
+    # The pure-Python unpickler, since a damaged index makes the compiled one allocate gigabytes.
+    class Unpickler(pickle._Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            dotted = f"{module}.{name}"
+            # A new object each time, so that a pickle can alter nothing of ours.
+            return (
+                partial(known[dotted]) if dotted in known else type("", (Inert,), {"name": dotted})
+            )
+
+        def persistent_load(self, identity: Any) -> Any:
+            return persistent(identity) if persistent else None
+
+    try:
+        return Unpickler(file, encoding="bytes").load()
+    except Exception as error:
+        raise Damaged(str(error) or "it ends too soon") from None
+
+
+def as_array(value: Any) -> Array | None:
+    """The NumPy array of numbers that `value` stands for, if it is one."""
+    if not isinstance(value, Inert) or not value.name.startswith("numpy."):
+        return None
+    try:
+        if value.name.endswith("._reconstruct"):
+            *_, shape, dtype, fortran, content = value.state
+            order = "F" if fortran else "C"
+        elif value.name.endswith("._frombuffer"):
+            content, dtype, shape, order = value.arguments[:4]
+        elif value.name.endswith(".scalar"):
+            (dtype, content), shape, order = value.arguments, (), "C"
+        else:
+            return None
+        code = as_text(dtype.arguments[0])
+        if code[0] not in "fiub":
+            return None
+        byte_order = as_text(dtype.state[1])
+        return np.frombuffer(content, byte_order + code).reshape(shape, order=order)  # type: ignore[call-overload,no-any-return]
+    except (AttributeError, LookupError, SyntaxError, TypeError, ValueError) as error:
+        raise Damaged(f"an array in it is not whole: {error}") from None
+
+
+def as_text(value: object) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+def _latin1(text: str, _: str) -> bytes:
+    """How protocol 2 spells bytes."""
+    return text.encode("latin1")
+
+
+def _table(pairs: Any = ()) -> Inert:
+    table = Inert()
+    table.update(pairs)
+    return table

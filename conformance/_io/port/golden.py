@@ -1,0 +1,154 @@
+"""A trusted model's golden: all that its port is held to, so that it need not run again."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import safetensors.numpy
+
+from conformance._core.arrays import Arrays
+from conformance._core.errors import CannotJudge
+from conformance._engine.port.measure import TrustedReplay, TrustedTensor, TrustedTraining
+from conformance._io.files import NewerFormat, locked, read_json, write_atomically, write_json
+from conformance._io.port.survey import Survey
+from conformance._io.port.tape import drawn
+from conformance._worker.port.groups import group, named
+from conformance._worker.port.masks import find_cutoff
+
+FORMAT = 1
+FILE_NAME = "model.json"
+_MOST_TEXT_BYTES = 2**26
+_MOST_BYTES = 2**31
+_FIX = "Write it with --against, --against-model and --update-golden."
+_FLOAT64_NOISE = 1e-7
+_DROWNS_FROM = 500
+
+
+class PortGoldenHeader(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+    trusted: str
+    made_on: dict[str, str]
+    inputs_digest: str
+    """Of the recipe's settings and batches."""
+    losses: list[float]
+    bounds: dict[str, list[float]]
+    map: dict[str, str]
+    divergences: list[str]
+    tensors: str = ""
+    """The file beside it. Its name holds its digest."""
+    names: dict[str, list[str]]
+    survey: Survey
+    cutoffs: dict[str, float] | None = None
+    """As in `TrustedReplay`. None in a golden that was sketched with its masks left in."""
+    undefined: list[str] = []
+
+
+@dataclass(frozen=True)
+class PortGolden:
+    header: PortGoldenHeader
+    weights: Arrays
+    levels: Arrays
+    """The quantiles from which the replay's tape is drawn."""
+    replay: TrustedReplay
+    training: TrustedTraining
+
+
+def golden_folder(root: Path, recipe: str, factory: str) -> Path:
+    name = re.sub(r"[^\w.]+", "-", factory.rpartition("/")[2].replace(".py:", ":"))
+    return root / recipe / name
+
+
+def load_port_golden(folder: Path, inputs_digest: str) -> PortGolden:
+    path = folder / FILE_NAME
+    if not path.exists():
+        raise CannotJudge(f"there is no golden {path}. {_FIX}")
+    header = read_json(path, PortGoldenHeader, FORMAT, _FIX, _MOST_TEXT_BYTES)
+    if header.inputs_digest != inputs_digest:
+        raise CannotJudge(f"{path} is stale: the recipe or its data have changed. {_FIX}")
+    file = folder / Path(header.tensors).name
+    whole = file.is_file() and file.stat().st_size <= _MOST_BYTES
+    if not whole or _name(content := file.read_bytes(), header) != file.name:
+        raise CannotJudge(
+            f"{file} is missing, damaged or a Git LFS pointer, or {path.name} was edited. {_FIX}"
+        )
+    arrays = safetensors.numpy.load(content)
+    levels = group(arrays, "levels")
+    expected = {k: TrustedTensor(x[0], x[1, 0], x[2]) for k, x in group(arrays, "expected").items()}
+    replay = TrustedReplay(
+        tape=drawn(levels, header.survey.points),
+        moved=group(arrays, "moved"),
+        expected=expected,
+        condensed=True,
+        cutoffs=header.cutoffs or {},
+        undefined=header.undefined,
+        drowned=_drowned(levels) if header.cutoffs is None else [],
+    )
+    losses = {"loss": np.reshape(header.losses, (-1, 1, 1))}
+    training = TrustedTraining(header.names, group(arrays, "training") | losses, header.bounds)
+    return PortGolden(header, group(arrays, "weight"), levels, replay, training)
+
+
+def save_port_golden(folder: Path, golden: PortGolden) -> str:
+    """Say what happened. Movement within float64 noise is no change."""
+    path = folder / FILE_NAME
+    with locked(folder):
+        try:
+            if _same(load_port_golden(folder, golden.header.inputs_digest), golden):
+                return f"{path}: unchanged"
+        except NewerFormat:
+            raise
+        except CannotJudge:
+            pass
+        change = "replaced" if path.exists() else "new"
+        content = safetensors.numpy.save(_arrays(golden))
+        name = _name(content, golden.header)
+        write_atomically(folder / name, content)
+        write_json(path, msgspec.structs.replace(golden.header, tensors=name))
+        for old in (x for x in folder.glob("tensors-*.safetensors") if x.name != name):
+            old.unlink()
+    return f"{path}: {change}"
+
+
+def _drowned(levels: Arrays) -> list[str]:
+    own = group(levels, "value")
+    masked = [name for name, x in own.items() if (find_cutoff(x) or 0) >= _DROWNS_FROM]
+    return [f"{phase}:{name}" for phase in ("forward", "backward", "eval") for name in masked]
+
+
+def _arrays(golden: PortGolden) -> Arrays:
+    expected = {
+        name: np.stack(np.broadcast_arrays(x.value, x.scale, x.jumps))
+        for name, x in golden.replay.expected.items()
+    }
+    groups = {"weight": golden.weights, "levels": golden.levels, "moved": golden.replay.moved}
+    groups |= {"expected": expected, "training": golden.training.trajectory}
+    return {name: np.array(x, order="C") for name, x in named(**groups).items()}
+
+
+def _name(content: bytes, header: PortGoldenHeader) -> str:
+    """It also covers what in the header describes those tensors."""
+    digest = hashlib.sha256(content)
+    lengths = {name: len(own) for name, own in (header.bounds | {"": header.losses}).items()}
+    described: list[object] = [header.names, lengths, header.survey.points, header.survey.tensors]
+    described += filter(None, (header.cutoffs, header.undefined))
+    digest.update(msgspec.json.encode(described, order="sorted"))
+    return f"tensors-{digest.hexdigest()[:12]}.safetensors"
+
+
+def _same(old: PortGolden, new: PortGolden) -> bool:
+    a, b = old.replay.expected, new.replay.expected
+    return (
+        (old.header.survey, old.header.map) == (new.header.survey, new.header.map)
+        and (old.replay.drowned, old.replay.undefined) == ([], new.replay.undefined)
+        and all(np.array_equal(old.weights[name], x) for name, x in new.weights.items())
+        and np.allclose(old.header.losses[0], new.header.losses[0], rtol=_FLOAT64_NOISE)
+        and a.keys() == b.keys()
+        and all(
+            np.abs(a[k].value - x.value).max() <= _FLOAT64_NOISE * x.scale for k, x in b.items()
+        )
+    )

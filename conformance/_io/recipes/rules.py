@@ -1,0 +1,145 @@
+"""Which settings go together, and the limits. Each one that is given must have an effect."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from conformance._core.text import suggest
+
+if TYPE_CHECKING:
+    from conformance._io.recipes.schema import Recipe
+
+_ADAM = ("beta1", "beta2", "eps")
+_OWN_KEYS: dict[str, dict[str, tuple[str, ...]]] = {
+    "optimizer": {"sgd": ("momentum", "dampening", "nesterov"), "adam": _ADAM, "adamw": _ADAM},
+    "schedule": {"constant": (), "step": ("period", "factor"), "cosine": ("period", "minimum")},
+}
+_IMPLEMENTATIONS = ("default", "plain", "multi_tensor", "fused")
+_AUGMENTATIONS = ("none", "pad_crop", "resized_crop")
+_OF_DATA_SETS = ("eval_batch_size", "limit", "eval_limit", "augment", "centre_share", "mean", "std")
+_NAME_DATA = "name a data set with --data PATH or `data.path`"
+
+_PHOTOGRAPHS = 6
+_MOST_STORED_STEPS = 1000
+_MOST_STORED_BYTES = 2**29
+_MOST_STORED_BATCH = 256
+_MOST_BATCH_PIXELS = 32 * 224 * 224
+_MOST_SCHEDULED_STEPS = 10**6
+
+
+def idle_keys(recipe: Recipe) -> Iterator[tuple[str, str, str]]:
+    """The table and key of each setting that this recipe has no use for, and what it needs."""
+    for table, kinds in _OWN_KEYS.items():
+        chosen = kinds[getattr(recipe, table).name]
+        for key in dict.fromkeys(key for keys in kinds.values() for key in keys):
+            if key not in chosen:
+                names = " or ".join(f'"{name}"' for name, keys in kinds.items() if key in keys)
+                yield table, key, f"set `{table}.name` to {names}"
+    if not recipe.schedule.warm_up_steps:
+        yield "schedule", "warm_up_start", "set `schedule.warm_up_steps`"
+    if not recipe.data.path:
+        yield from (("data", key, _NAME_DATA) for key in _OF_DATA_SETS)
+    if not recipe.init.weights:
+        yield "init", "new_head", "name the weights with --weights or `init.weights`"
+
+
+def problems(recipe: Recipe, written: Mapping[str, Any]) -> Iterator[str]:
+    """`written` is the file as parsed. Only the first problem is sure to make sense."""
+    for table, key in (("data", "path"), ("init", "weights")):
+        if (path := written.get(table, {}).get(key)) is not None and (
+            not path.strip() or "\0" in path
+        ):
+            fault = "holds a NUL character" if path.strip() else "is empty"
+            yield f"`{table}.{key}` {fault}. Give it a path, or remove it."
+    if not recipe.steps and not recipe.epochs:
+        yield "missing required field `steps`. Set it, or `epochs` for a data set."
+    if not recipe.data.path and (recipe.epochs or recipe.data.augment != "none"):
+        yield f"this recipe trains on your own data: {_NAME_DATA}."
+    for key, value, choices in (
+        ("data.augment", recipe.data.augment, _AUGMENTATIONS),
+        ("optimizer.name", recipe.optimizer.name, _OWN_KEYS["optimizer"]),
+        ("optimizer.implementation", recipe.optimizer.implementation, _IMPLEMENTATIONS),
+        ("schedule.name", recipe.schedule.name, _OWN_KEYS["schedule"]),
+    ):
+        if value not in choices:
+            yield f"`{key}` cannot be {value!r}. {suggest(value, list(choices))}"
+    for table, key, need in idle_keys(recipe):
+        if key in written.get(table, {}):
+            yield f"`{table}.{key}` has no effect here. Remove it, or {need}."
+    yield from _optimizer_problems(recipe)
+    yield from _data_problems(recipe)
+    if not recipe.epochs:
+        yield from schedule_problems(recipe)
+
+
+def size_problem(recipe: Recipe) -> str:
+    """Why the batches cannot all be held at once, as they are for a golden; or nothing."""
+    data = recipe.data
+    batch = max(data.batch_size, data.eval_batch_size or 0)
+    if batch > _MOST_STORED_BATCH or batch * data.image_size**2 > _MOST_BATCH_PIXELS:
+        return (
+            f"a batch is over the limit of {_MOST_STORED_BATCH} images, or the pixels of 32 images "
+            "of 224 px. Lower `data.batch_size` or `data.image_size`."
+        )
+    if recipe.steps > _MOST_STORED_STEPS:
+        return f"`steps` is over the limit of {_MOST_STORED_STEPS}. Lower it, or {_NAME_DATA}."
+    if recipe.steps * data.batch_size * data.image_size**2 * 3 * 4 > _MOST_STORED_BYTES:
+        return (
+            f"the images of all steps are over the limit of {_MOST_STORED_BYTES // 2**20} "
+            "MiB. Lower `steps`, `data.batch_size` or `data.image_size`."
+        )
+    return ""
+
+
+def _data_problems(recipe: Recipe) -> Iterator[str]:
+    data, parallel = recipe.data, recipe.parallel
+    if data.batch_size % parallel.shards:
+        yield (
+            f"a batch of {data.batch_size} cannot be split evenly over {parallel.ranks} ranks and "
+            f"{parallel.accumulation} micro-batches. `data.batch_size` counts the images of all "
+            f"of them: make it a multiple of {parallel.shards}."
+        )
+    if data.batch_size == parallel.shards and data.image_size == 32:
+        yield (
+            "one image of 32 px leaves the last batch norms a single value. "
+            "Raise `data.batch_size` or `data.image_size`."
+        )
+    if not data.path and recipe.model.classes < _PHOTOGRAPHS:
+        yield f"the shipped photographs need `model.classes` >= {_PHOTOGRAPHS}. Raise it."
+    if not data.path and (problem := size_problem(recipe)):
+        yield problem
+
+
+def _optimizer_problems(recipe: Recipe) -> Iterator[str]:
+    optimizer = recipe.optimizer
+    for key in ("nesterov", "dampening"):
+        if getattr(optimizer, key) and not optimizer.momentum:
+            yield f"`optimizer.{key}` needs momentum. Remove it, or set `optimizer.momentum`."
+    if optimizer.nesterov and optimizer.dampening:
+        yield "`optimizer.nesterov` is not defined with `optimizer.dampening`. Remove one of them."
+    if optimizer.clip_norm and optimizer.clip_value:
+        yield "`optimizer.clip_norm` and `optimizer.clip_value` exclude each other. Remove one."
+    if optimizer.name == "adamw" and not optimizer.weight_decay:
+        yield '"adamw" without decay is "adam". Set `optimizer.weight_decay` or `optimizer.name`.'
+    for key in ("dampening", "beta1", "beta2"):
+        if recipe.steps == 1 and key in optimizer.choices():
+            yield f"`optimizer.{key}` has no effect on the first step. Remove it, or raise `steps`."
+
+
+def schedule_problems(recipe: Recipe) -> Iterator[str]:
+    schedule = recipe.schedule
+    last = recipe.steps - 1 - schedule.warm_up_steps
+    if schedule.choices() and recipe.steps > _MOST_SCHEDULED_STEPS:
+        yield f"a schedule is limited to {_MOST_SCHEDULED_STEPS:,} steps. Train for fewer."
+    if schedule.name != "constant" and last < 1:
+        yield (
+            f'the "{schedule.name}" schedule needs two steps after the warm-up. '
+            "Raise `steps`, or lower `schedule.warm_up_steps`."
+        )
+    if schedule.name == "step" and not 1 <= (schedule.period or 0) <= last:
+        yield f"the rate would never drop. Set `schedule.period` to at most {last}."
+    if schedule.name == "cosine" and (schedule.period or last) < last:
+        yield f"the cosine would rise again. Remove `schedule.period`, or set it to {last} or more."
+    if schedule.minimum >= recipe.optimizer.learning_rate:
+        yield "the rate would not fall. Set `schedule.minimum` below `optimizer.learning_rate`."

@@ -1,0 +1,33 @@
+"""A reproducer's folder: ``reproduce.py``, ``case.json`` and ``tensors.npz``."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from conformance._core.contract import Adapter
+from conformance._core.expectation import Expectation
+from conformance._io.files import write_atomically, write_json
+from conformance._io.reproducers.script import make_script
+from conformance._io.runs.run import pack
+
+FORMAT = 1
+FILES = ("reproduce.py", "case.json", "tensors.npz")
+
+
+class Reproducer(NamedTuple):
+    title: str
+    call: dict[str, Any]
+    inputs: Mapping[str, Any]
+    expected: Mapping[str, Expectation]
+
+    def write(self, adapter: Adapter, folder: Path) -> Path:
+        script = make_script(adapter, self.call["operator"])
+        tensors = {f"input/{name}": array for name, array in self.inputs.items()}
+        for key, (value, allowed) in self.expected.items():
+            tensors |= {f"value/{key}": value, f"allowed/{key}": allowed}
+        names = {"inputs": list(self.inputs), "results": list(self.expected)}
+        write_atomically(folder / "tensors.npz", pack(tensors))
+        case = {"format": FORMAT, "title": self.title, "call": self.call}
+        write_json(folder / "case.json", case | names)
+        write_atomically(folder / "reproduce.py", script.encode())
+        return folder / "reproduce.py"

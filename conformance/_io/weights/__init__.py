@@ -1,0 +1,78 @@
+"""Users' weights: finding them, telling their format, and bringing them to torchvision's form."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from conformance._core.arrays import Array
+from conformance._core.errors import CannotJudge
+from conformance._core.layers import Shapes
+from conformance._io.guard import protect
+from conformance._io.pickles import Damaged
+from conformance._io.recipes import is_hub_name
+from conformance._io.weights import formats, hub, torch_files
+from conformance._io.weights.names import translate
+
+MOST_BYTES = 2**31
+_KNOWN = "Known are safetensors, .pth, .pdparams, OneFlow's checkpoints and Hugging Face names."
+_IN_A_FOLDER = (*hub.FILES, "checkpoint.safetensors")
+
+
+def load_weights(source: str, shapes: Shapes) -> dict[str, Array]:
+    """The tensors of `shapes`, in float32."""
+    path = hub.download(source) if is_hub_name(source) else Path(source)
+    try:
+        protect(weight_files(path))
+        return translate(_read(path), shapes, source)
+    except Damaged as error:
+        raise CannotJudge(
+            f"{path} is truncated or damaged, or holds no weights ({error}). "
+            f"Save or copy it again. {_KNOWN}"
+        ) from None
+    except FileNotFoundError as error:
+        raise CannotJudge(f"there is no {error.filename}. Correct --weights. {_KNOWN}") from None
+    except OSError as error:
+        raise CannotJudge(f"cannot read {error.filename or path}: {error.strerror}.") from None
+
+
+def weight_files(path: Path) -> Iterator[Path]:
+    """Those that `path` stands for."""
+    folder = path.parent if path.name == formats.ONEFLOW_PICKLE else path
+    if not folder.is_dir():
+        yield path
+    elif inside := _file_in(folder):
+        yield inside
+    else:
+        yield from (folder / formats.ONEFLOW_PICKLE, *folder.glob("*/out"), *folder.glob("*/meta"))
+
+
+def _file_in(folder: Path) -> Path | None:
+    return next((folder / name for name in _IN_A_FOLDER if (folder / name).exists()), None)
+
+
+def _read(path: Path) -> formats.Tensors:
+    if path.is_dir():
+        inside = _file_in(path)
+        return _read(inside) if inside else formats.read_oneflow(path, MOST_BYTES)
+    if path.name == formats.ONEFLOW_PICKLE:
+        return _read(path.parent)
+    if path.stat().st_size > MOST_BYTES:
+        raise CannotJudge(
+            f"{path} is over the limit of {MOST_BYTES // 2**30} GiB. Save the weights alone."
+        )
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(b"version https://git-lfs"):
+        raise CannotJudge(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    if start[8:9] == b"{":
+        return formats.read_safetensors(path)
+    if start.startswith(b"PK"):
+        try:
+            return torch_files.read_zip(path, MOST_BYTES)
+        except zipfile.BadZipFile as error:
+            raise Damaged(error) from None
+    if torch_files.LEGACY_MAGIC in start:
+        return torch_files.read_legacy(path)
+    return formats.read_pickle(path)

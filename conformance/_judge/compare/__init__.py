@@ -1,0 +1,1 @@
+"""Matching the steps of two runs or logs, and judging their losses."""

@@ -1,0 +1,1 @@
+"""Pairing two models' layers, and judging the port by the trusted one."""

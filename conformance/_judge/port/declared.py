@@ -1,0 +1,176 @@
+"""What the two models say about themselves, apart from any number that they compute."""
+
+import math
+from collections.abc import Iterator
+
+from conformance._core.errors import CannotJudge
+from conformance._core.text import some
+from conformance._core.verdict import Finding, Phase
+from conformance._io.port.survey import Survey
+from conformance._judge.port.coverage import Tally
+from conformance._judge.port.pairing import Pair, Pairing, kind
+from conformance._spec.causes.fit import number
+
+_DECISIVE: dict[str, Phase] = {"p": "forward", "eps": "forward", "momentum": "buffers"}
+"""A difference in these is a fault even if it is too small to measure, or is idle here."""
+_TELLING = (
+    *("kernel_size", "stride", "padding", "padding_mode", "dilation", "groups", "ceil_mode"),
+    *("count_include_pad", "negative_slope", "approximate", "align_corners"),
+)
+_MOST_NAMED = 6
+_RATE_RESOLUTION = 1e-5
+"""A treatment gives a weight's share of the learning rate to six digits."""
+_UPDATE = (
+    "of the update, each weight's treatment is judged (trained, frozen, scaled or regularised); "
+    "no optimizer of yours ran"
+)
+
+
+def require_shapes(pairing: Pairing, factory: str, trusted: str) -> None:
+    mine, theirs = pairing.mine, pairing.theirs
+    left = set(pairing.unpaired(theirs)[1])
+    named = {x: x for x in pairing.unpaired(mine)[1] if x in left}
+    faults = [
+        f"{own} is {mine.tensors[own].shape}, but {other} there is {theirs.tensors[other].shape}"
+        for own, other in (pairing.clashes | named).items()
+        if mine.tensors[own].shape != theirs.tensors[other].shape
+    ]
+    if list(map(math.prod, mine.outputs)) != list(map(math.prod, theirs.outputs)):
+        faults.append(f"it returns {mine.outputs}, but that returns {theirs.outputs}")
+    if faults:
+        more = [f"and {len(faults) - _MOST_NAMED} more"] * (len(faults) > _MOST_NAMED)
+        lines = "".join(f"\n  {line}" for line in (*faults[:_MOST_NAMED], *more))
+        raise CannotJudge(
+            f"your model {factory} has other shapes than {trusted}:{lines}\n"
+            "Build both with the same sizes, or correct the pairing with --map."
+        )
+
+
+def unmatched_weights(pairing: Pairing) -> list[str]:
+    """Those of no paired layer that have a say in the result. They cannot be copied."""
+    found = []
+    for side, whose in ((pairing.mine, "your"), (pairing.theirs, "the trusted")):
+        inside = {name for x in _paired_layers(pairing, side) for name in side.layers[x].values()}
+        for name in (x for x in pairing.unpaired(side)[1] if x not in inside):
+            tensor = side.tensors[name]
+            if tensor.used or (tensor.treatment == "frozen" and name not in side.loose):
+                found.append(f"{whose} {name} {tensor.shape}")
+    return found
+
+
+def declared_findings(pairing: Pairing) -> Iterator[Finding]:
+    mine, theirs = pairing.mine, pairing.theirs
+    lacking = [set(pairing.unpaired(side)[1]) for side in (mine, theirs)]
+    for pair in (x for x in pairing.calls if not x.mine.number):
+        layer = pair.mine.layer
+        random = layer in mine.random and pair.theirs.layer in theirs.random
+        if random or kind(mine, layer) == kind(theirs, pair.theirs.layer):
+            for name, phase in _DECISIVE.items():
+                tracks = phase != "buffers" or "running_var" in mine.layers[layer]
+                if tracks and (cause := _setting_difference(pairing, pair, name)):
+                    yield _finding(phase, layer, cause)
+        for side, own, left, text in (
+            (mine, layer, lacking[0], "it has a {}, which its pair lacks"),
+            (theirs, pair.theirs.layer, lacking[1], "it lacks its pair's {}"),
+        ):
+            for short, name in side.layers[own].items():
+                if name in left and side.tensors[name].used:
+                    yield _finding("forward", layer, text.format(short))
+    yield from _idle_namesakes(pairing)
+    if bool(mine.random) != bool(theirs.random):
+        other = "the trusted" if mine.random else "your"
+        cause = f"it draws random numbers, and nothing in {other} model does"
+        where = mine.random[0] if mine.random else f"the trusted {theirs.random[0]}"
+        yield _finding("forward", where or "the model", cause)
+    for own, other in pairing.tensors.items():
+        a, b = mine.tensors[own].treatment, theirs.tensors[other].treatment
+        if a != b and {a, b} != {"buffer", "frozen"}:
+            words = (x.replace("buffer", "a buffer") for x in (a, b))
+            yield _finding("update", own, "it is {}; its pair is {}".format(*words))
+
+
+def count_treatments(pairing: Pairing, tally: Tally) -> None:
+    """Both sides get the reference's optimizer, so these are all of a port's say in the update."""
+    weights = [name for name in pairing.tensors if pairing.mine.tensors[name].treatment != "buffer"]
+    for name in weights or ["the absence of weights"]:
+        tally.judged("update", name, _RATE_RESOLUTION)
+
+
+def difference(pairing: Pairing, pair: Pair) -> str:
+    """What may explain a gap between two layers, if anything."""
+    mine, theirs = pairing.mine, pairing.theirs
+    if kind(mine, pair.mine.layer) != kind(theirs, pair.theirs.layer):
+        kinds = mine.modules[pair.mine.layer].kind, theirs.modules[pair.theirs.layer].kind
+        return "its class is {}; its pair's is {}".format(*kinds)
+    return "; ".join(filter(None, (_setting_difference(pairing, pair, x) for x in _TELLING)))
+
+
+def pairing_notices(pairing: Pairing, trusted: str) -> list[str]:
+    ways = list({x.mine.layer: x.how for x in pairing.calls}.values())
+    counts = ", ".join(f"{ways.count(x)} by {x}" for x in ("map", "name", "order") if x in ways)
+    notices = [
+        f"layers paired with those of {trusted}, {len(ways)} in all" + f": {counts}" * bool(ways)
+    ]
+    for side, whose in ((pairing.mine, "your"), (pairing.theirs, "the trusted")):
+        layers, tensors = pairing.unpaired(side)
+        for label, names in (
+            ("layers without a pair, judged with the code around them", layers),
+            ("tensors without a pair, not copied", tensors),
+            ("random layers, kept from training", [x or "the model" for x in side.random]),
+        ):
+            notices += [f"{whose} {label}: {some(names)}"] * bool(names)
+    return [*notices, _UPDATE]
+
+
+def _idle_namesakes(pairing: Pairing) -> Iterator[Finding]:
+    """A layer that trains on one side, and on the other is never called or has no weights."""
+    sides = pairing.mine, pairing.theirs
+    for (side, other), own in zip((sides, sides[::-1]), (True, False), strict=True):
+        unpaired, taken = set(pairing.unpaired(other)[1]), _paired_layers(pairing, other)
+        for layer in (x for x in pairing.unpaired(side)[0] if x in other.modules):
+            tensors = [name for name in side.layers[layer].values() if side.tensors[name].used]
+            if tensors and layer not in taken and other.layers.get(layer) == {}:
+                kinds = (x.modules[layer].kind for x in sides)
+                yield _finding(
+                    "forward", layer, "its class is {}; its namesake's is {}".format(*kinds)
+                )
+            elif tensors and all(x in unpaired and not other.tensors[x].used for x in tensors):
+                callers = ("your model", "the trusted one")[:: 1 if own else -1]
+                yield _finding("forward", layer, "{} calls it, and {} never does".format(*callers))
+
+
+def _paired_layers(pairing: Pairing, side: Survey) -> set[str]:
+    return set(side.layers) - set(pairing.unpaired(side)[0])
+
+
+def _setting_difference(pairing: Pairing, pair: Pair, name: str) -> str:
+    a = pairing.mine.modules[pair.mine.layer].settings.get(name)
+    b = pairing.theirs.modules[pair.theirs.layer].settings.get(name)
+    if a is None or b is None or a == b:
+        return ""
+    if isinstance(a, float) and isinstance(b, float) and math.isclose(a, b, rel_tol=1e-4):
+        return ""
+    words = (number(x) if isinstance(x, float) else x for x in (a, b))
+    return "its {} is {}; its pair's is {}".format(name, *words)
+
+
+def _finding(phase: Phase, where: str, cause: str) -> Finding:
+    return Finding(
+        step=0, phase=phase, where=where, error=math.inf, allowed=0, cause=cause, context="declared"
+    )
+
+
+def describe_pairing(pairing: Pairing) -> dict[str, object]:
+    """In full, for JSON."""
+    layers = {(x.mine.layer, x.theirs.layer): x.how for x in pairing.calls}
+    found: dict[str, object] = {
+        "layers": [{"model": a, "against": b, "by": how} for (a, b), how in layers.items()]
+    }
+    for side, whose in ((pairing.mine, "model"), (pairing.theirs, "against")):
+        left = pairing.unpaired(side)
+        found[whose] = {
+            "unpaired_layers": left[0],
+            "unpaired_tensors": left[1],
+            "random": side.random,
+        }
+    return found

@@ -1,0 +1,64 @@
+"""Holding one of the port's tensors to the trusted one's, and measuring how sharp that is."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from conformance._core.arrays import Array
+from conformance._engine.port.measure import TrustedTensor
+from conformance._judge.port.places import Item
+from conformance._spec.call import TensorCheck
+from conformance._worker.replay.bounds import Bounds
+
+MARGIN = 2
+BOUNDS = Bounds("float32")
+_CANCELS = "rounding alone can move it by more than 0.1%"
+_LEAPS = "rounding may have flipped a ReLU or the like"
+_FEWEST_SCALED = 4
+_CLEARLY = 4
+
+
+class PortCheck(NamedTuple):
+    claim: TensorCheck
+    resolution: float
+    """Scaling the port's tensor by so much would fail."""
+    why: str
+    """What keeps that from being less."""
+
+
+def check_tensor(item: Item, found: Array, expected: TrustedTensor, rounding: float) -> PortCheck:
+    """A tensor that needs its allowance for kinks is judged only as sharply as that is."""
+    smooth = MARGIN * rounding * expected.scale + BOUNDS.tiny
+    claim = TensorCheck(item.phase, item.where, item.what, found, expected.value, smooth)
+    if found.shape != expected.value.shape:
+        return PortCheck(claim, 0.0, "")
+    if np.any(expected.jumps) and claim.excess() > 1 and not _is_scaled(claim):
+        claim = replace(claim, allowed=smooth + MARGIN * expected.jumps)
+        return PortCheck(claim, _resolution(claim), _LEAPS)
+    return PortCheck(claim, _resolution(claim), _CANCELS)
+
+
+def _is_scaled(claim: TensorCheck) -> bool:
+    """No kink makes many elements wrong by one factor."""
+    found, expected = claim.found, claim.expected
+    with np.errstate(all="ignore"):
+        wrong = np.abs(found - expected) > _CLEARLY * claim.allowed
+        factor = float(np.vdot(found, expected) / np.vdot(expected, expected))
+        return wrong.sum() >= _FEWEST_SCALED and factor > 0 and claim.excess(factor * expected) <= 1
+
+
+def _resolution(claim: TensorCheck) -> float:
+    found, expected, allowed = claim.found, claim.expected, claim.allowed
+    if not expected.any():
+        # It is held to zero. That is exact unless noise moves it.
+        return 0.0 if np.max(allowed) <= BOUNDS.tiny else math.inf
+    if not np.ndim(allowed):
+        largest = np.argmax(np.abs(expected))
+        found, expected = found.flat[largest], expected.flat[largest]
+    with np.errstate(all="ignore"):
+        least = float(np.min((allowed + np.abs(found - expected)) / np.abs(found)))
+    return math.inf if math.isnan(least) else least

@@ -1,0 +1,1 @@
+"""The mathematics: the operator table, models, optimizers, tolerances and causes."""

@@ -1,0 +1,81 @@
+"""One tensor of the target's beside the reference's, with all that is needed to explain a gap."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from conformance._core.arrays import Array
+from conformance._spec.optimizers.equations import blocks
+
+_BLOCKWISE_FROM = 2**16
+_SAMPLE = 4099
+
+
+@dataclass(frozen=True)
+class Call:
+    """``getattr(operator, method)(*arguments)``, or the result of it at `index`."""
+
+    operator: Any
+    method: str
+    arguments: Mapping[str, Any]
+    index: int | None = None
+
+    def __call__(self) -> Any:
+        result = getattr(self.operator, self.method)(*self.arguments.values())
+        return result if self.index is None else result[self.index]
+
+
+@dataclass(frozen=True)
+class TensorCheck:
+    phase: str
+    where: str
+    what: str
+    """The tensor, in words: "output", "input gradient", ..."""
+    found: Array
+    expected: Array
+    allowed: Any
+    call: Call | None = None
+    neighbours: Mapping[str, Array] = field(default_factory=dict)
+    """Other tensors that a fault may have mixed in or mixed up."""
+    right_under: tuple[str, ...] = ()
+    """Conventions under which this wrong tensor has been found right."""
+
+    def excess(self, expected: Any = None) -> float:
+        """The worst element's error in units of its bound: above 1 is wrong."""
+        expected = np.asarray(self.expected if expected is None else expected)
+        if expected.shape != self.found.shape:
+            return math.inf
+        arrays = (self.found, expected, np.broadcast_to(self.allowed, expected.shape))
+        in_order = expected.size > _BLOCKWISE_FROM and all(x.flags.c_contiguous for x in arrays)
+        pieces = blocks(*arrays) if in_order else [list(arrays)]
+        worst = float(np.max([(np.abs(f - e) / a).max() for f, e, a in pieces]))
+        if math.isnan(worst) and np.isnan(self.allowed).any():
+            # A bound that is carried through many hidden layers overflows, and then allows all.
+            unbounded = np.nan_to_num(self.allowed, nan=np.inf)
+            return replace(self, allowed=unbounded).excess(expected)
+        return math.inf if math.isnan(worst) else worst
+
+    def resolution(self, excess: float) -> float:
+        """A right tensor would be wrong if it were scaled by so much more or less.
+
+        One element's word is enough, so a sample can only make this too large.
+        """
+        expected = np.atleast_1d(self.expected)
+        places = np.linspace(0, expected.size - 1, min(expected.size, _SAMPLE)).astype(int)
+        allowed = np.broadcast_to(self.allowed, expected.shape).flat[places]
+        reach = float((np.abs(expected.flat[places]) / allowed).max())
+        return (1 + excess) / reach if reach > 0 else math.inf
+
+    def worst_element(self) -> tuple[float, float]:
+        """Its error and its bound, relative to the tensor's largest element."""
+        if math.isinf(excess := self.excess()):
+            return math.inf, 0.0
+        error = np.abs(self.found - self.expected)
+        scale = np.abs(self.expected).max() or np.abs(self.found).max()
+        worst = float(error.flat[np.argmax(error / self.allowed)] / scale)
+        return worst, worst / excess

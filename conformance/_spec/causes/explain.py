@@ -1,0 +1,62 @@
+"""Tries hypotheses on a wrong tensor until one explains it."""
+
+import contextlib
+from itertools import chain
+
+import numpy as np
+
+from conformance._spec.call import TensorCheck
+from conformance._spec.causes.general import general_hypotheses
+from conformance._spec.causes.operators import operator_hypotheses
+from conformance._spec.optimizers.causes import optimizer_hypotheses
+
+NO_CAUSE = "no known cause fits"
+
+
+def explain(rivals: list[TensorCheck]) -> tuple[TensorCheck, str]:
+    """Of the claims that may be at fault, return the one that is, and the cause."""
+    first = rivals[0]
+    if not np.isfinite(first.found).all():
+        return first, _not_finite(first)
+    for claim in rivals:
+        hypotheses = (
+            optimizer_hypotheses(claim)
+            if claim.phase == "update"
+            else chain(operator_hypotheses(claim), general_hypotheses(claim))
+        )
+        for hypothesis in hypotheses:
+            # A hypothesis whose shapes do not work out is a wrong one.
+            with contextlib.suppress(ValueError), np.errstate(all="ignore"):
+                if cause := hypothesis.confirm(claim):
+                    return claim, cause
+    places = (claim.where for claim in rivals[1:] if claim.phase != "update")
+    others = "".join(f"; {place} adds to the same gradient" for place in places)
+    return first, f"{NO_CAUSE}: {_extent(first)}{others}"
+
+
+def _not_finite(claim: TensorCheck) -> str:
+    kind = "NaN" if np.isnan(claim.found).any() else "infinity"
+    arguments = claim.call.arguments if claim.call else {}
+    if spoilt := [name for name, x in arguments.items() if not np.isfinite(x).all()]:
+        return f"it holds {kind}, and {spoilt[0]} was already not finite"
+    overflows = np.abs(claim.expected).max() > np.finfo(claim.found.dtype).max
+    reason = (
+        f"the exact result overflows {claim.found.dtype}" if overflows else "from finite inputs"
+    )
+    return f"the first to produce {kind}: {reason}"
+
+
+def _extent(claim: TensorCheck) -> str:
+    if claim.found.shape != claim.expected.shape:
+        return f"its shape is {claim.found.shape}, but should be {claim.expected.shape}"
+    wrong = np.abs(claim.found - claim.expected) > claim.allowed
+    text = f"{wrong.sum()} of {wrong.size} elements are wrong"
+    if claim.phase == "update" or wrong.ndim == 0:
+        return text
+    spans = []
+    for indices, size in zip(np.nonzero(wrong), wrong.shape, strict=True):
+        low, high = indices.min(), indices.max() + 1
+        spans.append(
+            ":" if high - low == size else str(low) if high - low == 1 else f"{low}:{high}"
+        )
+    return text + (f", all in [{', '.join(spans)}]" if set(spans) != {":"} else "")

@@ -1,0 +1,91 @@
+"""Testing hypotheses. One is accepted only if it explains every element."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from conformance._spec.call import TensorCheck
+
+_ITERATIONS = 8
+
+
+@dataclass(frozen=True)
+class Guess:
+    """A cause, and the tensor that it would produce."""
+
+    text: str
+    predict: Callable[[], Any]
+
+    def confirm(self, claim: TensorCheck) -> str | None:
+        return self.text if _fits(claim, self.predict()) else None
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A cause with one unknown number, which stands for ``{}`` in the text."""
+
+    text: str
+    predict: Callable[[float], Any]
+    start: float
+
+    def confirm(self, claim: TensorCheck) -> str | None:
+        """Gauss-Newton, weighted by the bounds; then the shortest decimal that still fits."""
+        value = self.start
+        for _ in range(_ITERATIONS):
+            now = np.asarray(self.predict(value))
+            if now.shape != claim.found.shape:
+                return None
+            step = 1e-4 * (abs(value) or 1e-2)
+            slope = (self.predict(value + step) - now) / (step * claim.allowed)
+            move = float(np.sum(slope * (claim.found - now) / claim.allowed) / np.sum(slope**2))
+            if not np.isfinite(move):
+                return None
+            value += move
+            if abs(move) <= 1e-6 * abs(value):
+                break
+        if not _fits(claim, best := self.predict(value)):
+            return None
+        enough = max(1.0, 2 * claim.excess(best))
+        shortest = (0.0, *(float(f"{value:.{digits}g}") for digits in range(1, 10)))
+        value = next((x for x in shortest if claim.excess(self.predict(x)) <= enough), value)
+        return self.text.format(number(value, 9))
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A cause that scales the tensor, and its rounding error with it."""
+
+    text: str
+    factor: float
+
+    def confirm(self, claim: TensorCheck) -> str | None:
+        return self.text if replace(claim, found=claim.found / self.factor).excess() <= 1 else None
+
+
+Hypothesis = Guess | Fit | Factor
+
+
+def number(value: float, digits: int = 6) -> str:
+    """0.9, 1.001, 1e-3, 2.5e-4."""
+    if value == 0 or abs(value) > 0.0099:
+        return f"{value:.{digits}g}"
+    mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
+    return f"{mantissa.rstrip('0').rstrip('.')}e{int(exponent)}"
+
+
+def _fits(claim: TensorCheck, predicted: Any) -> bool:
+    """The bounds were made for the right computation, and the guessed one rounds differently.
+
+    So a guess also fits if it comes close to them and leaves under a thousandth of the gap.
+    """
+    if np.shape(predicted) != claim.found.shape:
+        return False
+    left, widest = np.abs(claim.found - predicted).max(), np.max(claim.allowed)
+    if claim.found.shape != claim.expected.shape:
+        return bool(left <= widest)
+    gap = np.abs(claim.found - claim.expected).max()
+    return claim.excess(predicted) <= 1 or bool(left <= min(gap / 1000, 100 * widest))

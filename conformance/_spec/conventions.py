@@ -1,0 +1,56 @@
+"""Known departures from the specification that the reference can follow exactly."""
+
+from collections.abc import Iterable
+from itertools import combinations
+
+from conformance._core.contract import Setup
+
+BIASED_RUNNING_VARIANCE = "biased_running_variance"
+"""Batch norm's running variance takes the batch variance over n, not over n - 1."""
+
+FLOAT32_POOL_GRADIENT = "float32_pool_gradient"
+"""The average pool's gradient is scaled by 1 / area rounded to float32."""
+
+FLOORED_LOGITS = "floored_logits"
+"""A logit counts as no more than `LOGIT_FLOOR` below the largest."""
+LOGIT_FLOOR = 64
+
+COARSE_LOGARITHM = "coarse_logarithm"
+"""Log-softmax's logarithm is only good to `LOGARITHM_ERROR`. That is a bound, not an equation."""
+LOGARITHM_ERROR = 2.0**-17
+
+DAMPED_FIRST_STEP = "damped_first_step"
+"""SGD's dampening applies to the first step too, where torch takes the whole gradient."""
+
+EXACT_CLIP_NORM = "exact_clip_norm"
+"""Clipping divides by the gradients' norm itself, where torch adds 1e-6 to it."""
+
+FLOAT32_ADAM_SCALARS = "float32_adam_scalars"
+"""Adam's bias corrections, step size and decay factor are worked out in float32."""
+
+OF_UPDATES = (DAMPED_FIRST_STEP, EXACT_CLIP_NORM, FLOAT32_ADAM_SCALARS)
+OF_LOSSES = (FLOORED_LOGITS, COARSE_LOGARITHM)
+CONVENTIONS = (BIASED_RUNNING_VARIANCE, FLOAT32_POOL_GRADIENT, *OF_LOSSES, *OF_UPDATES)
+
+Conventions = tuple[str, ...]
+
+
+def effective(conventions: Iterable[str], setup: Setup) -> Conventions:
+    """Those that change any number under this setup, sorted."""
+    pooled = -(-setup.image_size // 32)
+    matters = {
+        BIASED_RUNNING_VARIANCE: True,
+        FLOAT32_POOL_GRADIENT: pooled.bit_count() > 1,
+        FLOORED_LOGITS: False,  # Only a run can tell.
+        COARSE_LOGARITHM: False,  # It lies within every golden's float32 noise.
+        DAMPED_FIRST_STEP: setup.dampening > 0,
+        EXACT_CLIP_NORM: setup.clip_norm is not None,
+        FLOAT32_ADAM_SCALARS: setup.optimizer != "sgd",
+    }
+    return tuple(sorted({name for name in conventions if matters[name]}))
+
+
+def subsets(conventions: Conventions) -> list[Conventions]:
+    """All of them first, none of them last."""
+    sizes = range(len(conventions), -1, -1)
+    return [subset for size in sizes for subset in combinations(conventions, size)]

@@ -1,0 +1,176 @@
+"""Numbers that carry a bound on their rounding error, so that an equation gives its own tolerance.
+
+Each operation adds its own rounding to what it inherits. Inputs start with one rounding, which lets
+a kernel rearrange the equation as far as the problem's conditioning permits, and no further. An
+infinite error means that any answer is right, as after a division by what may be zero.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from conformance._core.arrays import Array
+
+
+class Precision(NamedTuple):
+    unit: float
+    """The relative error of one operation."""
+    sum_unit: float
+    """The unit roundoff of an accumulator: float32's for the 16-bit types."""
+    tiny: float
+    """What underflow can lose."""
+    largest: float
+
+    def of_sum(self, terms: int) -> float:
+        """As in replay: the roundings of a running sum do not all fall one way."""
+        return (16 + 2 * math.sqrt(terms)) * self.sum_unit
+
+
+# Four unit roundoffs leave room for vectorised exp, log and 1 / sqrt. The 16-bit types compute
+# those in float32, and get two: one for the result and one for a rounded scalar.
+PRECISIONS = {
+    "float32": Precision(4 * 2.0**-24, 2.0**-24, 2.0**-124, 3.4e38),
+    "float64": Precision(4 * 2.0**-53, 2.0**-53, 2.0**-1020, 1.7e308),
+    "bfloat16": Precision(2 * 2.0**-8, 2.0**-24, 2.0**-124, 3.3e38),
+    "float16": Precision(2 * 2.0**-11, 2.0**-24, 2.0**-24, 65504),
+}
+_EXACT = Precision(0, 0, 0, math.inf)
+
+
+def _size(x: Any) -> Any:
+    return np.where(np.isfinite(x), np.abs(x), 0)
+
+
+class Rounded:
+    def __init__(self, value: Any, error: Any, precision: Precision) -> None:
+        self.value: Array = np.asarray(value, np.float64)
+        self.error: Array = np.broadcast_to(error, self.value.shape)
+        self.precision = precision
+
+    @classmethod
+    def of(cls, value: Any, dtype: str) -> Rounded:
+        return _result(value, 0.0, PRECISIONS[dtype])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.value.shape
+
+    def move(self, rearrange: Callable[[Array], Any]) -> Rounded:
+        """Apply a function that only selects or repeats elements."""
+        return Rounded(rearrange(self.value), rearrange(self.error), self.precision)
+
+    def __getitem__(self, index: Any) -> Rounded:
+        return self.move(lambda x: x[index])
+
+    def only(self, kept: Any) -> Rounded:
+        """Zero elsewhere, even in place of NaN."""
+        return self.move(lambda x: np.where(kept, x, 0))
+
+    def widened(self, by: Any) -> Rounded:
+        return Rounded(self.value, self.error + by, self.precision)
+
+    def undefined(self, where: Any) -> Rounded:
+        return self.widened(np.where(where, np.inf, 0))
+
+    def __neg__(self) -> Rounded:
+        return Rounded(-self.value, self.error, self.precision)
+
+    def __add__(self, other: Any) -> Rounded:
+        b, precision = self._meet(other)
+        return _result(self.value + b.value, self.error + b.error, precision)
+
+    def __mul__(self, other: Any) -> Rounded:
+        b, precision = self._meet(other)
+        error = self.error * (_size(b.value) + b.error) + _size(self.value) * b.error
+        return _result(self.value * b.value, error, precision)
+
+    def __truediv__(self, other: Any) -> Rounded:
+        b, precision = self._meet(other)
+        value, room = self.value / b.value, np.abs(b.value) - b.error
+        error = (self.error + _size(value) * b.error) / np.where(np.isnan(room), 1, room)
+        return _result(value, np.where(room <= 0, np.inf, error), precision)
+
+    def __sub__(self, other: Any) -> Rounded:
+        return self + -self._meet(other)[0]
+
+    def __rsub__(self, other: Any) -> Rounded:
+        return self._meet(other)[0] - self
+
+    def __rtruediv__(self, other: Any) -> Rounded:
+        return self._meet(other)[0] / self
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __pow__(self, power: float) -> Rounded:
+        """A square root, or a whole power."""
+        if power != 0.5:
+            return self if power == 1 else self * self ** (power - 1)
+        size = _size(self.value)
+        slope = 1 / (np.sqrt(size) + np.sqrt(np.maximum(size - self.error, 0)))
+        error = np.fmin(self.error * slope, np.sqrt(self.error))
+        return _result(np.sqrt(self.value), error, self.precision)
+
+    def exp(self) -> Rounded:
+        value = np.exp(self.value)
+        inherited = np.exp(self.value + self.error) * -np.expm1(-self.error)
+        return _result(value, _size(inherited), self.precision).undefined(np.isinf(self.error))
+
+    def log(self) -> Rounded:
+        share = np.where(np.isfinite(self.value), self.error / self.value, 0)
+        return _result(np.log(self.value), -np.log1p(-share), self.precision)
+
+    def sum(self, axis: int | tuple[int, ...] | None = None, keepdims: bool = False) -> Rounded:
+        def add(x: Array) -> Any:
+            return x.sum(axis, keepdims=keepdims)
+
+        return self.summed(add, self.value.size // add(self.value).size)
+
+    def mean(self, axis: int | tuple[int, ...], keepdims: bool = False) -> Rounded:
+        count = self.value.size // self.value.sum(axis).size
+        return self.summed(lambda x: x.mean(axis, keepdims=keepdims), count)
+
+    def summed(self, add: Callable[[Array], Any], terms: int) -> Rounded:
+        """Apply a linear map without negative coefficients that adds up to `terms` elements."""
+        value = add(self.value)
+        error = add(self.error + self.precision.of_sum(terms) * _size(self.value))
+        # Equal terms round alike, so a plain running sum of them drifts.
+        drift = terms / 2 * self.precision.sum_unit * _size(value)
+        return _result(value, error + drift, self.precision)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, a: Any, b: Any) -> Rounded:
+        a, b = (self._meet(x)[0] for x in (a, b))
+        if ufunc is np.maximum:
+            return Rounded(ufunc(a.value, b.value), ufunc(a.error, b.error), self.precision)
+        name = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv"}
+        result: Rounded = getattr(a, f"__{name[ufunc.__name__]}__")(b)
+        return result
+
+    def _meet(self, other: Any) -> tuple[Rounded, Precision]:
+        rounded = other if isinstance(other, Rounded) else Rounded(other, 0.0, _EXACT)
+        return rounded, max(self.precision, rounded.precision)
+
+
+def with_bias(y: Rounded, bias: Rounded | None, terms: int) -> Rounded:
+    """A kernel may start its running sum from the bias, so each term rounds it again."""
+    return y + bias.widened(y.precision.of_sum(terms) * np.abs(bias.value)) if bias else y
+
+
+def products(f: Callable[[Array, Array], Any], a: Rounded, b: Rounded, terms: int) -> Rounded:
+    """Apply `f`, each of whose results is a sum of up to `terms` products of `a` and `b`."""
+    precision = max(a.precision, b.precision)
+    size_a, size_b = _size(a.value), _size(b.value)
+    own = precision.of_sum(terms) * f(size_a, size_b)
+    inherited = f(a.error, size_b + b.error) + f(size_a, b.error)
+    # The mean is added for algorithms such as Winograd's, whose errors are not local.
+    return _result(f(a.value, b.value), inherited + own + own.mean(), precision)
+
+
+def _result(value: Any, inherited: Any, precision: Precision) -> Rounded:
+    size = _size(value)
+    error = inherited + precision.unit * size + precision.tiny
+    return Rounded(value, np.where(size + error < precision.largest, error, np.inf), precision)

@@ -1,1 +1,0 @@
-"""Clocks, profilers and memory, inside a worker. Needs only the standard library."""

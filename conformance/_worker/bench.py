@@ -1,0 +1,93 @@
+"""A worker that keeps its workloads ready, and times them. Needs only NumPy and the framework."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from conformance._core.arrays import Arrays
+from conformance._core.contract import Batch, Unavailable
+from conformance._worker import memory
+from conformance._worker.record import held_out_batch, training_batches
+from conformance._worker.serve import Job, load_inputs, load_weights, open_ranks
+from conformance._worker.service import Service
+
+
+class _Workload(NamedTuple):
+    act: Callable[[Any], Any]
+    prepare: Callable[[], Any] = lambda: None
+
+
+class BenchService(Service):
+    _workloads: dict[str, _Workload]
+
+    def build(self, _: Arrays, __: Arrays, inputs: str) -> Job:
+        start, dtype = time.perf_counter(), self._setup.dtype
+        self._trainer = trainer = open_ranks(self._adapter, self._job)
+        weights, batches = load_inputs(inputs)
+        load_weights(trainer, weights, dtype)
+
+        def endless(own: Iterable[Batch]) -> Callable[[], Batch]:
+            return itertools.cycle(list(own)).__next__
+
+        self._workloads = {
+            "train": _Workload(trainer.train_step, endless(training_batches(batches, dtype))),
+            "eval": _Workload(
+                lambda batch: trainer.evaluate(batch).loss,
+                endless([held_out_batch(batches, dtype)]),
+            ),
+        }
+        return {"result": {"seconds": time.perf_counter() - start}}
+
+    def first(self, _: Arrays, __: Arrays, workload: str) -> Job:
+        return {"result": {"seconds": self._instruments.timed(*self._workloads[workload])[1]}}
+
+    def subgraph(self, given: Arrays, results: Arrays, workload: str, call: Job) -> Job:
+        """The results are the second call's: like those that are timed, it reuses the graph."""
+        self._workloads = {}
+        modules = map(importlib.import_module, self._job["operators"])
+        module = next((x for x in modules if call["operator"] in x.OPERATORS), None)
+        if not hasattr(module, "stage") or module is None:
+            raise Unavailable("its adapter cannot stage this subgraph.")
+        try:
+            start = time.perf_counter()
+            execute, fetch = module.stage(call)(given)
+            self._instruments.synchronise()
+            built = time.perf_counter() - start
+            self._workloads[workload] = own = _Workload(lambda _: execute())
+            first = self._instruments.timed(*own)[1]
+            results |= {name: np.asarray(x) for name, x in fetch(execute()).items()}
+        except Unavailable as lack:
+            if "fused" in lack.args[1:]:
+                return {"result": {"absent": True}}
+            raise Unavailable(f"it lacks {lack.args[0]}.") from None
+        return {"result": {"built": built, "seconds": first}}
+
+    def time(self, _: Arrays, __: Arrays, workload: str, count: int, seconds: float) -> Job:
+        """`count` calls, or fewer if `seconds` pass, but at least one."""
+        samples, finite, end = list[float](), True, time.perf_counter() + seconds
+        memory.reset_peak()
+        self._instruments.device_memory()
+        while len(samples) < count and (not samples or time.perf_counter() < end):
+            value, taken = self._instruments.timed(*self._workloads[workload])
+            finite = finite and (not isinstance(value, float) or math.isfinite(value))
+            samples.append(taken)
+            del value
+        peaks = {"host": memory.peak_bytes(), "device": self._instruments.device_memory()}
+        return {"result": {"samples": samples, "finite": finite, **peaks}}
+
+    def tidy(self, *_: Arrays) -> Job:
+        memory.release_free_memory()
+        return {"result": {}}
+
+    def trace(self, _: Arrays, __: Arrays, workload: str) -> Job:
+        return {"result": {"traced": self._instruments.traced(*self._workloads[workload])[2]}}
+
+    def conclude(self, *_: Arrays) -> Job:
+        return {"result": {"evidence": self._trainer.evidence()}}

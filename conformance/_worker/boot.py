@@ -1,0 +1,69 @@
+"""A worker's entry point, run as a script: ``python boot.py JOB_FOLDER``.
+
+The interpreter has its framework and NumPy, and perhaps nothing of ours. Our packages are
+imported by location, so that the rest of the parent's environment cannot shadow this one's.
+"""
+
+import importlib.util
+import json
+import os
+import signal
+import sys
+import threading
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+
+
+class _ByLocation:
+    def __init__(self, locations: "dict[str, str]") -> None:
+        self._locations = locations
+
+    def find_spec(self, name: str, *_: object) -> "ModuleSpec | None":
+        if name not in self._locations:
+            return None
+        return importlib.util.spec_from_file_location(name, self._locations[name])
+
+
+def _end_with_parent(lifeline: int) -> None:
+    """The pipe closes when the parent ends, however it ends."""
+    os.read(lifeline, 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+def main() -> None:
+    if sys.version_info < (3, 10):  # noqa: UP036
+        sys.exit(f"{sys.executable} is older than Python 3.10, which a worker needs.")
+    threading.Thread(target=_end_with_parent, args=(os.dup(0),), daemon=True).start()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    folder = Path(sys.argv[1])
+    job = json.loads((folder / "job.json").read_text(encoding="utf-8"))
+    sys.path[:] = [entry for entry in sys.path if entry != str(Path(__file__).resolve().parent)]
+    sys.meta_path.insert(0, _ByLocation(job["packages"]))
+    if "leader" in job:
+        from conformance._worker.replica import serve_replica
+
+        serve_replica(job, folder)
+    elif "factory" in job:
+        from conformance._worker.port.host import PortService
+
+        PortService(job, folder).serve()
+    elif "timer" in job:
+        from conformance._worker.bench import BenchService
+
+        BenchService(job, folder).serve()
+    elif "channel" in job and "setup" in job:
+        from conformance._worker.training import TrainingService
+
+        TrainingService(job, folder).serve()
+    elif "channel" in job:
+        from conformance._worker.operators import answer
+
+        answer(job)
+    else:
+        from conformance._worker.serve import serve
+
+        serve(job, folder)
+
+
+if __name__ == "__main__":
+    main()

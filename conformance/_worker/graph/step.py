@@ -1,0 +1,164 @@
+"""An untapped eval and step from the stable state, with each result held to the reference's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from conformance._core.arrays import Array
+from conformance._core.contract import Batch, Setup, Trainer
+from conformance._core.layers import LOGITS
+from conformance._spec.call import TensorCheck
+from conformance._spec.causes.explain import explain
+from conformance._spec.conventions import BIASED_RUNNING_VARIANCE
+from conformance._spec.models.network import BUFFERS, PARAMETERS
+from conformance._spec.models.stable_state import winograd_layers
+from conformance._spec.reference.operators import CrossEntropy
+from conformance._worker import record
+from conformance._worker.graph.causes import Causes, distance_and_scale
+from conformance._worker.graph.expected import EVAL_LOGITS, StableStep, shared_expected
+from conformance._worker.judge import Judge
+from conformance._worker.replay.bounds import Bounds
+from conformance._worker.replay.update import UpdateReplay
+
+MOST_PIXELS = 32 * 224**2
+"""In a batch. The reference keeps every layer's output, which is then about 8 GiB."""
+_NOISE_FACTOR = 8
+"""A bound is so many times the error of the reference's own low-precision step."""
+_FLOOR, _SHORT_FLOOR = 5e-5, 0.03
+"""And at least this share of its tensor, for kernels that round in ways that NumPy does not."""
+_WINOGRAD_FROM = 1.35
+"""Times the errors of the reference's step with direct convolutions.
+
+Simulated direct runs have 0.7 to 1. Winograd runs that need the wider bounds have 1.8 or more.
+"""
+
+
+def check_graph(
+    trainer: Trainer,
+    setup: Setup,
+    count: int | None,
+    sizes: tuple[int, int],
+    seed: int,
+    scratch: str,
+    progress: Callable[[str], None],
+) -> dict[str, Any]:
+    """It overwrites the weights, so it comes last. The optimizer goes on after `count` steps.
+
+    Without `count` the update is left out: replay has judged the real one, which has no taps.
+    `sizes` are those of a training and an eval batch that have run, so nothing is compiled again.
+    """
+    ledger, omitted, winograd = Judge(), "", list[str]()
+    if sizes[0] * setup.image_size**2 > MOST_PIXELS:
+        omitted = "the graph check takes a batch of at most 32 images of 224 px, or as many pixels"
+    else:
+        progress("working out the stable state")
+        expected = shared_expected(setup, sizes[0], seed, Path(scratch))
+        progress("a step from the stable state")
+        winograd = _enter_claims(ledger, trainer, setup, count, sizes[1], expected)
+        trainer.evidence()
+    unused: dict[str, Any] = {"steps": [], "derived": [], "untapped": [], "cases": {}}
+    return ledger.report() | unused | {"omitted": omitted, "winograd": winograd}
+
+
+def _enter_claims(
+    ledger: Judge,
+    trainer: Trainer,
+    setup: Setup,
+    count: int | None,
+    eval_size: int,
+    expected: StableStep,
+) -> list[str]:
+    """Return the layers that were allowed the errors of Winograd's algorithm."""
+    batch = Batch(expected.batch.images.astype(setup.dtype), expected.batch.labels)
+    rows = np.arange(eval_size) % len(batch.labels)
+    update = None if count is None else UpdateReplay(trainer, setup, Bounds(setup.dtype), count)
+    breaches = len(record.breaches(trainer))
+    trainer.load(expected.values, {})
+    evaluation = trainer.evaluate(Batch(batch.images[rows], batch.labels[rows]))
+    logits = np.array(evaluation.logits)
+    loss = trainer.train_step(batch)
+
+    claim = partial(_claim, bool(setup.precision))
+    found = {name: trainer.read(name) for name in BUFFERS}
+    found |= {name: trainer.read(name, "gradient") for name in reversed(PARAMETERS)}
+    winograd = winograd_layers(setup) if _shows_winograd(expected, found) else []
+    results, noise = expected.results, expected.winograd_noise if winograd else expected.noise
+    claims = {}
+    for name, x in found.items():
+        phase, what = ("buffers", "new value") if name in BUFFERS else ("backward", "gradient")
+        claims[name] = own = claim(phase, name, what, x, results[name], noise[name])
+        if name in expected.biased:
+            biased = claim(phase, name, what, x, expected.biased[name], noise[name])
+            if biased.excess() <= 1 < own.excess():
+                claims[name] = replace(own, right_under=(BIASED_RUNNING_VARIANCE,))
+            elif biased.excess() < own.excess() <= 1:
+                # Over many values the two agree within the bound, and that gap is no rounding.
+                claims[name] = biased
+    ledger.explain = Causes(setup, expected, found, claims)
+    # The running statistics come first: they show where a forward pass went wrong.
+    ledger.enter(0, (claims[name] for name in BUFFERS))
+    ledger.enter(0, [_loss_claim("forward", loss, results[LOGITS], batch.labels, noise[LOGITS])])
+    ledger.enter(0, (claims[name] for name in reversed(PARAMETERS)))
+    ledger.explain = explain
+    ledger.enter(0, update.claims(expected.values) if update else ())
+    ledger.findings += [x | {"step": 0} for x in record.breaches(trainer)[breaches:]]
+    theirs, spread = results[EVAL_LOGITS][rows], noise[EVAL_LOGITS]
+    ledger.enter(0, [claim("eval", "logits", "output", logits, theirs, spread)])
+    ledger.enter(0, [_loss_claim("eval", evaluation.loss, theirs, batch.labels[rows], spread)])
+    return winograd
+
+
+def _shows_winograd(expected: StableStep, found: Mapping[str, Array]) -> bool:
+    """Whether most running means are further off than direct convolutions leave them.
+
+    No fault of the backward pass can bring that about, and none in a few of the statistics.
+    """
+    means = [name for name in BUFFERS if name.endswith("mean") and name in expected.winograd_noise]
+    if not means or any(found[name].shape != expected.results[name].shape for name in means):
+        return False
+    ratios = []
+    for name in means:
+        # Operands that are cut off scale the batch's share of the mean, which is no noise.
+        parts = np.stack([expected.results[name], expected.values[name]], axis=1).astype(np.float64)
+        error = found[name] - parts[:, 0]
+        if not np.isfinite(error).all():
+            return False
+        error -= parts @ np.linalg.lstsq(parts, error, rcond=None)[0]
+        ratios.append(np.sqrt(np.square(error).mean()) / expected.noise[name][1])
+    return bool(np.median(ratios) > _WINOGRAD_FROM)
+
+
+def _loss_claim(
+    phase: str, found: float, logits: Array, labels: Array, noise: Array
+) -> TensorCheck:
+    """A loss moves by about as much as one logit."""
+    loss = np.asarray(CrossEntropy().forward(logits.astype(np.float64), labels))
+    allowed = max(_FLOOR * float(loss), _NOISE_FACTOR * float(noise[1]))
+    return TensorCheck(phase, "loss", "value", np.asarray(found), loss, allowed)
+
+
+def _claim(
+    short: bool, phase: str, where: str, what: str, found: Array, expected: Array, noise: Array
+) -> TensorCheck:
+    """In float32, about each element. In a short format those are too noisy, so about the whole."""
+    allowed = max(_FLOOR * float(np.abs(expected).max()), _NOISE_FACTOR * float(noise[0]))
+    whole = TensorCheck(phase, where, what, found, expected, allowed + Bounds("float32").tiny)
+    if not short or found.shape != expected.shape or not np.isfinite(found).all():
+        return whole
+    energies = np.square(expected, dtype=np.float64).reshape(len(expected), -1).sum(axis=1)
+    if not (energy := energies.sum()):
+        return whole
+    spread = float(noise[1] / np.sqrt(energy / expected.size))
+    distance, scale = distance_and_scale(found, expected)
+    if distance > (allowed := max(_SHORT_FLOOR, _NOISE_FACTOR * spread)):
+        return TensorCheck(phase, where, what, np.array(1 + distance), np.array(1.0), allowed)
+    # The channels' errors cancel in the scale, the more so the more channels have a share in it.
+    left = max(0.6, 6 * float(np.linalg.norm(energies) / energy))
+    allowed = max(_SHORT_FLOOR, left * spread)
+    return TensorCheck(phase, where, what, np.array(scale), np.array(1.0), allowed)

@@ -1,0 +1,75 @@
+"""Timing and tracing one call, with whichever of the optional functions an adapter has."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple, TypeVar
+
+from conformance._core.contract import Unavailable
+from conformance._core.phases import begin_phase, recording
+
+T = TypeVar("T")
+
+
+class Span(NamedTuple):
+    """In nanoseconds of the wall clock. Some profilers do not tell when an event starts."""
+
+    name: str
+    start: int | None
+    duration: int
+    lane: str = ""
+
+
+class Traced(NamedTuple):
+    phases: list[Span]
+    events: list[Span]
+    """The framework's own."""
+    lack: str = ""
+    """Why its profiler could not start."""
+
+
+class Instruments:
+    def __init__(self, adapter: Any, device: str) -> None:
+        self._adapter, self._device = adapter, device
+
+    def synchronise(self) -> None:
+        if hasattr(self._adapter, "synchronise"):
+            self._adapter.synchronise(self._device)
+
+    def device_memory(self) -> int | None:
+        """Its peak since the last time that this was asked."""
+        if self._device == "cpu" or not hasattr(self._adapter, "peak_memory"):
+            return None
+        return int(self._adapter.peak_memory(self._device))
+
+    def timed(self, act: Callable[[T], Any], prepare: Callable[[], T]) -> tuple[Any, float]:
+        """The clock stops when the device has finished."""
+        given, start = prepare(), time.perf_counter()
+        value = act(given)
+        self.synchronise()
+        return value, time.perf_counter() - start
+
+    def traced(
+        self, act: Callable[[T], Any], prepare: Callable[[], T]
+    ) -> tuple[Any, float, Traced]:
+        with ExitStack() as stack:
+            events, lack = self._profile(stack)
+            marks = stack.enter_context(recording())
+            given, start = prepare(), time.time_ns()
+            value = act(given)
+            if all(name != "run" for name, _ in marks):
+                marks.insert(1, ("run", start))
+            begin_phase("sync")
+            self.synchronise()
+            end = time.time_ns()
+        ends = [*(at for _, at in marks[1:]), end]
+        phases = [Span(name, at, to - at) for (name, at), to in zip(marks, ends, strict=True)]
+        return value, (end - start) / 1e9, Traced(phases, [Span(*x) for x in events], lack)
+
+    def _profile(self, stack: ExitStack) -> tuple[list[Any], str]:
+        if not hasattr(self._adapter, "profile"):
+            return [], "its adapter has no `profile`."
+        try:
+            return stack.enter_context(self._adapter.profile(self._device)), ""
+        except Unavailable as lack:
+            return [], str(lack)

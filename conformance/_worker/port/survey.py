@@ -1,0 +1,141 @@
+"""Finding a model's layers, by watching it run, and stilling those that draw random numbers."""
+
+from __future__ import annotations
+
+import math
+import pickle
+import random
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from conformance._core.contract import Batch, Refused
+from conformance._worker.port.points import floats
+from conformance._worker.port.runner import PassResults, Runner
+from conformance._worker.port.variances import Variances
+
+_REPEATS_WITHIN = 1e-3
+
+
+class _Watch:
+    """A layer is a module that calls no other."""
+
+    def __init__(self, runner: Runner, variances: Variances | None, spec: str) -> None:
+        self._runner, self._model, self._variances = runner, runner.model, variances
+        self._spec = spec
+        self.calls: list[dict[str, Any]] = []
+        self.containers: set[str] = set()
+        self.random: list[str] = []
+        self.outputs: list[list[int]] = []
+        self._open: list[dict[str, Any]] = []
+        self._state = self._random_state()
+
+    def run(self, batch: Batch, training: bool) -> PassResults:
+        with ExitStack() as hooks:
+            for name in self._model.modules:
+                watchers = partial(self._before, name), partial(self._after, name)
+                hooks.callback(self._model.hook(name, *watchers))
+            return self._runner.whole(batch, training, eager=True)
+
+    def _before(self, name: str, arguments: Any) -> Any:
+        if self.outputs:
+            raise Refused(
+                f"your model {self._spec} runs {name} again in its backward pass. Build it without "
+                "activation checkpointing."
+            )
+        self._note_draws()
+        self.containers.update(call["layer"] for call in self._open[-1:])
+        self._open.append({"layer": name, "inputs": self._shapes(arguments)})
+        for x in floats(self._model, arguments)[:1] if self._variances else ():
+            self._variances.see(name, x)  # type: ignore[union-attr]
+        return arguments
+
+    def _after(self, name: str, arguments: Any, result: Any) -> Any:
+        self._note_draws()
+        self.calls.append(self._open.pop() | {"outputs": self._shapes(result)})
+        if not self._open:
+            self.outputs, size = self.calls[-1]["outputs"], self.calls[-1]["inputs"][0][0]
+            if not self.outputs or any(shape[:1] != [size] for shape in self.outputs):
+                found = f"tensors of {self.outputs}" if self.outputs else type(result).__name__
+                raise Refused(
+                    f"your model {self._spec} returned {found} for {size} images. Return float "
+                    "tensors with a row for each image, such as logits."
+                )
+        return result
+
+    def _shapes(self, value: Any) -> list[list[int]]:
+        return [list(map(int, x.shape)) for x in floats(self._model, value)]
+
+    def _note_draws(self) -> None:
+        state, self._state = self._state, self._random_state()
+        if state != self._state and self._open:
+            self.random.append(self._open[-1]["layer"])
+
+    def _random_state(self) -> bytes:
+        return self._model.random_state() + pickle.dumps((random.getstate(), np.random.get_state()))
+
+
+def survey(runner: Runner, variances: Variances, batch: Batch, spec: str) -> dict[str, Any]:
+    """As `conformance._io.port.survey.Survey` has it. The model is left as it was."""
+    model = runner.model
+    # Lazy layers draw their weights in their first call.
+    _Watch(runner, None, spec).run(batch, False)
+    treatments = model.treatments()
+    buffers = {name: model.read(name).copy() for name, x in treatments.items() if x == "buffer"}
+    # Not every framework shows its generator's state, so the plain cases go by name.
+    for name, module in model.modules.items():
+        if "Dropout" in type(module).__name__ and getattr(module, "p", None):
+            runner.still.add(name)
+    while True:
+        model.rewind()
+        variances.start()
+        watch = _Watch(runner, variances, spec)
+        loss, _, trained = watch.run(batch, True)
+        variances.conclude()
+        model.load(buffers)
+        for name in (x for x in watch.random if x in runner.still):
+            raise Refused(
+                f"in your model {spec}, {name or 'the top-level forward'} draws random numbers "
+                "even when it is not training. Make that depend on `self.training`."
+            )
+        if not watch.random:
+            break
+        runner.still.update(watch.random)
+    model.rewind()
+    again = runner.whole(batch, True, eager=True).loss
+    model.load(buffers)
+    if abs(again - loss) > _REPEATS_WITHIN * abs(loss):
+        raise Refused(
+            f"your model {spec} gives a loss of {loss:.6g} and then {again:.6g} for one batch. "
+            "Take out the randomness or the state that does this."
+        )
+    calls = [call for call in watch.calls if call["layer"] not in watch.containers]
+    called = {call["layer"] for call in watch.calls}
+    return {
+        "calls": calls,
+        "outputs": watch.outputs,
+        "modules": {
+            name: {"kind": type(module).__name__, "settings": _plain(model.settings(module))}
+            for name, module in model.modules.items()
+        },
+        "tensors": {
+            name: {"shape": model.read(name).shape, "treatment": x, "used": name in trained}
+            for name, x in treatments.items()
+        },
+        "random": [name for name in model.modules if name in runner.still & called],
+        "biased": list(variances.biased),
+    }
+
+
+def _plain(settings: dict[str, Any]) -> dict[str, str | float | list[float]]:
+    """Numbers and words. Equal numbers for each axis count as one."""
+    found: dict[str, str | float | list[float]] = {}
+    for name, value in settings.items():
+        items = list(value) if isinstance(value, list | tuple) else [value]
+        if isinstance(value, str):
+            found[name] = value
+        elif items and all(isinstance(x, int | float) and math.isfinite(x) for x in items):
+            found[name] = float(items[0]) if len(set(items)) == 1 else list(map(float, items))
+    return found

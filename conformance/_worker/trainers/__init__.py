@@ -1,0 +1,1 @@
+"""Wrappers around an adapter's trainer."""

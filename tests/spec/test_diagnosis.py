@@ -1,0 +1,123 @@
+import numpy as np
+import pytest
+
+from conformance._spec.call import Call, TensorCheck
+from conformance._spec.causes.explain import explain
+from conformance._spec.optimizers.equations import SGD
+from conformance._spec.reference import operators as ops
+from conformance._worker.replay.bounds import Bounds
+from conformance._worker.replay.update import update_claim
+from operator_cases import AFFINE, CASES, EPS, RUNNING, X, draw
+
+BOUNDS = Bounds("float32")
+KERNEL = CASES["conv 3x3"][2]
+
+
+def cause(name, found):
+    operator, *arguments = CASES[name]
+    call = Call(operator, "forward", dict(zip("abcde", arguments, strict=False)))
+    allowed = BOUNDS.forward(operator, *arguments) + BOUNDS.tiny
+    found = np.asarray(found, np.float32)
+    running = {"it.running_mean": RUNNING[0], "it.running_var": RUNNING[1]}
+    claim = TensorCheck(
+        "forward", "it", "output", found, np.asarray(call()), allowed, call, running
+    )
+    assert claim.excess() > 1
+    return explain([claim])[1]
+
+
+def right(name):
+    operator, *arguments = CASES[name]
+    return operator.forward(*arguments)
+
+
+def half(x):
+    return x.astype(np.float16).astype(float)
+
+
+@pytest.mark.parametrize(
+    ("name", "found", "expected"),
+    [
+        (
+            "batch norm",
+            ops.BatchNorm(0.0025, 0).forward(X, *AFFINE),
+            "eps is 2.5e-3; the recipe says 1e-5",
+        ),
+        ("batch norm", right("frozen batch norm"), "training uses the running statistics"),
+        (
+            "batch norm",
+            ops.BatchNorm(EPS, 0).forward(X, AFFINE[0], 0 * AFFINE[1]),
+            "input c is left out",
+        ),
+        ("frozen batch norm", right("batch norm"), "eval uses batch statistics"),
+        ("conv 3x3", ops.Conv(1, 0).forward(X, KERNEL), "padding is 0; the model says 1"),
+        (
+            "conv 3x3",
+            ops.Conv(1, 1).forward(X, KERNEL.swapaxes(2, 3)),
+            "the kernel has height and width swapped",
+        ),
+        ("conv 3x3", half(right("conv 3x3")), "output rounded to"),
+        ("conv 3x3", right("conv 3x3") * -1, "output scaled by -1"),
+        ("conv 3x3", right("conv 3x3") + 0.25, "output offset by 0.25"),
+        ("conv 3x3", right("conv 3x3") + 0.01 * draw(3, 5, 7, 6), "no known cause fits"),
+        ("relu", np.clip(X, 0, 1.5), "output clipped at 1.5"),
+        ("add", X + 0.5 * CASES["add"][2], "input b scaled by 0.5"),
+        ("average pool", X.max((2, 3), keepdims=True), "it takes the maximum"),
+        ("cross entropy", 3 * right("cross entropy"), "the loss is a sum"),
+        ("cross entropy", 1.0137 * right("cross entropy"), "no known cause fits"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_causes(name, found, expected):
+    assert cause(name, found).startswith(expected)
+
+
+W, G, V = (draw(500, seed=seed) for seed in range(3))
+
+
+@pytest.mark.parametrize(
+    ("velocity", "expected"),
+    [
+        (0.9 * V + 0.9 * (G + 0.01 * W), "momentum has a dampening of 0.1"),
+        (0.9 * V + G + 0.05 * W, "weight decay is 0.05; the recipe says 0.01"),
+        (0.9 * V + G + 0.01 * np.sign(W), "weight decay is L1, not L2"),
+        (G + 0.01 * W, "the velocity is reset: momentum is lost"),
+        (0.9 * V + G / 128 + 0.01 * W, "the optimizer takes the gradient scaled by 7.81"),
+        (0.9 * V + G + 0.01 * W * W, "no known cause fits"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_optimizer_causes(velocity, expected):
+    claim = update_claim("w", SGD(0.1, 0.9, 0.01), BOUNDS, W, G, V, W - 0.1 * velocity, velocity)
+    assert claim.excess() > 1
+    assert explain([claim])[1].startswith(expected)
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_the_bounds_hold_for_the_plainest_float32_sums(flat):
+    """One running sum, and a variance in one pass, over a large mean or a flat image."""
+    x = (3 + draw(2, 8, 112, 112)).astype(np.float32)
+    if flat:
+        x[:, :, 20:] = x[:1, :, :1, :1]
+    rows = x.swapaxes(0, 1).reshape(8, -1)
+    mean, square = (
+        np.cumsum(y, axis=1)[:, -1] / np.float32(rows.shape[1]) for y in (rows, rows**2)
+    )
+    found = (x - ops.channels(mean)) / ops.channels(np.sqrt(square - mean**2 + np.float32(EPS)))
+    operator, arguments = ops.BatchNorm(EPS, 0.1), (x.astype(float), np.ones(8), np.zeros(8))
+    assert (
+        np.abs(found - operator.forward(*arguments)) < BOUNDS.forward(operator, *arguments)
+    ).all()
+
+
+def test_rounding_to_float32_is_a_cause_only_of_a_float64_tensor_that_shows_it():
+    exact = np.random.RandomState(0).uniform(1, 2, 64)
+    narrowed = exact.astype(np.float32).astype(np.float64)
+    assert (
+        "to float32" in explain([TensorCheck("forward", "x", "output", narrowed, exact, 1e-12)])[1]
+    )
+    barely = exact.astype(np.float32)
+    barely[3] += 1.5e-5
+    assert (
+        "no known cause" in explain([TensorCheck("forward", "x", "output", barely, exact, 1e-5)])[1]
+    )

@@ -1,0 +1,72 @@
+"""The suite under pytest-xdist."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import pytest
+
+from conformance._core.errors import CannotJudge
+from conformance._engine.results.collect import collect
+from conformance._engine.workers.slots import occupy
+from support import conformance, python_for, shell_script
+
+# It notes each job, and any other worker that is alive when it starts.
+NOTING = """\
+for other in $(cat "{0}/started" 2>/dev/null); do
+    kill -0 $other 2>/dev/null && echo >>"{0}/overlaps"
+done
+echo $$ >>"{0}/started"
+exec "{1}" "$@"
+"""
+
+
+@pytest.fixture
+def one_core():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    yield
+    os.sched_setaffinity(0, cores)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "chosen", "processes"),
+    [
+        ("torch_dynamic", "smoke and not resume and not replay", 2),
+        ("torch_dynamic or torch_aot", "smoke", 6),
+    ],
+)
+def test_several_workers_give_the_serial_verdicts_from_the_same_runs(
+    tmp_path, one_core, target, chosen, processes
+):
+    verdicts = []
+    for workers in (0, 2):
+        (folder := tmp_path / str(workers)).mkdir()
+        python = shell_script(folder / "python", NOTING.format(folder, python_for("torch")))
+        flags = ("--python", f"torch={python}", "--report", folder / "all.html")
+        result = conformance("test", "-m", target, "-k", chosen, "-n", workers, *flags)
+        assert result.returncode == 0, result.stdout
+        verdicts.append(sorted((x.label, x.status, x.text) for x in collect([folder], [])))
+        assert len((folder / "started").read_text().split()) == processes
+        assert not (folder / "overlaps").exists()
+    assert verdicts[0] == verdicts[1]
+
+
+def test_ranks_wait_until_there_is_room_for_them_all(tmp_path):
+    stop = threading.Event()
+
+    def take(wanted):
+        with occupy(tmp_path, wanted, 3, stop):
+            return wanted
+
+    with ThreadPoolExecutor(1) as threads:
+        with occupy(tmp_path, 2, 3, stop):
+            assert threads.submit(take, 1).result(60) == 1
+            waiting = threads.submit(take, 8)
+            assert wait([waiting], 0.2).not_done
+        assert waiting.result(60) == 8
+        with occupy(tmp_path, 3, 3, stop):
+            stop.set()
+            with pytest.raises(CannotJudge, match="interrupted"):
+                threads.submit(take, 1).result(60)
