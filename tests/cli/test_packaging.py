@@ -16,7 +16,7 @@ def test_the_wheel_holds_the_goldens_and_nothing_stray(tmp_path):
     assert packages == {"conformance", *(f"conformance_{name}" for name in adapters)}
     assert "conformance_chainer/divergences.toml" in names
     assert "conformance/_shipped/standard/reference.json" in names
-    assert "conformance/_reports/templates/report.html" in names
+    assert "conformance/_report/templates/report.html" in names
 
 
 @pytest.mark.slow

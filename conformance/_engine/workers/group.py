@@ -13,6 +13,7 @@ from pathlib import Path
 
 from conformance._core.contract import Adapter
 from conformance._core.errors import CannotJudge
+from conformance._core.locations import PACKAGE
 from conformance._engine.workers import launcher, rendezvous
 from conformance._engine.workers.settings import Settings
 from conformance._worker.serve import OUTCOME, Job
@@ -121,7 +122,7 @@ class ProcessGroup:
         descriptors = [job[key] for key in ("channel", "leader") if key in job]
         with (folder / "log.txt").open("wb") as log:
             process = subprocess.Popen(
-                [python, "-B", str(Path(__file__).with_name("boot.py")), str(folder)],
+                [python, "-B", str(PACKAGE / "_worker" / "boot.py"), str(folder)],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=subprocess.STDOUT,
