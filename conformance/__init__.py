@@ -4,6 +4,9 @@ The public API is the adapter contract, and `assert_conforms` for models. Everyt
 reached through pytest and the ``conformance`` command.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from conformance._api import assert_conforms
 from conformance._core.contract import (
     Adapter,
@@ -20,8 +23,20 @@ from conformance._core.contract import (
     Unavailable,
 )
 from conformance._core.errors import CannotJudge
-from conformance._core.layers import Layer, resnet50_layers
+from conformance._core.layers import Layer
 from conformance._core.phases import begin_phase
+from conformance._core.user_model import UserModel
+
+if TYPE_CHECKING:
+    from conformance._spec.models import model_layers
+    from conformance._spec.models.resnet50 import resnet50_layers
+    from conformance._spec.tf32 import confirm_tf32
+
+_WITH_NUMPY = {
+    "confirm_tf32": "tf32",
+    "model_layers": "models",
+    "resnet50_layers": "models.resnet50",
+}
 
 __all__ = [
     "Adapter",
@@ -38,7 +53,17 @@ __all__ = [
     "Target",
     "Trainer",
     "Unavailable",
+    "UserModel",
     "assert_conforms",
     "begin_phase",
+    "confirm_tf32",
+    "model_layers",
     "resnet50_layers",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """These are imported on first use, so that ``--help`` does not wait for NumPy."""
+    if name not in _WITH_NUMPY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}._spec.{_WITH_NUMPY[name]}"), name)

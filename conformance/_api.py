@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable, Mapping
 
 from conformance._core.errors import CannotJudge
+from conformance._core.user_model import IN_WORKER
 
-IN_WORKER = "CONFORMANCE_IN_WORKER"
 Factory = str | Callable[[], object]
 
 
@@ -44,6 +44,7 @@ def assert_conforms(
     from conformance._engine.port.check import check_model
     from conformance._engine.port.request import PortRequest
     from conformance._engine.progress import Progress
+    from conformance._engine.results.build import of_verdict
     from conformance._engine.workers.settings import make_settings
     from conformance._io.inputs import golden_part
     from conformance._io.recipes import load_recipe
@@ -63,7 +64,9 @@ def assert_conforms(
     )
     with Pool(make_settings(device=device), Progress(None)) as pool:
         outcome = check_model(request, golden_part(load_recipe(os.fspath(recipe)))[0], pool)
-    report = describe_diagnosis(outcome.verdicts, outcome.skipped)
+    report = describe_diagnosis(
+        [of_verdict(x, outcome.info) for x in outcome.verdicts], outcome.skipped
+    )
     word = word_of(outcome.verdicts)
     if word == "differs":
         raise AssertionError(report)

@@ -2,8 +2,6 @@
 
 import numpy as np
 
-from conformance._spec.reference import operators as ops
-
 
 def draw(*shape, seed=0):
     values = np.random.RandomState([seed, *shape]).standard_normal(shape)

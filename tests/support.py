@@ -11,12 +11,12 @@ import pytest
 
 from conformance._core.errors import Skipped
 from conformance._core.expectation import compare
-from conformance._engine.reproduce import translate
 from conformance._engine.search.client import OperatorClient
 from conformance._engine.workers.settings import make_settings
 from conformance._io.recipes import load_recipe
 from conformance._io.runs.run import Run
 from conformance._io.targets import all_adapters, find_target
+from conformance._io.weights.names import translate
 
 CLONE = Path(__file__).resolve().parents[1]
 SMOKE = load_recipe("smoke")

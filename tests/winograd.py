@@ -5,7 +5,6 @@ import dataclasses
 import numpy as np
 
 from conformance._spec.precision import DROPPED_BITS, shorten
-from conformance._spec.reference import operators as ops
 from conformance._spec.reference import trainer as reference
 
 USUAL, HALVES = (0, 1, -1, 2, -2), (0, 1, -1, 0.5, -0.5)

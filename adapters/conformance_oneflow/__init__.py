@@ -11,6 +11,7 @@ adapter = Adapter(
         "conformance_oneflow._ops_optimizers",
         "conformance_oneflow._ops_initialisers",
     ),
+    models=("resnet50", "mlp"),
     axes=("ranks", "accumulation", "channels_last", "tf32"),
     requires="oneflow",
     install=(

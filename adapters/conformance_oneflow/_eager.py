@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from conformance import Batch, Evaluation, Part, Refused, Setup, Taps, begin_phase
 from conformance_oneflow._libraries import flow
-from conformance_oneflow._model import ResNet50
+from conformance_oneflow._model import make_model
 from conformance_oneflow._optimizer import lacking, make_optimizer, make_scheduler
 
 Results = dict[str, dict[str, Any]]
@@ -44,7 +44,7 @@ def run_pass(
 class EagerTrainer:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        self._model = ResNet50(setup).to(setup.device)
+        self._model = make_model(setup).to(setup.device)
         if setup.dtype == "float64":
             self._model.double()
         self._rank = 0

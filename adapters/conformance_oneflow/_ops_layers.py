@@ -58,6 +58,7 @@ OPERATORS: dict[str, Callable[[Any, Table], Any]] = {
     ),
     "batch_norm": lambda o, t: _batch_norm(o, t, o.training, o.momentum),
     "relu": lambda o, t: F.relu(t["x"].clone(), inplace=True) if o.in_place else F.relu(t["x"]),
+    "gelu": lambda o, t: F.gelu(t["x"], approximate=o.approximate),
     "add": lambda o, t: t["x"] + t["other"],
     "max_pool": lambda o, t: _indexed(
         F.max_pool2d(

@@ -6,8 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from conformance import Setup
-from conformance._spec.tf32 import confirm_tf32
+from conformance import Setup, confirm_tf32
 from conformance_oneflow._libraries import TF32_SWITCH, flow
 from conformance_oneflow._optimizer import lacking
 

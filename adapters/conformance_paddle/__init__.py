@@ -28,6 +28,7 @@ adapter = Adapter(
         "conformance_paddle._ops_optimizers",
         "conformance_paddle._ops_initialisers",
     ),
+    models=("resnet50", "mlp"),
     axes=("ranks", "accumulation", "channels_last", "tf32", "bfloat16", "float16"),
     requires="paddle",
     install=(

@@ -46,7 +46,7 @@ class DygraphTrainer:
         self._setup = setup
         self._precision = Precision(setup)
         self._model = make_model(setup)
-        self._precision.watch(self._model.conv1)
+        self._precision.watch(next(self._model.children()))
         self._tensors = named_tensors(self._model)
         self._optimizer = Optimizer(setup, self._model)
         self._clips_in_place = setup.clip_norm is not None
@@ -72,7 +72,7 @@ class DygraphTrainer:
     def read(self, name: str, part: Part = "value") -> NDArray[Any]:
         found = self._find(name, part)
         found = paddle.zeros_like(self._tensors[name]) if found is None else found
-        return relayout(name, found.numpy())
+        return relayout(found.numpy())
 
     def train_step(self, batch: Batch, taps: Taps | None = None) -> float:
         parts = batch.split(self._setup.ranks)[self._replica.rank].split(self._setup.accumulation)
@@ -159,9 +159,7 @@ class DygraphTrainer:
         return tensor if part == "value" else self._optimizer.state(tensor, part)
 
     def _set(self, name: str, part: str, value: NDArray[Any]) -> None:
-        self._find(name, part).set_value(
-            np.ascontiguousarray(relayout(name, value), self._setup.dtype)
-        )
+        self._find(name, part).set_value(np.ascontiguousarray(relayout(value), self._setup.dtype))
 
     def _probes(self, images: Any) -> Tensors:
         self._pass.eval()

@@ -1,19 +1,42 @@
 """Paddle's model and loss, and the translation of its conventions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import paddle
 from numpy.typing import NDArray
 
-from conformance import Batch, Setup
+from conformance import Batch, Layer, Setup, model_layers
 from conformance_paddle._precision import widened
 
 _DEFAULT_BN = {"_epsilon": 1e-5, "_momentum": 0.9}
 _CHANNELS_LAST = {"_data_format": "NHWC", "data_format": "NHWC", "_channel_dim": 3}
 
 
+_LAYERS: dict[str, Callable[[Layer], Any]] = {
+    "linear": lambda x: paddle.nn.Linear(*x.parameters[f"{x.name}.weight"][::-1]),
+    "gelu": lambda x: paddle.nn.GELU(x.options.get("approximate") == "tanh"),
+}
+
+
+class _Chain(paddle.nn.Layer):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__()
+        self._channels_last = setup.channels_last
+        for layer in model_layers(setup):
+            self.add_sublayer(layer.name, _LAYERS[layer.kind](layer))
+
+    def forward(self, x: Any) -> Any:
+        x = (x.transpose([0, 3, 1, 2]) if self._channels_last else x).flatten(1)
+        for layer in self.children():
+            x = layer(x)
+        return x
+
+
 def make_model(setup: Setup) -> Any:
+    if setup.model != "resnet50":
+        return _Chain(setup)
     model = paddle.vision.models.resnet50(num_classes=setup.classes)
     # The model takes no batch-norm settings. Where the recipe asks for Paddle's documented
     # defaults the layers are left alone, so that a build with other defaults is noticed.
@@ -54,9 +77,9 @@ def named_tensors(model: Any) -> dict[str, Any]:
     }
 
 
-def relayout(name: str, array: NDArray[Any]) -> NDArray[Any]:
+def relayout(array: NDArray[Any]) -> NDArray[Any]:
     """Between torchvision's layout and Paddle's, either way."""
-    return array.T if name == "fc.weight" else array
+    return array.T if array.ndim == 2 else array
 
 
 def loss_and_accuracy(logits: Any, labels: Any, training: bool) -> tuple[Any, list[Any]]:

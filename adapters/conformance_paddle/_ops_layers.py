@@ -60,6 +60,7 @@ OPERATORS: dict[str, Callable[[Any, Table], Any]] = {
     ),
     "batch_norm": lambda o, t: _batch_norm(o, t, o.training, o.momentum),
     "relu": lambda o, t: F.relu_(t["x"].clone()) if o.in_place else F.relu(t["x"]),
+    "gelu": lambda o, t: F.gelu(t["x"], o.approximate == "tanh"),
     "add": lambda o, t: t["x"] + t["other"],
     "max_pool": lambda o, t: _indexed(
         F.max_pool2d(t["x"], o.kernel, o.stride, o.padding, o.indices, o.ceil_mode, o.format)

@@ -6,8 +6,7 @@ from typing import Any
 import paddle
 from numpy.typing import NDArray
 
-from conformance import Refused, Setup, Unavailable
-from conformance._spec.tf32 import confirm_tf32
+from conformance import Refused, Setup, Unavailable, confirm_tf32
 
 _SHORT = ("bfloat16", "float16")
 

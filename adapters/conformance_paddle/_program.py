@@ -103,9 +103,9 @@ class ProgramTrainer:
 
     def read(self, name: str, part: Part = "value") -> NDArray[Any]:
         if part != "gradient":
-            return relayout(name, np.asarray(self._stored(name, part)))
+            return relayout(np.asarray(self._stored(name, part)))
         found = self._gradients.get(name)
-        return np.zeros_like(self.read(name)) if found is None else relayout(name, found)
+        return np.zeros_like(self.read(name)) if found is None else relayout(found)
 
     def train_step(self, batch: Batch, taps: Taps | None = None) -> float:
         self._gradients = {}
@@ -134,7 +134,7 @@ class ProgramTrainer:
         return fetched
 
     def _set(self, name: str, part: str, value: NDArray[Any]) -> None:
-        array = np.ascontiguousarray(relayout(name, value), self._setup.dtype)
+        array = np.ascontiguousarray(relayout(value), self._setup.dtype)
         self._stored(name, part).set(array, self._executor.place)
 
     def _stored(self, name: str, part: str) -> Any:

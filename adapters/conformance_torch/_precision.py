@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from conformance import Refused, Unavailable
-from conformance._spec.tf32 import confirm_tf32
+from conformance import Refused, Unavailable, confirm_tf32
 
 _SHORT = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 

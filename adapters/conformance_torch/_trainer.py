@@ -1,7 +1,6 @@
 """PyTorch's side of the adapter contract."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 
 from conformance import Batch, Evaluation, Part, Setup, Taps, begin_phase
 from conformance_torch._device import environment, select
+from conformance_torch._model import make_model
 from conformance_torch._modes import Compiler
 from conformance_torch._optimizer import Optimizer
 from conformance_torch._precision import Precision
@@ -27,13 +27,10 @@ def build(setup: Setup) -> "TorchTrainer":
 
 class TorchTrainer:
     def __init__(self, setup: Setup) -> None:
-        import torchvision
-
         self._setup, self._device = setup, select(setup.device, setup.repeatable)
         self._precision = Precision(setup.precision, self._device)
         self._layout = torch.channels_last if setup.channels_last else torch.preserve_format
-        norm = partial(torch.nn.BatchNorm2d, eps=setup.bn_eps, momentum=setup.bn_momentum)
-        model = torchvision.models.resnet50(num_classes=setup.classes, norm_layer=norm)
+        model = make_model(setup)
         self._model = model.to(
             self._device, getattr(torch, setup.dtype), memory_format=self._layout
         )

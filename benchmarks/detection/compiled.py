@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from benchmarks.detection.kit import Kit, with_gradient
 from benchmarks.detection.plants import Plant
-from conformance._spec.models.network import PARAMETERS, tensor_shapes
+from conformance._spec.models.resnet50 import RESNET50
 
 Operand = Literal["input", "weight"]
 
@@ -36,7 +36,7 @@ def other_rounding(kit: Kit) -> None:
 
 
 def _add_inductor_pass(torch: Any, name: str, of: Operand, factor: float) -> None:
-    aten, shapes = torch.ops.aten, tensor_shapes(1)
+    aten, shapes = torch.ops.aten, RESNET50.shapes(1, 1)
     shape = shapes[f"{name}.weight"]
     # Convolutions of one shape follow each other, so their order in the graph is fixed.
     position = [x for x in reversed(shapes) if shapes[x] == shape].index(f"{name}.weight")
@@ -44,7 +44,7 @@ def _add_inductor_pass(torch: Any, name: str, of: Operand, factor: float) -> Non
     def rewrite(graph: Any) -> None:
         calls = graph.find_nodes(op="call_function", target=aten.convolution_backward.default)
         results = [x for x in graph.find_nodes(op="output")[0].args[0] if x is not None]
-        if not calls or len(results) > len(PARAMETERS):
+        if not calls or len(results) > len(RESNET50.parameters):
             return
         call = [x for x in calls if tuple(x.args[2].meta["val"].shape) == shape][position]
         index = ("input", "weight").index(of)

@@ -94,15 +94,15 @@ class Comparisons:
         with (
             closing(
                 TrainingClient(target, recipe, "float32", self._settings, self._scratch)
-            ) as remote,
+            ) as client,
             open_feed(recipe) as feed,
         ):
-            remote.introduce()
-            remote.load(0, {"value": make_weights(recipe)})
+            client.introduce()
+            client.load(0, {"value": make_weights(recipe)})
             for batch in feed.training(0, len(self._rounds) + 1):
-                steps.append(remote.train(batch)[0]["seconds"])
+                steps.append(client.train(batch)["seconds"])
                 start = time.perf_counter()
-                remote.check_graph((len(batch.labels),) * 2, recipe.seed, update=False)
+                client.check_graph((len(batch.labels),) * 2, recipe.seed, update=False)
                 checks.append(time.perf_counter() - start)
         label = f"the graph check of `standard` on `{target.name}`, against one of its steps"
         yield Row(label, median(checks[1:]), median(steps[1:]), 1)
@@ -117,12 +117,12 @@ class Comparisons:
     ) -> list[float]:
         recipe = load_recipe("standard")
         with (
-            closing(TrainingClient(target, recipe, dtype, self._settings, self._scratch)) as remote,
+            closing(TrainingClient(target, recipe, dtype, self._settings, self._scratch)) as client,
             open_feed(recipe) as feed,
         ):
-            remote.introduce()
-            remote.load(0, {"value": make_weights(recipe)})
-            return [remote.train(x, replay)[0]["seconds"] for x in feed.training(0, 4)][1:]
+            client.introduce()
+            client.load(0, {"value": make_weights(recipe)})
+            return [client.train(x, replay)["seconds"] for x in feed.training(0, 4)][1:]
 
     def _bare(self, target: KnownTarget, recipe: str, dtype: str) -> Cost:
         python, script = (

@@ -97,26 +97,25 @@ def compare(
     from conformance._engine import compare as _comparison
     from conformance._engine.pool import Pool
     from conformance._engine.progress import Progress
-    from conformance._engine.results.build import of_comparison, this_command
+    from conformance._engine.results.build import this_command
+    from conformance._engine.results.comparison import of_comparison
     from conformance._engine.workers.settings import Settings
     from conformance._judge.compare.figures import measure
     from conformance._report import comparison as reports
     from conformance._report.files import write_text
+    from conformance._report.text import describe_comparison
 
     question = _comparison.CompareRequest(shifts=(shift_a, shift_b), **given)
     # Only the reference ever runs here, for a variant that a golden lacks.
     with Pool(Settings({}, "cpu", 1, DEFAULT_TIMEOUT), Progress(None)) as pool:
         comparison = _comparison.compare(open_checker(pool, golden_dir, {}), question)
     figures = measure(comparison)
-    text = reports.describe_comparison(comparison, figures)
+    results = of_comparison(comparison, figures, this_command())
+    text = describe_comparison(results)
     if out:
         write_text(out / "check_report.txt", text + "\n")
         reports.write_series(comparison, out)
-    if outputs.paths:
-        results = of_comparison(
-            comparison, reports.figure_texts(comparison, figures), this_command()
-        )
-        outputs.write(results, this_command())
+    outputs.write(results, this_command())
     if as_json:
         print_json(reports.comparison_document(comparison, figures))
     else:

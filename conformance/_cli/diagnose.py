@@ -80,7 +80,7 @@ def diagnose(
     """Find the first wrong step, phase and layer, and the cause.
 
     RECIPE is a built-in name or a TOML file. It needs no golden. With --model, your own model
-    takes ResNet-50's place, and is held to a trusted one.
+    takes the recipe's place, and is held to a trusted one.
     """
     from conformance._core.verdict import coverage_of, exit_status_of, word_of
     from conformance._engine.results.build import of_verdict, this_command
@@ -90,23 +90,22 @@ def diagnose(
     target, recipe = find_target(name), load_golden_part(source, flags)
     given = {key: x for key, x in of_models.items() if x}
     if given and reproducer:
-        raise click.UsageError("--reproducer is for ResNet-50, and does not go with --model.")
+        raise click.UsageError("--reproducer is for built-in models, and does not go with --model.")
     if given:
         found = _of_model(pool, recipe, name, dtype=dtype, golden_dir=golden_dir, **given)
     else:
         checker = open_checker(pool, golden_dir, flags)
-        found = _of_resnet(checker, recipe, target, dtype, reproducer)
+        found = _of_recipe(checker, recipe, target, dtype, reproducer)
     findings, word = found.verdicts[-1].findings, word_of(found.verdicts)
-    if outputs.paths:
-        results = [of_verdict(x, found.info, this_command()) for x in found.verdicts]
-        outputs.write(results, this_command())
+    results = [of_verdict(x, found.info, this_command()) for x in found.verdicts]
+    outputs.write(results, this_command())
     if as_json:
         document = {"target": target.name, "recipe": recipe.name, "conforms": word == "conforms"}
         document |= {"verdict": word, "coverage": coverage_of(found.verdicts)}
         document |= {"findings": findings, "verdicts": found.verdicts, "skipped": found.skipped}
         print_json(document | {"reproducer": None} | found.more)
     else:
-        click.echo(describe_diagnosis(found.verdicts, found.skipped))
+        click.echo(describe_diagnosis(results, found.skipped))
         for label, key in (("script", "reproducer"), ("golden", "golden")):
             if found.more.get(key):
                 click.echo(f"  {label}  {found.more[key]}")
@@ -120,7 +119,7 @@ class _Found(NamedTuple):
     more: dict[str, Any]
 
 
-def _of_resnet(
+def _of_recipe(
     checker: Checker, recipe: Recipe, target: KnownTarget, dtype: str | None, folder: Path | None
 ) -> _Found:
     from conformance._engine import diagnose as _diagnose
@@ -129,7 +128,7 @@ def _of_resnet(
     diagnosis, more = _diagnose.diagnose(checker, target, recipe, dtype), {}
     if folder and (findings := diagnosis.verdicts[-1].findings):
         try:
-            found = finding_reproducer(target, diagnosis.run, findings[0])
+            found = finding_reproducer(target, diagnosis.run.info, findings[0])
             more["reproducer"] = str(found.write(target.adapter, folder))
         except CannotJudge as reason:
             click.echo(f"no reproducer: {reason}", err=True)

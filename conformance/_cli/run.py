@@ -73,14 +73,15 @@ def run(
     """
     from conformance._core.coverage import worst
     from conformance._core.verdict import coverage_of, worst_word
-    from conformance._engine.results.build import this_command
+    from conformance._engine.results.build import of_verdict, this_command
     from conformance._engine.training.launched import take_launched_rank
-    from conformance._engine.training.lines import describe_outcome
+    from conformance._engine.training.lines import saved_lines
     from conformance._engine.training.plan import RunOptions
     from conformance._engine.training.session import Session
     from conformance._io.recipes import load_recipe
     from conformance._io.targets import REFERENCE, find_target
     from conformance._report.coverage import describe_coverage, describe_verdict
+    from conformance._report.text import describe_run
 
     choices = RunOptions(command=this_command(), **given)
     if choices.resume and choices.overwrite:
@@ -108,8 +109,11 @@ def run(
         runs = [_document(*x, allow_inconclusive) for x in outcomes.items()]
         print_json({"recipe": recipe.name, "verdict": word, "coverage": coverage, "runs": runs})
     else:
-        for text in filter(None, map(describe_outcome, outcomes.values())):
-            click.echo(text)
+        for x in outcomes.values():
+            results = [of_verdict(own, x.info) for own in x.verdicts]
+            remarks = ["a loss is NaN or infinite"] * (not x.finite) + x.remarks
+            if text := describe_run(results, saved_lines(x.label, x.folder, x.info), remarks):
+                click.echo(text)
         # A run that was judged has said above what that covers.
         judged = all(x.verdicts for x in outcomes.values())
         click.echo(describe_verdict(word, [] if judged else describe_coverage(coverage, "")))

@@ -55,6 +55,8 @@ class Adapter:
     ``profile(device)``, a context manager whose list holds the framework's events on exit. Each is
     (name, start or None, duration, lane), in `time.time_ns`. A device's lanes start with "device".
     If the profiler cannot start, `profile` raises `Unavailable`, and the step runs without it.
+
+    To take users' models it has ``open_model``: see `UserModel`.
     """
     requires: str
     """The framework's import name."""
@@ -75,6 +77,8 @@ class Adapter:
     axes: tuple[str, ...] = ()
     """Which of "ranks", "accumulation", "channels_last", "tf32", "bfloat16" and "float16" its
     trainers know of. A run that needs any other is a skip."""
+    models: tuple[str, ...] = ("resnet50",)
+    """The built-in models that `build` makes. A recipe for any other is a skip."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +93,7 @@ class Environment:
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """What to build: ResNet-50 v1.5, mean cross entropy, and an optimizer as torch defines it.
+    """What to build: a model, mean cross entropy, and an optimizer as torch defines it.
 
     Every float is exact in float32. An adapter raises `Unavailable` for a setting that its
     framework lacks or would ignore.
@@ -143,6 +147,8 @@ class Setup:
     Their taps are joined along the first axis."""
     repeatable: bool = True
     """On a device, only deterministic kernels. If not, those that the framework picks by itself."""
+    model: str = "resnet50"
+    """One of the adapter's `models`. `model_layers` gives its layers."""
 
     def rate(self, count: int) -> float:
         """The learning rate after `count` updates. A schedule's last rate holds from then on."""

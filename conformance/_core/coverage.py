@@ -1,16 +1,18 @@
 """How sharply each phase of training was judged."""
 
-from collections.abc import Iterable, Mapping, Sequence
-
-import msgspec
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 from conformance._core.axes import MIXED
 
-PHASES = ("forward", "buffers", "backward", "update", "eval")
+Phase = Literal["forward", "buffers", "backward", "update", "eval"]
+PHASES: tuple[Phase, ...] = ("forward", "buffers", "backward", "update", "eval")
 NOT_LOOKED_AT = "no check looked at it"
 
 
-class Covered(msgspec.Struct, frozen=True, kw_only=True):
+@dataclass(frozen=True, kw_only=True)
+class Covered:
     """One phase's tensors, counted by how they were judged."""
 
     sharp: int = 0
@@ -54,7 +56,7 @@ def count(
         unjudged=len(absent),
         resolution=float(f"{max(resolutions.values()):.2g}") if known else None,
         check=check,
-        why="; ".join(reasons),
+        why="; ".join(reasons) if resolutions or names else "the model has none",
     )
 
 
@@ -105,3 +107,11 @@ def _quality(covered: Covered) -> tuple[bool, float, float, float]:
 
 def _some(names: Sequence[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
+
+
+def combined(of_runs: Iterable[tuple[Hashable, Coverage]]) -> Coverage:
+    """The checks of one run add up. Of several runs, each phase counts as in the bluntest."""
+    runs: dict[Hashable, list[Coverage]] = {}
+    for run, coverage in of_runs:
+        runs.setdefault(run, []).append(coverage)
+    return worst(map(best, runs.values()))

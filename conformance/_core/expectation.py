@@ -1,4 +1,7 @@
-"""Comparing results with what is expected. Copied into reproducers, so it needs only NumPy."""
+"""The one rule by which a tensor is compared with what is expected of it.
+
+Reproducers get a copy of this module, so it imports only NumPy.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -21,39 +24,56 @@ VIEWS: dict[str, Callable[[Any], Any]] = {
 class Expectation(NamedTuple):
     value: Any
     allowed: Any
-    """Infinite where anything is right. For NaN or infinity: 0 if only that very value is."""
+
+
+def excess(found: Any, value: Any, allowed: Any) -> Any:
+    """Each element's error as a multiple of its tolerance: above 1 is wrong.
+
+    A tolerance that is infinite, or NaN after an overflow, accepts anything. Otherwise NaN or
+    infinity is right only where one is expected: that very one, if the tolerance is zero.
+    """
+    with np.errstate(all="ignore"):
+        same = (found == value) | (np.isnan(found) & np.isnan(value))
+        alike = ~np.isfinite(value) & ~np.isfinite(found) & (allowed > 0)
+        shares = np.abs(found - value) / allowed
+    right = same | alike | ~np.isfinite(allowed)
+    return np.where(right, 0.0, np.where(np.isnan(shares), np.inf, shares))
+
+
+def viewed(key: str, expectation: Expectation, result: Any) -> tuple[Any, Any, Any]:
+    """What `key` takes of a result, and the value and tolerance that this is held to."""
+    view, (value, allowed) = key.partition(" ")[2], np.broadcast_arrays(*expectation)
+    with np.errstate(all="ignore"):
+        found = np.asarray(VIEWS[view](np.asarray(result, np.float64)))
+    if view == "any":
+        fits = found.shape == value.shape[:-1]
+        shares = excess(found[..., None], value, allowed) if fits else value
+        best = shares.argmin(-1, keepdims=True)
+        value, allowed = (np.take_along_axis(x, best, -1)[..., 0] for x in (value, allowed))
+    return found, value, allowed
+
+
+def describe(key: str, found: Any, value: Any, allowed: Any) -> str:
+    """What is wrong with it, if anything."""
+    if found.shape != value.shape:
+        return f"{key} has the shape {found.shape}, but should have {value.shape}"
+    shares = excess(found, value, allowed)
+    if not (bad := shares > 1).any():
+        return ""
+    at = np.unravel_index(np.argmax(shares), bad.shape)
+    place = f"[{', '.join(map(str, at))}]" if at else ""
+    margin = f" within {allowed[at]:.1e}" if np.isfinite(value[at]) * allowed[at] else ""
+    count = f" ({bad.sum()} of {bad.size} elements are wrong)" if bad.size > 1 else ""
+    return f"{key}{place} is {found[at]:.10g}, but should be {value[at]:.10g}{margin}{count}"
 
 
 def compare(expected: Mapping[str, Expectation], found: Mapping[str, Any]) -> dict[str, str]:
     """Say of each wrong result what is wrong with it."""
     wrong: dict[str, str] = {}
     for key, expectation in expected.items():
-        name, _, view = key.partition(" ")
+        name = key.partition(" ")[0]
         if name not in found:
             wrong[name] = f"{name} is missing"
-        elif name not in wrong and (text := describe(key, expectation, found[name], view)):
-            wrong[name] = text
+        elif text := describe(key, *viewed(key, expectation, found[name])):
+            wrong.setdefault(name, text)
     return wrong
-
-
-def describe(key: str, expectation: Expectation, result: Any, view: str) -> str:
-    value, allowed = np.broadcast_arrays(*expectation)
-    if view != "any":
-        value, allowed = value[..., None], allowed[..., None]
-    with np.errstate(all="ignore"):
-        found = np.asarray(VIEWS[view](np.asarray(result, np.float64)))
-        if found.shape != value.shape[:-1]:
-            return f"{key} has the shape {found.shape}, but should have {value.shape[:-1]}"
-        x = found[..., None]
-        same = (x == value) | (np.isnan(x) & np.isnan(value))
-        near = np.where(np.isfinite(value), np.abs(x - value) <= allowed, ~np.isfinite(x))
-        bad = ~(same | np.isinf(allowed) | (near & (allowed > 0))).any(axis=-1)
-        if not bad.any():
-            return ""
-        excess = np.nan_to_num(np.abs(x - value) / allowed, nan=np.inf)[..., 0]
-    at = np.unravel_index(np.argmax(np.where(bad, excess, -1)), bad.shape)
-    place = f"[{', '.join(map(str, at))}]" if at else ""
-    should = " or ".join(f"{v:.10g}" for v in np.unique(value[at]))
-    margin = f" within {allowed[at][0]:.1e}" if np.isfinite(value[at][0]) * allowed[at][0] else ""
-    count = f" ({bad.sum()} of {bad.size} elements are wrong)" if bad.size > 1 else ""
-    return f"{key}{place} is {found[at]:.10g}, but should be {should}{margin}{count}"

@@ -1,9 +1,25 @@
-"""From a profiler's nested events to the time that each operator took itself."""
+"""The timed spans of a step, and the time that each operator took itself."""
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from conformance._worker.instruments import Span
+
+class Span(NamedTuple):
+    """In nanoseconds of the wall clock. Some profilers do not tell when an event starts."""
+
+    name: str
+    start: int | None
+    duration: int
+    lane: str = ""
+
+
+class Traced(NamedTuple):
+    phases: list[Span]
+    events: list[Span]
+    """The framework's own."""
+    lack: str = ""
+    """Why its profiler could not start."""
 
 
 def self_times(events: Sequence[Span]) -> dict[str, tuple[int, float]]:

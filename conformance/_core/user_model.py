@@ -1,4 +1,4 @@
-"""What an adapter offers for users' models. This seam is not public.
+"""What an adapter offers so that users' own models can be checked on it.
 
 The adapter's `module` has ``open_model(factory, setup, seed) -> Model``. It seeds the framework,
 calls the factory, and raises `TypeError` with the class that it wants if it gets anything else.
@@ -7,9 +7,10 @@ calls the factory, and raises `TypeError` with the class that it wants if it get
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from conformance._core.arrays import Array
+if TYPE_CHECKING:
+    from conformance._core.arrays import Array
 
 Tensors = dict[str, Any]
 """The framework's own."""
@@ -59,3 +60,7 @@ class UserModel(Protocol):
         """
 
     def evidence(self) -> str: ...
+
+
+IN_WORKER = "CONFORMANCE_IN_WORKER"
+"""An environment variable, which keeps a factory's file from starting a check of its own."""

@@ -1,18 +1,19 @@
 """What a check concludes."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
-import msgspec
-
-from conformance._core.coverage import PHASES, Coverage, best, blunt_phases, worst
+from conformance._core.coverage import PHASES, Coverage, Phase, best, blunt_phases, combined
 from conformance._core.errors import CONFORMS, COULD_NOT_JUDGE, DIFFERS
 
-Phase = Literal["forward", "backward", "update", "buffers", "eval"]
 Word = Literal["conforms", "differs", "inconclusive"]
+MOVED, BROKEN = "moved, still conforms", "no longer conforms"
+"""What the pin check says of a library upgrade."""
 
 
-class Finding(msgspec.Struct, frozen=True, kw_only=True):
+@dataclass(frozen=True, kw_only=True)
+class Finding:
     """One place that is out of bounds. Steps count from 0; an eval's is the steps before it."""
 
     step: int
@@ -30,16 +31,18 @@ def in_order(findings: list[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: (finding.step, PHASES.index(finding.phase)))
 
 
-class Curves(msgspec.Struct, frozen=True):
+@dataclass(frozen=True)
+class Curves:
     """Each step's loss, what it was held to, and the relative error allowed."""
 
     found: list[float]
     against: str = ""
-    expected: list[float] = []
-    allowed: list[float] = []
+    expected: list[float] = field(default_factory=list)
+    allowed: list[float] = field(default_factory=list)
 
 
-class Verdict(msgspec.Struct, kw_only=True):
+@dataclass(kw_only=True)
+class Verdict:
     target: str
     recipe: str
     check: str
@@ -47,19 +50,24 @@ class Verdict(msgspec.Struct, kw_only=True):
     against: str
     axes: str = ""
     """Such as "2 ranks, channels-last"."""
-    findings: list[Finding] = []
+    findings: list[Finding] = field(default_factory=list)
     """The likeliest source first."""
     summary: str = ""
     """What a pass covered, and what it did not."""
     conventions: tuple[str, ...] = ()
-    divergences: list[str] = []
-    notices: list[str] = []
+    divergences: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
     curves: Curves | None = None
-    layers: dict[str, dict[str, float]] = {}
+    layers: dict[str, dict[str, float]] = field(default_factory=dict)
     """By phase and layer, the largest error as a multiple of its bound."""
-    coverage: Coverage = {}
+    coverage: Coverage = field(default_factory=dict)
     doubt: str = ""
     """Why finding nothing is no pass: evidence was lost, or no check was sharp."""
+
+    @property
+    def run(self) -> tuple[str, ...]:
+        """Another target or precision is another graph."""
+        return self.target, self.recipe, self.dtype, self.axes
 
     @property
     def differs(self) -> bool:
@@ -90,21 +98,14 @@ def exit_status_of(word: Word, allow_inconclusive: bool = False) -> int:
 
 
 def coverage_of(verdicts: Iterable[Verdict]) -> Coverage:
-    """Checks of one run add up. Another target or precision is another graph."""
-    return worst(best(x.coverage for x in own) for own in _by_run(verdicts))
+    return combined((x.run, x.coverage) for x in verdicts)
 
 
-def demand_sharpness(verdicts: Iterable[Verdict]) -> None:
+def demand_sharpness(verdicts: Sequence[Verdict]) -> None:
     """Where all checks of a run together leave a phase blunt, the last of them gets a doubt."""
-    for own in _by_run(verdicts):
+    for run in {x.run for x in verdicts}:
+        own = [x for x in verdicts if x.run == run]
         coverage = best(x.coverage for x in own)
         if word_of(own) == "conforms" and (phases := blunt_phases(coverage)):
             reasons = (f"{x} was not judged sharply: {coverage[x].why}" for x in phases)
             own[-1].doubt = "; ".join(reasons)
-
-
-def _by_run(verdicts: Iterable[Verdict]) -> Iterable[list[Verdict]]:
-    runs: dict[tuple[str, ...], list[Verdict]] = {}
-    for x in verdicts:
-        runs.setdefault((x.target, x.recipe, x.dtype, x.axes), []).append(x)
-    return runs.values()

@@ -9,6 +9,7 @@ from conformance._core.errors import CannotJudge, Skipped
 from conformance._core.verdict import Curves, Finding, Verdict, demand_sharpness
 from conformance._engine.goldens import Store
 from conformance._engine.measure import relevant_conventions
+from conformance._engine.messages import describe_failure
 from conformance._engine.pool import Pool, RunRequest
 from conformance._io.goldens.pins import Pin, load_pin, pin_path, save_pin
 from conformance._io.inputs import scheduled_rates
@@ -19,7 +20,6 @@ from conformance._judge import pin as pins
 from conformance._judge.checks import check_golden, check_modes, new_verdict
 from conformance._judge.replay import check_graph, check_replay
 from conformance._judge.untapped import ONLY_UNTAPPED
-from conformance._report.text import describe_failure
 
 Pairs = Container[tuple[KnownTarget, Recipe]]
 
@@ -128,7 +128,7 @@ class Checker:
             verdict.curves = Curves(info.losses)
             if golden and bounds:
                 expected = golden.trajectories[()].losses.tolist()
-                verdict.curves = Curves(info.losses, "the golden", expected, bounds["loss"])
+                verdict.curves = Curves(info.losses, "the golden", expected, list(bounds["loss"]))
         return verdict
 
     def modes(self, target: KnownTarget, recipe: Recipe, dtype: str) -> Verdict:

@@ -9,11 +9,12 @@ import msgspec
 from conformance._core.coverage import blunt_phases
 from conformance._core.errors import Skipped
 from conformance._engine.checker import Checker, every_step
-from conformance._engine.workers.setups import setup_for
+from conformance._engine.messages import describe_failure
+from conformance._engine.workers.clients import Client
 from conformance._io.recipes import Recipe
 from conformance._io.targets import KnownTarget
-from conformance._report.text import describe_failure
 from conformance._worker import clauses as trainer
+from conformance._worker.clauses import ClauseService
 
 _SGD = {"learning_rate": 0.01, "momentum": 0.9, "weight_decay": 0.01}
 _ADAM = {"learning_rate": 0.001, "weight_decay": 0.01, "beta1": 0.8, "beta2": 0.9, "eps": 1e-4}
@@ -55,18 +56,20 @@ def try_clause(checker: Checker, target: KnownTarget, clause: str) -> tuple[bool
 
 
 def _try_trainer(checker: Checker, target: KnownTarget) -> Any:
-    pool, recipe = checker.pool, _recipe("contract")
-    folder = pool.scratch / f"{target.name}-contract"
-    settings = dataclasses.replace(pool.settings, graphs=folder / "graphs")
+    pool, recipe, name = checker.pool, _recipe("contract"), f"{target.name}-contract"
+    settings = dataclasses.replace(pool.settings, graphs=pool.scratch / name / "graphs")
     entries = entry_points(group="conformance.adapters")
-    job = {
-        "setup": dataclasses.asdict(setup_for(target, recipe, "float32", settings)),
-        "inputs": str(pool.inputs_folder(recipe)),
-        "static": target.spec.static,
-        "name": target.adapter.name,
-        "entry": next(x.module for x in entries if x.load() is target.adapter),
-    }
-    return pool.perform(target.adapter, job, folder, f"{target.name} / contract")
+    job = {"inputs": str(pool.inputs_folder(recipe)), "name": target.adapter.name}
+    job["entry"] = next(x.module for x in entries if x.load() is target.adapter)
+
+    def try_all() -> Any:
+        with pool.occupy(1):
+            client = Client(ClauseService, target, recipe, "float32", settings, pool.scratch, **job)
+            with pool.watching(client, f"{target.name} / contract"):
+                client.wait()
+                return client.call("", "try_all")
+
+    return pool.once(name, try_all)
 
 
 def _recipe(name: str) -> Recipe:

@@ -16,7 +16,7 @@ class Diagnosis:
     verdicts: list[Verdict]
     """If one of them differs, it is the last."""
     run: Run
-    """The one behind the last verdict."""
+    """The one behind a verdict that differs, or else the last that was judged."""
     skipped: list[str]
 
 
@@ -59,5 +59,8 @@ def diagnose(checker: Checker, target: KnownTarget, recipe: Recipe, dtype: str |
 
 def _conclude(results: list[tuple[Verdict, Run]], skipped: list[str]) -> Diagnosis:
     results = sorted(results, key=lambda result: result[0].differs)
-    demand_sharpness(verdict for verdict, _ in results)
-    return Diagnosis([verdict for verdict, _ in results], results[-1][1], skipped)
+    verdicts = [verdict for verdict, _ in results]
+    demand_sharpness(verdicts)
+    # Programs find the other checks in the JSON by their positions.
+    verdicts.sort(key=lambda x: (x.differs, x.check == "graph" and not x.differs))
+    return Diagnosis(verdicts, results[-1][1], skipped)

@@ -30,6 +30,7 @@ from conformance._io.recipes import BUILT_IN, Recipe, load_recipe
 from conformance._io.runs.run import Trajectory
 from conformance._judge.envelope import findings_outside
 from conformance._spec.conventions import Conventions
+from conformance._spec.models import find_model
 
 
 def check_writable(root: Path) -> None:
@@ -163,13 +164,13 @@ class Store:
 
     def _movement(self, old: Golden, recipe: Recipe) -> str:
         """Empty if the reference still follows `old` within float64 noise."""
-        requests = variant_requests(recipe, old.floored)
+        requests, model = variant_requests(recipe, old.floored), find_model(recipe.model.name)
         self._pool.start(*requests.values())
         for conventions, request in requests.items():
             if conventions not in old.trajectories:
                 return f"added the variant {' + '.join(conventions)}"
             now, before = self._pool.run(request).trajectory, old.trajectories[conventions]
-            if findings := findings_outside(now, before, old.envelopes["float64"].bounds):
+            if findings := findings_outside(model, now, before, old.envelopes["float64"].bounds):
                 first, losses = findings[0], np.abs(now.losses - before.losses).max()
                 return (
                     f"moved, first {first.where} at step {first.step} by {first.error:.1e}; "

@@ -1,7 +1,6 @@
 """Making a golden: the reference's run, its variants, and the noise that sets its bounds."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import msgspec
 import numpy as np
@@ -17,38 +16,15 @@ from conformance._io.inputs import make_setup
 from conformance._io.recipes import Recipe
 from conformance._io.runs.run import Trajectory
 from conformance._io.targets import REFERENCE
-from conformance._judge.distance import QUANTITIES, relative_errors
+from conformance._judge.noise import METHODS, envelope
 from conformance._spec.conventions import (
-    CONVENTIONS,
     FLOORED_LOGITS,
     LOGIT_FLOOR,
     Conventions,
-    effective,
+    of_update,
     subsets,
 )
-
-_WIDEST = 1e6
-_SIX_SEEDS = tuple((seed, 1) for seed in range(6))
-
-
-@dataclass(frozen=True)
-class Method:
-    noise: float
-    margin: float
-    perturbations: tuple[tuple[int, int], ...]
-    """Each run's seed and sign."""
-
-
-METHODS = {
-    # Mirrored pairs: a ReLU that lies within the noise flips in one run of the two for certain.
-    "float64": Method(2.0**-43, 16, ((0, 1), (0, -1), (1, 1), (1, -1))),
-    # Enough noise to flip many ReLUs in every run, so that no run is a lucky one.
-    "float32": Method(2.0**-17, 6, _SIX_SEEDS),
-    # The most that one rounding moves a value. TF32 may cut its digits off, and float16 underflows.
-    "tf32": Method(2.0**-10, 6, _SIX_SEEDS),
-    "float16": Method(2.0**-10, 6, _SIX_SEEDS),
-    "bfloat16": Method(2.0**-8, 6, _SIX_SEEDS),
-}
+from conformance._spec.models import find_model
 
 
 def reference_request(recipe: Recipe, conventions: Conventions = ()) -> RunRequest:
@@ -58,7 +34,8 @@ def reference_request(recipe: Recipe, conventions: Conventions = ()) -> RunReque
 def relevant_conventions(recipe: Recipe, floored: bool = False) -> Conventions:
     """`floored` says that the recipe's losses reach the floor on logits."""
     setup = make_setup(recipe, mode="", dtype="float64", device="cpu", threads=1)
-    return tuple(sorted([*effective(CONVENTIONS, setup), *[FLOORED_LOGITS] * floored]))
+    of_model = find_model(setup.model).conventions(setup)
+    return tuple(sorted([*of_model, *of_update(setup), *[FLOORED_LOGITS] * floored]))
 
 
 def reaches_floor(recipe: Recipe, pool: Pool) -> bool:
@@ -140,19 +117,3 @@ def _require_clipping_to_matter(recipe: Recipe, pool: Pool) -> None:
                     f"no golden was written: no gradient of {recipe.name} reaches "
                     f"`optimizer.{key}`, so clipping would go untested. Lower it, or remove it."
                 )
-
-
-def envelope(perturbed: list[Trajectory], plain: Trajectory, method: Method) -> Envelope:
-    errors = [relative_errors(trajectory, plain) for trajectory in perturbed]
-    bounds = {
-        quantity: running_bounds([x[quantity] for x in errors], method.noise, method.margin)
-        for quantity in QUANTITIES
-    }
-    return Envelope(method.noise, len(perturbed), method.margin, bounds)
-
-
-def running_bounds(errors: list[NDArray[np.float64]], noise: float, margin: float) -> list[float]:
-    """The worst of any run's errors [step, tensor] up to each step, times the margin."""
-    # A few scalars can all be small by chance; none is taken as smaller than the noise.
-    worst = np.maximum.accumulate(np.max(errors, axis=(0, 2), initial=noise))
-    return [float(f"{min(margin * x, _WIDEST):.1e}") for x in worst]

@@ -14,24 +14,30 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
-from conformance._core.contract import Adapter
+from conformance._core import errors
+from conformance._core.arrays import Arrays
 from conformance._core.errors import CannotJudge
+from conformance._engine.loop import TargetRun, TrainingLoop
 from conformance._engine.progress import Progress
 from conformance._engine.workers.clients import TrainingClient
-from conformance._engine.workers.process import run_worker
+from conformance._engine.workers.connection import Connection
 from conformance._engine.workers.settings import Settings
-from conformance._engine.workers.setups import platform_of, processes, setup_for, training_job
+from conformance._engine.workers.setups import processes, setup_for
 from conformance._engine.workers.slots import occupy
 from conformance._io.files import locked
 from conformance._io.inputs import make_inputs
 from conformance._io.leftovers import scratch_folder
 from conformance._io.recipes import Recipe
 from conformance._io.runs.run import Run, RunInfo
+from conformance._io.runs.state import RunState
 from conformance._io.targets import REFERENCE, KnownTarget
 from conformance._spec.conventions import Conventions
-from conformance._worker.serve import OUTCOME, Job
+from conformance._worker.channel import load_message, save_message
+from conformance._worker.inputs import StoredBatches
+from conformance._worker.service import Job
 
 T = TypeVar("T")
+C = TypeVar("C", bound=Connection)
 
 
 @dataclass(frozen=True)
@@ -71,8 +77,7 @@ class Pool:
         self._threads = ThreadPoolExecutor(settings.workers)
         self._training_slots = settings.training_slots
         self._tasks: dict[Hashable, Future[Any]] = {}
-        self._remotes: dict[TrainingClient, str] = {}
-        self._stages: dict[str, str] = {}
+        self._connections: dict[Connection, str] = {}
         self._stop = threading.Event()
 
     def __enter__(self) -> "Pool":
@@ -83,17 +88,17 @@ class Pool:
 
     def close(self) -> None:
         self._stop.set()
-        for remote in self._remotes.copy():
-            remote.link.kill()
+        for connection in self._connections.copy():
+            connection.kill()
         self._threads.shutdown(cancel_futures=True)
         self._owned.close()
 
     def start(self, *requests: RunRequest) -> None:
         for request in requests:
-            self.begin(request, partial(self._train, request))
+            self.begin(request, partial(self._run, request))
 
     def run(self, request: RunRequest) -> Run:
-        return self.result(self.begin(request, partial(self._train, request)))
+        return self.result(self.begin(request, partial(self._run, request)))
 
     def begin(self, key: Hashable, work: Callable[[], T]) -> Future[T]:
         """Queue the work, once for each key. It must not wait for other work of this pool's."""
@@ -104,7 +109,7 @@ class Pool:
     def result(self, task: Future[T]) -> T:
         try:
             while wait([task], timeout=0.25).not_done:
-                stages = self._stages | {name: x.stage for x, name in self._remotes.copy().items()}
+                stages = {name: x.stage for x, name in self._connections.copy().items()}
                 self.progress.show("; ".join(f"{name}: {x}" for name, x in stages.items()))
         finally:
             self.progress.clear()
@@ -115,23 +120,28 @@ class Pool:
         wait(self._tasks.values())
 
     @contextmanager
-    def remote(self, request: RunRequest) -> Iterator[TrainingClient]:
-        """A worker to drive step by step, once the machine has room for it."""
-        target, recipe = request.target, request.recipe
-        with (
-            self.occupy(processes(target, recipe)),
-            closing(
-                TrainingClient(target, recipe, request.dtype, self.settings, self.scratch)
-            ) as remote,
-        ):
-            self._remotes[remote] = f"{request} / resume"
+    def watching(self, connection: C, label: str) -> Iterator[C]:
+        """Show its progress, end it if the pool is closed, and close it afterwards."""
+        with closing(connection):
+            self._connections[connection] = label
             try:
                 if self._stop.is_set():
                     raise CannotJudge("interrupted.")
-                remote.introduce()
-                yield remote
+                yield connection
             finally:
-                del self._remotes[remote]
+                del self._connections[connection]
+
+    @contextmanager
+    def client(self, request: RunRequest, label: str) -> Iterator[TrainingClient]:
+        """A worker to drive step by step, once the machine has room for it."""
+        target, recipe = request.target, request.recipe
+        options = dataclasses.asdict(request.variation) if target is REFERENCE else {}
+        given = target, recipe, request.dtype, self.settings, self.scratch
+        with (
+            self.occupy(processes(target, recipe)),
+            self.watching(TrainingClient(*given, options=options), label) as client,
+        ):
+            yield client
 
     def inputs_digest(self, recipe: Recipe) -> str:
         return (self.inputs_folder(recipe) / "digest").read_text()
@@ -157,44 +167,51 @@ class Pool:
         among = self._training_slots if training else self.settings.slots
         return occupy(self.scratch / "slots", workers, among, self._stop)
 
-    def perform(self, adapter: Adapter, job: Job, folder: Path, label: str) -> Any:
-        """Do the job in a worker, unless some process has already done it in that folder."""
+    def once(self, name: str, work: Callable[[], Any]) -> Any:
+        """Its result or its error, which all processes that share the scratch folder get."""
+        path = self.scratch / name / "outcome"
+        with locked(path.parent):
+            if not path.exists():
+                try:
+                    save_message(path, {"result": work()})
+                except CannotJudge as error:
+                    if self._stop.is_set():
+                        raise CannotJudge("interrupted.") from None
+                    save_message(path, {"error": type(error).__name__, "text": str(error)})
+        if "error" in (outcome := load_message(path)):
+            raise getattr(errors, outcome["error"], CannotJudge)(outcome["text"])
+        return outcome["result"]
 
-        def report(stage: str) -> None:
-            self._stages[label] = stage
-
-        with locked(folder), ExitStack() as stack:
-            if not (folder / OUTCOME).exists():
-                stack.enter_context(self.occupy(job.get("ranks", 1)))
-            try:
-                return run_worker(adapter, job, folder, self.settings, self._stop, report)
-            finally:
-                self._stages.pop(label, None)
-
-    def _train(self, request: RunRequest) -> Run:
-        target, recipe, settings = request.target, request.recipe, self.settings
-        python = settings.interpreter(target.adapter)
-        setup = setup_for(target, recipe, request.dtype, settings)
+    def _run(self, request: RunRequest) -> Run:
+        target, recipe = request.target, request.recipe
+        python = self.settings.interpreter(target.adapter)
         identity = {
             "target": target.name,
             "recipe": recipe.name,
             "recipe_digest": recipe.digest,
             "inputs_digest": self.inputs_digest(recipe),
             "dtype": request.dtype,
-            "device": setup.device,
+            "model": recipe.model.name,
         }
-        job = training_job(target, recipe, setup) | {
-            "inputs": str(self.inputs_folder(recipe)),
-            "replay": request.replay,
-            "graph": request.graph and {"seed": recipe.seed, "scratch": str(self.scratch)},
-            "options": dataclasses.asdict(request.variation) if target is REFERENCE else {},
-        }
-        key = hashlib.sha256(repr((python, identity, job, request.attempt)).encode()).hexdigest()[
-            :16
-        ]
-        folder = self.scratch / f"{target.name}-{key}"
+        setup = setup_for(target, recipe, request.dtype, self.settings)
+        asked = request.variation, request.replay, request.attempt, request.graph
+        key = hashlib.sha256(repr((python, identity, setup, asked)).encode()).hexdigest()[:16]
+        found, tensors = self.once(f"run-{target.name}-{key}", partial(self._train, request))
+        return Run(msgspec.convert(identity | found, RunInfo), tensors)
+
+    def _train(self, request: RunRequest) -> tuple[Job, Arrays]:
+        recipe, folder = request.recipe, self.inputs_folder(request.recipe)
         label = f"{request}{' / perturbed' if request.variation.noise else ''}"
-        result = self.perform(target.adapter, job, folder, label)
-        result["platform"] |= platform_of(setup)
-        with np.load(folder / "tensors.npz") as tensors:
-            return Run(msgspec.convert(identity | result, RunInfo), dict(tensors))
+        with self.client(request, label) as client:
+            found, feed = client.introduce(), StoredBatches(folder)
+            run = TargetRun(recipe.steps, RunState(), request.replay)
+            run.begin(client, folder)
+            TrainingLoop([run], feed, recipe.steps).run()
+            found |= client.call("proving its mode", "conclude") | {"losses": run.losses}
+            found |= {"evaluations": run.state.held_out, "breaches": run.state.breaches}
+            found["replay"] = replay = client.take_replay(cases=True) if request.replay else None
+            # With every layer tapped, a fault that replay has placed needs no other check.
+            if request.graph and not (replay and replay.findings and not replay.derived):
+                sizes = len(next(feed.training())[0]), len(feed.held_out()[0])
+                found["graph"] = client.check_graph(sizes, recipe.seed, update=not replay)
+        return msgspec.to_builtins(found, builtin_types=[np.ndarray]), run.recording.tensors()

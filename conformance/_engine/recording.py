@@ -1,4 +1,4 @@
-"""The record of a run's first steps, in the form that a golden judges."""
+"""Sketches of a run's first steps, in the form that a golden judges."""
 
 from __future__ import annotations
 
@@ -15,20 +15,20 @@ from conformance._io.runs.state import RunState
 class Recording:
     """A run that began from another's checkpoint has none."""
 
-    def __init__(self, steps: int, standing: RunState) -> None:
-        self._steps, self._standing = steps, standing
+    def __init__(self, steps: int, state: RunState) -> None:
+        self._steps, self._state = steps, state
         self._rows: dict[str, list[Array]] = {"gradients": [], "logits": []}
 
     @property
     def wants_sketches(self) -> bool:
         """Of the step that comes next."""
-        return len(self._rows["gradients"]) == self._standing.step < self._steps
+        return len(self._rows["gradients"]) == self._state.step < self._steps
 
     @property
     def wants_held_out(self) -> bool:
-        standing = self._standing
-        due = standing.step in (0, self._steps) and not standing.first_step
-        return due and all(scores.step != standing.step for scores in standing.held_out)
+        state = self._state
+        due = state.step in (0, self._steps) and not state.first_step
+        return due and all(scores.step != state.step for scores in state.held_out)
 
     def add_sketches(self, sketches: Mapping[str, Array]) -> None:
         for name, row in sketches.items():
@@ -36,19 +36,19 @@ class Recording:
 
     def add_held_out(self, scores: Scores, logits: Array) -> None:
         """If the run has been made longer, this replaces its earlier end."""
-        self._standing.held_out[1:] = [scores]
+        self._state.held_out[1:] = [scores]
         self._rows["logits"][1:] = [logits]
 
     def tensors(self) -> dict[str, Array]:
         return {name: np.array(rows) for name, rows in self._rows.items() if rows}
 
     def restore(self, tensors: Mapping[str, Array]) -> None:
-        if not self._standing.first_step:
+        if not self._state.first_step:
             self._rows |= {name: list(rows) for name, rows in tensors.items()}
 
     def part_of(self, run: Run) -> Run | None:
         """If the run has made all of it."""
-        steps, held_out = self._steps, self._standing.held_out
+        steps, held_out = self._steps, self._state.held_out
         if [scores.step for scores in held_out] != [0, steps]:
             return None
         kept = {"parameters": steps + 1, "gradients": steps, "buffers": steps, "logits": 2}

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 import numpy as np
 
+from conformance._core.arrays import relative_gap
 from conformance._core.verdict import Finding, Verdict
 from conformance._engine.pool import Pool, RunRequest
 from conformance._io.files import locked
@@ -26,15 +27,15 @@ if TYPE_CHECKING:
     from conformance._engine.checker import Checker
 
 
-class _Relayed(NamedTuple):
+class _Resumed(NamedTuple):
     step: int
     altered: Finding | None
     replay: ReplayReport
     breaches: list[Finding]
 
 
-def start_resume(pool: Pool, request: RunRequest) -> Future[_Relayed]:
-    return pool.begin(("resume", request), partial(_relay, pool, request))
+def start_resume(pool: Pool, request: RunRequest) -> Future[_Resumed]:
+    return pool.begin(("resume", request), partial(_resume, pool, request))
 
 
 def check_resume(
@@ -51,21 +52,21 @@ def check_resume(
     return verdict
 
 
-def _relay(pool: Pool, request: RunRequest) -> _Relayed:
+def _resume(pool: Pool, request: RunRequest) -> _Resumed:
     # A missing framework needs no checkpoint.
     pool.settings.interpreter(request.target.adapter)
     rates = scheduled_rates(request.recipe)
     # Where the rate has changed, so that a schedule which starts over shows.
     step = next((x for x, rate in enumerate(rates) if rate != rates[0]), 1)
     path = _reference_checkpoint(pool, request.recipe, step)
-    with pool.remote(request) as remote, open_feed(request.recipe) as feed:
+    with pool.client(request, f"{request} / resume") as client, open_feed(request.recipe) as feed:
+        client.introduce()
         state = checkpoint.load_tensors(path, checkpoint.load_header(path))[0]
-        remote.load(step, state)
-        altered = next(_alterations(state, checkpoint.read_state(remote), step), None)
+        client.load(step, state)
+        altered = next(_alterations(state, client.read_state(), step), None)
         [batch] = feed.training(step, step + 1)
-        numbers = remote.train(batch, "update")[0]
-    replay = msgspec.convert(numbers["replay"], ReplayReport)
-    return _Relayed(step, altered, replay, msgspec.convert(numbers["breaches"], list[Finding]))
+        breaches = client.train(batch, "update")["breaches"]
+        return _Resumed(step, altered, client.take_replay(), breaches)
 
 
 def _alterations(given: checkpoint.State, kept: checkpoint.State, step: int) -> Iterator[Finding]:
@@ -73,12 +74,11 @@ def _alterations(given: checkpoint.State, kept: checkpoint.State, step: int) -> 
         for name, array in arrays.items():
             found = kept[part][name]
             if not np.array_equal(found, array):
-                gap = np.abs(found - array).max() if found.shape == array.shape else np.inf
                 yield Finding(
                     step=step,
                     phase="update",
                     where=name,
-                    error=float(gap / (np.abs(array).max() or 1)),
+                    error=relative_gap(found, array),
                     allowed=0.0,
                     cause=f"its {part} is not the one that it was given",
                 )
@@ -89,18 +89,19 @@ def _reference_checkpoint(pool: Pool, recipe: Recipe, step: int) -> Path:
     with locked(folder):
         if not (folder / checkpoint.FILE_NAME).exists():
             request = RunRequest(REFERENCE, recipe, "float32")
-            with pool.remote(request) as remote, open_feed(recipe) as feed:
-                remote.load(0, {"value": make_weights(recipe)})
+            with pool.client(request, f"{request} / resume") as client, open_feed(recipe) as feed:
+                client.introduce()
+                client.load(0, {"value": make_weights(recipe)})
                 for batch in feed.training(0, step):
-                    remote.train(batch)
+                    client.train(batch)
                 header = checkpoint.CheckpointHeader(
                     target=REFERENCE.name,
                     dtype="float32",
                     settings=checkpoint.binding_settings(recipe),
                     data=feed.fingerprint,
                     weights="",
-                    standing=RunState(step=step),
+                    state=RunState(step=step),
                 )
-                checkpoint.stage(folder, header, checkpoint.read_state(remote), {})
+                checkpoint.stage(folder, header, client.read_state(), {})
                 checkpoint.commit(folder)
     return folder / checkpoint.FILE_NAME

@@ -10,7 +10,7 @@ from conformance._core.axes import AXES
 from conformance._core.contract import Adapter, Target
 from conformance._core.errors import CannotJudge
 from conformance._core.text import suggest
-from conformance._spec import reference as _reference
+from conformance._spec.models import all_models
 
 _TAKEN = ("reference", "static", "dynamic", "slow", "ops", "contract")
 
@@ -29,7 +29,16 @@ class KnownTarget:
         return next(found, None) if self.spec.static else None
 
 
-REFERENCE = KnownTarget("reference", _reference.adapter, _reference.adapter.targets[0])
+_REFERENCE = Adapter(
+    name="reference",
+    targets=(Target("reference"),),
+    module="conformance._spec.reference.trainer",
+    requires="numpy",
+    install="Run `pip install numpy`.",
+    axes=("ranks", "accumulation"),
+    models=tuple(all_models()),
+)
+REFERENCE = KnownTarget("reference", _REFERENCE, _REFERENCE.targets[0])
 
 
 @cache
@@ -57,7 +66,7 @@ def _problems(adapter: object) -> Iterator[str]:
         return
     if (name := adapter.name) in _TAKEN:
         yield f"is named `{name}`, which is one of the suite's own markers. Rename it."
-    for key in ("targets", "operators", "options", "axes"):
+    for key in ("targets", "operators", "options", "axes", "models"):
         if not isinstance(getattr(adapter, key), tuple):
             yield f"has `{key}` that are not a tuple. Write them as `(first, ...)`."
     if not adapter.targets or not all(isinstance(x, Target) for x in adapter.targets):

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from conformance._core.errors import CannotJudge
-from conformance._core.spans import self_times
+from conformance._core.spans import Span, Traced, self_times
 from conformance._io.files import write_failure
-from conformance._worker.instruments import Span, Traced
 
 FORMAT = 1
 MOST_BYTES = 2**28

@@ -7,17 +7,19 @@ import numpy as np
 from conformance._core.axes import describe_axes
 from conformance._core.verdict import Curves, Finding, Verdict, in_order
 from conformance._io.goldens.divergences import Divergence
+from conformance._io.goldens.golden import EnvelopeBounds
 from conformance._io.runs.run import Run, RunInfo, Trajectory
 from conformance._judge.envelope import (
-    EnvelopeBounds,
     accuracy_findings,
-    coverage,
     findings_outside,
     layer_shares,
     lost_evidence,
     phases_covered,
+    summary,
 )
 from conformance._spec.conventions import Conventions, subsets
+from conformance._spec.models import find_model
+from conformance._spec.models.model import Model
 
 Expected = Callable[[Conventions], Trajectory]
 
@@ -45,13 +47,13 @@ def check_golden(
     verdict = new_verdict(run.info, check, "the golden")
     covering = [entry for entry in listed if entry.covers(run.info)]
     assumed = tuple(name for name in relevant if any(entry.name == name for entry in covering))
-    trajectory = run.trajectory
+    trajectory, model = run.trajectory, find_model(run.info.model)
     if doubt := lost_evidence(trajectory, expected(assumed), bounds):
         verdict.doubt = doubt
         return verdict
     attempts: dict[Conventions, list[Finding]] = {}
     for conventions in subsets(assumed):
-        attempts[conventions] = findings_outside(trajectory, expected(conventions), bounds)
+        attempts[conventions] = findings_outside(model, trajectory, expected(conventions), bounds)
         if not attempts[conventions]:
             break
     verdict.conventions = assumed if attempts[conventions] else conventions
@@ -66,8 +68,8 @@ def check_golden(
                 f"the listed divergence `{entry.name}` no longer shows on "
                 f"{run.info.target} {run.info.versions[entry.framework]}"
             )
-    verdict.summary = coverage(trajectory, expected(verdict.conventions), bounds)
-    _add_detail(verdict, trajectory, expected(verdict.conventions), bounds)
+    verdict.summary = summary(trajectory, expected(verdict.conventions), bounds)
+    _add_detail(verdict, model, trajectory, expected(verdict.conventions), bounds)
     cite_defects(verdict, run.info, listed)
     return verdict
 
@@ -91,7 +93,7 @@ def check_modes(
 ) -> Verdict:
     """A listed divergence that only one mode has is allowed for, exactly."""
     verdict = new_verdict(run.info, "modes", dynamic.info.target)
-    mine, theirs = run.trajectory, dynamic.trajectory
+    mine, theirs, model = run.trajectory, dynamic.trajectory, find_model(run.info.model)
     if doubt := lost_evidence(mine, expected, bounds) or lost_evidence(theirs, expected, bounds):
         verdict.doubt = doubt
         return verdict
@@ -101,7 +103,7 @@ def check_modes(
             for name, array in vars(theirs).items()
         }
     )
-    verdict.findings = findings_outside(mine, shifted, bounds)
+    verdict.findings = findings_outside(model, mine, shifted, bounds)
     identical = run.info.state_checksum == dynamic.info.state_checksum and all(
         np.array_equal(array, vars(theirs)[name]) for name, array in vars(mine).items()
     )
@@ -109,18 +111,18 @@ def check_modes(
         f"bit-identical to {dynamic.info.target}"
         if identical
         else f"not bit-identical to {dynamic.info.target}; "
-        + coverage(mine, shifted, bounds).partition(";")[0]
+        + summary(mine, shifted, bounds).partition(";")[0]
     )
-    _add_detail(verdict, mine, shifted, bounds)
+    _add_detail(verdict, model, mine, shifted, bounds)
     return verdict
 
 
 def _add_detail(
-    verdict: Verdict, found: Trajectory, expected: Trajectory, bounds: EnvelopeBounds
+    verdict: Verdict, model: Model, found: Trajectory, expected: Trajectory, bounds: EnvelopeBounds
 ) -> None:
     losses = found.losses.tolist(), verdict.against, expected.losses.tolist()
     verdict.curves = Curves(*losses, list(bounds["loss"]))
-    verdict.coverage = phases_covered(bounds, verdict.dtype, verdict.check)
+    verdict.coverage = phases_covered(model, bounds, verdict.dtype, verdict.check)
     for first in verdict.findings[:1]:
         if first.phase != "eval":
-            verdict.layers = layer_shares(found, expected, bounds, first.step)
+            verdict.layers = layer_shares(model, found, expected, bounds, first.step)

@@ -9,10 +9,6 @@ import numpy as np
 from conformance._core.arrays import Array
 from conformance._io.runs.run import Trajectory
 
-TRAINING = ("loss", "buffers", "gradients", "updates")
-EVALUATION = ("eval_loss", "eval_logits")
-QUANTITIES = (*TRAINING, *EVALUATION)
-
 # An update is measured against at least this share of its weight, since it may be exactly zero.
 _SMALLEST_UPDATE = 2.0**-20
 

@@ -9,8 +9,8 @@ from typing import Any
 from conformance._core.errors import CannotJudge
 from conformance._core.text import suggest
 from conformance._io.goldens.divergences import Condition, Divergence
+from conformance._spec.operator_spec import Case, OperatorSpec
 from conformance._spec.operators import all_operators
-from conformance._spec.search_space import Case, SearchSpace
 
 ERROR, CRASH = "error", "crash"
 """Stand where the name of a wrong result would, if the framework raised or the worker died."""
@@ -21,7 +21,7 @@ EVERY_OPERATOR = "*"
 _RANGE = re.compile(r"(>=|<=|!=) *(-?\d+)")
 
 
-def applying(listed: Iterable[Divergence], operator: SearchSpace, case: Case) -> list[Divergence]:
+def applying(listed: Iterable[Divergence], operator: OperatorSpec, case: Case) -> list[Divergence]:
     entries = [x for x in listed if not x.dtypes or case.dtype in x.dtypes]
     facts = _facts(operator, case) if entries else {}
     return [x for x in entries if not x.when or any(_holds(each, facts) for each in x.when)]
@@ -90,7 +90,7 @@ def _require(names: Iterable[str], known: Mapping[str, Any], what: str) -> None:
             raise CannotJudge(f"there is no {what} `{name}`. {suggest(name, list(known))}")
 
 
-def _facts(operator: SearchSpace, case: Case) -> dict[str, Any]:
+def _facts(operator: OperatorSpec, case: Case) -> dict[str, Any]:
     return {"operator": operator.name, **case, **operator.facts(case)}
 
 
@@ -115,3 +115,9 @@ def _listed(value: Any) -> list[Any]:
 
 def _tupled(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
+
+
+def describe_case(options: Mapping[str, Any]) -> str:
+    """An inline TOML table, as ``divergences.toml`` takes it."""
+    entries = ", ".join(f"{name} = {json.dumps(value)}" for name, value in options.items())
+    return f"{{ {entries} }}" if entries else "{}"

@@ -7,40 +7,46 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from conformance._core.arrays import Array
-from conformance._core.coverage import Coverage, count
-from conformance._core.verdict import Finding, Phase
-from conformance._io.runs.run import RunInfo, Trajectory
-from conformance._judge.distance import EVALUATION, TRAINING, relative_errors
-from conformance._spec.models.network import BUFFERS, PARAMETERS, layer_of
-
-EnvelopeBounds = Mapping[str, Sequence[float]]
+from conformance._core.coverage import Coverage, Phase, count
+from conformance._core.layers import owner
+from conformance._core.verdict import Finding
+from conformance._io.goldens.golden import EnvelopeBounds
+from conformance._io.runs.run import EVALUATION, TRAINING, RunInfo, Trajectory
+from conformance._judge.distance import relative_errors
+from conformance._spec.models.model import Model
 
 MEANINGFUL_LOSS_BOUND = 0.05
 MEANINGFUL_TENSOR_BOUND = 0.5
 NOT_FINITE = "the value is NaN or infinite"
 TOO_NOISY = "too noisy to judge"
 
-# Each quantity's phase and tensors, in the order in which a step computes them.
-PLACES: dict[str, tuple[Phase, Sequence[str]]] = {
-    "buffers": ("buffers", BUFFERS),
-    "loss": ("forward", ["loss"]),
-    "gradients": ("backward", PARAMETERS),
-    "updates": ("update", PARAMETERS),
-    "eval_logits": ("eval", ["logits"]),
-    "eval_loss": ("eval", ["loss"]),
+PHASE_OF: dict[str, Phase] = {
+    "buffers": "buffers",
+    "loss": "forward",
+    "gradients": "backward",
+    "updates": "update",
+    "eval_logits": "eval",
+    "eval_loss": "eval",
 }
+"""Of each quantity, in the order in which a step computes them."""
+
+
+def _names(model: Model, quantity: str) -> Sequence[str]:
+    if quantity in ("gradients", "updates"):
+        return model.parameters
+    return model.buffers if quantity == "buffers" else [quantity.removeprefix("eval_")]
 
 
 def findings_outside(
-    found: Trajectory, expected: Trajectory, bounds: EnvelopeBounds
+    model: Model, found: Trajectory, expected: Trajectory, bounds: EnvelopeBounds
 ) -> list[Finding]:
     """The first wrong tensor of each quantity at the first wrong step, then at the evals."""
     errors = relative_errors(found, expected)
     steps = len(expected.losses)
 
     def at(quantities: Sequence[str], index: int, step: int) -> Iterator[Finding]:
-        for quantity in (name for name in PLACES if name in quantities):
-            names, bound = PLACES[quantity][1], bounds[quantity][index]
+        for quantity in (name for name in PHASE_OF if name in quantities):
+            names, bound = _names(model, quantity), bounds[quantity][index]
             yield from first_wrong(quantity, names, errors[quantity][index], bound, step)
 
     training = next(filter(None, (list(at(TRAINING, step, step)) for step in range(steps))), [])
@@ -50,7 +56,7 @@ def findings_outside(
 def first_wrong(
     quantity: str, names: Sequence[str], errors: Array, bound: float, step: int
 ) -> Iterator[Finding]:
-    phase = PLACES[quantity][0]
+    phase = PHASE_OF[quantity]
     # Unrelated tensors are about 1.4 apart, so past this point only NaN and infinity count.
     judged = quantity.endswith("loss") or bound < MEANINGFUL_TENSOR_BOUND
     wrong = np.flatnonzero(~(errors <= bound) if judged else ~np.isfinite(errors))
@@ -70,15 +76,16 @@ def first_wrong(
 
 
 def layer_shares(
-    found: Trajectory, expected: Trajectory, bounds: EnvelopeBounds, step: int
+    model: Model, found: Trajectory, expected: Trajectory, bounds: EnvelopeBounds, step: int
 ) -> dict[str, dict[str, float]]:
     """By phase and layer, one step's largest error as a multiple of its bound."""
     errors, shares = relative_errors(found, expected), dict[str, dict[str, float]]()
     for quantity in TRAINING:
-        (phase, names), bound = PLACES[quantity], bounds[quantity][step]
+        phase, names = PHASE_OF[quantity], _names(model, quantity)
+        bound = bounds[quantity][step]
         if 0 < bound < MEANINGFUL_TENSOR_BOUND:
             own = shares.setdefault(phase, {})
-            for layer, error in zip(map(layer_of, names), errors[quantity][step], strict=True):
+            for layer, error in zip(map(owner, names), errors[quantity][step], strict=True):
                 own[layer] = max(own.get(layer, 0.0), float(f"{error / bound:.2g}"))
     return shares
 
@@ -111,28 +118,29 @@ def lost_evidence(found: Trajectory, expected: Trajectory, bounds: EnvelopeBound
     for name, array in vars(expected).items():
         if (shape := vars(found)[name].shape) != array.shape:
             return f"evidence is missing: its {name} have shape {shape}, not {array.shape}"
-    for quantity in PLACES:
+    for quantity in PHASE_OF:
         own, due = bounds.get(quantity, ()), 2 if quantity in EVALUATION else len(expected.losses)
         if len(own) < due or not np.isfinite(own).all():
             return f"the golden's bounds on {quantity} are damaged. Rewrite it with --update-golden"
     return ""
 
 
-def phases_covered(bounds: EnvelopeBounds, dtype: str, check: str) -> Coverage:
+def phases_covered(model: Model, bounds: EnvelopeBounds, dtype: str, check: str) -> Coverage:
     """By the first step, the sharpest, and the last eval: the first has no running statistics."""
     covered: Coverage = {}
     for quantity in (*TRAINING, "eval_logits"):
-        (phase, names), bound = PLACES[quantity], bounds[quantity][-(quantity in EVALUATION)]
+        phase, names = PHASE_OF[quantity], _names(model, quantity)
+        bound = bounds[quantity][-(quantity in EVALUATION)]
         why = "two right runs lie too far apart"
         covered[phase] = count(dict.fromkeys(names, 2 * bound), dtype, check, why)
     return covered
 
 
-def coverage(found: Trajectory, expected: Trajectory, bounds: EnvelopeBounds) -> str:
-    return describe_coverage(relative_errors(found, expected), bounds)
+def summary(found: Trajectory, expected: Trajectory, bounds: EnvelopeBounds) -> str:
+    return describe_use(relative_errors(found, expected), bounds)
 
 
-def describe_coverage(errors: Mapping[str, Array], bounds: EnvelopeBounds) -> str:
+def describe_use(errors: Mapping[str, Array], bounds: EnvelopeBounds) -> str:
     """How much of its bounds a passing run used, and where they are too wide to judge by."""
     used, blind = 0.0, dict[str, list[str]]()
     for quantity in (x for x in (*TRAINING, *EVALUATION) if x in errors and errors[x].size):

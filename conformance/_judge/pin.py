@@ -1,12 +1,12 @@
 """The pin check: float32 losses must repeat on the same platform."""
 
-from conformance._core.verdict import Curves, Finding, Phase, Verdict
+from conformance._core.coverage import Phase
+from conformance._core.verdict import BROKEN, MOVED, Curves, Finding, Verdict
 from conformance._io.goldens.pins import Pin
 from conformance._io.runs.run import RunInfo
 from conformance._judge.checks import new_verdict
 
 TOLERANCE = 1e-5
-MOVED, BROKEN = "moved, still conforms", "no longer conforms"
 
 
 def is_stale(pin: Pin, run: RunInfo) -> bool:

@@ -1,26 +1,19 @@
 """The replay check and the graph check: what the worker measured, under the divergence list."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from msgspec.structs import replace
+import msgspec
 
 from conformance._core.coverage import PHASES, Coverage, Covered, count
 from conformance._core.verdict import Verdict, in_order
 from conformance._io.goldens.divergences import Divergence
+from conformance._io.goldens.golden import EnvelopeBounds
 from conformance._io.runs.run import ReplayReport, RunInfo
 from conformance._judge import untapped
 from conformance._judge.checks import cite_defects, new_verdict
-from conformance._judge.envelope import EnvelopeBounds
-from conformance._spec.models.network import BUFFERS, PARAMETERS
+from conformance._spec.models import find_model
 
-_EVIDENCE: dict[str, Sequence[str]] = {
-    "forward": ["loss"],
-    "buffers": BUFFERS,
-    "backward": PARAMETERS,
-    "update": PARAMETERS,
-    "eval": ["loss"],
-}
-"""By phase, the tensors that every adapter shows, whatever it taps."""
 _ROUNDING = "rounding alone moves them too far"
 
 
@@ -38,8 +31,8 @@ def check_replay(
     verdict.findings = earlier + findings
     phases = [x for x in PHASES if x in replay.checked or (replay.steps and x != "eval")]
     why = "the adapter does not tap every layer" if replay.derived else _rounding(replay)
-    verdict.coverage = _coverage(replay, phases, run.dtype, "replay", why, gaps.resolutions)
-    verdict.doubt = gaps.doubt or ("" if replay.omitted else _lost(replay, phases))
+    verdict.coverage = _coverage(replay, phases, run, "replay", why, gaps.resolutions)
+    verdict.doubt = gaps.doubt or ("" if replay.omitted else _lost(run, replay, phases))
     verdict.summary = _summary(replay)
     cite_defects(verdict, run, listed)
     return verdict
@@ -55,8 +48,8 @@ def check_graph(run: RunInfo, listed: Sequence[Divergence]) -> Verdict:
     else:
         _under_list(run, graph, verdict, listed)
         phases = [x for x in PHASES if x != "update" or x in graph.checked]
-        verdict.coverage = _coverage(graph, phases, run.dtype, "graph", _rounding(graph), {})
-        verdict.doubt = _lost(graph, phases)
+        verdict.coverage = _coverage(graph, phases, run, "graph", _rounding(graph), {})
+        verdict.doubt = _lost(run, graph, phases)
         verdict.summary = f"{sum(graph.checked.values())} tensors, untapped; {_used(graph)}"
         if graph.findings and untapped.tapped_graph_agrees(run, graph.findings[0].phase):
             verdict.findings[0] = untapped.only_there(graph.findings[0])
@@ -77,7 +70,7 @@ def _under_list(
         "add that to its `devices` in a divergences.toml of your own"
         for x in listed
         if x.name in set(followed) - set(covering)
-        and any(x.covers(replace(run, device=device)) for device in x.devices)
+        and any(x.covers(msgspec.structs.replace(run, device=device)) for device in x.devices)
     ]
     return verdict
 
@@ -85,7 +78,7 @@ def _under_list(
 def _coverage(
     measured: ReplayReport,
     phases: Sequence[str],
-    dtype: str,
+    run: RunInfo,
     check: str,
     why: str,
     at_best: Mapping[str, float],
@@ -96,16 +89,26 @@ def _coverage(
         own, limit = measured.resolutions.get(phase, {}), at_best.get(phase, 0.0)
         resolutions = {name: max(x, limit) for name, x in own.items()}
         reason = untapped.OTHER_ROUNDING if limit else why
-        coverage[phase] = count(resolutions, dtype, check, reason, _EVIDENCE[phase])
+        coverage[phase] = count(resolutions, run.dtype, check, reason, _evidence(run, phase))
         if measured.omitted and not own:
             coverage[phase] = replace(coverage[phase], why=measured.omitted)
     return coverage
 
 
-def _lost(measured: ReplayReport, phases: Sequence[str]) -> str:
+def _evidence(run: RunInfo, phase: str) -> Sequence[str]:
+    """The tensors that every adapter shows, whatever it taps."""
+    model = find_model(run.model)
+    if phase in ("backward", "update"):
+        return model.parameters
+    return model.buffers if phase == "buffers" else ["loss"]
+
+
+def _lost(run: RunInfo, measured: ReplayReport, phases: Sequence[str]) -> str:
     """A tensor is either right, with a resolution, or the cause of a finding."""
     for phase in () if measured.findings else phases:
-        for name in (x for x in _EVIDENCE[phase] if x not in measured.resolutions.get(phase, {})):
+        for name in (
+            x for x in _evidence(run, phase) if x not in measured.resolutions.get(phase, {})
+        ):
             return f"evidence is missing: nothing was measured of {name}, {phase}"
     return "" if phases else "evidence is missing: nothing was measured"
 

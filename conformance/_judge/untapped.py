@@ -1,15 +1,14 @@
 """Replay judges a static target's tapped graph. How much that says of the one that trains."""
 
 import math
-from dataclasses import dataclass, field
-
-from msgspec.structs import replace
+from dataclasses import dataclass, field, replace
 
 from conformance._core.axes import MIXED
 from conformance._core.coverage import sharp_error
 from conformance._core.verdict import Finding
+from conformance._io.goldens.golden import EnvelopeBounds
 from conformance._io.runs.run import ReplayReport, RunInfo, Untapped
-from conformance._judge.envelope import MEANINGFUL_TENSOR_BOUND, NOT_FINITE, PLACES, EnvelopeBounds
+from conformance._judge.envelope import MEANINGFUL_TENSOR_BOUND, NOT_FINITE, PHASE_OF
 from conformance._spec.causes.fit import number
 
 ONLY_UNTAPPED = "it shows only in the untapped graph, which a compiler may fuse differently"
@@ -35,7 +34,7 @@ def judge(replay: ReplayReport, bounds: EnvelopeBounds | None, dtype: str) -> Ga
         like = "buffers" if entry.quantity == "gradients" and not noisy else entry.quantity
         bound = bounds[like][0] if bounds else math.inf
         limit = bound if bound < MEANINGFUL_TENSOR_BOUND else math.inf
-        own = PLACES[entry.quantity][0]
+        own = PHASE_OF[entry.quantity]
         for phase in ("forward", "buffers") if entry.quantity in _FORWARD else (own,):
             gaps.resolutions[phase] = max(gaps.resolutions.get(phase, 0.0), 2 * limit)
         if finding := _first_gap(entry, limit, bound if math.isfinite(bound) else 0.0):
@@ -72,7 +71,7 @@ def _missing(replay: ReplayReport) -> str:
 
 
 def _first_gap(entry: Untapped, limit: float, allowed: float) -> Finding | None:
-    phase = PLACES[entry.quantity][0]
+    phase = PHASE_OF[entry.quantity]
     wrong = [name for name, gap in entry.gaps.items() if not gap.error < limit]
     if not wrong:
         return None

@@ -8,8 +8,7 @@ from itertools import groupby
 
 from conformance._core.locations import SHIPPED_GOLDENS
 from conformance._io.goldens.divergences import Condition, Divergence, load_divergences
-from conformance._judge.divergences import CRASH, ERROR, EVERY_OPERATOR, RACE
-from conformance._report.search import describe_case
+from conformance._judge.divergences import CRASH, ERROR, EVERY_OPERATOR, RACE, describe_case
 
 _INTRODUCTION = """\
 # Framework differences

@@ -3,8 +3,7 @@
 from xml.etree import ElementTree
 
 from conformance._core.text import one_line
-from conformance._engine.results.collect import PROPERTY
-from conformance._io.results.result import Result, encode_one, escaped
+from conformance._io.results.result import PROPERTY, Result, encode_one, escaped
 from conformance._report.coverage import describe_coverage
 
 _ELEMENTS = {"differs": "failure", "error": "error", "inconclusive": "error", "skipped": "skipped"}

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from conformance._core.axes import MIXED, with_axes
 from conformance._core.text import one_line
+from conformance._core.verdict import BROKEN, MOVED
 from conformance._io.results.result import CHECKS, STATUSES, Result, Status, overall_word
-from conformance._judge.pin import BROKEN, MOVED
 from conformance._report.coverage import describe_results
 
 _WORST_FIRST: dict[Status, str] = {

@@ -1,74 +1,58 @@
-"""Verdicts and runs as plain text."""
+"""Results as text for a terminal."""
 
-import math
+from collections.abc import Sequence
 
 from conformance._core.axes import with_axes
-from conformance._core.verdict import Finding, Verdict, coverage_of, word_of
-from conformance._judge.pin import BROKEN
+from conformance._core.text import one_line
+from conformance._core.verdict import worst_word
+from conformance._io.results.result import Result, overall_coverage
 from conformance._report.coverage import describe_coverage
 
-_MOST_OTHERS = 4
 
-
-def describe_failure(verdict: Verdict, again: str = "") -> str:
-    """Of a verdict that differs or is inconclusive."""
-    label = f"{verdict.target} / {verdict.recipe} / {with_axes(verdict.dtype, verdict.axes)}"
-    if not verdict.differs:
-        return f"{label}: inconclusive\n  why     {verdict.doubt}" + f"\n  again   {again}" * bool(
-            again
-        )
-    first, *others = verdict.findings
-    measured = bool(first.allowed) or math.isfinite(first.error)
-    rows = [
-        ("where", _place(first) + (f" ({first.context})" if first.context else "")),
-        ("error", f"{first.error:.1e}, allowed {first.allowed:.1e}" * measured),
-        ("cause", first.cause),
-        *(("also", f"{_place(x)}, step {x.step}: {x.error:.1e}") for x in others[:_MOST_OTHERS]),
-        *(("note", notice) for notice in verdict.notices),
-        ("again", again),
-    ]
-    title = f"{label}: differs from {verdict.against} at step {first.step}"
-    return "\n".join([title, *(f"  {name:<7} {text}" for name, text in rows if text)])
-
-
-def describe_passes(verdicts: list[Verdict]) -> str:
+def describe_passes(results: Sequence[Result]) -> str:
     """Of checks that found nothing: each one's summary, and what they cover together."""
-    lines = [
-        *(f"{x.check}, {x.dtype}: {x.word}; {x.doubt or x.summary}" for x in verdicts),
-        *(
-            f"{dtype}, {line}"
-            for dtype in dict.fromkeys(x.dtype for x in verdicts)
-            for line in describe_coverage(
-                coverage_of(x for x in verdicts if x.dtype == dtype), dtype
-            )
-        ),
-        *(f"known divergence: {text}" for x in verdicts for text in x.divergences),
-        *(f"notice: {text}" for x in verdicts for text in x.notices),
-    ]
+    lines = [f"{x.check}, {x.dtype}: {x.word}; {x.text}" for x in results]
+    for dtype in dict.fromkeys(x.dtype for x in results):
+        coverage = overall_coverage(x for x in results if x.dtype == dtype)
+        lines += [f"{dtype}, {line}" for line in describe_coverage(coverage, dtype)]
+    lines += [f"known divergence: {text}" for x in results for text in x.divergences]
+    lines += [f"notice: {text}" for x in results for text in x.notices]
     return "\n".join(f"  {line}" for line in dict.fromkeys(lines))
 
 
-def describe_diagnosis(verdicts: list[Verdict], skipped: list[str]) -> str:
-    last = verdicts[-1]
-    if last.differs:
-        return describe_failure(last)
-    notes = (f"  skipped {text}" for text in skipped)
-    return "\n".join(
-        [
-            f"{last.target} / {with_axes(last.recipe, last.axes)}: {word_of(verdicts)}",
-            describe_passes(verdicts),
-            *notes,
-        ]
-    )
+def describe_diagnosis(results: Sequence[Result], skipped: Sequence[str]) -> str:
+    if (last := results[-1]).status == "differs":
+        return last.message
+    word = worst_word(x.word for x in results)
+    title = f"{last.target} / {with_axes(last.recipe, last.axes)}: {word}"
+    return "\n".join([title, describe_passes(results), *(f"  skipped {x}" for x in skipped)])
 
 
-def describe_briefly(verdict: Verdict) -> str:
-    if not verdict.differs:
-        return verdict.doubt or verdict.summary
-    first = verdict.findings[0]
-    text = f"from {verdict.against} at step {first.step}: {_place(first)}"
-    return f"{verdict.summary}; {text}" if verdict.summary.startswith(BROKEN) else text
+def describe_run(results: Sequence[Result], head: Sequence[str], remarks: Sequence[str]) -> str:
+    passes = describe_passes([x for x in results if x.status != "differs"])
+    failures = (x.message for x in results if x.status == "differs")
+    return "\n".join(filter(None, (*head, passes, *(f"  {x}" for x in remarks), *failures)))
 
 
-def _place(finding: Finding) -> str:
-    return f"{finding.where}, {finding.phase}"
+def describe_comparison(results: Sequence[Result]) -> str:
+    """The first is about the losses. The others are the checks of the sides that are runs."""
+    own, *checks = (x for x in results if x.check != "run")
+    word = worst_word(x.word for x in (own, *checks))
+    lines = [f"{word}: {own.text}"]
+    wrong = [x for x in checks if x.word == word != "conforms"]
+    if wrong and not own.findings:
+        how = "fails" if word == "differs" else "is left in doubt by"
+        lines[0] += f", but {wrong[0].target} {how} its {wrong[0].check} check"
+    for x in own.findings:
+        gap = x.cause or f"{x.error:.1e} apart, allowed {x.allowed:.1e}"
+        lines.append(f"  {x.where} at step {x.step}: {gap} ({x.context})")
+    lines += [f"  {name:<25} {text}" for name, text in own.figures.items()]
+    lines += [f"  note: {one_line(note)}" for note in own.notices]
+    if word != "differs":
+        lines += [f"  {line}" for line in describe_coverage(own.coverage, own.dtype)]
+    for target in dict.fromkeys(x.target for x in checks):
+        of_target = [x for x in checks if x.target == target]
+        if passed := [x for x in of_target if x.status != "differs"]:
+            lines.append(f"{target}, on its tensors:\n{describe_passes(passed)}")
+        lines += [x.message for x in of_target if x.status == "differs"]
+    return "\n".join(lines)

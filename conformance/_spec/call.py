@@ -1,4 +1,7 @@
-"""One tensor of the target's beside the reference's, with all that is needed to explain a gap."""
+"""The record that is judged: an operator call, and one result of the target's beside it.
+
+Replay, the graph check, the operator search and the port check all make these.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
-from conformance._spec.optimizers.equations import blocks
+from conformance._core.arrays import Array, blocks
+from conformance._core.expectation import excess
+from conformance._spec.precision import Precision
 
 _BLOCKWISE_FROM = 2**16
 _SAMPLE = 4099
@@ -29,6 +33,20 @@ class Call:
         result = getattr(self.operator, self.method)(*self.arguments.values())
         return result if self.index is None else result[self.index]
 
+    def bound(self, precision: Precision) -> Any:
+        result = getattr(self.operator, f"{self.method}_bound")(precision, *self.arguments.values())
+        return result if self.index is None else result[self.index]
+
+    def given(self, arguments: Mapping[str, Any]) -> Call:
+        """The same call, with some other arguments."""
+        return replace(self, arguments={**self.arguments, **arguments})
+
+    def changed(self, **options: Any) -> Call:
+        return replace(self, operator=replace(self.operator, **options))
+
+    def following(self, convention: str) -> Call:
+        return self.changed(conventions=(*self.operator.conventions, convention))
+
 
 @dataclass(frozen=True)
 class TensorCheck:
@@ -44,21 +62,25 @@ class TensorCheck:
     """Other tensors that a fault may have mixed in or mixed up."""
     right_under: tuple[str, ...] = ()
     """Conventions under which this wrong tensor has been found right."""
+    finite: bool = True
+    """NaN and infinity are wrong even where they follow from the inputs, as in any training."""
 
     def excess(self, expected: Any = None) -> float:
-        """The worst element's error in units of its bound: above 1 is wrong."""
+        """The worst element's error as a multiple of its tolerance: above 1 is wrong."""
         expected = np.asarray(self.expected if expected is None else expected)
         if expected.shape != self.found.shape:
             return math.inf
         arrays = (self.found, expected, np.broadcast_to(self.allowed, expected.shape))
         in_order = expected.size > _BLOCKWISE_FROM and all(x.flags.c_contiguous for x in arrays)
         pieces = blocks(*arrays) if in_order else [list(arrays)]
-        worst = float(np.max([(np.abs(f - e) / a).max() for f, e, a in pieces]))
-        if math.isnan(worst) and np.isnan(self.allowed).any():
-            # A bound that is carried through many hidden layers overflows, and then allows all.
-            unbounded = np.nan_to_num(self.allowed, nan=np.inf)
-            return replace(self, allowed=unbounded).excess(expected)
-        return math.inf if math.isnan(worst) else worst
+        with np.errstate(all="ignore"):
+            worst = float(np.max([(np.abs(f - e) / a).max() for f, e, a in pieces]))
+        # Among finite numbers that is all that the full rule says, and much quicker.
+        if math.isfinite(worst):
+            return worst
+        if self.finite and not all(np.isfinite(x).all() for x in arrays[:2]):
+            return math.inf
+        return float(excess(*arrays).max())
 
     def resolution(self, excess: float) -> float:
         """A right tensor would be wrong if it were scaled by so much more or less.

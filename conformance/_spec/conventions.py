@@ -1,6 +1,5 @@
 """Known departures from the specification that the reference can follow exactly."""
 
-from collections.abc import Iterable
 from itertools import combinations
 
 from conformance._core.contract import Setup
@@ -35,19 +34,10 @@ CONVENTIONS = (BIASED_RUNNING_VARIANCE, FLOAT32_POOL_GRADIENT, *OF_LOSSES, *OF_U
 Conventions = tuple[str, ...]
 
 
-def effective(conventions: Iterable[str], setup: Setup) -> Conventions:
-    """Those that change any number under this setup, sorted."""
-    pooled = -(-setup.image_size // 32)
-    matters = {
-        BIASED_RUNNING_VARIANCE: True,
-        FLOAT32_POOL_GRADIENT: pooled.bit_count() > 1,
-        FLOORED_LOGITS: False,  # Only a run can tell.
-        COARSE_LOGARITHM: False,  # It lies within every golden's float32 noise.
-        DAMPED_FIRST_STEP: setup.dampening > 0,
-        EXACT_CLIP_NORM: setup.clip_norm is not None,
-        FLOAT32_ADAM_SCALARS: setup.optimizer != "sgd",
-    }
-    return tuple(sorted({name for name in conventions if matters[name]}))
+def of_update(setup: Setup) -> Conventions:
+    """Those of the optimizer that change any number under this setup."""
+    matters = (setup.dampening > 0, setup.clip_norm is not None, setup.optimizer != "sgd")
+    return tuple(name for name, does in zip(OF_UPDATES, matters, strict=True) if does)
 
 
 def subsets(conventions: Conventions) -> list[Conventions]:

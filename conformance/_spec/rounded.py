@@ -3,42 +3,25 @@
 Each operation adds its own rounding to what it inherits. Inputs start with one rounding, which lets
 a kernel rearrange the equation as far as the problem's conditioning permits, and no further. An
 infinite error means that any answer is right, as after a division by what may be zero.
+
+The functions at the end take plain arrays too. An equation that is written with them, with
+arithmetic, and with NumPy's `exp`, `log` and `maximum` serves for both.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from conformance._core.arrays import Array
+from conformance._spec.precision import PRECISIONS, Precision
 
-
-class Precision(NamedTuple):
-    unit: float
-    """The relative error of one operation."""
-    sum_unit: float
-    """The unit roundoff of an accumulator: float32's for the 16-bit types."""
-    tiny: float
-    """What underflow can lose."""
-    largest: float
-
-    def of_sum(self, terms: int) -> float:
-        """As in replay: the roundings of a running sum do not all fall one way."""
-        return (16 + 2 * math.sqrt(terms)) * self.sum_unit
-
-
-# Four unit roundoffs leave room for vectorised exp, log and 1 / sqrt. The 16-bit types compute
-# those in float32, and get two: one for the result and one for a rounded scalar.
-PRECISIONS = {
-    "float32": Precision(4 * 2.0**-24, 2.0**-24, 2.0**-124, 3.4e38),
-    "float64": Precision(4 * 2.0**-53, 2.0**-53, 2.0**-1020, 1.7e308),
-    "bfloat16": Precision(2 * 2.0**-8, 2.0**-24, 2.0**-124, 3.3e38),
-    "float16": Precision(2 * 2.0**-11, 2.0**-24, 2.0**-24, 65504),
-}
-_EXACT = Precision(0, 0, 0, math.inf)
+Tensor = Any
+"""An array, or a `Rounded`."""
+_EXACT = Precision("exact", 0, 0, 0, math.inf)
 
 
 def _size(x: Any) -> Any:
@@ -59,16 +42,19 @@ class Rounded:
     def shape(self) -> tuple[int, ...]:
         return self.value.shape
 
+    @property
+    def ndim(self) -> int:
+        return self.value.ndim
+
+    def reshape(self, *shape: Any) -> Rounded:
+        return self.move(lambda x: x.reshape(*shape))
+
     def move(self, rearrange: Callable[[Array], Any]) -> Rounded:
         """Apply a function that only selects or repeats elements."""
         return Rounded(rearrange(self.value), rearrange(self.error), self.precision)
 
     def __getitem__(self, index: Any) -> Rounded:
         return self.move(lambda x: x[index])
-
-    def only(self, kept: Any) -> Rounded:
-        """Zero elsewhere, even in place of NaN."""
-        return self.move(lambda x: np.where(kept, x, 0))
 
     def widened(self, by: Any) -> Rounded:
         return Rounded(self.value, self.error + by, self.precision)
@@ -139,11 +125,13 @@ class Rounded:
         value = add(self.value)
         error = add(self.error + self.precision.of_sum(terms) * _size(self.value))
         # Equal terms round alike, so a plain running sum of them drifts.
-        drift = terms / 2 * self.precision.sum_unit * _size(value)
+        drift = self.precision.drift(terms) * _size(value)
         return _result(value, error + drift, self.precision)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, a: Any, b: Any) -> Rounded:
-        a, b = (self._meet(x)[0] for x in (a, b))
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any) -> Rounded:
+        if ufunc in (np.exp, np.log):
+            return self.exp() if ufunc is np.exp else self.log()
+        a, b = (self._meet(x)[0] for x in operands)
         if ufunc is np.maximum:
             return Rounded(ufunc(a.value, b.value), ufunc(a.error, b.error), self.precision)
         name = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv"}
@@ -152,25 +140,68 @@ class Rounded:
 
     def _meet(self, other: Any) -> tuple[Rounded, Precision]:
         rounded = other if isinstance(other, Rounded) else Rounded(other, 0.0, _EXACT)
-        return rounded, max(self.precision, rounded.precision)
-
-
-def with_bias(y: Rounded, bias: Rounded | None, terms: int) -> Rounded:
-    """A kernel may start its running sum from the bias, so each term rounds it again."""
-    return y + bias.widened(y.precision.of_sum(terms) * np.abs(bias.value)) if bias else y
-
-
-def products(f: Callable[[Array, Array], Any], a: Rounded, b: Rounded, terms: int) -> Rounded:
-    """Apply `f`, each of whose results is a sum of up to `terms` products of `a` and `b`."""
-    precision = max(a.precision, b.precision)
-    size_a, size_b = _size(a.value), _size(b.value)
-    own = precision.of_sum(terms) * f(size_a, size_b)
-    inherited = f(a.error, size_b + b.error) + f(size_a, b.error)
-    # The mean is added for algorithms such as Winograd's, whose errors are not local.
-    return _result(f(a.value, b.value), inherited + own + own.mean(), precision)
+        return rounded, max(self.precision, rounded.precision, key=lambda x: x.operation)
 
 
 def _result(value: Any, inherited: Any, precision: Precision) -> Rounded:
     size = _size(value)
-    error = inherited + precision.unit * size + precision.tiny
+    error = inherited + precision.operation * size + precision.underflow
     return Rounded(value, np.where(size + error < precision.largest, error, np.inf), precision)
+
+
+def value_of(x: Tensor) -> Any:
+    return x.value if isinstance(x, Rounded) else x
+
+
+def constant(value: Any, like: Tensor) -> Tensor:
+    if isinstance(like, Rounded):
+        return Rounded(value, 0, like.precision)
+    return np.asarray(value, like.dtype)
+
+
+def moved(x: Tensor, rearrange: Callable[[Array], Any]) -> Tensor:
+    return x.move(rearrange) if isinstance(x, Rounded) else rearrange(x)
+
+
+def only(x: Tensor, kept: Any) -> Tensor:
+    """Zero elsewhere, even in place of NaN."""
+    return moved(x, lambda own: np.where(kept, own, 0))
+
+
+def widened(x: Tensor, by: Any) -> Tensor:
+    return x.widened(by) if isinstance(x, Rounded) else x
+
+
+def undefined(x: Tensor, where: Any) -> Tensor:
+    return x.undefined(where) if isinstance(x, Rounded) else x
+
+
+def summed(x: Tensor, add: Callable[[Array], Any], terms: int) -> Tensor:
+    return x.summed(add, terms) if isinstance(x, Rounded) else add(x)
+
+
+def smooth(x: Tensor, function: Callable[[Array], Any]) -> Tensor:
+    """Apply any elementwise function that rises or falls throughout, such as tanh."""
+    if not isinstance(x, Rounded):
+        return np.asarray(function(x), x.dtype)
+    low, value, high = map(function, (x.value - x.error, x.value, x.value + x.error))
+    return _result(value, np.maximum(np.abs(high - value), np.abs(value - low)), x.precision)
+
+
+def with_bias(y: Tensor, bias: Tensor | None, terms: int) -> Tensor:
+    """A kernel may start its running sum from the bias, so each term rounds it again."""
+    if isinstance(bias, Rounded):
+        bias = bias.widened(y.precision.of_sum(terms) * np.abs(bias.value))
+    return y if bias is None else y + bias
+
+
+def products(f: Callable[[Array, Array], Any], a: Tensor, b: Tensor, terms: int) -> Tensor:
+    """Apply `f`, each of whose results is a sum of up to `terms` products of `a` and `b`."""
+    if not isinstance(a, Rounded):
+        return f(a, b)
+    precision, size_a, size_b = a._meet(b)[1], _size(a.value), _size(b.value)
+    sizes = f(size_a, size_b)
+    inherited = f(a.error, size_b + b.error) + f(size_a, b.error)
+    if precision.name == "tf32":
+        inherited += 4 * precision.short * sizes
+    return _result(f(a.value, b.value), inherited + precision.of_products(sizes, terms), precision)

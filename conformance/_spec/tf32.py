@@ -12,8 +12,8 @@ import numpy as np
 
 from conformance._core.arrays import Array
 from conformance._core.contract import Refused
+from conformance._spec.operators.conv2d import Conv
 from conformance._spec.precision import DROPPED_BITS, shorten
-from conformance._spec.reference.operators import Conv
 
 Multiply = Callable[[Array, Array, Array, int], Sequence[Array]]
 """From x, weight, dy and a stride: y, dx and dweight, of a convolution without padding or,
@@ -65,5 +65,5 @@ def _compute(stride: int, *arrays: Array) -> Sequence[Array]:
     x, weight, dy = (np.asarray(array, np.float64) for array in arrays)
     if x.ndim == 2:
         return x @ weight.T, dy @ weight, dy.T @ x
-    conv = Conv(stride, 0)
+    conv = Conv(stride)
     return conv.forward(x, weight), *conv.backward(dy, x, weight)

@@ -1,7 +1,8 @@
-"""Windows of any shape over [..., H, W], and the adjoint that adds them back."""
+"""Windows over [N, C, H, W], and the adjoint that adds them back."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,8 @@ import numpy as np
 from conformance._core.arrays import Array
 
 OUTSIDE = -1
+Pair = int | tuple[int, ...]
+"""One number stands for both height and width."""
 
 
 @dataclass(frozen=True)
@@ -56,51 +59,86 @@ class Axis:
         at = self.positions
         return np.where((at >= 0) & (at < self.length), at, OUTSIDE)
 
+    @property
+    def padded(self) -> int:
+        """Its length with as much padding as the windows reach."""
+        span = (self.count - 1) * self.stride + self.dilation * (self.kernel - 1) + 1
+        return max(span, self.before + self.length)
 
-def adaptive_table(length: int, count: int) -> Array:
-    """Window i spans floor(i length / count) to ceil((i + 1) length / count)."""
-    edges = np.arange(count + 1) * length
-    starts, ends = edges[:-1, None] // count, -(-edges[1:, None] // count)
-    at = starts + np.arange((ends - starts).max())
-    return np.where(at < ends, at, OUTSIDE)
+    def offsets(self) -> list[slice]:
+        """For each place in a window, its elements of the padded axis."""
+        starts = (self.dilation * offset for offset in range(self.kernel))
+        return [slice(x, x + self.stride * (self.count - 1) + 1, self.stride) for x in starts]
 
 
-@dataclass(frozen=True)
+def pair(value: Pair) -> tuple[int, ...]:
+    return (value, value) if isinstance(value, int) else value
+
+
 class Windows:
-    rows: Array
-    columns: Array
-    plane: tuple[int, ...]
+    """They slide over a plane. Unfolded, a convolution is one matrix product."""
 
-    @classmethod
-    def sliding(cls, rows: Axis, columns: Axis) -> Windows:
-        return cls(rows.table, columns.table, (rows.length, columns.length))
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.rows), len(self.columns)
-
-    @property
-    def area(self) -> int:
-        return int(self.rows.shape[1] * self.columns.shape[1])
+    def __init__(self, rows: Axis, columns: Axis) -> None:
+        self.axes = rows, columns
+        self.plane, self.shape = (rows.length, columns.length), (rows.count, columns.count)
+        self.area = rows.kernel * columns.kernel
 
     @property
     def inside(self) -> Any:
-        return self.unfold(np.ones(self.plane)) > 0
+        return self.unfold(np.ones((1, 1, *self.plane))) > 0
 
     def unfold(self, x: Array, fill: float = 0.0) -> Any:
-        """[..., H, W] to [..., H', W', area]."""
-        padded = np.full((*x.shape[:-2], *(length + 1 for length in self.plane)), fill)
-        padded[..., :-1, :-1] = x
-        windows = padded[..., self.rows[:, None, :, None], self.columns[None, :, None, :]]
-        return windows.reshape(*windows.shape[:-2], -1)
+        """[N, C, H, W] to [C, area, N, H', W']."""
+        x, (rows, columns) = x.swapaxes(0, 1), self.axes
+        if self.area == 1 and (rows.padded, columns.padded) == self.plane:
+            return next(self._views(x))[:, None]
+        padded = np.full((*x.shape[:2], rows.padded, columns.padded), fill, x.dtype)
+        self._interior(padded)[...] = x
+        return np.stack(list(self._views(padded)), axis=1)
 
     def fold(self, windows: Array) -> Any:
-        """Sum each window's elements, which are finite, into the places that they came from."""
-        lead, (rows, columns) = windows.shape[:-3], (self.rows, self.columns)
-        split = windows.reshape(*lead, *self.shape, rows.shape[1], columns.shape[1])
-        grid = split.swapaxes(-2, -3).reshape(*lead, rows.size, columns.size)
-        left, right = (
-            (table.reshape(-1, 1) == np.arange(length)).astype(float)
-            for table, length in zip((rows, columns), self.plane, strict=True)
-        )
-        return left.T @ grid @ right
+        """Sum each window's elements into the places that they came from."""
+        rows, columns = self.axes
+        if self.area == 1 and (rows.padded, columns.padded) == self.plane == self.shape:
+            return windows[:, 0].swapaxes(0, 1)
+        lead = len(windows), windows.shape[2]
+        padded = np.zeros((*lead, rows.padded, columns.padded), windows.dtype)
+        for offset, view in enumerate(self._views(padded)):
+            view += windows[:, offset]
+        return self._interior(padded).swapaxes(0, 1)
+
+    def _interior(self, padded: Array) -> Array:
+        rows, columns = (slice(x.before, x.before + x.length) for x in self.axes)
+        return padded[..., rows, columns]
+
+    def _views(self, padded: Array) -> Iterator[Array]:
+        rows, columns = (axis.offsets() for axis in self.axes)
+        return (padded[..., row, column] for row in rows for column in columns)
+
+
+class AdaptiveWindows(Windows):
+    """Window i spans floor(i length / count) to ceil((i + 1) length / count)."""
+
+    def __init__(self, plane: tuple[int, ...], output: tuple[int, ...]) -> None:
+        self.plane, self.shape = (plane[0], plane[1]), (output[0], output[1])
+        rows, columns = map(self._table, plane, output)
+        self.area = rows.shape[1] * columns.shape[1]
+        places = np.broadcast_arrays(rows.T[:, None, :, None], columns.T[None, :, None, :])
+        self._index: Any = (..., *(x.reshape(self.area, *output) for x in places))
+
+    def unfold(self, x: Array, fill: float = 0.0) -> Any:
+        padded = np.pad(x, [(0, 0), (0, 0), (0, 1), (0, 1)], constant_values=fill)
+        return padded[self._index].transpose(1, 2, 0, 3, 4)
+
+    def fold(self, windows: Array) -> Any:
+        lead = windows.shape[2], len(windows)
+        padded = np.zeros((*lead, *(length + 1 for length in self.plane)), windows.dtype)
+        np.add.at(padded, self._index, windows.transpose(2, 0, 1, 3, 4))
+        return padded[..., :-1, :-1]
+
+    @staticmethod
+    def _table(length: int, count: int) -> Array:
+        edges = np.arange(count + 1) * length
+        starts, ends = edges[:-1, None] // count, -(-edges[1:, None] // count)
+        at = starts + np.arange((ends - starts).max())
+        return np.where(at < ends, at, OUTSIDE)

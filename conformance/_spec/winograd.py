@@ -16,9 +16,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from conformance._core.arrays import Array
-from conformance._spec.reference.operators import Conv
+from conformance._spec.windows import Pair
 
-Padding = int | tuple[int, int] | Array
+Padding = Pair | Array
 
 TILE = 4
 _A = np.array([*(np.power(x, range(TILE)) for x in (0, 1, -1, 2, -2)), (0, 0, 0, 1)], float)
@@ -34,12 +34,6 @@ _B = np.array(
     ],
     float,
 )
-
-
-def may_use_winograd(device: str, operator: object, shape: tuple[int, ...]) -> bool:
-    """On a CPU, every convolution is held to a direct one's bounds."""
-    fits = isinstance(operator, Conv) and operator.stride == 1 and shape[2:] == (3, 3)
-    return fits and device != "cpu"
 
 
 @dataclass(frozen=True)

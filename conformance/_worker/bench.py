@@ -1,4 +1,4 @@
-"""A worker that keeps its workloads ready, and times them. Needs only NumPy and the framework."""
+"""A worker that keeps its workloads ready, and times them."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from conformance._core.arrays import Arrays
+from conformance._core.arrays import Arrays, in_dtype
 from conformance._core.contract import Batch, Unavailable
 from conformance._worker import memory
-from conformance._worker.record import held_out_batch, training_batches
-from conformance._worker.serve import Job, load_inputs, load_weights, open_ranks
-from conformance._worker.service import Service
+from conformance._worker.inputs import StoredBatches, stored_weights
+from conformance._worker.service import Job
+from conformance._worker.training import ModelService
 
 
 class _Workload(NamedTuple):
@@ -24,31 +24,31 @@ class _Workload(NamedTuple):
     prepare: Callable[[], Any] = lambda: None
 
 
-class BenchService(Service):
+class BenchService(ModelService):
     _workloads: dict[str, _Workload]
 
-    def build(self, _: Arrays, __: Arrays, inputs: str) -> Job:
+    def build(self, inputs: str) -> Job:
         start, dtype = time.perf_counter(), self._setup.dtype
-        self._trainer = trainer = open_ranks(self._adapter, self._job)
-        weights, batches = load_inputs(inputs)
-        load_weights(trainer, weights, dtype)
+        self._trainer = trainer = self._open_trainer()
+        self._load_weights(trainer, stored_weights(inputs))
+        batches = StoredBatches(inputs)
 
         def endless(own: Iterable[Batch]) -> Callable[[], Batch]:
-            return itertools.cycle(list(own)).__next__
+            return itertools.cycle([in_dtype(x, dtype) for x in own]).__next__
 
         self._workloads = {
-            "train": _Workload(trainer.train_step, endless(training_batches(batches, dtype))),
+            "train": _Workload(trainer.train_step, endless(batches.training())),
             "eval": _Workload(
                 lambda batch: trainer.evaluate(batch).loss,
-                endless([held_out_batch(batches, dtype)]),
+                endless([batches.held_out()]),
             ),
         }
-        return {"result": {"seconds": time.perf_counter() - start}}
+        return {"seconds": time.perf_counter() - start}
 
-    def first(self, _: Arrays, __: Arrays, workload: str) -> Job:
-        return {"result": {"seconds": self._instruments.timed(*self._workloads[workload])[1]}}
+    def first(self, workload: str) -> Job:
+        return {"seconds": self._instruments.timed(*self._workloads[workload])[1]}
 
-    def subgraph(self, given: Arrays, results: Arrays, workload: str, call: Job) -> Job:
+    def subgraph(self, inputs: Arrays, workload: str, call: Job) -> Job:
         """The results are the second call's: like those that are timed, it reuses the graph."""
         self._workloads = {}
         modules = map(importlib.import_module, self._job["operators"])
@@ -57,19 +57,19 @@ class BenchService(Service):
             raise Unavailable("its adapter cannot stage this subgraph.")
         try:
             start = time.perf_counter()
-            execute, fetch = module.stage(call)(given)
+            execute, fetch = module.stage(call)(inputs)
             self._instruments.synchronise()
             built = time.perf_counter() - start
             self._workloads[workload] = own = _Workload(lambda _: execute())
             first = self._instruments.timed(*own)[1]
-            results |= {name: np.asarray(x) for name, x in fetch(execute()).items()}
+            results = {name: np.asarray(x) for name, x in fetch(execute()).items()}
         except Unavailable as lack:
             if "fused" in lack.args[1:]:
-                return {"result": {"absent": True}}
+                return {"absent": True}
             raise Unavailable(f"it lacks {lack.args[0]}.") from None
-        return {"result": {"built": built, "seconds": first}}
+        return {"built": built, "seconds": first, "results": results}
 
-    def time(self, _: Arrays, __: Arrays, workload: str, count: int, seconds: float) -> Job:
+    def time(self, workload: str, count: int, seconds: float) -> Job:
         """`count` calls, or fewer if `seconds` pass, but at least one."""
         samples, finite, end = list[float](), True, time.perf_counter() + seconds
         memory.reset_peak()
@@ -80,14 +80,13 @@ class BenchService(Service):
             samples.append(taken)
             del value
         peaks = {"host": memory.peak_bytes(), "device": self._instruments.device_memory()}
-        return {"result": {"samples": samples, "finite": finite, **peaks}}
+        return {"samples": samples, "finite": finite, **peaks}
 
-    def tidy(self, *_: Arrays) -> Job:
+    def tidy(self) -> None:
         memory.release_free_memory()
-        return {"result": {}}
 
-    def trace(self, _: Arrays, __: Arrays, workload: str) -> Job:
-        return {"result": {"traced": self._instruments.traced(*self._workloads[workload])[2]}}
+    def trace(self, workload: str) -> Job:
+        return {"traced": self._instruments.traced(*self._workloads[workload])[2]}
 
-    def conclude(self, *_: Arrays) -> Job:
-        return {"result": {"evidence": self._trainer.evidence()}}
+    def conclude(self) -> Job:
+        return {"evidence": self._trainer.evidence()}

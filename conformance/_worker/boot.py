@@ -30,6 +30,12 @@ def _end_with_parent(lifeline: int) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
+def is_installed(module: str) -> bool:
+    """A mere folder of that name does not count."""
+    spec = importlib.util.find_spec(module)
+    return spec is not None and spec.origin is not None
+
+
 def main() -> None:
     if sys.version_info < (3, 10):  # noqa: UP036
         sys.exit(f"{sys.executable} is older than Python 3.10, which a worker needs.")
@@ -39,30 +45,13 @@ def main() -> None:
     job = json.loads((folder / "job.json").read_text(encoding="utf-8"))
     sys.path[:] = [entry for entry in sys.path if entry != str(Path(__file__).resolve().parent)]
     sys.meta_path.insert(0, _ByLocation(job["packages"]))
-    if "leader" in job:
-        from conformance._worker.replica import serve_replica
-
-        serve_replica(job, folder)
-    elif "factory" in job:
-        from conformance._worker.port.host import PortService
-
-        PortService(job, folder).serve()
-    elif "timer" in job:
-        from conformance._worker.bench import BenchService
-
-        BenchService(job, folder).serve()
-    elif "channel" in job and "setup" in job:
-        from conformance._worker.training import TrainingService
-
-        TrainingService(job, folder).serve()
-    elif "channel" in job:
-        from conformance._worker.operators import answer
-
-        answer(job)
-    else:
-        from conformance._worker.serve import serve
-
-        serve(job, folder)
+    if not is_installed(job["requires"]):
+        # By hand, since NumPy may be missing too. Of several ranks, one says it for all.
+        if "channel" in job:
+            os.write(job["channel"], json.dumps({"missing": job["requires"]}).encode() + b"\n")
+        threading.Event().wait()
+    module, _, name = job["service"].partition(":")
+    getattr(importlib.import_module(module), name)(job, folder).serve()
 
 
 if __name__ == "__main__":

@@ -1,25 +1,82 @@
-"""Messages between a resident worker and its parent: a line of JSON, then the arrays' bytes."""
+"""The one form of a message between processes: a line of JSON, then the bytes of its arrays.
 
-import contextlib
+A message is JSON data, in which NumPy arrays and dataclasses may stand anywhere.
+"""
+
+import io
 import json
 import math
 import os
 import socket
-from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from conformance._core.arrays import Array
 from conformance._core.contract import Refused
 
-_AT_ONCE_BYTES = 2**16
+_ARRAY = "<array>"
 _MOST_HEADER_BYTES, _MOST_ARRAY_BYTES = 2**27, 2**34
+
+
+def write_message(file: io.BufferedIOBase, message: Any) -> None:
+    arrays: list[Array] = []
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            arrays.append(value)
+            return {_ARRAY: (value.dtype.str, value.shape)}
+        return value.item() if isinstance(value, np.generic) else vars(value)
+
+    file.write(json.dumps(message, default=plain).encode() + b"\n")
+    for array in arrays:
+        file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    file.flush()
+
+
+def read_message(file: io.BufferedIOBase) -> Any:
+    """Raises `EOFError` if the other side has ended."""
+    buffers: list[Array] = []
+    room = _MOST_ARRAY_BYTES
+
+    def allocated(table: dict[str, Any]) -> Any:
+        nonlocal room
+        if _ARRAY not in table:
+            return table
+        dtype, shape = table[_ARRAY]
+        size = np.dtype(dtype).itemsize * math.prod(shape)
+        if (room := room - abs(size)) < 0:
+            raise _too_large()
+        buffers.append(np.empty(size, np.uint8))
+        return buffers[-1].view(dtype).reshape(shape)
+
+    header = file.readline(_MOST_HEADER_BYTES)
+    if not header.endswith(b"\n"):
+        raise EOFError if len(header) < _MOST_HEADER_BYTES else _too_large()
+    message = json.loads(header, object_hook=allocated)
+    if any(file.readinto(buffer.data) < len(buffer) for buffer in buffers):
+        raise EOFError
+    return message
+
+
+def save_message(path: Path, message: Any) -> None:
+    with path.with_suffix(".partial").open("wb") as file:
+        write_message(file, message)
+    path.with_suffix(".partial").replace(path)
+
+
+def load_message(path: Path) -> Any:
+    with path.open("rb") as file:
+        return read_message(file)
 
 
 class Channel:
     def __init__(self, connection: socket.socket) -> None:
-        self._connection = connection
+        self.connection = connection
         self._incoming = connection.makefile("rb")
+        self._outgoing = connection.makefile("wb")
 
     @classmethod
     def inherited(cls, descriptor: int) -> "Channel":
@@ -27,45 +84,20 @@ class Channel:
         os.set_inheritable(descriptor, False)
         return cls(socket.socket(fileno=descriptor))
 
-    def send(self, message: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
-        shapes = {name: (x.dtype.str, x.shape) for name, x in arrays.items()}
-        header = json.dumps([message, shapes]).encode() + b"\n"
-        pending = [header]
-        for array in arrays.values():
-            if array.nbytes <= _AT_ONCE_BYTES:
-                pending.append(array.tobytes())
-                continue
-            if pending:
-                self._connection.sendall(b"".join(pending))
-            self._connection.sendall(np.ascontiguousarray(array).data)
-            pending.clear()
-        if pending:
-            self._connection.sendall(b"".join(pending))
+    def send(self, message: Any) -> None:
+        write_message(self._outgoing, message)
 
-    def receive(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Raises `EOFError` if the other side has ended."""
-        header = self._incoming.readline(_MOST_HEADER_BYTES)
-        if not header.endswith(b"\n"):
-            raise EOFError if len(header) < _MOST_HEADER_BYTES else _too_large()
-        message, shapes = json.loads(header)
-        sizes = {k: np.dtype(dtype).itemsize * math.prod(x) for k, (dtype, x) in shapes.items()}
-        if sum(map(abs, sizes.values())) > _MOST_ARRAY_BYTES:
-            raise _too_large()
-        arrays = {}
-        for name, (dtype, shape) in shapes.items():
-            buffer = np.empty(sizes[name], np.uint8)
-            if self._incoming.readinto(buffer.data) < len(buffer):
-                raise EOFError
-            arrays[name] = buffer.view(dtype).reshape(shape)
-        return message, arrays
+    def receive(self) -> Any:
+        return read_message(self._incoming)
 
     def hang_up(self) -> None:
-        with contextlib.suppress(OSError):
-            self._connection.shutdown(socket.SHUT_RDWR)
+        with suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        self._incoming.close()
-        self._connection.close()
+        self.hang_up()
+        with suppress(OSError), self.connection, self._incoming:
+            self._outgoing.close()
 
 
 def _too_large() -> Refused:

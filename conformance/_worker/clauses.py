@@ -1,4 +1,4 @@
-"""The clauses that a worker tries on one small trainer. Needs only NumPy and the framework.
+"""The clauses that a worker tries on one small trainer.
 
 Each returns what it saw. It raises `Broken` for a fault, and `Unavailable` for a lack.
 """
@@ -9,7 +9,7 @@ import dataclasses
 import importlib
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,16 +23,17 @@ from conformance._core.contract import (
     Evaluation,
     Part,
     Refused,
+    Setup,
     Taps,
     Unavailable,
 )
 from conformance._core.text import some
-from conformance._spec.models.network import BUFFERS, PARAMETERS
+from conformance._spec.models import find_model
 from conformance._spec.reference import trainer as reference
-from conformance._worker.serve import Job, load_inputs, read_setup
+from conformance._worker.inputs import StoredBatches, stored_weights
+from conformance._worker.service import Job, Service
 
 _METHODS = ("load", "read", "train_step", "evaluate", "evidence")
-_TENSORS = (*PARAMETERS, *BUFFERS)
 
 
 class Broken(Exception):
@@ -45,10 +46,10 @@ def require(holds: object, message: str) -> None:
 
 
 class Clauses:
-    def __init__(self, job: Job) -> None:
-        self._job, self._setup = job, read_setup(job)
-        self._weights, batches = load_inputs(job["inputs"])
-        self._batch = Batch(batches["images"][0], batches["labels"][0])
+    def __init__(self, job: Job, setup: Setup) -> None:
+        self._job, self._setup = job, setup
+        self._model, self._weights = find_model(setup.model), stored_weights(job["inputs"])
+        self._batch = next(StoredBatches(job["inputs"]).training())
         self.trainer: Any = None
 
     def imports(self) -> str:
@@ -96,14 +97,15 @@ class Clauses:
         for array in given.values():
             array += 1
         self._require_equal(self._weights, "value", "shares memory with load()'s argument. Copy it")
-        self.trainer.load({"fc.bias": given["fc.bias"]}, {})
-        partly = self._weights | {"fc.bias": given["fc.bias"]}
-        self._require_equal(partly, "value", "is wrong after a load() of fc.bias alone")
+        last = self._model.parameters[-1]
+        self.trainer.load({last: given[last]}, {})
+        partly = self._weights | {last: given[last]}
+        self._require_equal(partly, "value", f"is wrong after a load() of {last} alone")
         self.trainer.load(self._copy_of_weights(), {})
         return f"{len(given)} tensors read back as they were loaded"
 
     def velocities(self) -> str:
-        given = {name: self._weights[name] for name in PARAMETERS}
+        given = {name: self._weights[name] for name in self._model.parameters}
         zeros = {name: np.zeros_like(x) for name, x in given.items()}
         self._require_equal(zeros, "velocity", "must be zeros before the first step")
         self.trainer.load({}, {name: x.copy() for name, x in given.items()})
@@ -112,18 +114,18 @@ class Clauses:
         return "they start at zero, and can be loaded"
 
     def train_step(self) -> str:
-        before, batch = self._state(_TENSORS), Batch(*(x.copy() for x in self._batch))
+        before, batch = self._state(self._model.tensors), Batch(*(x.copy() for x in self._batch))
         loss = self.trainer.train_step(batch)
         require(type(loss) is float, f"train_step() returns a {type(loss).__name__}, not a float.")
         same = all(map(np.array_equal, batch, self._batch))
         require(same, "train_step() changes the batch that it is given. Copy it.")
-        self._state(PARAMETERS, "gradient")
+        self._state(self._model.parameters, "gradient")
         if still := set(before) - set(self._changed(before)):
             raise Broken(f"train_step() leaves {some(x for x in before if x in still)} unchanged.")
         return "it moves every tensor, and leaves gradients"
 
     def evaluate(self) -> str:
-        before = self._state(_TENSORS)
+        before = self._state(self._model.tensors)
         self._require_evaluation(self._batch)
         if changed := self._changed(before):
             raise Broken(f"evaluate() changes {some(changed)}. Use the running statistics.")
@@ -139,8 +141,8 @@ class Clauses:
         theirs, right = reference.build(self._setup), Taps()
         theirs.load(self._weights, {})
         theirs.train_step(self._batch, right)
-        before, trained, evaluated = self._state(PARAMETERS), Taps(), Taps()
-        velocities = self._state(PARAMETERS, "velocity")
+        before, trained, evaluated = self._state(self._model.parameters), Taps(), Taps()
+        velocities = self._state(self._model.parameters, "velocity")
         self.trainer.train_step(self._batch, trained)
         moved = self._changed(before) or self._changed(velocities, "velocity")
         if self._job["static"]:
@@ -185,7 +187,7 @@ class Clauses:
     def float64(self) -> str:
         trainer = self._module.build(dataclasses.replace(self._setup, dtype="float64"))
         trainer.load(self._copy_of_weights(), {})
-        for name in _TENSORS:
+        for name in self._model.tensors:
             found = trainer.read(name).dtype
             require(found == "float64", f"{name} is {found} in float64. Cast it in load().")
         return "float32 weights load as float64"
@@ -240,19 +242,24 @@ CLAUSES = (
 )
 
 
-def try_clauses(job: Job, progress: Callable[[str], None]) -> dict[str, tuple[str, str]]:
-    """For each clause, "kept", "lacking" or "broken"; and what to say."""
-    clauses, results = Clauses(job), {}
-    for name in CLAUSES:
-        progress(f"the clause `{name}`")
-        try:
-            if name not in BEFORE_BUILDING and clauses.trainer is None:
-                raise Unavailable("it needs the clause `build` to hold.")
-            results[name] = "kept", getattr(clauses, name)()
-        except Unavailable as lack:
-            results[name] = "lacking", str(lack)
-        except (Broken, Refused) as fault:
-            results[name] = "broken", str(fault)
-        except Exception:
-            results[name] = "broken", f"it raised:\n{traceback.format_exc(-3).rstrip()}"
-    return results
+class ClauseService(Service):
+    def introduce(self) -> Job:
+        """Importing the adapter is a clause itself."""
+        return {}
+
+    def try_all(self) -> dict[str, tuple[str, str]]:
+        """For each clause, "kept", "lacking" or "broken"; and what to say."""
+        clauses, results = Clauses(self._job, self._setup), {}
+        for name in CLAUSES:
+            self.stage(f"the clause `{name}`")
+            try:
+                if name not in BEFORE_BUILDING and clauses.trainer is None:
+                    raise Unavailable("it needs the clause `build` to hold.")
+                results[name] = "kept", getattr(clauses, name)()
+            except Unavailable as lack:
+                results[name] = "lacking", str(lack)
+            except (Broken, Refused) as fault:
+                results[name] = "broken", str(fault)
+            except Exception:
+                results[name] = "broken", f"it raised:\n{traceback.format_exc(-3).rstrip()}"
+        return results

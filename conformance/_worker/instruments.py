@@ -3,29 +3,13 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from conformance._core.contract import Unavailable
 from conformance._core.phases import begin_phase, recording
+from conformance._core.spans import Span, Traced
 
 T = TypeVar("T")
-
-
-class Span(NamedTuple):
-    """In nanoseconds of the wall clock. Some profilers do not tell when an event starts."""
-
-    name: str
-    start: int | None
-    duration: int
-    lane: str = ""
-
-
-class Traced(NamedTuple):
-    phases: list[Span]
-    events: list[Span]
-    """The framework's own."""
-    lack: str = ""
-    """Why its profiler could not start."""
 
 
 class Instruments:

@@ -1,23 +1,20 @@
-"""The worker of a rank other than 0. Needs only NumPy and the framework."""
+"""The worker of a rank other than 0."""
 
-import contextlib
+import sys
+import threading
 from collections.abc import Callable
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from conformance._worker.channel import Channel
-from conformance._worker.serve import (
-    Job,
-    finish,
-    import_adapter,
-    is_installed,
-    outcome_of,
-    read_setup,
-)
-from conformance._worker.trainers.parallel import perform
+from conformance._worker.channel import Channel, save_message
+from conformance._worker.service import Service, outcome_of, perform
+from conformance._worker.trainers.parallel import Rank
 from conformance._worker.trainers.strict import StrictTrainer
+
+OUTCOME = "outcome"
+"""The file in which a rank that has failed says why."""
 
 
 class _LeaderGone(Exception):
@@ -31,23 +28,27 @@ def _on_channel(action: Callable[..., Any], *arguments: Any) -> Any:
         raise _LeaderGone from None
 
 
-def serve_replica(job: Job, folder: Path) -> None:
-    """It does as rank 0 says, until that ends or it fails itself."""
-    leader = Channel.inherited(job["leader"])
+class ReplicaService(Service):
+    """Its requests come from rank 0, until that ends or this one fails."""
 
-    def follow() -> Job:
-        if not is_installed(job["requires"]):
-            return {"missing": job["requires"]}
-        adapter = import_adapter(job)
-        own = {key: job["setup"][key] for key in ("device", "threads", "options")}
-        with contextlib.suppress(_LeaderGone), np.errstate(all="ignore"):
-            given = _on_channel(leader.receive)[0]
-            setup = read_setup({"setup": given["setup"] | own | {"graph_folder": ""}})
+    def serve(self) -> None:
+        leader = Channel.inherited(self._job["leader"])
+        outcome = outcome_of(self._follow, leader)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        save_message(self._folder / OUTCOME, outcome)
+        leader.hang_up()
+        # Frameworks shut down slowly, and a rank that left would fail the rest.
+        threading.Event().wait()
+
+    def _follow(self, leader: Channel) -> None:
+        adapter = self._adapter
+        own = {key: self._job["setup"][key] for key in ("device", "threads", "options")}
+        with suppress(_LeaderGone), np.errstate(all="ignore"):
+            given = _on_channel(leader.receive)
+            self._job["setup"] = given["setup"] | own | {"graph_folder": ""}
+            setup = self._setup
             adapter.environment(setup.mode, setup.device)
-            trainer = StrictTrainer(adapter.build(setup), given["static"])
+            rank = Rank(StrictTrainer(adapter.build(setup), given["static"]), setup)
             while True:
-                message, arrays = _on_channel(leader.receive)
-                _on_channel(leader.send, *perform(trainer, arrays, **message))
-        return {"result": {}}
-
-    finish(folder, outcome_of(follow), leader.hang_up)
+                _on_channel(leader.send, perform(rank, _on_channel(leader.receive)))

@@ -1,48 +1,103 @@
-"""A worker that stays, and does what its parent asks. Needs only NumPy and the framework."""
+"""The one protocol of a worker: it introduces itself, and then answers one request after another.
 
-from functools import partial
+A request names a method of a service, with its arguments. The reply is an outcome: a "result", or
+why there is none.
+"""
+
+import gc
+import importlib
+import platform
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from conformance._core.contract import Refused, Setup, Unavailable
 from conformance._worker.channel import Channel
-from conformance._worker.instruments import Instruments
-from conformance._worker.serve import (
-    Job,
-    describe_mode,
-    import_adapter,
-    is_installed,
-    outcome_of,
-    read_setup,
-)
+from conformance._worker.machine import describe_driver
+
+Job = dict[str, Any]
+PROGRESS = "progress.txt"
+_MOST_CHARACTERS = 8000
 
 
 class Service:
-    """An action is a method. It takes the arrays that came, and a table for those to send."""
-
     def __init__(self, job: Job, folder: Path) -> None:
-        self._job, self._folder, self._setup = job, folder, read_setup(job)
+        self._job, self._folder = job, folder
 
     def serve(self) -> None:
         channel = Channel.inherited(self._job["channel"])
-        channel.send(outcome_of(self.introduce), {})
+        self.stage(f"importing {self._job['requires']}")
+        channel.send(outcome_of(self.introduce))
         while True:
-            message, arrays = channel.receive()
-            self.stage(message.pop("stage"))
-            action, results = getattr(self, message.pop("action")), dict[str, Any]()
+            request = channel.receive()
+            if request["stage"]:
+                self.stage(request["stage"])
             with np.errstate(all="ignore"):
-                channel.send(outcome_of(partial(action, arrays, results, **message)), results)
-            del arrays, results
+                channel.send(outcome_of(perform, self, request))
+            del request
 
     def stage(self, text: str) -> None:
-        (self._folder / "progress.txt").write_text(text, encoding="utf-8")
+        """The parent shows it, and takes any change for a sign of life."""
+        (self._folder / PROGRESS).write_text(text, encoding="utf-8")
 
     def introduce(self) -> Job:
-        job, setup = self._job, self._setup
-        self.stage(f"importing {job['requires']}")
-        if not is_installed(job["requires"]):
-            return {"missing": job["requires"]}
-        self._adapter = import_adapter(job)
-        self._instruments = Instruments(self._adapter, setup.device)
-        return describe_mode(self._adapter, setup.mode, setup.device)
+        return self.environment(self._job["mode"])
+
+    def environment(self, mode: str) -> Job:
+        device = self._job["device"]
+        with _importing():
+            found = asdict(self._adapter.environment(mode, device))
+        found["versions"] |= {"numpy": np.__version__, "python": platform.python_version()}
+        found["versions"] |= describe_driver(device)
+        return found
+
+    @cached_property
+    def _adapter(self) -> Any:
+        with _importing():
+            return importlib.import_module(self._job["module"])
+
+    @cached_property
+    def _setup(self) -> Setup:
+        given = self._job["setup"]
+        return Setup(**given | {"schedule": tuple(given["schedule"])})
+
+
+def perform(service: object, request: Job) -> Any:
+    return getattr(service, request["action"])(**request["arguments"])
+
+
+def outcome_of(action: Callable[..., Any], *arguments: Any) -> Job:
+    try:
+        return {"result": action(*arguments)}
+    except Unavailable as lack:
+        # An operator's call also names the options that ask for what is lacking.
+        return {"unavailable": "".join(map(str, lack.args[:1])), "options": lack.args[1:]}
+    except Refused as reason:
+        return {"refused": str(reason)}
+    except Exception as error:
+        traceback.print_exc()
+        return {"raised": f"{type(error).__name__}: {str(error).strip()}"[:_MOST_CHARACTERS]}
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Without the garbage collector, which would take a fifth of a framework's import."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+class ProbeService(Service):
+    """For `doctor`, which asks about each mode by itself."""
+
+    def introduce(self) -> Job:
+        return {"module": self._adapter.__name__}

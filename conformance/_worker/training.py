@@ -1,92 +1,132 @@
-"""A worker that keeps a trainer, and trains as it is told. Needs only NumPy and the framework."""
+"""A worker that keeps a trainer, and makes the steps and evals that it is asked for."""
 
-from __future__ import annotations
-
+from collections.abc import Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Arrays
-from conformance._core.contract import Batch, Part
-from conformance._spec.models.network import PARAMETERS
-from conformance._worker import record
+from conformance._core.arrays import Array, Arrays, checksum, in_dtype
+from conformance._core.axes import AUTOCAST
+from conformance._core.contract import Batch, Part, Refused, Trainer
+from conformance._spec.models import find_model
+from conformance._spec.models.model import Model
+from conformance._spec.operators.accuracy import accuracy_range
+from conformance._spec.sketch import WIDTH, sketch
+from conformance._worker.channel import Channel
 from conformance._worker.graph.step import check_graph
+from conformance._worker.inputs import stored_weights
+from conformance._worker.instruments import Instruments
+from conformance._worker.replay.isolate import isolate
 from conformance._worker.replay.replayer import Replayer
-from conformance._worker.serve import Job, load_weights, open_trainer
-from conformance._worker.service import Service
-from conformance._worker.trainers.monitored import MonitoredTrainer, resume
-from conformance._worker.trainers.parallel import unflatten
+from conformance._worker.service import Job, Service
+from conformance._worker.trainers.monitored import MonitoredTrainer, breaches, resume
+from conformance._worker.trainers.parallel import ParallelTrainer
+from conformance._worker.trainers.strict import StrictTrainer
 
 
-class TrainingService(Service):
+class ModelService(Service):
+    """A worker with a built-in model. With several ranks, this one leads them."""
+
+    def _open_trainer(self) -> Any:
+        job, setup = self._job, self._setup
+        others = [Channel.inherited(x) for x in job.get("others", ())]
+        for channel in others:
+            channel.send({key: job[key] for key in ("setup", "static")})
+        trainer = StrictTrainer(self._adapter.build(setup, **job.get("options", {})), job["static"])
+        if setup.precision in AUTOCAST and not hasattr(trainer, "loss_scale"):
+            raise Refused(
+                f"the adapter declares {setup.precision}, so its trainer needs `loss_scale`."
+            )
+        return ParallelTrainer(trainer, setup, others) if others else trainer
+
+    def _load_weights(self, trainer: Trainer, weights: Arrays) -> None:
+        trainer.load(weights, {})
+        if (found := trainer.read(self._model.parameters[0]).dtype) != self._setup.dtype:
+            raise Refused(f"the model was built in {found}, not in {self._setup.dtype}.")
+
+    @cached_property
+    def _model(self) -> Model:
+        return find_model(self._setup.model)
+
+    @cached_property
+    def _instruments(self) -> Instruments:
+        return Instruments(self._adapter, self._setup.device)
+
+
+class TrainingService(ModelService):
     def introduce(self) -> Job:
-        if "result" in (environment := super().introduce()):
-            self.stage("building")
-            self._trainer = open_trainer(self._adapter, self._job)
+        environment, setup = super().introduce(), self._setup
+        self.stage("building")
+        self._trainer = self._open_trainer()
+        if self._job.get("others") or setup.precision in AUTOCAST:
+            self._trainer = MonitoredTrainer(self._trainer, setup, self._job["static"])
+        self._replayer = self._new_replayer()
         return environment
 
-    def load(self, given: Arrays, _: Arrays, count: int) -> Job:
-        """The arrays are named ``<part>/<name>``."""
-        parts = unflatten(given)
-        load_weights(self._trainer, parts.pop("value"), self._setup.dtype)
+    def load(self, count: int, state: dict[Part, Arrays] | str) -> None:
+        """`state` has the arrays by part, or is the folder of a recipe's inputs."""
+        parts = {"value": stored_weights(state)} if isinstance(state, str) else state
+        self._load_weights(self._trainer, parts.pop("value"))
         if count:
             resume(self._trainer, count, parts)
         self._count = count
-        return {"result": {}}
 
-    def scaling(self, *_: Arrays) -> Job:
-        return {
-            "result": self._trainer.scaling() if isinstance(self._trainer, MonitoredTrainer) else {}
-        }
+    def scaling(self) -> Job:
+        return self._trainer.scaling() if isinstance(self._trainer, MonitoredTrainer) else {}
 
-    def resume_scaling(self, *_: Arrays, state: Job) -> Job:
+    def resume_scaling(self, state: Job) -> None:
         if isinstance(self._trainer, MonitoredTrainer):
             self._trainer.resume_scaling(**state)
-        return {"result": {}}
 
-    def train(self, given: Arrays, results: Arrays, replay: str, sketch: bool, trace: bool) -> Job:
-        """`replay` is "step", "update" or nothing."""
-        replayer = self._replayer()
-        train = {"step": replayer.replay_step, "update": replayer.replay_update}
-        numbers = self._timed(train.get(replay, self._trainer.train_step), given, trace)
+    def train(self, batch: Sequence[Array], replay: str, sketch: bool, trace: bool) -> Job:
+        """`replay` is "step", "update" or nothing. After a finding, nothing more is replayed."""
+        train = self._trainer.train_step
+        if replay and not self._replayer.judge.findings:
+            train = partial(getattr(self._replayer, f"replay_{replay}"), step=self._count)
+        numbers = self._timed(train, batch, trace)
         self._count += 1
-        numbers["breaches"] = record.breaches(self._trainer)
-        if sketch:
-            results |= record.step_sketches(self._trainer)
-        return {"result": numbers | ({"replay": replayer.report()[0]} if replay else {})}
+        sketches = self.sketch(after_step=True) if sketch else {}
+        return numbers | {"breaches": breaches(self._trainer), "sketches": sketches}
 
-    def evaluate(self, given: Arrays, results: Arrays, replay: bool) -> Job:
-        replayer = self._replayer()
-        if replay:
-            self._timed(replayer.replay_eval, given)
-        numbers = self._timed(self._trainer.evaluate, given)
-        results["logits"] = np.asarray(numbers["value"].logits)
-        numbers["value"] = record.scores(numbers["value"], given["labels"], self._count)
-        return {"result": numbers | ({"replay": replayer.report()[0]} if replay else {})}
+    def evaluate(self, batch: Sequence[Array], replay: bool) -> Job:
+        evaluate = self._trainer.evaluate
+        if replay and not self._replayer.judge.findings:
+            evaluate = partial(self._replayer.replay_eval, step=self._count)
+        numbers, labels = self._timed(evaluate, batch), Batch(*batch).labels
+        scores = numbers.pop("value")._asdict() | {"step": self._count}
+        logits = np.asarray(scores.pop("logits"))
+        scores |= {f"top{k}_range": accuracy_range(logits, labels, k) for k in (1, 5)}
+        return numbers | {"scores": scores, "logits": logits}
 
-    def read(self, _: Arrays, results: Arrays, names: list[str], part: Part) -> Job:
-        results |= {name: self._trainer.read(name, part) for name in names}
-        return {"result": {}}
+    def take_replay(self, cases: bool) -> Job:
+        """What was replayed since the last time, perhaps with the tensors for reproducers."""
+        replayer, self._replayer = self._replayer, self._new_replayer()
+        return replayer.report() | {"cases": isolate(replayer.judge.explained) if cases else {}}
 
-    def sketch(self, _: Arrays, results: Arrays) -> Job:
-        results["parameters"] = record.sketches(self._trainer, PARAMETERS)
-        return {"result": {}}
+    def read(self, names: list[str], part: Part) -> Arrays:
+        return {name: self._trainer.read(name, part) for name in names}
 
-    def conclude(self, *_: Arrays) -> Job:
-        return {"result": record.conclusion(self._trainer)}
+    def sketch(self, after_step: bool = False) -> Arrays:
+        def of(names: Sequence[str], part: Part = "value") -> Array:
+            return np.reshape([sketch(self._trainer.read(x, part)) for x in names], (-1, WIDTH))
 
-    def check_graph(self, *_: Arrays, **given: Any) -> Job:
-        found = check_graph(self._trainer, self._setup, progress=self.stage, **given)
-        return {"result": found}
+        model, rows = self._model, {"parameters": of(self._model.parameters)}
+        if after_step:
+            rows |= {"gradients": of(model.parameters, "gradient"), "buffers": of(model.buffers)}
+        return rows
 
-    def _timed(self, action: Any, given: Arrays, trace: bool = False) -> Job:
-        def prepare() -> Batch:
-            return Batch(given["images"].astype(self._setup.dtype, copy=False), given["labels"])
+    def conclude(self) -> Job:
+        state = checksum(map(self._trainer.read, self._model.tensors))
+        return {"state_checksum": f"{state:08x}", "evidence": self._trainer.evidence()}
 
+    def check_graph(self, **given: Any) -> Job:
+        return check_graph(self._trainer, self._setup, progress=self.stage, **given)
+
+    def _timed(self, action: Any, batch: Sequence[Array], trace: bool = False) -> Job:
         measure = self._instruments.traced if trace else self._instruments.timed
-        return dict(zip(("value", "seconds", "traced"), measure(action, prepare), strict=False))
+        found = measure(action, partial(in_dtype, Batch(*batch), self._setup.dtype))
+        return dict(zip(("value", "seconds", "traced"), found, strict=False))
 
-    def _replayer(self) -> Replayer:
-        return Replayer(
-            self._trainer, self._setup, self._job["static"], (), self.stage, self._count
-        )
+    def _new_replayer(self) -> Replayer:
+        return Replayer(self._trainer, self._setup, self._job["static"], self.stage)

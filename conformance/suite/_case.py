@@ -9,11 +9,11 @@ import pytest
 from conformance._core.axes import MIXED, as_platform, describe_axes
 from conformance._core.verdict import Verdict
 from conformance._engine.checker import Checker
+from conformance._engine.messages import describe_failure
 from conformance._engine.results.build import fill
 from conformance._io.recipes import Recipe
 from conformance._io.results.result import Result
 from conformance._io.targets import KnownTarget
-from conformance._report.text import describe_failure
 from conformance.suite._matrix import Cell
 from conformance.suite._options import Options
 from conformance.suite._summary import conclude

@@ -10,8 +10,8 @@ from conformance._core.text import suggest
 from conformance._engine.clauses import CLAUSES
 from conformance._io.recipes import BUILT_IN, Recipe
 from conformance._io.targets import REFERENCE, KnownTarget, all_adapters, all_targets
+from conformance._spec.operator_spec import OperatorSpec
 from conformance._spec.operators import all_operators
-from conformance._spec.search_space import SearchSpace
 
 OPT_IN = {
     "slow": "takes many minutes",
@@ -57,7 +57,7 @@ class OperatorCell:
     """One test: the search of an operator on a target."""
 
     target: KnownTarget
-    operator: SearchSpace
+    operator: OperatorSpec
 
     @property
     def id(self) -> str:

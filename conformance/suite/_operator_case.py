@@ -48,7 +48,7 @@ class OperatorCase:
         conclude(self.item, row, label, lambda: self._judge(row), self.options)
 
     def _judge(self, row: Result) -> str:
-        from conformance._report.search import describe_failures, describe_search
+        from conformance._engine.search.messages import describe_failures, describe_search
 
         listed, worker, operator = self.read_list(), self.open_worker(), self.cell.operator
         framework = worker.target.adapter.name

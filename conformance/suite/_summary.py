@@ -11,8 +11,8 @@ from conformance._core.axes import with_axes
 from conformance._core.errors import CONFORMS, COULD_NOT_JUDGE, CannotJudge, Skipped
 from conformance._core.text import one_line, printable
 from conformance._core.verdict import Word
-from conformance._engine.results.collect import PROPERTY
 from conformance._io.results.result import (
+    PROPERTY,
     Result,
     decode,
     distinct,

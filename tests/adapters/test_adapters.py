@@ -4,11 +4,9 @@ import numpy as np
 import pytest
 
 from conformance._spec.call import Call, TensorCheck
+from conformance._spec.optimizers.check import Update, update_claim
 from conformance._spec.optimizers.equations import SGD
-from conformance._spec.reference import operators as ops
-from conformance._worker.replay.bounds import Bounds
 from conformance._worker.replay.isolate import isolate
-from conformance._worker.replay.update import Update, update_claim
 from operator_cases import CASES, RUNNING, X, draw
 from support import TINY, conformance, in_framework, python_for, sabotaged, wrong_when_alone
 

@@ -16,8 +16,8 @@ from conformance._engine.workers.settings import make_settings
 from conformance._engine.workers.setups import platform_of, setup_for
 from conformance._io.goldens.divergences import load_divergences
 from conformance._io.targets import find_target
+from conformance._spec.operators.conv2d import Conv
 from conformance._spec.precision import shorten
-from conformance._spec.reference.operators import Conv
 from conformance._spec.tf32 import confirm_tf32
 from support import CLONE, SMOKE, conformance, diagnosed, in_framework, python_for, sabotaged
 

@@ -9,7 +9,6 @@ from safetensors.numpy import load_file
 from conformance._io.recipes import load_recipe
 from conformance._io.runs.run import load_run
 from conformance._io.targets import all_adapters
-from conformance._spec.models.network import tensor_shapes
 from support import SMOKE, TINY, conformance, shell_script
 
 

@@ -23,11 +23,9 @@ from conformance._io.results.result import Result
 from conformance._io.targets import REFERENCE, find_target
 from conformance._report.files import Outputs
 from conformance._spec.call import Call, TensorCheck
-from conformance._spec.reference import operators as ops
 from conformance._spec.reference import trainer as reference
 from conformance._worker.machine import describe_driver
 from conformance._worker.replay.axis_causes import explain_on_axes
-from conformance._worker.serve import open_trainer
 from support import SMOKE, changed, conformance, one_step, python_for, shell_script
 
 TORCH = find_target("torch_dynamic")

@@ -15,7 +15,6 @@ from conformance._core.errors import CannotJudge
 from conformance._engine.workers import launcher, rendezvous
 from conformance._io.inputs import make_inputs, make_setup
 from conformance._io.recipes import load_recipe
-from conformance._spec.models.network import BUFFERS
 from conformance._spec.reference import trainer as reference
 from support import COMMAND, conformance, diagnosed, one_step, python_for, sabotaged, shell_script
 

@@ -9,14 +9,14 @@ import pytest
 
 from conformance import Unavailable, begin_phase
 from conformance._core.errors import CannotJudge
-from conformance._core.spans import self_times
+from conformance._core.spans import Span, Traced, self_times
 from conformance._engine.bench.measurement import Measurement
 from conformance._engine.bench.timing import Budget, profile, time_in_turns
 from conformance._io import trace as trace_file
 from conformance._io.results.result import Result
 from conformance._io.trace import Trace
 from conformance._worker import instruments, memory
-from conformance._worker.instruments import Instruments, Span, Traced
+from conformance._worker.instruments import Instruments
 
 STEP = Traced([Span("prepare", 0, 10), Span("run", 10, 90)], [Span("conv", 20, 50, "thread 1")])
 

@@ -13,7 +13,6 @@ from conformance._core.errors import CannotJudge
 from conformance._io.inputs import make_weights
 from conformance._io.recipes import load_recipe
 from conformance._io.weights import load_weights
-from conformance._spec.models.network import tensor_shapes
 from data_files import put
 from support import in_framework
 

@@ -5,12 +5,10 @@ import pytest
 from conformance._core.locations import SHIPPED_GOLDENS
 from conformance._core.verdict import Finding
 from conformance._engine.measure import reference_request, relevant_conventions
+from conformance._engine.messages import describe_failure
 from conformance._io.goldens.divergences import load_divergences
 from conformance._judge.checks import check_golden, check_modes
-from conformance._judge.envelope import coverage
 from conformance._judge.replay import check_replay
-from conformance._report.text import describe_failure
-from conformance._spec.models.network import BUFFERS, PARAMETERS
 from support import SMOKE, changed
 
 LISTED = load_divergences(SHIPPED_GOLDENS)

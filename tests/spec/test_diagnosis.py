@@ -3,10 +3,8 @@ import pytest
 
 from conformance._spec.call import Call, TensorCheck
 from conformance._spec.causes.explain import explain
+from conformance._spec.optimizers.check import update_claim
 from conformance._spec.optimizers.equations import SGD
-from conformance._spec.reference import operators as ops
-from conformance._worker.replay.bounds import Bounds
-from conformance._worker.replay.update import update_claim
 from operator_cases import AFFINE, CASES, EPS, RUNNING, X, draw
 
 BOUNDS = Bounds("float32")

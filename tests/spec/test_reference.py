@@ -5,9 +5,7 @@ from conformance import Batch
 from conformance._engine.measure import relevant_conventions
 from conformance._io.inputs import make_inputs, make_setup
 from conformance._io.recipes import load_recipe
-from conformance._spec.models.network import BUFFERS, PARAMETERS, tensor_shapes
 from conformance._spec.optimizers.equations import SGD
-from conformance._spec.reference import operators as ops
 from conformance._spec.reference.trainer import build
 from operator_cases import CASES, draw
 from support import SMOKE

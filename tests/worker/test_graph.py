@@ -7,13 +7,10 @@ import numpy as np
 import pytest
 
 from conformance import Setup
-from conformance._spec.models import passes
-from conformance._spec.models.network import resnet50
 from conformance._spec.precision import shorten
-from conformance._spec.reference import operators as ops
 from conformance._spec.reference.trainer import build
 from conformance._worker.graph import step
-from conformance._worker.graph.expected import shared_expected, with_images
+from conformance._worker.graph.expected import shared_expected
 from support import conformance, diagnosed, one_step, sabotaged
 
 SETUP = Setup(

@@ -13,7 +13,6 @@ from axis_faults import (
 from conformance import Batch
 from conformance._io.inputs import make_inputs, make_setup
 from conformance._spec.precision import shorten
-from conformance._spec.reference import operators as ops
 from conformance._spec.reference import trainer as reference
 from conformance._worker.replay.replayer import Replayer
 from conformance._worker.trainers.monitored import MonitoredTrainer

@@ -8,12 +8,12 @@ import pytest
 from conformance import Batch
 from conformance._io.inputs import make_inputs, make_setup
 from conformance._spec.causes.explain import explain
+from conformance._spec.judge import Judge
+from conformance._spec.optimizers.check import Update, update_claim
 from conformance._spec.optimizers.equations import SGD, Adam
 from conformance._spec.optimizers.update import NormClipping, ValueClipping
 from conformance._spec.reference.trainer import build
-from conformance._worker.judge import Judge
-from conformance._worker.replay.bounds import Bounds
-from conformance._worker.replay.update import Update, UpdateReplay, update_claim
+from conformance._worker.replay.update import UpdateReplay
 from operator_cases import draw
 from optimizer_cases import SETTINGS, make_recipe
 

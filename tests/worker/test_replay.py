@@ -11,11 +11,8 @@ from conformance._io.inputs import make_inputs, make_setup
 from conformance._io.runs.run import Gap, Untapped
 from conformance._judge.replay import check_replay
 from conformance._spec.call import Call, TensorCheck
-from conformance._spec.models.network import resnet50
-from conformance._spec.reference import operators as ops
+from conformance._spec.judge import Judge
 from conformance._spec.reference.trainer import build
-from conformance._worker.judge import Judge
-from conformance._worker.replay.bounds import Bounds
 from conformance._worker.replay.layers import NetworkReplay
 from conformance._worker.replay.replayer import Replayer
 from support import SMOKE, changed

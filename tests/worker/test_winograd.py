@@ -15,13 +15,11 @@ from conformance._io.inputs import make_inputs, make_setup
 from conformance._io.recipes import load_recipe
 from conformance._io.runs.run import ReplayReport
 from conformance._judge.replay import check_replay
-from conformance._spec.models.network import resnet50
 from conformance._spec.operators import all_operators
+from conformance._spec.winograd_bound import winograd_allowance
 from conformance._worker.graph.step import check_graph
 from conformance._worker.replay.layers import NetworkReplay
-from conformance._worker.replay.mixed_bounds import bounds_for
 from conformance._worker.replay.replayer import Replayer
-from conformance._worker.replay.winograd import winograd_allowance
 from support import SMOKE, changed
 from winograd import DIRECT, HALVES, USUAL, convolution, trainer_with
 

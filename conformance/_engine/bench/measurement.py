@@ -12,7 +12,6 @@ from conformance._core.errors import CannotJudge, Skipped
 from conformance._engine.workers.clients import Client
 from conformance._io.results.result import Result
 from conformance._io.results.timing import OperatorTime, Timing
-from conformance._worker.serve import Job
 
 
 @dataclass(eq=False)
@@ -22,7 +21,7 @@ class Measurement:
     variant: str
     result: Result
     show: Callable[[str], None]
-    handle: Client | None = None
+    client: Client | None = None
     """None once it is out: skipped, failed or wrong."""
     build_seconds: float = 0.0
     first_seconds: float = 0.0
@@ -39,15 +38,15 @@ class Measurement:
     @property
     def needs_worker(self) -> bool:
         """Nothing has come of it yet, and it has none, or one that an earlier workload broke."""
-        return not self.result.text and not (self.handle and self.handle.is_sound)
+        return not self.result.text and not (self.client and self.client.is_sound)
 
-    def ask(self, stage: str, action: str, arrays: Any = None, **more: Any) -> tuple[Job, Job]:
-        assert self.handle, "it is out"
+    def ask(self, stage: str, action: str, **arguments: Any) -> Any:
+        assert self.client, "it is out"
         self.show(f"{self.contender} / {self.workload}: {stage}")
-        return self.handle.ask(f"{self.workload}, {stage}", action, arrays or {}, **more)
+        return self.client.call(f"{self.workload}, {stage}", action, **arguments)
 
     def fail(self, error: CannotJudge) -> None:
-        result, self.handle = self.result, None
+        result, self.client = self.result, None
         result.status = "skipped" if isinstance(error, Skipped) else "error"
         result.text = str(error).splitlines()[0]
         result.message = "" if isinstance(error, Skipped) else f"{self.contender}: {error}"

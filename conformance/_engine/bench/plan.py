@@ -13,6 +13,7 @@ from conformance._io.recipes import Recipe
 from conformance._io.results.result import Result
 from conformance._io.targets import KnownTarget
 from conformance._io.trace import Trace
+from conformance._worker.bench import BenchService
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +29,7 @@ class BenchPlan:
     trace: Trace | None
     trace_every: int | None
 
-    def effort(self, warm_up: int, repeats: int) -> Budget:
+    def budget(self, warm_up: int, repeats: int) -> Budget:
         """The arguments are the defaults."""
         chosen = warm_up if self.warm_up is None else self.warm_up
         return Budget(chosen, self.repeats or repeats, self.seconds)
@@ -49,14 +50,14 @@ class BenchPlan:
         """A worker for each group of entries, all at once. If it does not start, they are out."""
         pool, starting = self.checker.pool, []
         for target, entries in groups:
-            job = {"timer": True, "operators": target.adapter.operators}
+            given = target, recipe, self.dtype, pool.settings, pool.scratch
             with attempt(*entries):
-                handle = Client(target, recipe, self.dtype, pool.settings, pool.scratch, job)
-                starting.append((stack.enter_context(closing(handle)), target, entries))
-        for handle, target, entries in starting:
+                client = Client(BenchService, *given, operators=target.adapter.operators)
+                starting.append((stack.enter_context(closing(client)), target, entries))
+        for client, target, entries in starting:
             pool.progress.show(f"{target.name}: starting")
             with attempt(*entries):
-                found = handle.introduce()
+                found = client.introduce()
                 for entry in entries:
-                    entry.handle = handle
+                    entry.client = client
                     describe_environment(entry.result, **found)

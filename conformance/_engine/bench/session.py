@@ -42,7 +42,7 @@ def run_bench(plan: BenchPlan, workloads: Sequence[str], batch: int | None) -> l
     finally:
         plan.checker.pool.progress.clear()
     first: dict[str, Timing] = {}
-    for entry in (x for x in entries if x.handle):
+    for entry in (x for x in entries if x.client):
         entry.result.timing = timing = entry.timing()
         base = first.setdefault(entry.workload, timing)
         timing.ratio, timing.against = timing.median_seconds / base.median_seconds, base.contender

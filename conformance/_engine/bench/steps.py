@@ -9,9 +9,9 @@ from conformance._engine.bench.measurement import Measurement, attempt
 from conformance._engine.bench.plan import BenchPlan
 from conformance._engine.bench.timing import profile, time_in_turns
 from conformance._engine.checker import chosen_steps
+from conformance._engine.messages import describe_briefly, describe_failure
 from conformance._io.results.result import STATUSES
 from conformance._io.targets import KnownTarget
-from conformance._report.text import describe_briefly, describe_failure
 
 _WARM_UP, _REPEATS = 3, 20
 
@@ -26,10 +26,10 @@ def time_steps(plan: BenchPlan, workloads: Sequence[str]) -> list[Measurement]:
     entries = {x: [plan.entry(x, name, setting) for name in workloads] for x in plan.targets}
     with ExitStack() as stack:
         plan.start(recipe, entries.items(), stack)
-        for own in (x for x in entries.values() if x[0].handle):
+        for own in (x for x in entries.values() if x[0].client):
             with attempt(*own):
                 _first_calls(own, str(pool.inputs_folder(recipe)))
-        ready = [x for x, own in entries.items() if own[0].handle]
+        ready = [x for x, own in entries.items() if own[0].client]
         pool.start(*(chosen_steps(x, recipe, plan.dtype) for x in ready))
         for target in ready:
             with attempt(*entries[target]):
@@ -37,21 +37,21 @@ def time_steps(plan: BenchPlan, workloads: Sequence[str]) -> list[Measurement]:
         pool.wait()
         by_workload = [list(own) for own in zip(*entries.values(), strict=True)]
         for own in by_workload:
-            time_in_turns(own, plan.effort(_WARM_UP, _REPEATS))
+            time_in_turns(own, plan.budget(_WARM_UP, _REPEATS))
         everyone = [entry for own in by_workload for entry in own]
-        for entry in (x for x in everyone if x.handle):
+        for entry in (x for x in everyone if x.client):
             with attempt(entry):
-                proof = entry.ask("proving its mode", "conclude")[0]["evidence"]
+                proof = entry.ask("proving its mode", "conclude")["evidence"]
                 entry.result.environment["ran as"] = proof
-        for entry in (x for x in everyone if x.handle):
+        for entry in (x for x in everyone if x.client):
             profile(entry, plan.trace, plan.trace_every)
     return everyone
 
 
 def _first_calls(entries: list[Measurement], inputs: str) -> None:
-    built = entries[0].ask("building", "build", inputs=inputs)[0]["seconds"]
+    built = entries[0].ask("building", "build", inputs=inputs)["seconds"]
     for entry in entries:
-        reply = entry.ask("first call", "first", workload=entry.workload)[0]
+        reply = entry.ask("first call", "first", workload=entry.workload)
         entry.build_seconds, entry.first_seconds = built, reply["seconds"]
 
 
@@ -68,7 +68,7 @@ def _check(plan: BenchPlan, target: KnownTarget, entries: list[Measurement]) -> 
         result.divergences, result.coverage = replay.divergences, coverage_of(verdicts)
         result.status, result.text = "ok", f"replay: {replay.summary}"
         if not wrong.conforms:
-            entry.handle, result.status, result.findings = (
+            entry.client, result.status, result.findings = (
                 None,
                 STATUSES[wrong.word],
                 wrong.findings,

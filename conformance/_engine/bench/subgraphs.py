@@ -6,7 +6,7 @@ from functools import cache
 
 from conformance._core.axes import with_axes
 from conformance._core.errors import Skipped
-from conformance._core.expectation import Expectation, compare
+from conformance._core.expectation import Expectation
 from conformance._engine.bench.measurement import Measurement, attempt
 from conformance._engine.bench.plan import BenchPlan
 from conformance._engine.bench.timing import profile, time_in_turns
@@ -15,8 +15,8 @@ from conformance._engine.workers.clients import Client
 from conformance._io.targets import KnownTarget
 from conformance._judge.divergences import applying
 from conformance._spec.conventions import Conventions
+from conformance._spec.operator_spec import DTYPES
 from conformance._spec.operators import all_operators
-from conformance._spec.search_space import DTYPES
 
 _WARM_UP = _REPEATS = 100
 
@@ -48,13 +48,13 @@ def time_subgraphs(
             plan.start(plan.recipe.unsplit, (x for x in later if x[1][0].needs_worker), stack)
             for contender, entry in [(key, own[index]) for key, own in entries.items()]:
                 with attempt(entry):
-                    if entry.handle and not _stage(plan, contender[0], entry, example, expected):
+                    if entry.client and not _stage(plan, contender[0], entry, example, expected):
                         del entries[contender]
-            rivals = [own[index] for own in entries.values()]
-            time_in_turns(rivals, plan.effort(_WARM_UP, _REPEATS))
-            for entry in (x for x in rivals if x.handle):
+            compared = [own[index] for own in entries.values()]
+            time_in_turns(compared, plan.budget(_WARM_UP, _REPEATS))
+            for entry in (x for x in compared if x.client):
                 profile(entry, plan.trace, plan.trace_every)
-    return [entry for rivals in zip(*entries.values(), strict=True) for entry in rivals]
+    return [entry for compared in zip(*entries.values(), strict=True) for entry in compared]
 
 
 def _example(plan: BenchPlan, workload: str, batch: int | None) -> Example:
@@ -85,9 +85,9 @@ def _stage(
     expected: Callable[[Conventions], dict[str, Expectation]],
 ) -> bool:
     """False if the target has no such variant."""
-    handle: Client | None = entry.handle
-    assert handle is not None
-    result, device = entry.result, handle.setup.device
+    client: Client | None = entry.client
+    assert client is not None
+    result, device = entry.result, client.setup.device
     own = Example(example.operator, example.case.but(fused=entry.variant == "fused"))
     listed = [
         x
@@ -96,20 +96,21 @@ def _stage(
     ]
     for defect in (x for x in listed if x.excuses):
         raise Skipped(f"it cannot be checked, by the known divergence `{defect.name}`.")
-    call = own.call(target.spec.mode, device) | {"repeatable": handle.setup.repeatable}
-    reply, found = entry.ask(
-        "first call", "subgraph", example.inputs, workload=entry.workload, call=call
+    call = own.call(target.spec.mode, device) | {"repeatable": client.setup.repeatable}
+    reply = entry.ask(
+        "first call", "subgraph", inputs=example.inputs, workload=entry.workload, call=call
     )
     if "absent" in reply:
-        handle.close()
+        client.close()
         return False
     entry.build_seconds, entry.first_seconds = reply["built"], reply["seconds"]
-    wrong = compare(expected(()), found)
-    if wrong and listed and not compare(expected(tuple(x.name for x in listed)), found):
+    found, names = reply["results"], tuple(x.name for x in listed)
+    wrong = example.faults(expected(()), found)
+    if wrong and listed and not example.faults(expected(names), found):
         wrong, result.divergences = {}, [x.line for x in listed]
     result.status, result.text = "ok", "its results are the reference's"
     if wrong:
-        entry.handle, result.status, result.text = None, "differs", next(iter(wrong.values()))
+        entry.client, result.status, result.text = None, "differs", next(iter(wrong.values()))
         lines = "".join(f"\n  {text}" for text in wrong.values())
         result.message = f"{entry.contender} / {entry.workload}: differs from the reference{lines}"
     return True

@@ -6,11 +6,10 @@ from typing import NamedTuple
 import msgspec
 
 from conformance._core.errors import CannotJudge
-from conformance._core.spans import self_times
+from conformance._core.spans import Span, Traced, self_times
 from conformance._engine.bench.measurement import Measurement, attempt
 from conformance._io.results.timing import OperatorTime
 from conformance._io.trace import Trace
-from conformance._worker.instruments import Span, Traced
 
 _ROUNDS = 10
 _LEAST_SAMPLES = 3
@@ -25,19 +24,19 @@ class Budget(NamedTuple):
     """For each entry's warm-up and repeats together."""
 
 
-def time_in_turns(entries: list[Measurement], effort: Budget) -> None:
+def time_in_turns(entries: list[Measurement], budget: Budget) -> None:
     """Each round starts with another entry, so that a drift of the machine meets all alike."""
-    for entry in (x for x in entries if x.handle):
+    for entry in (x for x in entries if x.client):
         with attempt(entry):
             entry.ask("warming up", "tidy")
-            if effort.warm_up:
-                seconds = _WARM_UP_SHARE * effort.seconds
-                entry.warm_up = _time(entry, "warming up", effort.warm_up, seconds)
+            if budget.warm_up:
+                seconds = _WARM_UP_SHARE * budget.seconds
+                entry.warm_up = _time(entry, "warming up", budget.warm_up, seconds)
     for turn in range(_ROUNDS):
         start = turn % len(entries)
-        for entry in (x for x in entries[start:] + entries[:start] if x.handle):
-            calls, rounds = effort.repeats - len(entry.samples), _ROUNDS - turn
-            seconds = effort.seconds - sum(entry.warm_up) - sum(entry.samples)
+        for entry in (x for x in entries[start:] + entries[:start] if x.client):
+            calls, rounds = budget.repeats - len(entry.samples), _ROUNDS - turn
+            seconds = budget.seconds - sum(entry.warm_up) - sum(entry.samples)
             if calls and (seconds > 0 or len(entry.samples) < _LEAST_SAMPLES):
                 with attempt(entry):
                     stage = f"round {turn + 1}"
@@ -53,7 +52,7 @@ def profile(entry: Measurement, trace: Trace | None, every: int | None) -> None:
     events: list[Span] = []
     try:
         for number in range(count):
-            reply = entry.ask("profiling", "trace", workload=entry.workload)[0]
+            reply = entry.ask("profiling", "trace", workload=entry.workload)
             traced = msgspec.convert(reply["traced"], Traced)
             events += traced.events
             if trace:
@@ -68,7 +67,7 @@ def profile(entry: Measurement, trace: Trace | None, every: int | None) -> None:
 
 
 def _time(entry: Measurement, stage: str, count: int, seconds: float) -> list[float]:
-    reply = entry.ask(stage, "time", workload=entry.workload, count=count, seconds=seconds)[0]
+    reply = entry.ask(stage, "time", workload=entry.workload, count=count, seconds=seconds)
     if not reply["finite"]:
         raise CannotJudge("its loss became NaN or infinite, and kernels may skip work. Lower --lr.")
     entry.host_bytes = max(entry.host_bytes, reply["host"])

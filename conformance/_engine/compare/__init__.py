@@ -8,19 +8,18 @@ from conformance._core.coverage import Coverage, Covered, best, worst
 from conformance._core.errors import CannotJudge
 from conformance._engine.checker import Checker
 from conformance._engine.compare.sides import (
-    GoldenLosses,
-    Side,
     implied_golden,
     open_golden,
     open_side,
     own_verdicts,
+    parameter_difference,
 )
 from conformance._io.logs import patterns
 from conformance._io.logs.history import FIGURES
-from conformance._judge.compare import figures
 from conformance._judge.compare.align import align, align_figure, onto_recipe, shifted
 from conformance._judge.compare.bounds import within_envelope, within_tolerance, without_cut_line
 from conformance._judge.compare.outcome import Comparison, SeriesPair, Tolerance
+from conformance._judge.compare.sides import GoldenLosses, Side
 
 RTOL, ATOL = 1e-5, 1e-8
 _FEWEST_DIGITS = 3
@@ -90,7 +89,7 @@ def compare(checker: Checker, question: CompareRequest) -> Comparison:
         tolerance=tolerance,
         losses=losses,
         tracks=tracks,
-        parameter_difference=figures.parameter_difference(a, b),
+        parameter_difference=parameter_difference(a, b),
         verdicts=verdicts,
         notes=notes,
         coverage=_coverage(sides, losses),

@@ -1,14 +1,13 @@
-"""What a side of a comparison may be: a run, a recipe's golden, or a loss log."""
+"""Opening a side of a comparison: a run, a recipe's golden, or a loss log."""
 
 from __future__ import annotations
 
 import zipfile
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.arrays import MeanDifference
 from conformance._core.errors import CannotJudge
 from conformance._core.text import suggest
 from conformance._core.verdict import Verdict
@@ -20,41 +19,11 @@ from conformance._io.logs import read_loss_log
 from conformance._io.logs.history import History
 from conformance._io.logs.runs import run_folder, run_history
 from conformance._io.logs.steps import Series
-from conformance._io.recipes import BUILT_IN, FOR_DATA, Recipe, load_recipe
-from conformance._io.runs.run import RunInfo, load_info, load_run
-from conformance._spec.conventions import Conventions
-
-
-@dataclass(frozen=True)
-class GoldenLosses:
-    """A golden's losses and their envelopes."""
-
-    name: str
-    digests: tuple[str, str]
-    losses: dict[Conventions, list[float]]
-    bounds: dict[str, list[float]]
-    recipe: Recipe | None
-
-    def expected(self, conventions: Conventions) -> Array:
-        return np.array(self.losses.get(conventions, self.losses[()]))
-
-
-@dataclass
-class Side:
-    history: History
-    folder: Path | None = None
-    info: RunInfo | None = None
-    golden_losses: GoldenLosses | None = None
-    verdicts: list[Verdict] = field(default_factory=list)
-
-    @property
-    def judged(self) -> bool:
-        """Whether its tensors were."""
-        return bool(self.verdicts)
-
-    @property
-    def conventions(self) -> Conventions:
-        return max((verdict.conventions for verdict in self.verdicts), key=len, default=())
+from conformance._io.recipes import BUILT_IN, FOR_DATA, load_recipe
+from conformance._io.runs import checkpoint
+from conformance._io.runs.run import load_info, load_run
+from conformance._judge.compare.sides import GoldenLosses, Side
+from conformance._spec.models import find_model
 
 
 def open_side(checker: Checker, source: str, loss: str, by_order: bool, pattern: str) -> Side:
@@ -125,3 +94,26 @@ def own_verdicts(checker: Checker, side: Side, golden_losses: GoldenLosses | Non
 def _golden_file(path: Path) -> Path | None:
     file = path if path.name == golden.FILE_NAME else path / golden.FILE_NAME
     return file if file.is_file() else None
+
+
+def parameter_difference(a: Side, b: Side) -> Series | None:
+    """As recorded, if they trained in step; or else from checkpoints of the same step."""
+    if b.folder and a.folder != b.folder:
+        mine = a.history.differences.get(b.info.target if b.info else b.folder.name)
+        theirs = b.history.differences.values()
+        if mine and any(np.array_equal(mine.values, x.values, equal_nan=True) for x in theirs):
+            return mine
+    paths = [side.folder / checkpoint.FILE_NAME for side in (a, b) if side.folder]
+    if len(paths) < 2 or not all(path.exists() for path in paths):
+        return None
+    headers = [checkpoint.load_header(path) for path in paths]
+    if len({(x.state.step, x.settings["model.name"]) for x in headers}) > 1:
+        return None
+    first, second = (
+        checkpoint.load_tensors(*x)[0]["value"] for x in zip(paths, headers, strict=True)
+    )
+    if any(second[name].shape != x.shape for name, x in first.items()):
+        return None
+    gap = MeanDifference()
+    gap.add(first, second, find_model(headers[0].settings["model.name"]).parameters)
+    return Series.exact([headers[0].state.step], [gap.value])

@@ -15,7 +15,6 @@ from conformance._core.verdict import Verdict, demand_sharpness
 from conformance._engine.goldens import check_writable, golden_root
 from conformance._engine.pool import Pool
 from conformance._engine.port.client import PortClient
-from conformance._engine.port.measure import TrustedReplay
 from conformance._engine.port.modes import judge_graph
 from conformance._engine.port.request import PortRequest
 from conformance._engine.port.trusted import LiveModel, StoredModel, graph_name
@@ -23,6 +22,7 @@ from conformance._io.goldens.divergences import Divergence, load_divergences
 from conformance._io.inputs import inputs_digest, open_feed
 from conformance._io.port.golden import golden_folder, load_port_golden, save_port_golden
 from conformance._io.port.tape import stretches
+from conformance._io.port.trusted import TrustedReplay
 from conformance._io.recipes import Recipe
 from conformance._io.runs.run import RunInfo
 from conformance._io.targets import find_target
@@ -50,7 +50,9 @@ class PortOutcome:
 def check_model(request: PortRequest, recipe: Recipe, pool: Pool) -> PortOutcome:
     request.validate(recipe)
     if pool.settings.channels_last:
-        raise CannotJudge("--channels-last is for ResNet-50. Choose your model's in its factory.")
+        raise CannotJudge(
+            "--channels-last is for built-in models. Choose your model's in its factory."
+        )
     root = golden_root(request.golden_dir)
     if request.update_golden:
         check_writable(root)
@@ -235,6 +237,7 @@ class _Check:
             recipe=self._recipe.name,
             recipe_digest=self._recipe.digest,
             inputs_digest="",
+            model="",
             dtype=self._mine.setup.dtype,
             evidence=self._mine.evidence(),
             losses=[],

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -21,7 +22,8 @@ from conformance._io.recipes import Recipe
 from conformance._io.targets import KnownTarget
 from conformance._spec.conventions import BIASED_RUNNING_VARIANCE
 from conformance._worker.port.groups import named
-from conformance._worker.serve import Job
+from conformance._worker.port.service import PortService
+from conformance._worker.service import Job
 
 MOST_NUMBERS = 2**28
 
@@ -35,9 +37,9 @@ class PortClient(Client):
         settings, self._progress = pool.settings, pool.progress
         if python:
             settings = settings.with_python(target.adapter, python)
-        job = {"factory": factory, "seed": recipe.seed, "directory": os.getcwd()}
+        job: Job = {"factory": factory, "seed": recipe.seed, "directory": os.getcwd()}
         job["path"] = [os.getcwd(), *_roots(factory)]
-        super().__init__(target, recipe, "float32", settings, pool.scratch, job)
+        super().__init__(PortService, target, recipe, "float32", settings, pool.scratch, **job)
         self.target, self.factory = target, factory
         self.environment: Job = {}
         self.divergences: list[str] = []
@@ -54,8 +56,7 @@ class PortClient(Client):
         biased = [
             x.line for x in listed if x.name == BIASED_RUNNING_VARIANCE and x.concerns(*where)
         ]
-        arrays = {f"{k}:{i}": x for i, own in enumerate(batches) for k, x in own._asdict().items()}
-        found = self._do("building", "open", arrays, dtype=dtype, convert=bool(biased))[0]
+        found = self._do("building", "open", batches=batches, dtype=dtype, convert=bool(biased))
         survey = msgspec.convert(found, Survey)
         if survey.size > MOST_NUMBERS:
             raise CannotJudge(
@@ -66,39 +67,39 @@ class PortClient(Client):
         return survey
 
     def read(self) -> Arrays:
-        return self._do("reading its weights", "read", {})[1]
+        return dict(self._do("reading its weights", "read"))
 
     def keep(self, **groups: Arrays) -> None:
-        self._do("loading", "keep", named(**groups))
+        self._do("loading", "keep", given=named(**groups))
 
     def tap(self, shapes: Mapping[str, Shape]) -> Arrays:
-        return self._do("tapping a step", "tap", {}, shapes=shapes)[1]
+        return dict(self._do("tapping a step", "tap", shapes=shapes))
 
     def cut(
         self, graph: str, stretches: Mapping[str, float], noise: float = 0.0, seed: int = 0
     ) -> Arrays:
         """Named ``<phase>:<port or tensor>``. Each set of ports needs a `graph` of its own."""
         stage = "measuring noise, layer by layer" if noise else "replaying"
-        return self._do(stage, "cut", {}, graph=graph, stretches=stretches, noise=noise, seed=seed)[
-            1
-        ]
+        return dict(
+            self._do(stage, "cut", graph=graph, stretches=stretches, noise=noise, seed=seed)
+        )
 
     def train(self, names: Mapping[str, list[str]], noise: float = 0.0, seed: int = 0) -> Arrays:
         stage = "measuring noise in training" if noise else "training"
-        return self._do(stage, "train", {}, names=names, noise=noise, seed=seed)[1]
+        return dict(self._do(stage, "train", names=names, noise=noise, seed=seed))
 
     def against_eager(self, seed: int, noise: float = 0.0) -> Arrays:
         """Relative errors of a whole step, named ``<phase>:<port or tensor>``."""
         stage = "measuring noise in a step" if noise else "comparing its graph with its eager run"
-        return self._do(stage, "against_eager", {}, seed=seed, noise=noise)[1]
+        return dict(self._do(stage, "against_eager", seed=seed, noise=noise))
 
     def evidence(self) -> str:
-        return str(self._do("proving its mode", "conclude", {})[0]["evidence"])
+        return str(self._do("proving its mode", "evidence"))
 
-    def _do(self, stage: str, action: str, arrays: Arrays, **more: object) -> tuple[Job, Arrays]:
+    def _do(self, stage: str, action: str, **arguments: object) -> Any:
         self._progress.show(f"{self.label}: {stage}")
         try:
-            return self.ask(stage, action, arrays, **more)
+            return self.call(stage, action, **arguments)
         except CannotJudge as error:
             raise type(error)(f"{self.target.name}: {error}") from None
         finally:

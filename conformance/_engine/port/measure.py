@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -11,13 +10,15 @@ import numpy as np
 
 from conformance._core.arrays import Array, Arrays
 from conformance._core.errors import CannotJudge
-from conformance._engine.measure import METHODS, running_bounds
 from conformance._engine.port.client import PortClient
 from conformance._io.port.survey import Survey
 from conformance._io.port.tape import stretches
+from conformance._io.port.trusted import TrustedReplay, TrustedTensor, TrustedTraining
+from conformance._judge.noise import METHODS, running_bounds
+from conformance._judge.port.precision import sketch_errors
+from conformance._judge.port.tensors import parts
 from conformance._worker.port.groups import group
-from conformance._worker.port.masks import find_cutoff, split
-from conformance._worker.port.training import condense
+from conformance._worker.port.masks import find_cutoff
 
 _METHOD = METHODS["float32"]
 _MIRRORED_PAIRS = 2
@@ -26,51 +27,6 @@ _LOSS_MARGIN = 24
 """Once training is chaotic, a right loss is one more draw; it tops 24 times three others' largest
 once in about 17,000 tries."""
 _ASYMMETRY = 0.1
-_FLOOR = 0.01
-
-
-@dataclass(frozen=True)
-class TrustedTensor:
-    value: Array
-    scale: float
-    """How far it moves for each unit of relative noise, plus its own size."""
-    jumps: Any
-    """How far each element leaps if rounding crosses a kink, such as a ReLU's."""
-
-
-@dataclass(frozen=True)
-class TrustedReplay:
-    tape: Arrays
-    """The groups `value` and `gradient`, by port."""
-    moved: Arrays
-    """The buffers after a step, on which the eval runs."""
-    expected: dict[str, TrustedTensor]
-    """By ``<phase>:<port or tensor>``, and the suffix of a mask's part."""
-    condensed: bool
-    """The values are sketches."""
-    cutoffs: dict[str, float] = field(default_factory=dict)
-    """For each result that holds a mask, the size at which it is split."""
-    undefined: list[str] = field(default_factory=list)
-    """The results in which the trusted model has NaN."""
-    drowned: list[str] = field(default_factory=list)
-    """The results whose sketches show only their masks."""
-
-    @property
-    def points(self) -> list[str]:
-        return list(group(self.tape, "value"))
-
-
-@dataclass(frozen=True)
-class TrustedTraining:
-    names: dict[str, list[str]]
-    """The tensors behind "gradients" and "buffers"."""
-    trajectory: Arrays
-    bounds: dict[str, list[float]]
-
-
-def parts(x: Array, cutoff: float | None, condensed: bool) -> Arrays:
-    """A result as it is compared, by suffix."""
-    return {k: condense(own) if condensed else own for k, own in split(x, cutoff).items()}
 
 
 def measure_replay(
@@ -142,25 +98,8 @@ def measure_training(side: PortClient, survey: Survey, paired: set[str]) -> Trus
             f"{plain['loss'].ravel().tolist()}). Lower --lr."
         )
     runs = (side.train(names, _METHOD.noise, seed) for seed in range(_TRAINING_RUNS))
-    errors, bounds = [relative_errors(run, plain) for run in runs], {}
+    errors, bounds = [sketch_errors(run, plain) for run in runs], {}
     for quantity in plain:
         margin = _LOSS_MARGIN if quantity.endswith("loss") else _METHOD.margin
         bounds[quantity] = running_bounds([x[quantity] for x in errors], _METHOD.noise, margin)
     return TrustedTraining(names, plain, bounds)
-
-
-def relative_errors(found: Arrays, expected: Arrays) -> Arrays:
-    """[step, tensor]. A tensor may be exactly zero, so none counts as tiny beside the others."""
-    errors = {}
-    for quantity, right in expected.items():
-        with np.errstate(all="ignore"):
-            error = np.linalg.norm(found[quantity] - right, axis=2) / floored(quantity, right)
-        errors[quantity] = np.where(np.isnan(error), np.inf, error)
-    return errors
-
-
-def floored(quantity: str, sketches: Array) -> Any:
-    """[step, tensor]: the lengths to which errors are relative."""
-    lengths = np.linalg.norm(sketches, axis=2)
-    floor = _FLOOR * lengths.sum(axis=1, keepdims=True) / max(lengths.shape[1], 1)
-    return lengths + floor + (_FLOOR if quantity.endswith("loss") else np.finfo(np.float32).tiny)

@@ -11,13 +11,12 @@ import math
 
 import numpy as np
 
-from conformance._core.coverage import Coverage, sharp_error
+from conformance._core.coverage import PHASES, Coverage, sharp_error
 from conformance._core.verdict import Finding, Verdict
 from conformance._engine.port.client import PortClient
 from conformance._io.port.survey import Survey
 from conformance._judge.envelope import NOT_FINITE
 from conformance._judge.port.coverage import Tally, describe_tensor
-from conformance._judge.port.replay import PHASES
 from conformance._worker.port.groups import group
 
 _TRIES = 12

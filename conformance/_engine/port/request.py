@@ -52,4 +52,6 @@ class PortRequest:
                 "and the mixed precision."
             )
         if recipe.init.weights:
-            raise CannotJudge("--weights are for ResNet-50. Load yours in the trusted factory.")
+            raise CannotJudge(
+                "--weights are for built-in models. Load yours in the trusted factory."
+            )

@@ -1,4 +1,4 @@
-"""Results from verdicts, from saved runs and from comparisons."""
+"""Results from verdicts and from saved runs."""
 
 from __future__ import annotations
 
@@ -8,19 +8,16 @@ import sys
 from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from conformance._core.axes import describe_axes
 from conformance._core.text import one_line
 from conformance._core.verdict import Verdict
+from conformance._engine.messages import describe_briefly, describe_failure
 from conformance._engine.results import charts
 from conformance._io.logs.runs import run_history
 from conformance._io.results.result import STATUSES, Chart, Result
 from conformance._io.runs.run import RunInfo, load_info
-from conformance._report.text import describe_briefly, describe_failure
-
-if TYPE_CHECKING:
-    from conformance._judge.compare.outcome import Comparison
+from conformance._spec.models import all_models
 
 
 def this_command() -> str:
@@ -37,14 +34,17 @@ def describe_environment(
     result.environment["train-conformance"] = version("train-conformance")
 
 
-def fill(result: Result, verdict: Verdict, info: RunInfo, command: str) -> Result:
-    describe_environment(result, info.versions, info.device, info.platform)
-    result.environment["ran as"] = info.evidence
+def fill(result: Result, verdict: Verdict, info: RunInfo | None, command: str) -> Result:
+    if info:
+        describe_environment(result, info.versions, info.device, info.platform)
+        result.environment["ran as"] = info.evidence
     result.status, result.coverage = STATUSES[verdict.word], verdict.coverage
     result.text, result.command = describe_briefly(verdict), command
     result.message = "" if verdict.conforms else describe_failure(verdict)
     result.findings, result.divergences = verdict.findings, verdict.divergences
-    result.charts = list(charts.verdict_charts(verdict))
+    result.charts = list(
+        charts.verdict_charts(verdict, all_models().get(info.model if info else ""))
+    )
     if shares := [share for own in verdict.layers.values() for share in own.values()]:
         result.figures["largest share of a bound"] = f"{max(shares):.3g}"
     if (curves := verdict.curves) and curves.expected:
@@ -54,7 +54,7 @@ def fill(result: Result, verdict: Verdict, info: RunInfo, command: str) -> Resul
     return result
 
 
-def of_verdict(verdict: Verdict, info: RunInfo, command: str) -> Result:
+def of_verdict(verdict: Verdict, info: RunInfo | None, command: str = "") -> Result:
     result = Result(verdict.target, verdict.recipe, verdict.check, verdict.dtype)
     result.notices = verdict.notices
     return fill(result, verdict, info, command)
@@ -81,40 +81,3 @@ def of_run(folder: Path) -> list[Result]:
     return (
         [*(of_verdict(x, info, info.command) for x in info.verdicts), result] if info else [result]
     )
-
-
-def of_comparison(comparison: Comparison, figures: dict[str, str], command: str) -> list[Result]:
-    from conformance._report.comparison import headline
-
-    a, b = comparison.histories
-    names = [x.target if x else y.name for x, y in zip(comparison.infos, (a, b), strict=True)]
-    gaps = {"A from B": comparison.parameter_difference} if comparison.parameter_difference else {}
-    result = Result(
-        " against ".join(names),
-        comparison.tolerance.recipe,
-        "compare",
-        comparison.tolerance.dtype,
-        status="differs" if comparison.findings else "ok",
-        text=headline(comparison),
-        findings=comparison.findings,
-        figures=figures,
-        charts=[
-            *charts.loss_charts(comparison.losses, names),
-            *charts.history_charts({"A": a, "B": b}, gaps),
-        ],
-        notices=comparison.notes,
-        command=command,
-        coverage=comparison.coverage,
-    )
-    results = [result]
-    for info in filter(None, comparison.infos):
-        own = [x for x in comparison.verdicts if (x.target, x.dtype) == (info.target, info.dtype)]
-        found = [of_verdict(verdict, info, info.command) for verdict in own]
-        if not found:
-            found = [
-                Result(info.target, info.recipe, "run", info.dtype, "skipped", "not judged alone")
-            ]
-            describe_environment(found[0], info.versions, info.device, info.platform)
-            found[0].command = info.command
-        results += [x for x in found if x not in results]
-    return results

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from conformance._core.coverage import PHASES
+from conformance._core.layers import owner
 from conformance._core.verdict import Finding, Verdict
 from conformance._io.logs.history import History
 from conformance._io.results.result import Chart, Line
-from conformance._spec.models.network import LAYERS, layer_of
+from conformance._spec.models.model import Model
 
 if TYPE_CHECKING:
     from conformance._io.logs.steps import Series
@@ -18,7 +20,6 @@ if TYPE_CHECKING:
 
 _BUCKETS = 400
 _LOSS_ERROR = "Relative loss error, and what is allowed"
-_PHASES = ("forward", "buffers", "backward", "update", "eval")
 
 
 def line(name: str, x: Any, y: Any, style: Any = "solid") -> Line:
@@ -35,9 +36,9 @@ def line(name: str, x: Any, y: Any, style: Any = "solid") -> Line:
     return Line(name, x.tolist(), [float(f"{value:.6g}") for value in y], style)
 
 
-def verdict_charts(verdict: Verdict) -> Iterator[Chart]:
+def verdict_charts(verdict: Verdict, model: Model | None) -> Iterator[Chart]:
     if verdict.layers:
-        yield _layer_chart(verdict.layers, verdict.findings)
+        yield _layer_chart(verdict.layers, verdict.findings, model)
     if curves := verdict.curves:
         steps, found = np.arange(len(curves.found)), np.array(curves.found)
         lines = [line(verdict.target, steps, found)]
@@ -108,19 +109,22 @@ def _first(steps: Any, outside: Any) -> tuple[float, str] | None:
     return (step, f"step {step:,}") if outside.any() else None
 
 
-def _column(where: str) -> str:
+def _column(where: str, model: Model | None) -> str:
     """In a user's model, the code between two layers is drawn with the later one."""
+    layer_of = model.layer_of if model else owner
     return layer_of(where.rpartition(" and ")[2].removeprefix("before "))
 
 
-def _layer_chart(layers: Mapping[str, Mapping[str, float]], findings: list[Finding]) -> Chart:
-    shares = {phase: dict(layers.get(phase, {})) for phase in _PHASES}
+def _layer_chart(
+    layers: Mapping[str, Mapping[str, float]], findings: list[Finding], model: Model | None
+) -> Chart:
+    shares = {phase: dict(layers.get(phase, {})) for phase in PHASES}
     for finding in findings:
-        own, name = shares[finding.phase], _column(finding.where)
+        own, name = shares[finding.phase], _column(finding.where, model)
         share = finding.error / finding.allowed if finding.allowed else np.inf
         own[name] = max(own.get(name, 0), share)
     # A user's model has layers of its own, in the order in which they come.
-    known = LAYERS if {name for own in layers.values() for name in own} <= set(LAYERS) else ()
+    known = model.places if model else ()
     places = list(dict.fromkeys([*known, *(name for own in shares.values() for name in own)]))
     position = {name: index for index, name in enumerate(places)}
     lines = [
@@ -129,7 +133,7 @@ def _layer_chart(layers: Mapping[str, Mapping[str, float]], findings: list[Findi
         if own
     ]
     lines.append(line("allowed", [0, len(places) - 1], [1, 1], "bound"))
-    marks = ((position[_column(x.where)], f"{x.where}, {x.phase}") for x in findings)
+    marks = ((position[_column(x.where, model)], f"{x.where}, {x.phase}") for x in findings)
     return Chart(
         title="Error layer by layer, as a multiple of what is allowed",
         x_label="layer",

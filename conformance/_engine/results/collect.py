@@ -12,10 +12,8 @@ from conformance._engine.results.build import of_run
 from conformance._io.files import read_text
 from conformance._io.guard import protect
 from conformance._io.logs.runs import run_folder
-from conformance._io.results.result import Result, decode, encode, escaped
+from conformance._io.results.result import PROPERTY, Result, decode, encode, escaped
 
-PROPERTY = "conformance"
-"""The JUnit property that holds a test's result."""
 _MOST_BYTES = 2**28
 _EMBEDDED = re.compile(
     r'<script type="application/json" id="conformance-results">(.*?)</script>', re.S

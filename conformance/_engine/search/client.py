@@ -1,16 +1,14 @@
 """A worker that stays for many operator examples, and is replaced when it dies."""
 
-import tempfile
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from conformance._core.errors import Skipped
-from conformance._engine.workers import process
-from conformance._engine.workers.connection import Connection
+from conformance._core.arrays import Arrays
+from conformance._core.errors import CannotJudge, Skipped
+from conformance._engine.workers.connection import Connection, tail, worker_folder
 from conformance._engine.workers.settings import Settings
 from conformance._io.targets import KnownTarget
-from conformance._worker.serve import Job
+from conformance._worker.operators import OperatorService
+from conformance._worker.service import Job
 
 _MOST_BYTES = 5 * 2**29
 """Compilers keep every graph that they have built, so a worker past this size is replaced."""
@@ -20,8 +18,8 @@ _LOG_LINES = 60
 class OperatorClient:
     def __init__(self, target: KnownTarget, settings: Settings, scratch: Path) -> None:
         self.target, self.settings = target, settings
-        self.folder = Path(tempfile.mkdtemp(prefix=f"{target.name}-", dir=scratch))
-        self._link: Connection | None = None
+        self.folder = worker_folder(scratch, target.name)
+        self._connection: Connection | None = None
         self._introduction: Job = {}
         self._last_call: Job = {}
 
@@ -33,21 +31,25 @@ class OperatorClient:
     def operators(self) -> list[str]:
         return list(self._introduced()["operators"])
 
-    def ask(self, call: Job, arrays: Mapping[str, Any]) -> tuple[Job, dict[str, Any]]:
-        """If the worker dies, the message says how under "died", and the next call starts anew."""
-        if call != self._last_call and self._link and self._link.resident_bytes() > _MOST_BYTES:
+    def ask(self, call: Job, inputs: Arrays) -> Job:
+        """If the worker dies, the outcome says how under "died", and the next call starts anew."""
+        if (
+            call != self._last_call
+            and self._connection
+            and self._connection.resident_bytes() > _MOST_BYTES
+        ):
             self.close()
         self._last_call = call
-        message, results = (self._link or self._start()).ask(call, arrays)
-        if "died" in message:
+        outcome = (self._connection or self._start()).ask("", "run", call=call, inputs=inputs)
+        if "died" in outcome:
             self.close()
-            message["log"] = process.tail(self.folder / "log.txt", _LOG_LINES)
-        return message, results
+            outcome["log"] = tail(self.folder / "log.txt", _LOG_LINES)
+        return outcome
 
     def close(self) -> None:
-        if self._link:
-            link, self._link = self._link, None
-            link.close()
+        if self._connection:
+            connection, self._connection = self._connection, None
+            connection.close()
 
     def _introduced(self) -> Job:
         if not self._introduction:
@@ -59,11 +61,13 @@ class OperatorClient:
         settings.interpreter(adapter)
         if not adapter.operators:
             raise Skipped(f"the {adapter.name} adapter names no `operators` modules.")
-        job = {"mode": self.target.spec.mode, "device": settings.device}
-        link = Connection(adapter, job | {"operators": adapter.operators}, self.folder, settings)
-        self._link = link
-        outcome = link.ask(None, {})[0]
-        if "result" not in outcome:
+        job = {"mode": self.target.spec.mode, "operators": adapter.operators}
+        self._connection = connection = Connection(
+            adapter, OperatorService, job, self.folder, settings
+        )
+        try:
+            self._introduction = connection.introduce()
+        except CannotJudge:
             self.close()
-        self._introduction = process.unwrap(outcome, adapter, self.folder, settings)
-        return link
+            raise
+        return connection

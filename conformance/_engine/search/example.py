@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
-from conformance._core.expectation import Expectation
-from conformance._engine.search.winograd import winograd_allowances
+from conformance._core.arrays import Array, Arrays
+from conformance._core.expectation import Expectation, describe, viewed
+from conformance._spec.call import Call, TensorCheck
+from conformance._spec.causes.explain import NO_CAUSE, explain
+from conformance._spec.conventions import Conventions
+from conformance._spec.judge import Explain, Judge
+from conformance._spec.operator_spec import Case, OperatorSpec
 from conformance._spec.rounded import Rounded
-from conformance._spec.search_space import Case, SearchSpace
 from conformance._spec.values import Draw
 
 
 @dataclass(frozen=True)
 class Example:
-    operator: SearchSpace
+    operator: OperatorSpec
     case: Case
 
     @cached_property
@@ -44,29 +48,61 @@ class Example:
         }
 
     def expected(
-        self, conventions: tuple[str, ...] = (), device: str = "cpu"
+        self, conventions: Conventions = (), device: str = "cpu"
     ) -> dict[str, Expectation]:
         case = self.case.but()
-        case.conventions = conventions
+        case.conventions, case.device = conventions, device
         dtypes = {"float64": case.dtype, "float32": "float32"}
         with np.errstate(all="ignore"):
             inputs = {
                 name: Rounded.of(x, dtypes[x.dtype.name]) if x.dtype.kind == "f" else x
                 for name, x in self.inputs.items()
             }
-            results = self.operator.expect(case, **inputs)
-            if self.operator.name == "conv2d":
-                for key, more in winograd_allowances(case, self.inputs, device).items():
-                    if isinstance(direct := results[key], Rounded):
-                        results[key] = direct.widened(more)
-        unasked = {
-            f"d{name}" for name in self.operator.differentiable if name not in self.gradients
-        }
+            results = self.operator.results(case, **inputs)
+        unasked = {f"d{x}" for x in self.operator.differentiable if x not in self.gradients}
         return {
             key: self._expectation(result)
             for key, result in results.items()
             if key.partition(" ")[0] not in unasked
         }
+
+    def faults(self, expected: Mapping[str, Expectation], found: Arrays) -> dict[str, str]:
+        """Say of each wrong result what is wrong with it."""
+        names = (key.partition(" ")[0] for key in expected)
+        wrong = {name: f"{name} is missing" for name in names if name not in found}
+        for x in self._judged(expected, found, lambda checks: (checks[0], "")).explained:
+            wrong.setdefault(x.where, describe(x.what, x.found, x.expected, x.allowed))
+        return wrong
+
+    def cause(self, expected: Mapping[str, Expectation], found: Arrays) -> str:
+        """Of the first wrong result, if a known one fits."""
+        causes = (x.cause for x in self._judged(expected, found, explain).findings[:1])
+        return next((x for x in causes if not x.startswith(NO_CAUSE)), "")
+
+    def _judged(
+        self, expected: Mapping[str, Expectation], found: Arrays, explain: Explain
+    ) -> Judge:
+        judge = Judge(explain=explain)
+        for key, expectation in expected.items():
+            if (name := key.partition(" ")[0]) in found:
+                phase = "backward" if name[1:] in self.gradients else "forward"
+                tensors = viewed(key, expectation, found[name])
+                check = TensorCheck(
+                    phase, name, key, *tensors, self._call_behind(key), finite=False
+                )
+                with np.errstate(all="ignore"):
+                    judge.enter(0, [check])
+        return judge
+
+    def _call_behind(self, result: str) -> Call | None:
+        if not self.operator.equations:
+            return None
+        operator, inputs = self.operator.equations.for_case(self.case), self.inputs
+        arguments = {name: inputs.get(name) for name in operator.arguments}
+        if result[1:] in self.gradients:
+            index = operator.arguments.index(result[1:])
+            return Call(operator, "backward", {"dy": inputs["dy"]} | arguments, index)
+        return Call(operator, "forward", arguments) if result == "y" else None
 
     def _expectation(self, result: Rounded | Expectation) -> Expectation:
         if isinstance(result, Expectation):

@@ -6,7 +6,7 @@ from itertools import combinations, islice, product
 from random import Random
 from typing import Any
 
-from conformance._spec.search_space import Case, SearchSpace
+from conformance._spec.operator_spec import Case, OperatorSpec
 
 Pair = tuple[tuple[str, Any], tuple[str, Any]]
 
@@ -15,7 +15,7 @@ _CANDIDATES = 12
 _ATTEMPTS = 6
 
 
-def singles(operator: SearchSpace, random: Random) -> Iterator[Case]:
+def singles(operator: OperatorSpec, random: Random) -> Iterator[Case]:
     """Each option value with all others at their simplest, and no size of 1 to hide a fault.
 
     Most programs are that near the defaults, and a case that is packed with pairs never is.
@@ -33,7 +33,7 @@ def singles(operator: SearchSpace, random: Random) -> Iterator[Case]:
 class Pairs:
     """Greedy, and led by what happens: only a case that was judged covers its pairs."""
 
-    def __init__(self, operator: SearchSpace, random: Random) -> None:
+    def __init__(self, operator: OperatorSpec, random: Random) -> None:
         self._operator, self._random = operator, random
         values = [[(name, x) for x in choices] for name, choices in operator.options.items()]
         # A dictionary, for an order that does not depend on the hashes of strings.

@@ -20,7 +20,7 @@ from conformance._engine.search.shrink import shrink
 from conformance._engine.search.trial import TrialOutcome, Trials
 from conformance._io.goldens.divergences import Divergence
 from conformance._judge.divergences import CRASH, minimal_case
-from conformance._spec.search_space import Case
+from conformance._spec.operator_spec import Case
 
 MOST_FAILURES = 40
 _BATCH = 60
@@ -34,6 +34,7 @@ class Failure:
     outcome: TrialOutcome
     repeats: bool
     """In a new worker."""
+    cause: str
 
 
 @dataclass
@@ -174,7 +175,7 @@ class Searcher:
         if not any(self._resembles(case, mark, failure) for failure in failures):
             self._trials.worker.close()
             repeats = fails(case)
-            failures.append(Failure(case, last, repeats))
+            failures.append(Failure(case, last, repeats, self._trials.cause(case, last)))
 
     def _resembles(self, case: Case, mark: str, failure: Failure) -> bool:
         """It fails in the same way, and has every option that the minimal case needs."""

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from itertools import combinations
 from typing import Any
 
-from conformance._spec.search_space import Case, SearchSpace
+from conformance._spec.operator_spec import Case, OperatorSpec
 
 
 def shrink(
-    operator: SearchSpace, case: Case, fails: Callable[[Case], bool], seconds: float
+    operator: OperatorSpec, case: Case, fails: Callable[[Case], bool], seconds: float
 ) -> Case:
     """In the end no single choice can be simpler, unless the time has run out."""
     deadline, seen = time.monotonic() + seconds, [case]

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from conformance._core.arrays import Arrays
 from conformance._core.errors import CannotJudge
-from conformance._core.expectation import compare
 from conformance._engine.search.client import OperatorClient
 from conformance._engine.search.example import Example
 from conformance._io.goldens.divergences import Divergence
 from conformance._judge.divergences import CRASH, ERROR, EVERY_OPERATOR, RACE, applying, excuses
-from conformance._spec.search_space import Case, SearchSpace
+from conformance._spec.operator_spec import Case, OperatorSpec
+from conformance._worker.service import Job
 
 _TELLING = re.compile(r"Error\b|Check failed|\((Invalid|Not|Unimpl|Precond|OutOf)\w+\)")
 _INCIDENTAL = re.compile(r"(?:\S*/\S+|[\d,\[\]() ])+")
@@ -32,6 +33,7 @@ class TrialOutcome:
     """What the target does not offer, with the options that ask for it, if it knows them."""
     blamed: tuple[str, ...] = ()
     conventions: tuple[str, ...] = ()
+    results: Arrays = field(default_factory=dict)
 
     @property
     def marks(self) -> set[str]:
@@ -53,7 +55,7 @@ def headline(text: str) -> str:
 
 class Trials:
     def __init__(
-        self, worker: OperatorClient, operator: SearchSpace, listed: Sequence[Divergence]
+        self, worker: OperatorClient, operator: OperatorSpec, listed: Sequence[Divergence]
     ) -> None:
         self.worker, self.operator = worker, operator
         where = (worker.target.name, worker.versions, worker.settings.device)
@@ -77,38 +79,48 @@ class Trials:
         if any(CRASH in entry.excuses for entry in entries):
             return TrialOutcome()
         example = Example(self.operator, case)
-        message, found = self._ask(example)
-        if "died" in message and (races := [x.name for x in entries if RACE in x.excuses]):
+        reply = self._ask(example)
+        if "died" in reply and (races := [x.name for x in entries if RACE in x.excuses]):
             for _ in range(_RETRIES):
-                message, found = self._ask(example) if "died" in message else (message, found)
-            self.excused.update(races if "died" not in message else ())
-        if "refused" in message:
-            raise CannotJudge(message["refused"])
-        if "unavailable" in message:
-            return TrialOutcome(lack=message["unavailable"], blamed=tuple(message["options"]))
-        if message:
-            return TrialOutcome(self._unexcused(_failure(message), entries))
+                reply = self._ask(example) if "died" in reply else reply
+            self.excused.update(races if "died" not in reply else ())
+        if "refused" in reply:
+            raise CannotJudge(reply["refused"])
+        if "unavailable" in reply:
+            return TrialOutcome(lack=reply["unavailable"], blamed=tuple(reply["options"]))
+        if (found := reply.get("result")) is None:
+            return TrialOutcome(self._unexcused(_failure(reply), entries))
         self.judged += 1
         conventions = tuple(entry.name for entry in entries if not entry.excuses)
         expected = partial(example.expected, device=self.worker.settings.device)
-        faults = self._unexcused(compare(expected(conventions), found), entries)
+        faults = self._unexcused(example.faults(expected(conventions), found), entries)
         # A convention that a build has dropped is no fault.
-        if faults and conventions and not self._unexcused(compare(expected(), found), entries):
+        if (
+            faults
+            and conventions
+            and not self._unexcused(example.faults(expected(), found), entries)
+        ):
             return TrialOutcome(judged=True)
-        return TrialOutcome(faults, judged=True, conventions=conventions)
+        return TrialOutcome(faults, judged=True, conventions=conventions, results=found)
 
-    def _ask(self, example: Example) -> tuple[dict[str, Any], dict[str, Any]]:
+    def cause(self, case: Case, outcome: TrialOutcome) -> str:
+        example = Example(self.operator, case)
+        expected = example.expected(outcome.conventions, self.worker.settings.device)
+        wrong = {key: x for key, x in expected.items() if key in outcome.faults}
+        return example.cause(wrong, outcome.results)
+
+    def _ask(self, example: Example) -> Job:
         worker = self.worker
         call = example.call(worker.target.spec.mode, worker.settings.device)
         if example.case.dtype.endswith("16") and call != self._has_kernels:
             if lack := self._missing_kernel(example.case):
-                return lack, {}
+                return lack
             self._has_kernels = call
-        message, found = worker.ask(call, example.inputs)
+        reply = worker.ask(call, example.inputs)
         # A graph that failed half built can spoil the next ones.
-        if worker.target.spec.static and message and not message.get("options"):
+        if worker.target.spec.static and "result" not in reply and not reply.get("options"):
             worker.close()
-        return message, found
+        return reply
 
     def _missing_kernel(self, case: Case) -> dict[str, Any]:
         """A graph that needs one may abort, where the eager mode says what it lacks."""
@@ -116,11 +128,11 @@ class Trials:
             return {}
         probe = Example(self.operator, case)
         call = probe.call(eager.spec.mode, self.worker.settings.device)
-        message = self.worker.ask(call, probe.inputs)[0]
-        plainer = case.but(**{x: self.operator.simplest[x] for x in message.get("options", ())})
+        reply = self.worker.ask(call, probe.inputs)
+        plainer = case.but(**{x: self.operator.simplest[x] for x in reply.get("options", ())})
         if plainer != case and self.operator.allows(plainer):
             return self._missing_kernel(plainer)
-        return message if "unavailable" in message and not message["options"] else {}
+        return reply if "unavailable" in reply and not reply["options"] else {}
 
     def _unexcused(self, faults: dict[str, str], entries: list[Divergence]) -> dict[str, str]:
         reasons = {
@@ -130,9 +142,9 @@ class Trials:
         return {name: text for name, text in faults.items() if not reasons[name]}
 
 
-def _failure(message: dict[str, Any]) -> dict[str, str]:
-    if "raised" in message:
-        return {ERROR: _COLOUR.sub("", message["raised"])}
-    last_words = [line for line in message["log"] if "Check failed" in line or line[:2] == "F2"]
-    ending = " ".join([f"the worker {message['died']}", *last_words[-1:]])
-    return {CRASH: "\n".join([ending, *message["log"]])}
+def _failure(reply: dict[str, Any]) -> dict[str, str]:
+    if "raised" in reply:
+        return {ERROR: _COLOUR.sub("", reply["raised"])}
+    last_words = [line for line in reply["log"] if "Check failed" in line or line[:2] == "F2"]
+    ending = " ".join([f"the worker {reply['died']}", *last_words[-1:]])
+    return {CRASH: "\n".join([ending, *reply["log"]])}

@@ -2,16 +2,18 @@
 
 import dataclasses
 from collections.abc import Mapping
+from contextlib import closing
 
 import msgspec
 
 from conformance._core.errors import CannotJudge
 from conformance._engine.pool import Pool
+from conformance._engine.workers.clients import Client
 from conformance._engine.workers.launcher import device_of, launched, read_launch
-from conformance._engine.workers.setups import setup_for, training_job
 from conformance._io.recipes import Recipe
 from conformance._io.recipes.schema import ScheduleTable
 from conformance._io.targets import REFERENCE, KnownTarget
+from conformance._worker.replica import ReplicaService
 
 
 def take_launched_rank(pool: Pool, recipe: Recipe, dtypes: Mapping[KnownTarget, str]) -> int:
@@ -33,6 +35,7 @@ def take_launched_rank(pool: Pool, recipe: Recipe, dtypes: Mapping[KnownTarget, 
         [(target, dtype)] = own
         # The schedule depends on the data, and comes from rank 0 with the other settings.
         unscheduled = msgspec.structs.replace(recipe, schedule=ScheduleTable())
-        job = training_job(target, recipe, setup_for(target, unscheduled, dtype, pool.settings))
-        pool.perform(target.adapter, job, pool.scratch / "rank", f"rank {launch.rank}")
+        given = target, unscheduled, dtype, pool.settings, pool.scratch
+        with closing(Client(ReplicaService, *given)) as client:
+            client.wait()
     return launch.rank

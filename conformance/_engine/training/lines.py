@@ -2,59 +2,49 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from conformance._io.runs.run import RunInfo, Scores
-from conformance._report.text import describe_failure, describe_passes
 
 if TYPE_CHECKING:
     from conformance._engine.training.plan import Plan
     from conformance._engine.training.saved_run import SavedRun
-    from conformance._engine.training.session import RunOutcome
     from conformance._io.runs.state import Totals
 
 _MOST_LOSSES = 20
 
 
-def step_line(plan: Plan, member: SavedRun, against: tuple[str, float] | None) -> str:
+def step_line(plan: Plan, run: SavedRun, against: tuple[str, float] | None) -> str:
     """The loss and the speed are those since the last line."""
-    recent = member.recent
+    recent = run.recent
     text = (
         f"loss {recent.mean_loss:.6f}, {recent.images / recent.seconds:.1f} images/s, "
-        f"{_gibibytes(member.memory())}"
+        f"{_gibibytes(run.memory())}"
     )
     gap = f", parameters {against[1]:.1e} from {against[0]}'s" if against else ""
-    return _line(plan, member, text + gap)
+    return _line(plan, run, text + gap)
 
 
-def epoch_line(plan: Plan, member: SavedRun, totals: Totals) -> str:
-    number = plan.epoch(member.standing.step)
-    return _line(
-        plan, member, f"epoch {number}: loss {totals.mean_loss:.6f}, {totals.seconds:.1f} s"
-    )
+def epoch_line(plan: Plan, run: SavedRun, totals: Totals) -> str:
+    number = plan.epoch(run.state.step)
+    return _line(plan, run, f"epoch {number}: loss {totals.mean_loss:.6f}, {totals.seconds:.1f} s")
 
 
-def eval_line(plan: Plan, member: SavedRun, scores: Scores, images: int, seconds: float) -> str:
-    return _line(plan, member, f"eval of {images:,}: {_scores(scores)}, {seconds:.1f} s")
+def eval_line(plan: Plan, run: SavedRun, scores: Scores, images: int, seconds: float) -> str:
+    return _line(plan, run, f"eval of {images:,}: {_scores(scores)}, {seconds:.1f} s")
 
 
-def finding_line(member: SavedRun) -> str:
-    first = member.standing.replays.findings[0]
+def finding_line(run: SavedRun) -> str:
+    first = run.state.replays.findings[0]
     return (
-        f"{member.label}: replay differs at step {first.step}, in {first.where}, {first.phase}. "
+        f"{run.label}: replay differs at step {first.step}, in {first.where}, {first.phase}. "
         "Training goes on without replay."
     )
 
 
-def describe_outcome(outcome: RunOutcome) -> str:
-    parts = []
-    if outcome.info:
-        parts += [f"{outcome.label}: saved in {outcome.folder}", _describe_run(outcome.info)]
-    parts.append(describe_passes([x for x in outcome.verdicts if not x.differs]))
-    parts += [] if outcome.finite else ["  a loss is NaN or infinite"]
-    parts += [f"  {remark}" for remark in outcome.remarks]
-    parts += [describe_failure(x) for x in outcome.verdicts if x.differs]
-    return "\n".join(filter(None, parts))
+def saved_lines(label: str, folder: Path, run: RunInfo | None) -> list[str]:
+    return [f"{label}: saved in {folder}", _describe_run(run)] if run else []
 
 
 def _describe_run(run: RunInfo) -> str:
@@ -74,9 +64,9 @@ def _describe_run(run: RunInfo) -> str:
     return "\n".join(f"  {line}" for line in lines)
 
 
-def _line(plan: Plan, member: SavedRun, text: str) -> str:
+def _line(plan: Plan, run: SavedRun, text: str) -> str:
     width = len(str(plan.steps))
-    return f"[{member.standing.step:>{width}}/{plan.steps}] {member.target.name:<15} {text}"
+    return f"[{run.state.step:>{width}}/{plan.steps}] {run.target.name:<15} {text}"
 
 
 def _scores(x: Scores) -> str:

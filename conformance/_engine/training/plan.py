@@ -33,7 +33,7 @@ class RunOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    choices: RunOptions
+    options: RunOptions
     recipe: Recipe
     """With its epochs turned into steps."""
     golden_steps: Recipe
@@ -46,7 +46,7 @@ class Plan:
 
     @property
     def steps(self) -> int:
-        return 0 if self.choices.eval_only else self.recipe.steps
+        return 0 if self.options.eval_only else self.recipe.steps
 
     def epoch(self, step: int) -> int:
         return step // (self.feed.steps_per_epoch or step + 1)
@@ -58,22 +58,22 @@ class Plan:
         return done == self.steps or self.ends_epoch(done) or not (done or self.recipe.data.path)
 
     def reports(self, done: int) -> bool:
-        every = self.choices.print_every or (10 if self.recipe.data.path else 1)
+        every = self.options.print_every or (10 if self.recipe.data.path else 1)
         return _every(every, done) or self.ends_epoch(done) or 0 < done == self.steps
 
     def replays(self, step: int) -> bool:
-        every = self.choices.replay_every
+        every = self.options.replay_every
         return every is not None and step % every == 0
 
     def trace_of(self, step: int) -> Trace | None:
-        trace, every = self.choices.trace, self.choices.trace_every or self.steps // _TRACED_STEPS
+        trace, every = self.options.trace, self.options.trace_every or self.steps // _TRACED_STEPS
         return trace if trace and trace.is_open and step % (every or 1) == 0 else None
 
     def saves(self, done: int, seconds_since: float) -> bool:
-        if every := self.choices.checkpoint_every:
+        if every := self.options.checkpoint_every:
             return _every(every, done) or 0 < done == self.steps
         if not self.recipe.data.path:
-            return self.choices.resume and 0 < done == self.steps
+            return self.options.resume and 0 < done == self.steps
         return done > 0 and (self.evaluates(done) or seconds_since > CHECKPOINT_SECONDS)
 
 

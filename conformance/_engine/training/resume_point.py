@@ -15,31 +15,31 @@ from conformance._io.runs.state import RunState
 class ResumePoint:
     path: Path
     header: CheckpointHeader
-    standing: RunState
+    state: RunState
 
 
 def find_resume_point(plan: Plan, folder: Path, dtype: str) -> ResumePoint | None:
     """Refuses whatever would lose a checkpoint, or would not continue it faithfully."""
-    choices, own = plan.choices, folder / checkpoint.FILE_NAME
-    if choices.resume_from:
-        path = _file_of(choices.resume_from)
-        if not choices.resume and path.resolve() == own.resolve():
+    options, own = plan.options, folder / checkpoint.FILE_NAME
+    if options.resume_from:
+        path = _file_of(options.resume_from)
+        if not options.resume and path.resolve() == own.resolve():
             raise CannotJudge(f"{path} is this run's own checkpoint. Use --resume.")
-        protect([path], unless="--out" * choices.resume)
-    if own.exists() and choices.resume:
+        protect([path], unless="--out" * options.resume)
+    if own.exists() and options.resume:
         header = _fitting_header(plan, own)
         _require_same_run(plan, header, own, dtype)
-        return ResumePoint(own, header, header.standing)
-    if own.exists() and not choices.overwrite:
+        return ResumePoint(own, header, header.state)
+    if own.exists() and not options.overwrite:
         raise CannotJudge(
             f"{folder} holds a checkpoint. Go on from it with --resume, replace it with "
             "--overwrite, or choose another --out."
         )
-    if (given := choices.resume_from) is None:
+    if (given := options.resume_from) is None:
         return None
     path = _file_of(given)
     header = _fitting_header(plan, path)
-    step = header.standing.step
+    step = header.state.step
     return ResumePoint(path, header, RunState(step=step, first_step=step))
 
 
@@ -63,9 +63,9 @@ def _fitting_header(plan: Plan, path: Path) -> CheckpointHeader:
             f"{path} is from another training: {'; '.join(changes)}. Repeat that run's recipe and "
             "flags, or take only its weights with --weights."
         )
-    if header.standing.step > plan.steps:
+    if header.state.step > plan.steps:
         raise CannotJudge(
-            f"{path} is at step {header.standing.step}, past this run's {plan.steps}. "
+            f"{path} is at step {header.state.step}, past this run's {plan.steps}. "
             "Raise --steps or --epochs."
         )
     return header
@@ -77,11 +77,11 @@ def _require_same_run(plan: Plan, header: CheckpointHeader, path: Path, dtype: s
         (header.target != path.parent.name, f"it was written by {header.target}"),
         (header.dtype != dtype, f"it was trained in {header.dtype}"),
         (
-            header.weights != plan.weights_digest and not header.standing.first_step,
+            header.weights != plan.weights_digest and not header.state.first_step,
             "it started from other weights",
         ),
         (
-            not logged.exists() or logged.stat().st_size < header.standing.log_bytes,
+            not logged.exists() or logged.stat().st_size < header.state.log_bytes,
             f"its {log.FILE_NAME} is missing or cut short",
         ),
     ):

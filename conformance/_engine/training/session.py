@@ -58,7 +58,7 @@ class Session:
         self._outcomes: dict[str, RunOutcome] = {}
 
     def run(
-        self, recipe: Recipe, dtypes: Mapping[KnownTarget, str], choices: RunOptions, judged: bool
+        self, recipe: Recipe, dtypes: Mapping[KnownTarget, str], options: RunOptions, judged: bool
     ) -> dict[str, RunOutcome]:
         """With `judged`, the recipe must have a golden."""
         pool = self._checker.pool
@@ -76,7 +76,7 @@ class Session:
             if judged or not recipe.data.path:
                 digest = inputs_digest(weights, feed, first.steps)
             self._plan = plan = Plan(
-                choices=choices,
+                options=options,
                 recipe=whole,
                 golden_steps=first,
                 feed=feed,
@@ -87,66 +87,64 @@ class Session:
             )
             for dtype in dtypes.values() if judged else ():
                 self._checker.store.bounds(first, dtype)
-            members = []
+            runs = []
             for target, dtype in dtypes.items():
-                folder = stack.enter_context(claimed(choices.out / target.name))
-                member = SavedRun(plan, target, dtype, find_resume_point(plan, folder, dtype))
-                members.append(member)
-                self._outcomes[target.name] = RunOutcome(member.label, folder)
-                if member.standing.step:
-                    self._say(f"{member.label}: resumes after {member.standing.step} steps")
-            for member in members:
-                checkpoint.remove_leftovers(member.folder)
+                folder = stack.enter_context(claimed(options.out / target.name))
+                saved = SavedRun(plan, target, dtype, find_resume_point(plan, folder, dtype))
+                runs.append(saved)
+                self._outcomes[target.name] = RunOutcome(saved.label, folder)
+                if saved.state.step:
+                    self._say(f"{saved.label}: resumes after {saved.state.step} steps")
+            for saved in runs:
+                checkpoint.remove_leftovers(saved.folder)
             at_once = max(1, pool.settings.workers // recipe.parallel.ranks)
-            self._team = team = RunGroup(members, at_once, pool.progress, self._fail)
-            stack.enter_context(closing(team))
-            team.each(members, lambda x: x.start(pool.settings, pool.scratch, weights))
+            self._group = group = RunGroup(runs, at_once, pool.progress, self._fail)
+            stack.enter_context(closing(group))
+            group.each(runs, lambda x: x.start(pool.settings, pool.scratch, weights))
             weights.clear()
-            Lockstep(plan, team, self._say, self._finish).run()
+            Lockstep(plan, group, self._say, self._finish).run()
         return self._outcomes
 
-    def _fail(self, member: SavedRun, error: CannotJudge) -> None:
-        outcome = self._outcomes[member.target.name]
+    def _fail(self, saved: SavedRun, error: CannotJudge) -> None:
+        outcome = self._outcomes[saved.target.name]
         outcome.error = str(error)
-        if member.standing.replays.findings and not outcome.verdicts:
-            outcome.verdicts.append(member.replay_verdict())
-        self._warn(f"{member.label}: {error}")
+        if saved.state.replays.findings and not outcome.verdicts:
+            outcome.verdicts.append(saved.replay_verdict())
+        self._warn(f"{saved.label}: {error}")
 
-    def _finish(self, members: list[SavedRun]) -> None:
-        runs = self._team.each(members, SavedRun.finish)
-        wanting = [x for x, run in runs.items() if self._wants_graph(x, run)]
-        graphs = self._team.each(wanting, SavedRun.graph_verdict)
-        for member, run in runs.items():
-            outcome = self._outcomes[member.target.name]
+    def _finish(self, runs: list[SavedRun]) -> None:
+        finished = self._group.each(runs, SavedRun.finish)
+        wanting = [x for x, run in finished.items() if self._wants_graph(x, run)]
+        graphs = self._group.each(wanting, SavedRun.graph_verdict)
+        for saved, run in finished.items():
+            outcome = self._outcomes[saved.target.name]
             outcome.info = run.info
-            if member in self._team.members:
-                self._team.dismiss(member)
+            if saved in self._group.runs:
+                self._group.dismiss(saved)
             else:
-                graphs[member] = new_verdict(run.info, "graph", "the reference")
-                graphs[member].doubt = outcome.error.splitlines()[0]
+                graphs[saved] = new_verdict(run.info, "graph", "the reference")
+                graphs[saved].doubt = outcome.error.splitlines()[0]
             try:
                 try:
-                    self._judge(member, run, outcome, graphs.get(member))
+                    self._judge(saved, run, outcome, graphs.get(saved))
                 finally:
-                    member.save(run, outcome.verdicts)
+                    saved.save(run, outcome.verdicts)
             except CannotJudge as error:
-                self._fail(member, error)
+                self._fail(saved, error)
 
-    def _wants_graph(self, member: SavedRun, run: Run) -> bool:
+    def _wants_graph(self, saved: SavedRun, run: Run) -> bool:
         plan = self._plan
-        judged = plan.steps and plan.choices.replay_every
-        right_so_far = run.info.finite and not member.standing.replays.findings
-        return bool(judged and right_so_far and member.target is not REFERENCE)
+        judged = plan.steps and plan.options.replay_every
+        right_so_far = run.info.finite and not saved.state.replays.findings
+        return bool(judged and right_so_far and saved.target is not REFERENCE)
 
-    def _judge(
-        self, member: SavedRun, run: Run, outcome: RunOutcome, graph: Verdict | None
-    ) -> None:
-        plan, standing = self._plan, member.standing
-        if standing.step < plan.steps:
-            outcome.remarks.append(f"stopped after {standing.step} of {plan.steps} steps")
-        if standing.replays.tensors:
-            outcome.verdicts.append(member.replay_verdict())
-        if plan.golden and (first := member.opening.part_of(run)):
+    def _judge(self, saved: SavedRun, run: Run, outcome: RunOutcome, graph: Verdict | None) -> None:
+        plan, state = self._plan, saved.state
+        if state.step < plan.steps:
+            outcome.remarks.append(f"stopped after {state.step} of {plan.steps} steps")
+        if state.replays.tensors:
+            outcome.verdicts.append(saved.replay_verdict())
+        if plan.golden and (first := saved.recording.part_of(run)):
             outcome.verdicts.append(self._checker.judge_golden(first, plan.golden_steps))
             if plan.golden_steps.steps < plan.steps:
                 outcome.remarks.append(
@@ -159,15 +157,15 @@ class Session:
                 "not judged: the recipe has no golden. --replay-every N judges without one."
             )
         outcome.verdicts += [graph] if graph else []
-        if standing.breaches and not any(
-            standing.breaches[0] in verdict.findings for verdict in outcome.verdicts
+        if state.breaches and not any(
+            state.breaches[0] in verdict.findings for verdict in outcome.verdicts
         ):
             verdict = new_verdict(run.info, "steps", "what every step must keep")
-            verdict.findings = standing.breaches
+            verdict.findings = state.breaches
             outcome.verdicts.append(verdict)
         if findings := accuracy_findings(run.info):
             verdict = new_verdict(run.info, "accuracy", "its own logits")
             verdict.findings = findings
             outcome.verdicts.append(verdict)
-        if plan.choices.replay_every and plan.steps and outcome.finite:
+        if plan.options.replay_every and plan.steps and outcome.finite:
             demand_sharpness(outcome.verdicts)

@@ -1,77 +1,169 @@
-"""A worker process that stays, and answers one message after another."""
+"""The parent's end of a worker: requests go out, and outcomes become results or errors."""
 
+import select
 import socket
 import subprocess
-from collections.abc import Mapping
+import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
 from conformance._core.contract import Adapter, Refused
-from conformance._engine.workers import process
-from conformance._engine.workers.group import ProcessGroup, describe_ending
-from conformance._engine.workers.settings import Settings
+from conformance._core.errors import CannotJudge, Skipped, WorkerFailed
+from conformance._engine.workers.group import ProcessGroup, describe_ending, rank_folder
+from conformance._engine.workers.settings import Settings, missing
 from conformance._worker.channel import Channel
-from conformance._worker.serve import Job
+from conformance._worker.service import PROGRESS, Job, Service
 
+_POLL_SECONDS = 0.25
 _EXIT_SECONDS = 10
+_LOG_LINES = 40
 
 
 class Connection:
-    """Where the worker has died, a reply says how, under "died"."""
+    """The worker starts at once, and `introduce` comes first."""
 
-    def __init__(self, adapter: Adapter, job: Job, folder: Path, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(
+        self, adapter: Adapter, service: type[Service], job: Job, folder: Path, settings: Settings
+    ) -> None:
+        self.folder, self._adapter, self._settings = folder, adapter, settings
+        self.is_sound = True
+        """False once the worker has raised or died."""
         mine, theirs = socket.socketpair()
         mine.settimeout(settings.timeout)
-        self._channel, self._crew, self._ending = Channel(mine), None, dict[str, Any]()
+        self._channel, self._group, self._ending = Channel(mine), None, dict[str, Any]()
         with theirs:
+            job = {"service": service, "device": settings.device, "channel": theirs.fileno()} | job
             try:
-                self._crew = ProcessGroup(
-                    adapter, job | {"channel": theirs.fileno()}, folder, settings
-                )
+                self._group = ProcessGroup(adapter, job, folder, settings)
             except OSError as error:
-                self._ending = {"died": process.describe_start_failure(error)}
+                self._ending = {"died": describe_start_failure(error)}
             except BaseException:
                 self._channel.close()
                 raise
 
-    def ask(self, message: Job | None, arrays: Mapping[str, Any]) -> tuple[Job, dict[str, Any]]:
-        """Without a message, wait for the worker to introduce itself."""
-        if (crew := self._crew) and not self._ending:
-            try:
-                if message is not None:
-                    self._channel.send(message, arrays)
-                reply, results = self._channel.receive()
-                return reply if "result" in reply else crew.fault() or reply, results
-            except Refused as reason:
-                self._ending = {"died": f"sent too much: {reason}"}
-                crew.kill()
-            except (EOFError, OSError) as error:
-                try:
-                    wait = 0 if isinstance(error, TimeoutError) else _EXIT_SECONDS
-                    ending = describe_ending(crew.processes[0].wait(wait))
-                except subprocess.TimeoutExpired:
-                    ending = process.describe_hang(self._settings)
-                self._ending = crew.fault() or {"died": ending}
-                crew.kill()
-        return dict(self._ending), {}
+    def wait(self) -> Any:
+        """For what the worker says unasked."""
+        return self._unwrap(self._exchange(None))
+
+    def introduce(self) -> Any:
+        return self.wait()
+
+    def call(self, stage: str, action: str, /, **arguments: Any) -> Any:
+        """The result of that method of the service. Any other outcome is an error or a skip."""
+        return self._unwrap(self.ask(stage, action, **arguments))
+
+    def ask(self, stage: str, action: str, /, **arguments: Any) -> Job:
+        """The outcome as it is. If the worker has died, it says how under "died"."""
+        return self._exchange({"stage": stage, "action": action, "arguments": arguments})
+
+    @property
+    def stage(self) -> str:
+        return "".join(tail(self.folder / PROGRESS, 1)) or "start-up"
 
     def resident_bytes(self) -> int:
         import psutil
 
         try:
-            own = self._crew.processes if self._crew else []
+            own = self._group.processes if self._group else []
             return sum(int(psutil.Process(x.pid).memory_info().rss) for x in own)
         except psutil.Error:
             return 0
 
     def kill(self) -> None:
-        """Any thread may call this. It ends another one's `ask`."""
-        if crew := self._crew:
-            crew.kill()
+        """Any thread may call this. It ends another one's request."""
+        if group := self._group:
+            group.kill()
 
     def close(self) -> None:
-        if crew := self._crew:
-            crew.close()
-            self._crew = None
+        if group := self._group:
+            group.close()
+            self._group = None
         self._channel.close()
+
+    def _exchange(self, request: Job | None) -> Job:
+        if (group := self._group) and not self._ending:
+            try:
+                if request:
+                    self._channel.send(request)
+                self._await_reply(group)
+                reply: Job = self._channel.receive()
+                return reply if "result" in reply else group.fault() or reply
+            except Refused as reason:
+                self._ending = {"died": f"sent too much: {reason}"}
+            except (EOFError, OSError) as error:
+                try:
+                    wait = 0 if isinstance(error, TimeoutError) else _EXIT_SECONDS
+                    ending = describe_ending(group.processes[0].wait(wait))
+                except subprocess.TimeoutExpired:
+                    ending = (
+                        f"hung: no progress for {self._settings.timeout:g} s. If it is only slow, "
+                        "raise --worker-timeout."
+                    )
+                self._ending = group.fault() or {"died": ending}
+            group.kill()
+        return dict(self._ending)
+
+    def _await_reply(self, group: ProcessGroup) -> None:
+        """A launched rank other than 0 only follows, and has no progress to show."""
+        launch, poller = self._settings.launch, select.poll()
+        poller.register(self._channel.connection, select.POLLIN)
+        last, since = "", time.monotonic()
+        while not poller.poll(1000 * _POLL_SECONDS):
+            if group.processes[0].poll() is not None:
+                raise EOFError
+            if (now := self.stage) != last or (launch and launch.rank):
+                last, since = now, time.monotonic()
+            if time.monotonic() - since > self._settings.timeout:
+                raise TimeoutError
+
+    def _unwrap(self, outcome: Job) -> Any:
+        match outcome:
+            case {"result": result}:
+                return result
+            case {"missing": _}:
+                raise absent(self._adapter, self._settings)
+            case {"unavailable": reason}:
+                raise Skipped(reason)
+            case {"refused": reason}:
+                raise CannotJudge(reason)
+        self.is_sound, rank, who = False, outcome.get("rank", 0), "the worker"
+        what = outcome.get("died") or f"raised {outcome['raised'].splitlines()[0]}"
+        if rank or rank_folder(self.folder, 1).exists():
+            # Rank 0 waits for whichever hangs.
+            who = "some rank" if what.startswith("hung") else f"rank {rank}"
+        lines = tail(rank_folder(self.folder, rank) / "log.txt", _LOG_LINES)
+        log, python = (
+            "".join(f"\n  | {x}" for x in lines),
+            self._settings.interpreter(self._adapter),
+        )
+        raise WorkerFailed(
+            f"{who} {what}\n  during  {self.stage}\n  python  {python}"
+            + (f"\n  its last output:{log}" if log else "")
+        )
+
+
+def worker_folder(scratch: Path, name: str) -> Path:
+    return Path(tempfile.mkdtemp(prefix=f"{name}-", dir=scratch))
+
+
+def absent(adapter: Adapter, settings: Settings) -> CannotJudge:
+    """An error if the user named the interpreter, and else a skip."""
+    if adapter.name not in settings.pythons:
+        return missing(adapter)
+    return CannotJudge(
+        f"{settings.pythons[adapter.name]} has no {adapter.requires}. Install it there, or correct "
+        f"--python or CONFORMANCE_PYTHON_{adapter.name.upper()}."
+    )
+
+
+def describe_start_failure(error: OSError) -> str:
+    return f"could not start: {error.strerror}. Correct --python."
+
+
+def tail(path: Path, lines: int) -> list[str]:
+    if not path.exists():
+        return []
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 200 * max(lines, 10)))
+        return file.read().decode(errors="replace").splitlines()[-lines:]

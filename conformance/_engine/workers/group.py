@@ -16,7 +16,9 @@ from conformance._core.errors import CannotJudge
 from conformance._core.locations import PACKAGE
 from conformance._engine.workers import launcher, rendezvous
 from conformance._engine.workers.settings import Settings
-from conformance._worker.serve import OUTCOME, Job
+from conformance._worker.channel import load_message
+from conformance._worker.replica import OUTCOME, ReplicaService
+from conformance._worker.service import Job
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _HUNG_UP = select.POLLHUP | getattr(select, "POLLRDHUP", 0)
@@ -86,7 +88,7 @@ class ProcessGroup:
             own = {x: os.environ[x] for x in launcher.RANK_VARIABLES if x in os.environ}
             if launch.rank:
                 self._links = [rendezvous.join(launch, job["target"], timeout)]
-                job = job | {"leader": self._links[0].fileno()}
+                job = job | {"service": ReplicaService, "leader": self._links[0].fileno()}
             else:
                 self._links = rendezvous.gather(launch, job["target"], timeout)
                 job = job | {"others": [x.fileno() for x in self._links]}
@@ -111,13 +113,15 @@ class ProcessGroup:
                 setup = job["setup"] | {"device": launcher.device_of(job["setup"]["device"], rank)}
                 folder = rank_folder(self._folder, rank)
                 folder.mkdir(exist_ok=True)
-                self._start({"setup": setup, "leader": end}, folder, variables[rank])
+                own = {"service": ReplicaService, "setup": setup, "leader": end}
+                self._start(own, folder, variables[rank])
 
     def _start(self, job: Job, folder: Path, variables: dict[str, str]) -> None:
         adapter, python = self._adapter, self._settings.interpreter(self._adapter)
         modules = ("conformance", adapter.module, job.get("entry", ""), *adapter.operators)
         packages = {name: _location(name) for name in (x.split(".")[0] for x in modules if x)}
         job = job | {"module": adapter.module, "requires": adapter.requires, "packages": packages}
+        job["service"] = f"{job['service'].__module__}:{job['service'].__name__}"
         (folder / "job.json").write_text(json.dumps(job), encoding="utf-8")
         descriptors = [job[key] for key in ("channel", "leader") if key in job]
         with (folder / "log.txt").open("wb") as log:
@@ -150,7 +154,8 @@ class ProcessGroup:
         """A rank that raises stays until it is killed, so only a death can make the others fail."""
         if launch := self._settings.launch:
             if launch.rank:
-                return {} if (self._folder / OUTCOME).exists() else {"result": {}}
+                own = self._folder / OUTCOME
+                return dict(load_message(own)) if own.exists() else {"result": None}
             return {"died": "has ended. Its own command's output says why.", "rank": lost[0]}
         outcomes = {rank: rank_folder(self._folder, rank) / OUTCOME for rank in lost}
         for rank in (x for x in lost if not outcomes[x].exists()):
@@ -162,7 +167,7 @@ class ProcessGroup:
             _, rank, status = min(dead)
             return {"died": describe_ending(status), "rank": rank}
         path = outcomes[lost[0]]
-        outcome = json.loads(path.read_text("utf-8")) if path.exists() else {"died": "went silent."}
+        outcome = load_message(path) if path.exists() else {"died": "went silent."}
         return dict(outcome, rank=lost[0])
 
 

@@ -1,17 +1,23 @@
 """What `doctor` asks of each framework's interpreter."""
 
 import subprocess
-import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 from conformance._core.contract import Adapter, Environment
 from conformance._core.errors import CannotJudge
-from conformance._engine.workers.process import absent, describe_start_failure, run_worker, unwrap
+from conformance._engine.workers.connection import (
+    Connection,
+    absent,
+    describe_start_failure,
+    worker_folder,
+)
 from conformance._engine.workers.settings import Settings
 from conformance._io.leftovers import scratch_folder
+from conformance._worker.service import ProbeService
 
 Answers = dict[str, Environment | CannotJudge]
 """By mode."""
@@ -25,12 +31,14 @@ print(getattr(importlib.util.find_spec(sys.argv[1]), "origin", None) or "")
 
 def probe(adapters: Iterable[Adapter], settings: Settings) -> list[Answers]:
     """Import each framework, and ask what each of its modes would run on."""
-    stop = threading.Event()
-    with ThreadPoolExecutor(settings.workers) as threads:
+    started: list[Connection] = []
+    with scratch_folder() as scratch, ThreadPoolExecutor(settings.workers) as threads:
         try:
-            return list(threads.map(partial(_probe, settings, stop), adapters))
+            return list(threads.map(partial(_probe, settings, scratch, started), adapters))
         finally:
-            stop.set()
+            threads.shutdown(wait=False, cancel_futures=True)
+            for connection in started:
+                connection.kill()
 
 
 def locate(adapter: Adapter, settings: Settings) -> Path:
@@ -52,18 +60,20 @@ def locate(adapter: Adapter, settings: Settings) -> Path:
     return Path(origin).parent
 
 
-def _probe(settings: Settings, stop: threading.Event, adapter: Adapter) -> Answers:
-    modes = [target.mode for target in adapter.targets]
-    job = {"modes": modes, "device": settings.device}
-    with scratch_folder() as folder:
-        try:
-            outcomes = run_worker(adapter, job, folder, settings, stop, lambda _: None)
-        except CannotJudge as error:
-            return dict.fromkeys(modes, error)
-        found: Answers = {}
-        for mode, outcome in outcomes.items():
-            try:
-                found[mode] = Environment(**unwrap(outcome, adapter, folder, settings))
-            except CannotJudge as error:
-                found[mode] = error
-        return found
+def _probe(
+    settings: Settings, scratch: Path, started: list[Connection], adapter: Adapter
+) -> Answers:
+    modes, folder = [x.mode for x in adapter.targets], worker_folder(scratch, adapter.name)
+    found: Answers = {}
+    try:
+        with closing(Connection(adapter, ProbeService, {}, folder, settings)) as connection:
+            started.append(connection)
+            connection.introduce()
+            for mode in modes:
+                try:
+                    found[mode] = Environment(**connection.call("", "environment", mode=mode))
+                except CannotJudge as error:
+                    found[mode] = error
+    except CannotJudge as error:
+        return dict.fromkeys(modes, error)
+    return found

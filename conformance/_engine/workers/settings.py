@@ -15,7 +15,7 @@ from conformance._core.text import suggest
 from conformance._engine.workers.launcher import Launch
 from conformance._io.flags import DEFAULT_TIMEOUT
 from conformance._io.targets import all_adapters
-from conformance._worker.serve import is_installed
+from conformance._worker.boot import is_installed
 
 _WORKER_BYTES = 4 * 2**30
 _MOST_WORKERS = 4

@@ -13,7 +13,7 @@ from conformance._io.inputs import make_setup
 from conformance._io.recipes import Recipe
 from conformance._io.targets import REFERENCE, KnownTarget
 from conformance._worker.machine import describe_platform
-from conformance._worker.serve import Job
+from conformance._worker.service import Job
 
 _BLOCK_BYTES = 2**20
 
@@ -25,6 +25,8 @@ def setup_for(target: KnownTarget, recipe: Recipe, dtype: str, settings: Setting
     channels_last = settings.channels_last and target is not REFERENCE
     repeatable = settings.repeatable or device == "cpu"
     setup = dataclasses.replace(setup, channels_last=channels_last, repeatable=repeatable)
+    if setup.model not in target.adapter.models:
+        raise Skipped(f"the {target.adapter.name} adapter lacks the model `{setup.model}`.")
     for axis in (x for x in axes_of(setup) if x not in target.adapter.axes):
         raise Skipped(f"the {target.adapter.name} adapter lacks the axis `{axis}`.")
     graphs = ""
@@ -47,6 +49,8 @@ def processes(target: KnownTarget, recipe: Recipe) -> int:
 def training_job(target: KnownTarget, recipe: Recipe, setup: Setup) -> Job:
     return {
         "target": target.name,
+        "mode": setup.mode,
+        "device": setup.device,
         "setup": dataclasses.asdict(setup),
         "static": target.spec.static,
         "ranks": processes(target, recipe),

@@ -10,10 +10,11 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from conformance._core.axes import stored_as
+from conformance._core.coverage import Phase
 from conformance._core.errors import CannotJudge
 from conformance._core.locations import SHIPPED_GOLDENS
 from conformance._core.text import suggest
-from conformance._core.verdict import Finding, Phase
+from conformance._core.verdict import Finding
 from conformance._io.runs.run import RunInfo
 from conformance._io.targets import all_adapters
 from conformance._io.toml import read_toml

@@ -7,6 +7,7 @@ import hashlib
 import io
 import re
 import zipfile
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -18,8 +19,7 @@ from conformance._core.axes import FULL
 from conformance._core.errors import CannotJudge
 from conformance._io.files import locked, read_json, write_atomically, write_json
 from conformance._io.recipes import Recipe
-from conformance._io.runs.run import Trajectory, pack
-from conformance._judge.distance import EVALUATION, TRAINING
+from conformance._io.runs.run import EVALUATION, TRAINING, Trajectory, pack
 from conformance._spec.conventions import FLOORED_LOGITS, Conventions
 
 FORMAT = 1
@@ -28,7 +28,7 @@ _SKETCHES = ("parameters", "gradients", "buffers", "logits")
 _MAX_SKETCH_BYTES = 2**28
 _FIX = "Restore it, or rewrite it: run the suite with `-m reference --update-golden`."
 
-EnvelopeBounds = dict[str, list[float]]
+EnvelopeBounds = Mapping[str, Sequence[float]]
 """For each quantity, the relative error allowed at each step or evaluation."""
 
 

@@ -17,6 +17,7 @@ from conformance._io.inputs.feed import Batches
 from conformance._io.inputs.shuffle import shuffled
 from conformance._io.inputs.views import view, view_less_mean
 from conformance._io.recipes import Recipe
+from conformance._spec.models import find_model
 
 _AHEAD = 3
 """Batches in the making, each on a thread of its own."""
@@ -46,10 +47,12 @@ class Epochs:
             self.notes.append(f"each epoch leaves out {left}, so that its batches split evenly")
         if not self._used:
             raise CannotJudge(f"there are fewer images than the {shards} parts of a batch.")
-        # Batch norm is not defined on a single value, which is what is left of 32 px.
-        if data.image_size == 32 and self._used % data.batch_size == shards:
+        too_few = find_model(recipe.model.name).shard_problem(1, data.image_size)
+        if too_few and self._used % data.batch_size == shards:
             if self._used == shards:
-                raise CannotJudge("one image of 32 px is too few to train on. Use more.")
+                raise CannotJudge(
+                    f"one image of {data.image_size} px is too few to train on. Use more."
+                )
             self.steps_per_epoch -= 1
             last = "image joins" if shards == 1 else f"{shards} images join"
             self.notes.append(f"each epoch's last {last} the batch before it")

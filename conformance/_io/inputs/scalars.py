@@ -21,6 +21,7 @@ def make_setup(recipe: Recipe, *, mode: str, dtype: str, device: str, threads: i
         dtype=stored_as(dtype),
         device=device,
         threads=threads,
+        model=recipe.model.name,
         classes=recipe.model.classes,
         image_size=recipe.data.image_size,
         bn_eps=_float32(recipe.model.bn_eps),

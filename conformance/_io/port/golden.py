@@ -13,10 +13,10 @@ import safetensors.numpy
 
 from conformance._core.arrays import Arrays
 from conformance._core.errors import CannotJudge
-from conformance._engine.port.measure import TrustedReplay, TrustedTensor, TrustedTraining
 from conformance._io.files import NewerFormat, locked, read_json, write_atomically, write_json
 from conformance._io.port.survey import Survey
 from conformance._io.port.tape import drawn
+from conformance._io.port.trusted import TrustedReplay, TrustedTensor, TrustedTraining
 from conformance._worker.port.groups import group, named
 from conformance._worker.port.masks import find_cutoff
 

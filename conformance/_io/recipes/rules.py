@@ -3,22 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from conformance._core.text import suggest
+from conformance._io.recipes.schema import NAME_DATA, OWN_KEYS, Recipe, idle_keys
+from conformance._spec.models import all_models, find_model
 
-if TYPE_CHECKING:
-    from conformance._io.recipes.schema import Recipe
-
-_ADAM = ("beta1", "beta2", "eps")
-_OWN_KEYS: dict[str, dict[str, tuple[str, ...]]] = {
-    "optimizer": {"sgd": ("momentum", "dampening", "nesterov"), "adam": _ADAM, "adamw": _ADAM},
-    "schedule": {"constant": (), "step": ("period", "factor"), "cosine": ("period", "minimum")},
-}
 _IMPLEMENTATIONS = ("default", "plain", "multi_tensor", "fused")
 _AUGMENTATIONS = ("none", "pad_crop", "resized_crop")
-_OF_DATA_SETS = ("eval_batch_size", "limit", "eval_limit", "augment", "centre_share", "mean", "std")
-_NAME_DATA = "name a data set with --data PATH or `data.path`"
 
 _PHOTOGRAPHS = 6
 _MOST_STORED_STEPS = 1000
@@ -26,22 +18,6 @@ _MOST_STORED_BYTES = 2**29
 _MOST_STORED_BATCH = 256
 _MOST_BATCH_PIXELS = 32 * 224 * 224
 _MOST_SCHEDULED_STEPS = 10**6
-
-
-def idle_keys(recipe: Recipe) -> Iterator[tuple[str, str, str]]:
-    """The table and key of each setting that this recipe has no use for, and what it needs."""
-    for table, kinds in _OWN_KEYS.items():
-        chosen = kinds[getattr(recipe, table).name]
-        for key in dict.fromkeys(key for keys in kinds.values() for key in keys):
-            if key not in chosen:
-                names = " or ".join(f'"{name}"' for name, keys in kinds.items() if key in keys)
-                yield table, key, f"set `{table}.name` to {names}"
-    if not recipe.schedule.warm_up_steps:
-        yield "schedule", "warm_up_start", "set `schedule.warm_up_steps`"
-    if not recipe.data.path:
-        yield from (("data", key, _NAME_DATA) for key in _OF_DATA_SETS)
-    if not recipe.init.weights:
-        yield "init", "new_head", "name the weights with --weights or `init.weights`"
 
 
 def problems(recipe: Recipe, written: Mapping[str, Any]) -> Iterator[str]:
@@ -55,12 +31,13 @@ def problems(recipe: Recipe, written: Mapping[str, Any]) -> Iterator[str]:
     if not recipe.steps and not recipe.epochs:
         yield "missing required field `steps`. Set it, or `epochs` for a data set."
     if not recipe.data.path and (recipe.epochs or recipe.data.augment != "none"):
-        yield f"this recipe trains on your own data: {_NAME_DATA}."
+        yield f"this recipe trains on your own data: {NAME_DATA}."
     for key, value, choices in (
+        ("model.name", recipe.model.name, all_models()),
         ("data.augment", recipe.data.augment, _AUGMENTATIONS),
-        ("optimizer.name", recipe.optimizer.name, _OWN_KEYS["optimizer"]),
+        ("optimizer.name", recipe.optimizer.name, OWN_KEYS["optimizer"]),
         ("optimizer.implementation", recipe.optimizer.implementation, _IMPLEMENTATIONS),
-        ("schedule.name", recipe.schedule.name, _OWN_KEYS["schedule"]),
+        ("schedule.name", recipe.schedule.name, OWN_KEYS["schedule"]),
     ):
         if value not in choices:
             yield f"`{key}` cannot be {value!r}. {suggest(value, list(choices))}"
@@ -83,7 +60,7 @@ def size_problem(recipe: Recipe) -> str:
             "of 224 px. Lower `data.batch_size` or `data.image_size`."
         )
     if recipe.steps > _MOST_STORED_STEPS:
-        return f"`steps` is over the limit of {_MOST_STORED_STEPS}. Lower it, or {_NAME_DATA}."
+        return f"`steps` is over the limit of {_MOST_STORED_STEPS}. Lower it, or {NAME_DATA}."
     if recipe.steps * data.batch_size * data.image_size**2 * 3 * 4 > _MOST_STORED_BYTES:
         return (
             f"the images of all steps are over the limit of {_MOST_STORED_BYTES // 2**20} "
@@ -100,11 +77,9 @@ def _data_problems(recipe: Recipe) -> Iterator[str]:
             f"{parallel.accumulation} micro-batches. `data.batch_size` counts the images of all "
             f"of them: make it a multiple of {parallel.shards}."
         )
-    if data.batch_size == parallel.shards and data.image_size == 32:
-        yield (
-            "one image of 32 px leaves the last batch norms a single value. "
-            "Raise `data.batch_size` or `data.image_size`."
-        )
+    images = data.batch_size // parallel.shards
+    if problem := find_model(recipe.model.name).shard_problem(images, data.image_size):
+        yield f"{problem}. Raise `data.batch_size` or `data.image_size`."
     if not data.path and recipe.model.classes < _PHOTOGRAPHS:
         yield f"the shipped photographs need `model.classes` >= {_PHOTOGRAPHS}. Raise it."
     if not data.path and (problem := size_problem(recipe)):

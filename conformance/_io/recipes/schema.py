@@ -1,14 +1,15 @@
 """A recipe's keys, their ranges and their defaults."""
 
 import hashlib
-from typing import Annotated, Literal
+from collections.abc import Iterator
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
 from conformance._core.errors import CannotJudge
-from conformance._io.recipes.rules import idle_keys
+from conformance._spec.models import all_models, find_model
 
 FORMAT = 1
 
@@ -30,7 +31,7 @@ class _Table(msgspec.Struct, frozen=True):
 
 
 class ModelTable(_Table, frozen=True):
-    name: Literal["resnet50"] = "resnet50"
+    name: str = "resnet50"
     classes: Annotated[int, Meta(ge=2, le=25_000)] = 1000
     bn_eps: Annotated[float, Meta(ge=1e-12, le=1)] = 1e-5
     bn_momentum: Annotated[float, Meta(ge=1e-6, le=1)] = 0.1
@@ -134,3 +135,32 @@ class Recipe(_Table, frozen=True):
                 "the path of the data or the weights is not UTF-8, so a recipe cannot hold it. "
                 "Rename it, or pass a link to it."
             ) from None
+
+
+_ADAM = ("beta1", "beta2", "eps")
+OWN_KEYS: dict[str, dict[str, tuple[str, ...]]] = {
+    "optimizer": {"sgd": ("momentum", "dampening", "nesterov"), "adam": _ADAM, "adamw": _ADAM},
+    "schedule": {"constant": (), "step": ("period", "factor"), "cosine": ("period", "minimum")},
+}
+_OF_DATA_SETS = ("eval_batch_size", "limit", "eval_limit", "augment", "centre_share", "mean", "std")
+NAME_DATA = "name a data set with --data PATH or `data.path`"
+
+
+def idle_keys(recipe: Recipe) -> Iterator[tuple[str, str, str]]:
+    """The table and key of each setting that this recipe has no use for, and what it needs."""
+    for table, kinds in OWN_KEYS.items():
+        chosen = kinds[getattr(recipe, table).name]
+        for key in dict.fromkeys(key for keys in kinds.values() for key in keys):
+            if key not in chosen:
+                names = " or ".join(f'"{name}"' for name, keys in kinds.items() if key in keys)
+                yield table, key, f"set `{table}.name` to {names}"
+    own = find_model(recipe.model.name).recipe_keys
+    for model in all_models().values():
+        for table, key in (x.split(".") for x in model.recipe_keys if x not in own):
+            yield table, key, f'set `model.name` to "{model.name}"'
+    if not recipe.schedule.warm_up_steps:
+        yield "schedule", "warm_up_start", "set `schedule.warm_up_steps`"
+    if not recipe.data.path:
+        yield from (("data", key, NAME_DATA) for key in _OF_DATA_SETS)
+    if not recipe.init.weights:
+        yield "init", "new_head", "name the weights with --weights or `init.weights`"

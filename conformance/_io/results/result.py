@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
 from conformance._core.axes import with_axes
-from conformance._core.coverage import Coverage, as_stored, best, worst
+from conformance._core.coverage import Coverage, Covered, as_stored, combined
 from conformance._core.errors import CannotJudge
 from conformance._core.text import one_line, printable
 from conformance._core.verdict import Finding, Word, exit_status_of
@@ -17,6 +18,8 @@ from conformance._io.results.timing import Timing
 from conformance._io.runs.run import jsonable
 
 FORMAT = 1
+PROPERTY = "conformance"
+"""The JUnit property that holds a test's result."""
 CHECKS = (
     "compare",
     "meaning",
@@ -126,6 +129,8 @@ def escaped(result: Result) -> Result:
 def _escaped(value: Any) -> Any:
     if isinstance(value, msgspec.Struct):
         return msgspec.structs.replace(value, **_escaped(msgspec.structs.asdict(value)))
+    if isinstance(value, Finding | Covered):
+        return replace(value, **_escaped(vars(value)))
     if isinstance(value, dict):
         return {_escaped(key): _escaped(item) for key, item in value.items()}
     if type(value) in (list, tuple):
@@ -179,15 +184,15 @@ def overall_status(
 
 
 def overall_coverage(results: Iterable[Result]) -> Coverage:
-    """The checks of one run add up. Of several runs, each phase counts as in the bluntest."""
-    runs: dict[tuple[str, ...], list[Coverage]] = {}
-    for x in results:
+    return combined(
+        (
+            (x.target, x.version, x.recipe, x.setting),
+            as_stored(x.check, x.coverage) if x.status == "ok" else x.coverage,
+        )
+        for x in results
         # These are about single operators and the adapter, and not about a training run.
-        if x.status in _JUDGED and (x.coverage or x.check not in ("ops", "contract", "bench")):
-            runs.setdefault((x.target, x.version, x.recipe, x.setting), []).append(
-                as_stored(x.check, x.coverage) if x.status == "ok" else x.coverage
-            )
-    return worst(map(best, runs.values()))
+        if x.status in _JUDGED and (x.coverage or x.check not in ("ops", "contract", "bench"))
+    )
 
 
 def distinct(texts: Iterable[Iterable[str]]) -> list[str]:

@@ -5,28 +5,23 @@ from __future__ import annotations
 import json
 import os
 import shutil
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from conformance._core.arrays import Array
+from conformance._core.arrays import Array, checksum
 from conformance._core.contract import Part
 from conformance._core.errors import CannotJudge
-from conformance._engine.workers.clients import TrainingClient
 from conformance._io.files import check_format, write_failure
 from conformance._io.recipes import Recipe
 from conformance._io.recipes.length import with_period
 from conformance._io.runs.run import jsonable
 from conformance._io.runs.state import RunState
-from conformance._spec.models.network import BUFFERS, PARAMETERS
-from conformance._spec.optimizers.update import optimizer_at, state_parts
 
 State = dict[Part, dict[str, Array]]
 
@@ -35,13 +30,13 @@ FILE_NAME = "checkpoint.safetensors"
 _STAGED = "checkpoint.partial"
 """A folder, since the library writes through a hidden file whose name it chooses."""
 _KEY = "conformance"
-_OPENING = "opening."
+_SKETCHES = "opening."
 _FREE = ("data.path", "data.eval_batch_size", "data.eval_limit", "optimizer.implementation")
 _EARLIER = "Restore it, or start again with --overwrite."
 
 
 class Scaling(msgspec.Struct):
-    """The state of dynamic loss scaling; see `Supervised.scaling`."""
+    """The state of dynamic loss scaling; see `MonitoredTrainer.scaling`."""
 
     scale: float
     steps: int
@@ -59,7 +54,7 @@ class CheckpointHeader(msgspec.Struct, kw_only=True):
     """The data's fingerprint."""
     weights: str
     """The digest of the initial weights."""
-    standing: RunState
+    state: RunState = msgspec.field(name="standing")
     checksum: int = 0
     scaling: Scaling | None = None
 
@@ -72,20 +67,12 @@ def binding_settings(recipe: Recipe) -> dict[str, Any]:
     return {"seed": recipe.seed} | {key: x for key, x in flat.items() if key not in _FREE}
 
 
-def read_state(remote: TrainingClient) -> State:
-    setup = remote.setup
-    stateless = not remote.count or (setup.optimizer == "sgd" and not setup.momentum)
-    parts = () if stateless else state_parts(optimizer_at(setup, 0))
-    state: State = {"value": remote.read((*PARAMETERS, *BUFFERS))}
-    return state | {part: remote.read(PARAMETERS, part) for part in parts}
-
-
 def stage(
-    folder: Path, header: CheckpointHeader, state: State, opening: Mapping[str, Array]
+    folder: Path, header: CheckpointHeader, state: State, sketches: Mapping[str, Array]
 ) -> None:
     """Write it under another name, so that `commit` can switch several targets' at once."""
     arrays = {_prefix(part) + name: x for part, own in state.items() for name, x in own.items()}
-    arrays |= {_OPENING + name: x for name, x in opening.items()}
+    arrays |= {_SKETCHES + name: x for name, x in sketches.items()}
     header.checksum = _checksum(arrays)
     path = folder / _STAGED / FILE_NAME
     try:
@@ -141,7 +128,7 @@ def load_header(path: Path) -> CheckpointHeader:
 
 
 def load_tensors(path: Path, header: CheckpointHeader) -> tuple[State, dict[str, Array]]:
-    """The trainer's state, and the opening's sketches."""
+    """The trainer's state, and the sketches of its first steps."""
     with _opened(path) as file:
         names = file.keys()
         arrays = {name: file.get_tensor(name) for name in names}
@@ -152,7 +139,7 @@ def load_tensors(path: Path, header: CheckpointHeader) -> tuple[State, dict[str,
         return {k.removeprefix(prefix): x for k, x in arrays.items() if k.startswith(prefix)}
 
     parts: tuple[Part, ...] = ("value", "velocity", "mean", "square")
-    return {part: own for part in parts if (own := under(_prefix(part)))}, under(_OPENING)
+    return {part: own for part in parts if (own := under(_prefix(part)))}, under(_SKETCHES)
 
 
 @contextmanager
@@ -171,7 +158,4 @@ def _prefix(part: Part) -> str:
 
 
 def _checksum(arrays: Mapping[str, Array]) -> int:
-    checksum = 0
-    for name in sorted(arrays):
-        checksum = zlib.crc32(np.ascontiguousarray(arrays[name]).data, checksum)
-    return checksum
+    return checksum(arrays[name] for name in sorted(arrays))

@@ -18,6 +18,9 @@ from conformance._io.files import read_json, write_atomically, write_json
 from conformance._spec.sketch import sketch
 
 FORMAT = 1
+TRAINING = ("loss", "buffers", "gradients", "updates")
+EVALUATION = ("eval_loss", "eval_logits")
+QUANTITIES = (*TRAINING, *EVALUATION)
 FILES = ("run.json", "tensors.npz")
 _MOST_BYTES = 2**28
 
@@ -59,7 +62,8 @@ class ReplayReport(msgspec.Struct, frozen=True):
     used: tuple[float, str]
     derived: list[str]
     untapped: list[Untapped]
-    cases: dict[str, dict[str, Any]]
+    cases: dict[str, dict[str, Any]] = {}
+    """For reproducers, with their tensors: see `isolate`."""
     layers: dict[str, dict[str, float]] = {}
     resolutions: dict[str, dict[str, float]] = {}
     rehearsed: bool = False
@@ -102,6 +106,8 @@ class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
     command: str = ""
     breaches: list[Finding] = []
     """Replicas that differ, or an overflow that was mishandled."""
+    model: str = "resnet50"
+    """Empty for a user's own."""
 
     @property
     def finite(self) -> bool:

@@ -14,18 +14,19 @@ from conformance._io.pickles import Damaged
 from conformance._io.recipes import is_hub_name
 from conformance._io.weights import formats, hub, torch_files
 from conformance._io.weights.names import translate
+from conformance._spec.models.model import Model
 
 MOST_BYTES = 2**31
 _KNOWN = "Known are safetensors, .pth, .pdparams, OneFlow's checkpoints and Hugging Face names."
 _IN_A_FOLDER = (*hub.FILES, "checkpoint.safetensors")
 
 
-def load_weights(source: str, shapes: Shapes) -> dict[str, Array]:
-    """The tensors of `shapes`, in float32."""
+def load_weights(source: str, model: Model, shapes: Shapes, new_head: bool) -> dict[str, Array]:
+    """The tensors of `shapes` in float32, with a `new_head` all but the last layer's."""
     path = hub.download(source) if is_hub_name(source) else Path(source)
     try:
         protect(weight_files(path))
-        return translate(_read(path), shapes, source)
+        return translate(_read(path), model, shapes, new_head, source)
     except Damaged as error:
         raise CannotJudge(
             f"{path} is truncated or damaged, or holds no weights ({error}). "

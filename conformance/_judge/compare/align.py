@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from conformance._core.errors import CannotJudge
-from conformance._engine.compare.sides import GoldenLosses
 from conformance._io.logs.history import History
 from conformance._io.logs.steps import Series
+from conformance._judge.compare.sides import GoldenLosses
 
 
 def shifted(history: History, shift: int) -> None:

@@ -3,11 +3,11 @@
 import numpy as np
 
 from conformance._core.errors import CannotJudge
-from conformance._engine.compare.sides import GoldenLosses, Side
-from conformance._engine.measure import METHODS
 from conformance._io.logs.steps import Series
 from conformance._judge.compare.outcome import SeriesPair, Tolerance
+from conformance._judge.compare.sides import GoldenLosses, Side
 from conformance._judge.envelope import MEANINGFUL_LOSS_BOUND
+from conformance._judge.noise import METHODS
 
 
 def within_tolerance(x: Series, y: Series, tolerance: Tolerance) -> SeriesPair:

@@ -6,11 +6,7 @@ import msgspec
 import numpy as np
 
 from conformance._core.arrays import Array
-from conformance._engine.compare.sides import Side
-from conformance._io.logs.steps import Series
-from conformance._io.runs import checkpoint
 from conformance._judge.compare.outcome import Comparison, SeriesPair
-from conformance._spec.models.network import PARAMETERS
 
 
 class Extreme(msgspec.Struct):
@@ -53,28 +49,6 @@ def measure(comparison: Comparison) -> Figures:
         largest_parameter_difference=of_parameters[1],
         train_time_ratio=_time_ratio(comparison, "step seconds"),
         eval_time_ratio=_time_ratio(comparison, "eval seconds"),
-    )
-
-
-def parameter_difference(a: Side, b: Side) -> Series | None:
-    """As recorded, if they trained in step; or else from checkpoints of the same step."""
-    if b.folder and a.folder != b.folder:
-        mine = a.history.differences.get(b.info.target if b.info else b.folder.name)
-        theirs = b.history.differences.values()
-        if mine and any(np.array_equal(mine.values, x.values, equal_nan=True) for x in theirs):
-            return mine
-    paths = [side.folder / checkpoint.FILE_NAME for side in (a, b) if side.folder]
-    if len(paths) < 2 or not all(path.exists() for path in paths):
-        return None
-    headers = [checkpoint.load_header(path) for path in paths]
-    if len({(x.standing.step, x.settings["model.classes"]) for x in headers}) > 1:
-        return None
-    first, second = (
-        checkpoint.load_tensors(*x)[0]["value"] for x in zip(paths, headers, strict=True)
-    )
-    total = sum(np.abs(first[name] - second[name]).sum(dtype=float) for name in PARAMETERS)
-    return Series.exact(
-        [headers[0].standing.step], [total / sum(first[x].size for x in PARAMETERS)]
     )
 
 

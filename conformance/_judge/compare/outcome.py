@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 
 from conformance._core.arrays import Array
-from conformance._core.coverage import Coverage
-from conformance._core.verdict import Finding, Phase, Verdict, Word, worst_word
+from conformance._core.coverage import Coverage, Phase
+from conformance._core.verdict import Finding, Verdict, Word, worst_word
 from conformance._io.logs.history import History, NotFinite
 from conformance._io.logs.names import is_validation
 from conformance._io.logs.steps import Series

@@ -1,8 +1,7 @@
 """Counting how sharply a port's tensors were judged."""
 
 from collections.abc import Iterable
-
-from msgspec.structs import replace
+from dataclasses import replace
 
 from conformance._core.coverage import PHASES, Coverage, count, sharp_error, worst
 from conformance._worker.port.points import MODEL
@@ -33,7 +32,7 @@ class Tally:
             self._missed[phase].append(why)
 
     def coverage(self, check: str) -> Coverage:
-        found = {}
+        found: Coverage = {}
         for phase in (x for x in PHASES if x in self.names):
             resolutions = {describe_tensor(k): x for k, x in self._resolutions[phase].items()}
             names = list(dict.fromkeys(map(describe_tensor, self.names[phase])))

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterator
 
+from conformance._core.coverage import Phase
 from conformance._core.errors import CannotJudge
 from conformance._core.text import some
-from conformance._core.verdict import Finding, Phase
+from conformance._core.verdict import Finding
 from conformance._io.port.survey import Survey
 from conformance._judge.port.coverage import Tally
 from conformance._judge.port.pairing import Pair, Pairing, kind

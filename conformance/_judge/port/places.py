@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from conformance._core.coverage import Phase
 from conformance._core.text import some
-from conformance._core.verdict import Phase
 from conformance._io.port.survey import LayerCall
 from conformance._judge.port.cuts import Cut
 from conformance._judge.port.pairing import Pair, Pairing

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.arrays import Array, Arrays
 from conformance._core.coverage import Coverage
 from conformance._core.verdict import Curves, Verdict
-from conformance._engine.port.measure import TrustedTraining, floored, relative_errors
+from conformance._io.port.trusted import TrustedTraining
 from conformance._judge.envelope import (
-    PLACES,
-    describe_coverage,
+    PHASE_OF,
+    describe_use,
     first_wrong,
 )
 from conformance._judge.port.coverage import Tally
 
+_FLOOR = 0.01
 _UNCUT = "each layer agrees by itself, so look at state between steps, or at what a compiler fuses"
 
 
@@ -28,20 +30,20 @@ def judge_training(
     replayed: Mapping[str, list[str]],
 ) -> Verdict:
     """`replayed` has, by phase, all that there is to judge. A whole step shows only some of it."""
-    errors, steps = relative_errors(found, trusted.trajectory), len(found["loss"])
+    errors, steps = sketch_errors(found, trusted.trajectory), len(found["loss"])
     outputs = [f"output {index}" for index in range(found["eval_logits"].shape[1])]
     places = {"eval_logits": outputs if outputs[1:] else ["logits"], **names}
     moments = [("eval", 0, 0), *(("step", x, x) for x in range(steps)), ("eval", 1, steps)]
     for kind, index, step in moments:
         for quantity in (
-            x for x in PLACES if x in errors and x.startswith("eval") == (kind == "eval")
+            x for x in PHASE_OF if x in errors and x.startswith("eval") == (kind == "eval")
         ):
             own, bound = places.get(quantity, ["loss"]), trusted.bounds[quantity][index]
             verdict.findings += first_wrong(quantity, own, errors[quantity][index], bound, step)
         if verdict.findings:
             verdict.notices.append(_UNCUT)
             break
-    verdict.summary = describe_coverage(errors, trusted.bounds)
+    verdict.summary = describe_use(errors, trusted.bounds)
     verdict.coverage = _coverage(errors, places, trusted, replayed)
     losses = (x["loss"].ravel().tolist() for x in (found, trusted.trajectory))
     verdict.curves = Curves(next(losses), verdict.against, next(losses), trusted.bounds["loss"])
@@ -61,7 +63,24 @@ def _coverage(
         with np.errstate(all="ignore"):
             resolutions = reach / np.linalg.norm(right[0], axis=1)
         for name, x in zip(places.get(quantity, ["loss"]), resolutions, strict=False):
-            tally.judged(PLACES[quantity][0], name, float(x), "the whole model amplifies rounding")
+            tally.judged(PHASE_OF[quantity], name, float(x), "the whole model amplifies rounding")
     for phase in (x for x in replayed if x != "update"):
         tally.missed(phase, replayed[phase], "a whole step does not show them")
     return tally.coverage("precision")
+
+
+def sketch_errors(found: Arrays, expected: Arrays) -> Arrays:
+    """[step, tensor]. A tensor may be exactly zero, so none counts as tiny beside the others."""
+    errors = {}
+    for quantity, right in expected.items():
+        with np.errstate(all="ignore"):
+            error = np.linalg.norm(found[quantity] - right, axis=2) / floored(quantity, right)
+        errors[quantity] = np.where(np.isnan(error), np.inf, error)
+    return errors
+
+
+def floored(quantity: str, sketches: Array) -> Any:
+    """[step, tensor]: the lengths to which errors are relative."""
+    lengths = np.linalg.norm(sketches, axis=2)
+    floor = _FLOOR * lengths.sum(axis=1, keepdims=True) / max(lengths.shape[1], 1)
+    return lengths + floor + (_FLOOR if quantity.endswith("loss") else np.finfo(np.float32).tiny)

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
-from msgspec.structs import replace
 
 from conformance._core.arrays import Arrays
-from conformance._core.verdict import Finding, Phase, Verdict
-from conformance._engine.port.measure import TrustedReplay, TrustedTensor, parts
+from conformance._core.coverage import PHASES
+from conformance._core.verdict import Finding, Verdict
+from conformance._io.port.trusted import TrustedReplay, TrustedTensor
 from conformance._judge.port.coverage import Tally
 from conformance._judge.port.cuts import Cut
 from conformance._judge.port.declared import count_treatments, declared_findings, difference
 from conformance._judge.port.pairing import Pair, Pairing
 from conformance._judge.port.places import Item, items
-from conformance._judge.port.tensors import BOUNDS, PortCheck, check_tensor
+from conformance._judge.port.tensors import FLOAT32, PortCheck, check_tensor, parts
 from conformance._spec.call import TensorCheck
 from conformance._spec.causes.explain import NO_CAUSE, explain
+from conformance._spec.operators.batch_norm import BIASED_VARIANCE_CAUSE
 from conformance._worker.port.masks import HUGE, INFINITE, split
 from conformance._worker.port.points import MODEL
 
-PHASES: tuple[Phase, ...] = ("forward", "buffers", "backward", "update", "eval")
 _MOST_PER_PHASE = 5
 _AGAIN = "write it again with --update-golden"
 _UNDEFINED = "its pair holds NaN; --map LAYER= judges a layer with the code around it"
@@ -100,11 +101,11 @@ class PortReplay:
             found = item.cut.to_theirs(found) if item.cut else np.squeeze(found)
             own = parts(found, replay.cutoffs.get(name), replay.condensed)
         # In float64 only settings round: frameworks keep some of them in float32.
-        rounding = BOUNDS.of_sum(self._terms(item) if dtype == "float32" else 0)
+        rounding = FLOAT32.of_sum(self._terms(item) if dtype == "float32" else 0)
         if item.phase == "buffers" and item.pair:
             # A share of 0.001 is far from exact if it is kept as a float32 0.999.
             share = self._pairing.theirs.modules[item.pair.theirs.layer].settings.get("momentum")
-            rounding += BOUNDS.unit / share if share and isinstance(share, float) else 0
+            rounding += FLOAT32.unit / share if share and isinstance(share, float) else 0
         held = {}
         for suffix, x in own.items():
             right = replay.expected.get(name + suffix) or TrustedTensor(np.zeros_like(x), 0.0, 0.0)
@@ -162,7 +163,7 @@ class PortReplay:
         if first and pair and cause.startswith(NO_CAUSE):
             cause = unlike or cause
             if item.mine in self._pairing.mine.biased:
-                cause = "the running variance is biased (divided by n, not n - 1)"
+                cause = BIASED_VARIANCE_CAUSE
         elif first and unlike:
             cause += f"; {unlike}"
         if item.uncut and not pair:

@@ -8,14 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from conformance._core.arrays import Array
-from conformance._engine.port.measure import TrustedTensor
+from conformance._core.arrays import Array, Arrays, best_factor
+from conformance._io.port.trusted import TrustedTensor
 from conformance._judge.port.places import Item
 from conformance._spec.call import TensorCheck
-from conformance._worker.replay.bounds import Bounds
+from conformance._spec.precision import PRECISIONS
+from conformance._worker.port.masks import split
+from conformance._worker.port.training import condense
 
 MARGIN = 2
-BOUNDS = Bounds("float32")
+FLOAT32 = PRECISIONS["float32"]
 _CANCELS = "rounding alone can move it by more than 0.1%"
 _LEAPS = "rounding may have flipped a ReLU or the like"
 _FEWEST_SCALED = 4
@@ -32,7 +34,7 @@ class PortCheck(NamedTuple):
 
 def check_tensor(item: Item, found: Array, expected: TrustedTensor, rounding: float) -> PortCheck:
     """A tensor that needs its allowance for kinks is judged only as sharply as that is."""
-    smooth = MARGIN * rounding * expected.scale + BOUNDS.tiny
+    smooth = MARGIN * rounding * expected.scale + FLOAT32.tiny
     claim = TensorCheck(item.phase, item.where, item.what, found, expected.value, smooth)
     if found.shape != expected.value.shape:
         return PortCheck(claim, 0.0, "")
@@ -47,7 +49,7 @@ def _is_scaled(claim: TensorCheck) -> bool:
     found, expected = claim.found, claim.expected
     with np.errstate(all="ignore"):
         wrong = np.abs(found - expected) > _CLEARLY * claim.allowed
-        factor = float(np.vdot(found, expected) / np.vdot(expected, expected))
+        factor = best_factor(found, expected)
         return wrong.sum() >= _FEWEST_SCALED and factor > 0 and claim.excess(factor * expected) <= 1
 
 
@@ -55,10 +57,15 @@ def _resolution(claim: TensorCheck) -> float:
     found, expected, allowed = claim.found, claim.expected, claim.allowed
     if not expected.any():
         # It is held to zero. That is exact unless noise moves it.
-        return 0.0 if np.max(allowed) <= BOUNDS.tiny else math.inf
+        return 0.0 if np.max(allowed) <= FLOAT32.tiny else math.inf
     if not np.ndim(allowed):
         largest = np.argmax(np.abs(expected))
         found, expected = found.flat[largest], expected.flat[largest]
     with np.errstate(all="ignore"):
         least = float(np.min((allowed + np.abs(found - expected)) / np.abs(found)))
     return math.inf if math.isnan(least) else least
+
+
+def parts(x: Array, cutoff: float | None, condensed: bool) -> Arrays:
+    """A result as it is compared, by suffix."""
+    return {k: condense(own) if condensed else own for k, own in split(x, cutoff).items()}

@@ -1,1 +1,1 @@
-"""Why a replayed tensor is wrong, and a script that shows it. Runs inside the worker."""
+"""Why a tensor is wrong: fitting hypotheses to it. Each operator's own are in its file."""

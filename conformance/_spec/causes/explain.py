@@ -7,8 +7,6 @@ import numpy as np
 
 from conformance._spec.call import TensorCheck
 from conformance._spec.causes.general import general_hypotheses
-from conformance._spec.causes.operators import operator_hypotheses
-from conformance._spec.optimizers.causes import optimizer_hypotheses
 
 NO_CAUSE = "no known cause fits"
 
@@ -19,12 +17,8 @@ def explain(rivals: list[TensorCheck]) -> tuple[TensorCheck, str]:
     if not np.isfinite(first.found).all():
         return first, _not_finite(first)
     for claim in rivals:
-        hypotheses = (
-            optimizer_hypotheses(claim)
-            if claim.phase == "update"
-            else chain(operator_hypotheses(claim), general_hypotheses(claim))
-        )
-        for hypothesis in hypotheses:
+        own = claim.call.operator.causes(claim, claim.call) if claim.call else ()
+        for hypothesis in chain(own, () if claim.phase == "update" else general_hypotheses(claim)):
             # A hypothesis whose shapes do not work out is a wrong one.
             with contextlib.suppress(ValueError), np.errstate(all="ignore"):
                 if cause := hypothesis.confirm(claim):
@@ -37,7 +31,9 @@ def explain(rivals: list[TensorCheck]) -> tuple[TensorCheck, str]:
 def _not_finite(claim: TensorCheck) -> str:
     kind = "NaN" if np.isnan(claim.found).any() else "infinity"
     arguments = claim.call.arguments if claim.call else {}
-    if spoilt := [name for name, x in arguments.items() if not np.isfinite(x).all()]:
+    if spoilt := [
+        name for name, x in arguments.items() if x is not None and not np.isfinite(x).all()
+    ]:
         return f"it holds {kind}, and {spoilt[0]} was already not finite"
     overflows = np.abs(claim.expected).max() > np.finfo(claim.found.dtype).max
     reason = (

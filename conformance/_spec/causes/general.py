@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,10 +26,6 @@ ROUNDINGS: tuple[tuple[str, Callable[[Any], Any]], ...] = (
     ("rounded to float16", lambda x: np.asarray(x, np.float16).astype(np.float64)),
     ("rounded to bfloat16", partial(shorten, dropped=16, nearest=True)),
 )
-
-
-def with_arguments(call: Call, changes: dict[str, Any]) -> Any:
-    return replace(call, arguments={**call.arguments, **changes})()
 
 
 def general_hypotheses(claim: TensorCheck) -> Iterator[Hypothesis]:
@@ -75,20 +70,20 @@ def _about_arguments(claim: TensorCheck, call: Call) -> Iterator[Hypothesis]:
     for text, rounding in ROUNDINGS:
         for label, names in groups.items():
             rounded = {name: rounding(tensors[name]) for name in names}
-            yield Guess(f"{label} {text}", partial(with_arguments, call, rounded))
+            yield Guess(f"{label} {text}", call.given(rounded))
     if claim.expected.size == 1:
         return
     for name, x in tensors.items():
-        yield Guess(f"input {name} is left out", partial(with_arguments, call, {name: 0 * x}))
+        yield Guess(f"input {name} is left out", call.given({name: 0 * x}))
         yield Fit(f"input {name} scaled by {{}}", partial(_scaled, call, name), 1.0)
         for other, y in claim.neighbours.items():
             if y.shape == x.shape and other != name:
                 text = f"wiring: it is fed {other} instead of {name}"
-                yield Guess(text, partial(with_arguments, call, {name: y.astype(np.float64)}))
+                yield Guess(text, call.given({name: y.astype(np.float64)}))
         if x.ndim == 4 and x.shape[1] == 3:
             text = f"the channels of {name} are reversed (BGR for RGB)"
-            yield Guess(text, partial(with_arguments, call, {name: x[:, ::-1]}))
+            yield Guess(text, call.given({name: x[:, ::-1]}))
 
 
 def _scaled(call: Call, name: str, factor: float) -> Any:
-    return with_arguments(call, {name: factor * call.arguments[name]})
+    return call.given({name: factor * call.arguments[name]})()

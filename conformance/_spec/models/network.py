@@ -1,81 +1,101 @@
-"""ResNet-50's layers, each with the reference's operator."""
+"""A model's layers, each with its operator, and the passes through them."""
 
-from dataclasses import dataclass, field
+from __future__ import annotations
 
-from conformance._core.contract import Setup
-from conformance._core.layers import LOGITS, Shapes, resnet50_layers
-from conformance._spec.conventions import (
-    BIASED_RUNNING_VARIANCE,
-    FLOAT32_POOL_GRADIENT,
-    Conventions,
-)
-from conformance._spec.reference import operators
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from conformance._core.arrays import Array, Arrays
+from conformance._core.contract import Batch, Setup
+from conformance._core.layers import Shapes
+from conformance._spec.conventions import Conventions
+from conformance._spec.models import find_model, model_layers
+from conformance._spec.models.model import Model
+from conformance._spec.operator import Operator
+from conformance._spec.operators import equations_of
+from conformance._spec.operators.conv2d import Conv
 
 
 @dataclass(frozen=True)
 class Node:
     name: str
-    operator: operators.Operator
+    operator: Any
     inputs: tuple[str, ...]
-    parameters: Shapes = field(default_factory=dict)
-    buffers: Shapes = field(default_factory=dict)
-
-    @property
-    def arguments(self) -> tuple[str, ...]:
-        """The tensors that the operator takes, in order."""
-        frozen = isinstance(self.operator, operators.FrozenBatchNorm)
-        return (*self.inputs, *self.parameters, *(self.buffers if frozen else ()))
+    parameters: Shapes
+    buffers: Shapes
+    arguments: tuple[str, ...]
+    """The tensors that the operator takes, in order. In eval its buffers are among them."""
 
 
-def resnet50(setup: Setup, *, training: bool, conventions: Conventions = ()) -> list[Node]:
-    """The layers in forward order.
-
-    The mean of equal shards' mean losses is the batch's mean loss, and so with gradients. Only
-    batch norm can tell that a batch was split over ranks and micro-batches.
-    """
-    settings = setup.bn_eps, setup.bn_momentum, BIASED_RUNNING_VARIANCE in conventions
-    norm: operators.Operator = operators.BatchNorm(*settings)
-    if not training:
-        norm = operators.FrozenBatchNorm(setup.bn_eps)
-    elif (shards := setup.ranks * setup.accumulation) > 1:
-        norm = operators.ShardedBatchNorm(*settings, shards, setup.accumulation)
-    pool = operators.GlobalAveragePool(FLOAT32_POOL_GRADIENT in conventions)
-    return _layers(setup.classes, norm, pool)
+Hook = Callable[[Node, Array], Array]
+"""Gets a layer's output, or the gradient of it, and returns what to go on with."""
 
 
-def tensor_shapes(classes: int) -> Shapes:
-    """Every parameter and buffer, in forward order."""
-    layers = _layers(classes, operators.FrozenBatchNorm(0), operators.GlobalAveragePool())
-    return {k: v for layer in layers for k, v in (layer.parameters | layer.buffers).items()}
+def unchanged(_: Node, x: Array) -> Array:
+    return x
 
 
-def layer_of(name: str) -> str:
-    """The layer that a tensor belongs to. A layer's own name stays as it is."""
-    layer, _, last = name.rpartition(".")
-    owned = last in ("weight", "bias", "running_mean", "running_var")
-    return layer if owned else LOGITS if name == "logits" else name
+@dataclass(frozen=True)
+class Network:
+    model: Model
+    nodes: list[Node]
+    loss: Operator
+    training: bool
+
+    @classmethod
+    def of(cls, setup: Setup, *, training: bool, conventions: Conventions = ()) -> Network:
+        nodes, model = [], find_model(setup.model)
+        for x in model_layers(setup):
+            own = equations_of(x.kind).for_layer(x, setup, training)
+            arguments = (*x.inputs, *x.parameters, *(() if training else x.buffers))
+            operator = replace(own, conventions=conventions)
+            nodes.append(Node(x.name, operator, x.inputs, x.parameters, x.buffers, arguments))
+        return cls(model, nodes, equations_of(model.loss)(conventions=conventions), training)
+
+    def with_operators(self, choose: Callable[[Node], Any]) -> Network:
+        return replace(self, nodes=[replace(x, operator=choose(x)) for x in self.nodes])
+
+    def forward(self, tensors: Arrays, hook: Hook = unchanged) -> Arrays:
+        """Add each layer's output to `tensors`, and return the new buffers."""
+        for node in self.nodes:
+            y = node.operator.forward(*(tensors[name] for name in node.arguments))
+            tensors[node.name] = hook(node, y)
+        return self.track(tensors)
+
+    def track(self, tensors: Arrays) -> Arrays:
+        tracked: Arrays = {}
+        for node in (x for x in self.nodes if x.buffers and self.training):
+            new = node.operator.track(*(tensors[name] for name in (*node.inputs, *node.buffers)))
+            tracked.update(zip(node.buffers, new, strict=True))
+        return tracked
+
+    def loss_of(self, output: Array, batch: Batch) -> Any:
+        return self.loss.forward(output, *self.model.targets_of(batch).values())
+
+    def backward(
+        self, tensors: Arrays, batch: Batch, hook: Hook = unchanged, dloss: float = 1.0
+    ) -> Iterator[tuple[str, Array]]:
+        """Each parameter's gradient, the last layer's first. It takes the outputs out."""
+        output, targets = self.model.output, self.model.targets_of(batch).values()
+        pending = {output: self.loss.backward(dloss, tensors[output], *targets)[0]}
+        for node in reversed(self.nodes):
+            dy = hook(node, pending.pop(node.name))
+            del tensors[node.name]
+            gradients = node.operator.backward(dy, *(tensors[name] for name in node.arguments))
+            for name, gradient in zip(node.arguments, gradients, strict=True):
+                if name in node.parameters:
+                    yield name, gradient
+                else:
+                    pending[name] = pending[name] + gradient if name in pending else gradient
 
 
-def _names(buffers: bool) -> tuple[str, ...]:
-    return tuple(name for name in tensor_shapes(1) if (".running_" in name) == buffers)
+def may_use_winograd(node: Node, device: str) -> bool:
+    conv, shapes = node.operator, list(node.parameters.values())
+    return isinstance(conv, Conv) and conv.may_use_winograd(device, shapes[0])
 
 
-def _layers(classes: int, norm: operators.Operator, pool: operators.Operator) -> list[Node]:
-    layers = []
-    for x in resnet50_layers(classes):
-        kinds: dict[str, operators.Operator] = {
-            "conv": operators.Conv(x.stride, x.padding),
-            "batch_norm": norm,
-            "relu": operators.ReLU(),
-            "add": operators.Add(),
-            "max_pool": operators.MaxPool(x.kernel, x.stride, x.padding),
-            "average_pool": pool,
-            "linear": operators.Linear(),
-        }
-        layers.append(Node(x.name, kinds[x.kind], x.inputs, x.parameters, x.buffers))
-    return layers
-
-
-PARAMETERS = _names(buffers=False)
-BUFFERS = _names(buffers=True)
-LAYERS = (*(x.name for x in resnet50_layers(1)), "loss")
+def winograd_layers(setup: Setup) -> list[str]:
+    """Those for which the stable state has room. In bfloat16 no state would be stable."""
+    nodes = Network.of(setup, training=True).nodes if setup.precision != "bfloat16" else []
+    return [node.name for node in nodes if may_use_winograd(node, setup.device)]

@@ -1,4 +1,4 @@
-"""The stable state: weights and images with which no ReLU and no max pool is near a tie."""
+"""ResNet-50's stable state: weights and images with which no ReLU and no max pool is near a tie."""
 
 from __future__ import annotations
 
@@ -10,11 +10,13 @@ import numpy as np
 from conformance._core.arrays import Array
 from conformance._core.contract import Batch, Setup
 from conformance._core.layers import IMAGES
-from conformance._spec.models import passes
-from conformance._spec.models.network import Node, resnet50
+from conformance._spec.models.network import Network, Node, winograd_layers
+from conformance._spec.operators.batch_norm import per_channel
+from conformance._spec.operators.conv2d import Conv
+from conformance._spec.operators.pooling import MaxPool
+from conformance._spec.operators.relu import ReLU
 from conformance._spec.precision import DROPPED_BITS, shorten
-from conformance._spec.reference import operators as ops
-from conformance._spec.winograd import may_use_winograd
+from conformance._spec.windows import pair
 
 _BRANCH_SCALE = 0.2
 """Of each block's last batch norm. A smaller one hides the branch; a larger one adds noise."""
@@ -38,19 +40,6 @@ _WINOGRAD_MARGINS = (0.06, 0.1)
 """In a short format, for the ReLU after a convolution that may magnify its rounding."""
 
 
-def winograd_layers(setup: Setup) -> list[str]:
-    """Those that a device may compute with Winograd's algorithm.
-
-    In bfloat16 its errors would leave no state stable.
-    """
-    layers = resnet50(setup, training=True) if setup.precision != "bfloat16" else []
-    return [
-        layer.name
-        for layer in layers
-        if any(may_use_winograd(setup.device, layer.operator, x) for x in layer.parameters.values())
-    ]
-
-
 def stable_state(setup: Setup, size: int, seed: int) -> tuple[dict[str, Array], Batch]:
     """Every parameter and buffer, and a batch of `size` images, all in float32."""
     draft = _Draft(setup, size, seed)
@@ -58,7 +47,7 @@ def stable_state(setup: Setup, size: int, seed: int) -> tuple[dict[str, Array], 
     if not setup.precision:
         draft.part_pool_ties()
     draft.tensors[IMAGES] = draft.images.astype(np.float64)
-    passes.forward(draft.layers, draft.tensors, draft.settle)
+    draft.network.forward(draft.tensors, draft.settle)
     return draft.values, Batch(draft.images, draft.random.integers(0, setup.classes, size))
 
 
@@ -67,9 +56,10 @@ class _Draft:
 
     def __init__(self, setup: Setup, size: int, seed: int) -> None:
         self._setup, self.random = setup, np.random.default_rng(seed)
-        self.layers = resnet50(setup, training=True)
+        self.network = Network.of(setup, training=True)
+        self.layers = self.network.nodes
         self._by_name = {layer.name: layer for layer in self.layers}
-        self._feeders = {x.inputs[0] for x in self.layers if isinstance(x.operator, ops.ReLU)}
+        self._feeders = {x.inputs[0] for x in self.layers if isinstance(x.operator, ReLU)}
         self._noisy = winograd_layers(setup) if setup.precision else []
         self.values = {k: x for layer in self.layers for k, x in self._draw(layer).items()}
         # Not photographs: their flat regions give equal values, which no shift can part.
@@ -82,12 +72,12 @@ class _Draft:
 
         Batch norm and ReLU keep the order of a window's values, so the first layer decides it.
         """
-        conv = next(x.operator for x in self.layers if isinstance(x.operator, ops.Conv))
-        pool = next(x.operator for x in self.layers if isinstance(x.operator, ops.MaxPool))
-        step = conv.stride * pool.stride
+        conv = next(x.operator for x in self.layers if isinstance(x.operator, Conv))
+        pool = next(x.operator for x in self.layers if isinstance(x.operator, MaxPool))
+        step = pair(conv.stride)[0] * pair(pool.stride)[0]
         for image in self.images:
             for _ in range(_MOST_REDRAWS):
-                windows = pool.windows(conv.forward(image[None], self.values["conv1.weight"]))
+                windows = pool.unfold(conv.forward(image[None], self.values["conv1.weight"]))
                 near = windows > windows.max(axis=1, keepdims=True) - _POOL_MARGIN
                 rows, columns = np.nonzero((near.sum(axis=1) > 1).any(axis=(0, 1)))
                 if not rows.size:
@@ -97,7 +87,7 @@ class _Draft:
                 raise RuntimeError("the max pool's ties could not be parted")
 
     def settle(self, layer: Node, y: Array) -> Array:
-        if isinstance(layer.operator, ops.Conv) and layer.inputs != (IMAGES,):
+        if isinstance(layer.operator, Conv) and layer.inputs != (IMAGES,):
             self._redraw_flat_channels(layer, y)
         if layer.buffers:
             # So that an eval neither explodes nor dies out.
@@ -112,7 +102,7 @@ class _Draft:
             bias += _clearing_shift(
                 y, _WINOGRAD_MARGINS if norm.inputs[0] in self._noisy else usual
             )
-            y = y + ops.channels(bias - before)
+            y = y + per_channel(bias - before, y)
         return y
 
     def _redraw_flat_channels(self, layer: Node, y: Array) -> None:

@@ -1,15 +1,22 @@
-"""The specification of each operator test. A module here is found by itself."""
+"""The operator table: one file for each operator, or family of them."""
 
-import importlib
-import pkgutil
 from functools import cache
 
-from conformance._spec.search_space import SearchSpace
+from conformance._spec.discovery import entries
+from conformance._spec.operator import Operator
+from conformance._spec.operator_spec import OperatorSpec
 
 
 @cache
-def all_operators() -> dict[str, SearchSpace]:
-    names = (module.name for module in pkgutil.iter_modules(__path__))
-    modules = (importlib.import_module(f"{__name__}.{x}") for x in names if not x.startswith("_"))
-    found = (x for module in modules for x in vars(module).values() if isinstance(x, SearchSpace))
-    return {operator.name: operator for operator in found}
+def all_operators() -> dict[str, OperatorSpec]:
+    return {x.name: x for x in entries(__name__, OperatorSpec)}
+
+
+def spec_of(operator: object) -> OperatorSpec | None:
+    return next((x for x in all_operators().values() if x.equations is type(operator)), None)
+
+
+def equations_of(kind: str) -> type[Operator]:
+    """By a `Layer`'s kind."""
+    table = {x.layer_kind or x.name: x.equations for x in all_operators().values() if x.equations}
+    return table[kind]

@@ -2,10 +2,19 @@
 
 from typing import Any
 
-from conformance._spec.reference.operators import accuracy_range
+import numpy as np
+
+from conformance._core.arrays import Array
+from conformance._spec.operator_spec import CHANNELS, DTYPES, Case, OperatorSpec, Results
 from conformance._spec.rounded import Rounded
-from conformance._spec.search_space import CHANNELS, DTYPES, Case, Results, SearchSpace
 from conformance._spec.values import VALUES, Draw
+
+
+def accuracy_range(logits: Array, labels: Array, k: int) -> tuple[float, float]:
+    """The lowest and the highest top-k accuracy that some order of tied logits gives."""
+    own = logits[np.arange(len(labels)), labels][:, None]
+    surely, possibly = (logits >= own).sum(axis=1) <= k, (logits > own).sum(axis=1) < k
+    return float(surely.mean()), float(possibly.mean())
 
 
 def _inputs(case: Case, draw: Draw) -> dict[str, Any]:
@@ -20,7 +29,7 @@ def _expect(case: Case, x: Rounded, labels: Any) -> Results:
     return {"y": Rounded.of((low + high) / 2, "float32").widened((high - low) / 2)}
 
 
-ACCURACY = SearchSpace(
+ACCURACY = OperatorSpec(
     name="accuracy",
     options={"dtype": DTYPES, "k": (1, 2, 5)},
     sizes={"batch": (1, 2, 3, 8, 33), "classes": (*CHANNELS, 5, 1000)},

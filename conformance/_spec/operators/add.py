@@ -2,8 +2,12 @@
 
 from typing import Any
 
-from conformance._spec.rounded import Rounded
-from conformance._spec.search_space import DTYPES, IMAGE, LAYOUTS, Case, Results, SearchSpace
+import numpy as np
+
+from conformance._spec.operator import Operator, passed_on
+from conformance._spec.operator_spec import DTYPES, LAYOUTS, Case, OperatorSpec
+from conformance._spec.precision import Precision
+from conformance._spec.rounded import Tensor
 from conformance._spec.values import Draw
 
 # The axes along which `x` and `other` have length 1.
@@ -16,6 +20,25 @@ _REPEATED: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = {
 }
 
 
+class Add(Operator):
+    arguments = ("x", "other")
+    monotone = passes_on = True
+
+    def forward(self, x: Tensor, other: Tensor) -> Tensor:
+        return x + other
+
+    def backward(self, dy: Tensor, x: Tensor, other: Tensor) -> tuple[Tensor, ...]:
+        repeated = (tuple(np.flatnonzero(np.less(y.shape, dy.shape))) for y in (x, other))
+        return tuple(dy.sum(axes, keepdims=True) if axes else dy for axes in repeated)
+
+    def forward_bound(self, precision: Precision, *arguments: Any) -> Any:
+        share = precision.few + 2 * precision.short * precision.autocast
+        return share * self.forward(*map(np.abs, arguments)) + precision.least
+
+    def backward_bound(self, precision: Precision, *arguments: Any) -> tuple[Any, ...]:
+        return passed_on(self, precision, *arguments)
+
+
 def _inputs(case: Case, draw: Draw) -> dict[str, Any]:
     x, other = (
         [1 if axis in axes else length for axis, length in enumerate(case.image)]
@@ -24,22 +47,16 @@ def _inputs(case: Case, draw: Draw) -> dict[str, Any]:
     return {"x": draw.values(*x), "other": draw.plain(*other), "dy": draw.plain(*case.image)}
 
 
-def _expect(case: Case, x: Rounded, other: Rounded, dy: Rounded) -> Results:
-    dx, dother = (dy.sum(axes, keepdims=True) for axes in _REPEATED[case.broadcast])
-    return {"y": x + other, "dx": dx, "dother": dother}
-
-
-ADD = SearchSpace(
+ADD = OperatorSpec(
     name="add",
+    equations=Add,
     options={
         "dtype": DTYPES,
         "layout": LAYOUTS,
         "broadcast": tuple(_REPEATED),
         "gradients": ("all", "none", "x", "other"),
     },
-    sizes=IMAGE,
     inputs=_inputs,
-    expect=_expect,
     differentiable=("x", "other"),
     exact_infinities=True,
 )

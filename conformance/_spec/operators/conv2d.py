@@ -3,32 +3,142 @@
 over p, q and the channels c of o's group.
 """
 
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from conformance._spec.rounded import Rounded, products, with_bias
-from conformance._spec.search_space import (
+from conformance._core.arrays import Array, Arrays
+from conformance._core.contract import Setup
+from conformance._core.layers import Layer
+from conformance._spec.call import Call, TensorCheck
+from conformance._spec.causes.fit import Guess, Hypothesis
+from conformance._spec.causes.windows import window_causes
+from conformance._spec.operator import Operator
+from conformance._spec.operator_spec import (
     BATCH,
     BOOLEAN,
     DTYPES,
     LAYOUTS,
     LENGTH,
     Case,
+    OperatorSpec,
     Results,
-    SearchSpace,
+    results_of,
 )
+from conformance._spec.precision import PRECISIONS, Precision
+from conformance._spec.products import Product
+from conformance._spec.rounded import Rounded, Tensor, products, with_bias
 from conformance._spec.values import Draw
-from conformance._spec.windows import OUTSIDE, Axis, Windows
+from conformance._spec.windows import OUTSIDE, Axis, Pair, Windows, pair
+from conformance._spec.winograd_bound import winograd_allowance
 
 
-def _axes(case: Case) -> list[Axis]:
-    axes = []
-    for i, length in enumerate((case.height, case.width)):
-        kernel, dilation = case.kernel[i], case.dilation[i]
-        total = dilation * (kernel - 1) if case.padding == "same" else 2 * case.padding[i]
-        axes.append(Axis(length, kernel, case.stride[i], total // 2, total - total // 2, dilation))
-    return axes
+@dataclass(frozen=True)
+class Conv(Product):
+    """Each group is one matrix product: [outputs, inputs area] by [inputs area, N H' W']."""
+
+    stride: Pair = 1
+    padding: Pair | str = 0
+    dilation: Pair = 1
+    groups: int = 1
+
+    @classmethod
+    def for_layer(cls, layer: Layer, setup: Setup, training: bool) -> Operator:
+        return cls(layer.stride, layer.padding, **layer.options)
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
+        windows, terms = self.windows(x.shape, weight.shape), math.prod(weight.shape[1:])
+
+        def apply(x: Array, weight: Array) -> Any:
+            y = self._filters(weight) @ self._columns(windows, x)
+            return y.reshape(len(weight), len(x), *windows.shape).swapaxes(0, 1)
+
+        y = products(apply, x, weight, terms)
+        return with_bias(y, None if bias is None else bias[:, None, None], terms)
+
+    def backward(self, dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor = None) -> Any:
+        gradients = self.input_gradient(dy, x, weight), self.weight_gradient(dy, x, weight)
+        return gradients if bias is None else (*gradients, dy.sum((0, 2, 3)))
+
+    def input_gradient(self, dy: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        windows = self.windows(x.shape, weight.shape)
+
+        def apply(dy: Array, weight: Array) -> Any:
+            return windows.fold(self._shares(dy, weight))
+
+        return products(apply, dy, weight, weight.shape[0] * windows.area // self.groups)
+
+    def weight_gradient(self, dy: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        windows = self.windows(x.shape, weight.shape)
+
+        def apply(dy: Array, x: Array) -> Any:
+            return (self._rows(dy) @ self._columns(windows, x).swapaxes(1, 2)).reshape(weight.shape)
+
+        return products(apply, dy, x, x.shape[0] * math.prod(windows.shape))
+
+    def windows(self, of_input: Sequence[int], of_weight: Sequence[int]) -> Windows:
+        axes = []
+        for i, (length, kernel) in enumerate(zip(of_input[-2:], of_weight[-2:], strict=True)):
+            stride, dilation, padding = pair(self.stride)[i], pair(self.dilation)[i], self.padding
+            total = dilation * (kernel - 1) if isinstance(padding, str) else 2 * pair(padding)[i]
+            axes.append(Axis(length, kernel, stride, total // 2, total - total // 2, dilation))
+        return Windows(*axes)
+
+    def _filters(self, weight: Array) -> Any:
+        return weight.reshape(self.groups, len(weight) // self.groups, -1)
+
+    def _columns(self, windows: Windows, x: Array) -> Any:
+        return windows.unfold(x).reshape(self.groups, -1, len(x) * math.prod(windows.shape))
+
+    def _rows(self, dy: Array) -> Any:
+        return dy.swapaxes(0, 1).reshape(self.groups, -1, dy[:, 0].size)
+
+    def _shares(self, dy: Array, weight: Array) -> Any:
+        """The gradient of each window's elements."""
+        shares = self._filters(weight).swapaxes(1, 2) @ self._rows(dy)
+        return shares.reshape(-1, weight[0, 0].size, len(dy), *dy.shape[2:])
+
+    def _of_input_sum(self, precision: Precision, dy: Array, x: Array, weight: Array) -> Any:
+        """A kernel may add up an input's windows in any order."""
+        if (windows := self.windows(x.shape, weight.shape)).area == 1:
+            return 0.0
+        total, count = windows.fold(np.abs(self._shares(dy, weight))), windows.area
+        return math.sqrt(count) * precision.short * total + count * precision.least_gradient
+
+    def may_use_winograd(self, device: str, of_weight: Sequence[int]) -> bool:
+        """On a CPU, every convolution is held to a direct one's tolerance."""
+        plain = pair(self.stride) == pair(self.dilation) == (1, 1) and max(self._pads) <= 2
+        return plain and tuple(of_weight[2:]) == (3, 3) and device != "cpu"
+
+    def winograd_bound(self, precision: Precision, result: str, tensors: Arrays) -> Any:
+        """What that algorithm adds to the tolerance of "y", "dx" or "dweight"."""
+        names = {"y": ("x", "weight"), "dx": ("dy", "weight"), "dweight": ("dy", "x")}[result]
+        first, second = (np.split(tensors[x], self.groups, int(x != "weight")) for x in names)
+        groups = zip(first, second, strict=True)
+        each = [winograd_allowance(precision, result, *own, self._pads) for own in groups]
+        return np.concatenate(each, axis=int(result != "dweight"))
+
+    @property
+    def _pads(self) -> tuple[int, ...]:
+        return pair(1 if isinstance(self.padding, str) else self.padding)
+
+    def causes(self, check: TensorCheck, call: Call) -> Iterator[Hypothesis]:
+        name, weight = list(call.arguments.items())[1 + (call.method == "backward")]
+        for text, kernel in (
+            ("the kernel is flipped (a true convolution)", weight[..., ::-1, ::-1]),
+            ("the kernel has height and width swapped", weight.swapaxes(2, 3)),
+            ("the kernel has input and output channels swapped", weight.swapaxes(0, 1)),
+        ):
+            yield Guess(text, call.given({name: kernel}))
+        yield from window_causes(call, 0.0)
+
+
+def _axes(case: Case) -> Sequence[Axis]:
+    conv: Conv = Conv.for_case(case)
+    return conv.windows((case.height, case.width), case.kernel).axes
 
 
 def _valid(case: Case) -> bool:
@@ -61,60 +171,23 @@ def _inputs(case: Case, draw: Draw) -> dict[str, Any]:
     } | ({"bias": draw.plain(outputs)} if case.bias else {})
 
 
-class Convolution:
-    """Each group is one matrix product: [outputs, inputs area] by [inputs area, N H' W']."""
-
-    def __init__(self, windows: Windows, groups: int, x: Rounded, weight: Rounded) -> None:
-        self._windows, self._groups, self._x, self._weight = windows, groups, x, weight
-        self._places = (x.shape[0], *windows.shape)
-
-    def forward(self) -> Rounded:
-        def apply(x: Any, weight: Any) -> Any:
-            y = self._filters(weight) @ self._columns(x)
-            return y.reshape(-1, *self._places).swapaxes(0, 1)
-
-        return products(apply, self._x, self._weight, self._weight.value[0].size)
-
-    def input_gradient(self, dy: Rounded) -> Rounded:
-        def apply(dy: Any, weight: Any) -> Any:
-            columns = self._filters(weight).swapaxes(1, 2) @ self._rows(dy)
-            windows = columns.reshape(-1, self._windows.area, *self._places)
-            return self._windows.fold(windows.transpose(2, 0, 3, 4, 1))
-
-        return products(apply, dy, self._weight, self._weight.value[:, 0].size // self._groups)
-
-    def weight_gradient(self, dy: Rounded) -> Rounded:
-        def apply(dy: Any, x: Any) -> Any:
-            return (self._rows(dy) @ self._columns(x).swapaxes(1, 2)).reshape(self._weight.shape)
-
-        return products(apply, dy, self._x, dy.value[:, 0].size)
-
-    def _filters(self, weight: Any) -> Any:
-        return weight.reshape(self._groups, len(weight) // self._groups, -1)
-
-    def _columns(self, x: Any) -> Any:
-        windows = self._windows.unfold(x).transpose(1, 4, 0, 2, 3)
-        return windows.reshape(self._groups, -1, np.prod(self._places))
-
-    def _rows(self, dy: Any) -> Any:
-        return dy.swapaxes(0, 1).reshape(self._groups, -1, np.prod(self._places))
+def _expect(case: Case, **inputs: Rounded) -> Results:
+    """These tensors are too small for their errors to tell which algorithm ran."""
+    conv = Conv.for_case(case)
+    results: dict[str, Any] = results_of(conv, **inputs)
+    if conv.may_use_winograd(case.device, inputs["weight"].shape):
+        for name in ("y", "dx", "dweight"):
+            values = {key: x.value for key, x in inputs.items()}
+            more = conv.winograd_bound(PRECISIONS[case.dtype], name, values)
+            # An input that is not finite reaches its whole tile.
+            results[name] = results[name].widened(np.where(np.isnan(more), np.inf, more))
+    return results
 
 
-def _expect(
-    case: Case, x: Rounded, weight: Rounded, dy: Rounded, bias: Rounded | None = None
-) -> Results:
-    convolution = Convolution(Windows.sliding(*_axes(case)), case.groups, x, weight)
-    y = convolution.forward()
-    return {
-        "y": with_bias(y, bias and bias[:, None, None], weight.value[0].size),
-        "dx": convolution.input_gradient(dy),
-        "dweight": convolution.weight_gradient(dy),
-        "dbias": dy.sum((0, 2, 3)),
-    }
-
-
-CONV2D = SearchSpace(
+CONV2D = OperatorSpec(
     name="conv2d",
+    equations=Conv,
+    layer_kind="conv",
     options={
         "dtype": DTYPES,
         "layout": LAYOUTS,

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from conformance._core.expectation import QUANTILES, Expectation
-from conformance._spec.rounded import PRECISIONS
-from conformance._spec.search_space import DTYPES, Case, Results, SearchSpace
+from conformance._spec.operator_spec import DTYPES, Case, OperatorSpec, Results
+from conformance._spec.precision import PRECISIONS
 
 _DEVIATIONS = 6.5
 _NORMAL = NormalDist()
@@ -61,9 +61,9 @@ def _expect(case: Case, seeds: Any) -> Results:
         for shifted in (QUANTILES - spread, QUANTILES + spread)
     )
     # A 16-bit type may be made from random numbers of no more bits than it has itself.
-    rounding = 4 * PRECISIONS[case.dtype].unit * (scale + np.abs(high))
+    rounding = 4 * PRECISIONS[case.dtype].operation * (scale + np.abs(high))
     deviation = scale * {"uniform": 3**-0.5, "normal": 1, "truncated": 0.879626}[family]
-    leeway = _DEVIATIONS / math.sqrt(2 * count) + PRECISIONS[case.dtype].unit
+    leeway = _DEVIATIONS / math.sqrt(2 * count) + PRECISIONS[case.dtype].operation
     zero = np.zeros(())
     return {
         "weight quantiles": Expectation((low + high) / 2, (high - low) / 2 + rounding),
@@ -74,7 +74,7 @@ def _expect(case: Case, seeds: Any) -> Results:
     }
 
 
-INITIALISER = SearchSpace(
+INITIALISER = OperatorSpec(
     name="initialiser",
     options={
         "dtype": DTYPES,

@@ -1,20 +1,50 @@
 """y = x weight^T + bias, over the last axis of x."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from conformance._spec.rounded import Rounded, products, with_bias
-from conformance._spec.search_space import (
+from conformance._core.arrays import Arrays
+from conformance._core.contract import Setup
+from conformance._core.layers import Layer
+from conformance._spec.operator import Operator
+from conformance._spec.operator_spec import (
     BATCH,
     BOOLEAN,
     CHANNELS,
     DTYPES,
     Case,
-    Results,
-    SearchSpace,
+    OperatorSpec,
 )
+from conformance._spec.products import Product
+from conformance._spec.rounded import Tensor, products, with_bias
 from conformance._spec.values import Draw
+
+
+@dataclass(frozen=True)
+class Linear(Product):
+    flatten: bool = False
+    """All axes but the first count as the last."""
+
+    @classmethod
+    def for_layer(cls, layer: Layer, setup: Setup, training: bool) -> Operator:
+        return cls(**{"flatten": True, **layer.options})
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
+        terms = weight.shape[1]
+        x = x.reshape(-1, terms) if self.flatten else x
+        return with_bias(products(lambda a, b: a @ b.T, x, weight, terms), bias, terms)
+
+    def backward(self, dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor = None) -> Any:
+        outputs, inputs = weight.shape
+        rows, drows = x.reshape(-1, inputs), dy.reshape(-1, outputs)
+        dx = products(np.matmul, dy, weight, outputs).reshape(x.shape)
+        dweight = products(lambda a, b: a.T @ b, drows, rows, rows.shape[0])
+        return (dx, dweight) if bias is None else (dx, dweight, drows.sum(0))
+
+    def standalone(self, inputs: Arrays) -> Arrays:
+        return inputs | {"x": inputs["x"].reshape(len(inputs["x"]), -1)} if self.flatten else inputs
 
 
 def _inputs(case: Case, draw: Draw) -> dict[str, Any]:
@@ -26,21 +56,9 @@ def _inputs(case: Case, draw: Draw) -> dict[str, Any]:
     } | ({"bias": draw.plain(case.outputs)} if case.bias else {})
 
 
-def _expect(
-    case: Case, x: Rounded, weight: Rounded, dy: Rounded, bias: Rounded | None = None
-) -> Results:
-    y = products(lambda a, b: a @ b.T, x, weight, case.inputs)
-    rows, drows = (each.move(lambda a: a.reshape(-1, a.shape[-1])) for each in (x, dy))
-    return {
-        "y": with_bias(y, bias, case.inputs),
-        "dx": products(np.matmul, dy, weight, case.outputs),
-        "dweight": products(lambda a, b: a.T @ b, drows, rows, rows.shape[0]),
-        "dbias": drows.sum(0),
-    }
-
-
-LINEAR = SearchSpace(
+LINEAR = OperatorSpec(
     name="linear",
+    equations=Linear,
     options={
         "dtype": DTYPES,
         "rank": (2, 3, 1),
@@ -49,7 +67,6 @@ LINEAR = SearchSpace(
     },
     sizes={"batch": (*BATCH, 33), "length": BATCH, "inputs": (*CHANNELS, 515), "outputs": CHANNELS},
     inputs=_inputs,
-    expect=_expect,
     differentiable=("x", "weight", "bias"),
     valid=lambda case: case.bias or case.gradients != "bias",
 )

@@ -6,22 +6,34 @@ with probabilities it divides by the number of rows.
 """
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from conformance._spec.conventions import COARSE_LOGARITHM, FLOORED_LOGITS
-from conformance._spec.operators.softmax import log_softmax, through_largest
-from conformance._spec.rounded import Rounded
-from conformance._spec.search_space import (
+from conformance._core.arrays import Array
+from conformance._spec.call import Call, TensorCheck
+from conformance._spec.causes.fit import Fit, Guess, Hypothesis
+from conformance._spec.conventions import (
+    COARSE_LOGARITHM,
+    FLOORED_LOGITS,
+    LOGARITHM_ERROR,
+    LOGIT_FLOOR,
+)
+from conformance._spec.operator import Operator
+from conformance._spec.operator_spec import (
     BOOLEAN,
     CHANNELS,
     DTYPES,
     LAYOUTS,
     Case,
-    Results,
-    SearchSpace,
+    OperatorSpec,
 )
+from conformance._spec.operators.batch_norm import per_channel
+from conformance._spec.operators.softmax import LogSoftmax, Softmax
+from conformance._spec.precision import Precision
+from conformance._spec.rounded import Tensor, constant, only, undefined, value_of, widened
 from conformance._spec.values import Draw
 
 MEAN_COUNTS_IGNORED = "mean_counts_ignored"
@@ -30,6 +42,97 @@ FLOAT32_SMOOTHING = "float32_smoothing"
 """Smoothed targets are rounded to float32."""
 WEIGHTED_ROWS = "weighted_rows"
 """Each row has one weight, its target's mean class weight, and the mean divides by their total."""
+
+
+@dataclass(frozen=True)
+class NLLLoss(Operator):
+    arguments = ("x", "labels", "class_weight")
+
+    reduction: str = "mean"
+    ignore_index: int = -100
+    smoothing: float = 0.0
+
+    def forward(self, log_p: Tensor, labels: Tensor, class_weight: Tensor = None) -> Tensor:
+        shares, divisor = self._shares(log_p, labels, class_weight)
+        # A class that an index does not name is never read; a zero probability may be multiplied.
+        unused, soft = value_of(shares) == 0, labels.ndim == log_p.ndim
+        terms = only(shares * log_p, ~unused)
+        loss = -undefined(terms, unused & ~np.isfinite(value_of(log_p)) & soft).sum(1)
+        return loss if self.reduction == "none" else loss.sum() / divisor
+
+    def backward(self, dy: Tensor, x: Tensor, labels: Tensor, class_weight: Tensor = None) -> Any:
+        shares, divisor = self._shares(x, labels, class_weight)
+        return (-shares * (dy[:, None] if self.reduction == "none" else dy / divisor),)
+
+    def _shares(self, x: Tensor, labels: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """The factor of each -log p, and what their total is divided by."""
+        classes, indexed = x.shape[1], labels.ndim < x.ndim
+        weight = per_channel(constant(np.ones(classes), x) if weight is None else weight, x)
+        counted = (labels != self.ignore_index)[:, None] if indexed else np.array(True)
+        target = _one_hot(labels, classes) & counted if indexed else labels
+        smoothed = target * (1 - self.smoothing) + self.smoothing / classes
+        smoothed = constant(smoothed, x) if indexed else smoothed
+        if FLOAT32_SMOOTHING in self.conventions:
+            smoothed = smoothed + widened(constant(0, x), 2.0**-23)
+        by_rows = WEIGHTED_ROWS in self.conventions
+        own = (weight * smoothed).sum(1, keepdims=True) if by_rows else weight
+        shares = only(own * smoothed, counted)
+        if self.reduction != "mean":
+            return shares, 1
+        if (indexed or by_rows) and MEAN_COUNTS_IGNORED not in self.conventions:
+            return shares, (shares if by_rows else weight * target).sum()
+        return shares, math.prod(x.shape) // classes
+
+
+class CrossEntropy(NLLLoss):
+    """Its closed-form tolerances are for a model's loss: the mean over one label in each row."""
+
+    @property
+    def log_softmax(self) -> LogSoftmax:
+        return LogSoftmax(conventions=self.conventions)
+
+    def forward(self, x: Tensor, labels: Tensor, class_weight: Tensor = None) -> Tensor:
+        return super().forward(self.log_softmax.forward(x), labels, class_weight)
+
+    def backward(self, dy: Tensor, x: Tensor, labels: Tensor, class_weight: Tensor = None) -> Any:
+        (dlog_p,) = super().backward(dy, x, labels, class_weight)
+        # An ignored row that holds NaN may get a gradient of zero or of NaN.
+        unread = value_of(dlog_p).sum(1, keepdims=True) == 0
+        unread = unread & np.isnan(value_of(self.log_softmax.forward(x)))
+        return (undefined(self.log_softmax.backward(dlog_p, x)[0], unread),)
+
+    def forward_bound(self, precision: Precision, *arguments: Any) -> Any:
+        return self._of_log_softmax(precision, arguments[0]).max() + self._of_logarithm
+
+    def backward_bound(self, precision: Precision, *arguments: Any) -> tuple[Any, ...]:
+        x, exact = arguments[1], np.abs(self.backward(*arguments)[0])
+        shares = np.exp(self.log_softmax.forward(x)) / len(x)
+        allowed = self._of_log_softmax(precision, x) * (exact + shares)
+        allowed += self._of_logarithm * shares + 2 * precision.short * precision.autocast * exact
+        return (allowed + precision.least_gradient,)
+
+    def _of_log_softmax(self, precision: Precision, x: Array) -> Any:
+        size = 2 * np.abs(x).max(axis=1, keepdims=True) + math.log(x.shape[1])
+        return precision.of_sum(x.shape[1]) + precision.few * size
+
+    @property
+    def _of_logarithm(self) -> float:
+        return LOGARITHM_ERROR * (COARSE_LOGARITHM in self.conventions)
+
+    def causes(self, check: TensorCheck, call: Call) -> Iterator[Hypothesis]:
+        name, x = list(call.arguments.items())[int(call.method == "backward")]
+        yield Guess("the loss is a sum over the batch, not a mean", call.changed(reduction="sum"))
+        text = f"a logit counts as at most {LOGIT_FLOOR} below the largest"
+        yield Guess(text, call.following(FLOORED_LOGITS))
+        text = "label smoothing of {}"
+        if call.method == "backward":
+            yield Fit(text, lambda share: call.changed(smoothing=share)(), self.smoothing)
+            return
+        # One number can be fitted to anything, so only round values count.
+        for share in (0.01, 0.05, 0.1, 0.2):
+            yield Guess(text.format(share), call.changed(smoothing=share))
+        yield Guess("the mean divides by n - 1", lambda: check.expected * len(x) / (len(x) - 1))
+        yield Guess("softmax is applied twice", call.given({name: Softmax().forward(x)}))
 
 
 def _valid(case: Case) -> bool:
@@ -67,57 +170,6 @@ def _inputs(case: Case, draw: Draw) -> dict[str, Any]:
     return {"x": draw.values(*shape), "labels": labels, "dy": dy, **weight}
 
 
-def _negative_log_likelihood(
-    case: Case, log_p: Rounded, labels: Any, dy: Rounded, class_weight: Rounded | None
-) -> tuple[Rounded, Rounded]:
-    """Return the loss, and its gradient with respect to log p."""
-    weight = class_weight or Rounded(np.ones(case.channels), 0, log_p.precision)
-    weight = weight[(slice(None), *[None] * (case.rank - 2))]
-    indexed, smoothing = not isinstance(labels, Rounded), case.get("smoothing", 0)
-    counted = (labels != case.ignore_index)[:, None] if indexed else np.array(True)
-    target = _one_hot(labels, case.channels) & counted if indexed else labels
-    smoothed = target * (1 - smoothing) + smoothing / case.channels
-    if FLOAT32_SMOOTHING in case.conventions:
-        smoothed = Rounded(0, 2.0**-23, weight.precision) + smoothed
-    by_rows = WEIGHTED_ROWS in case.conventions
-    shares = (((weight * smoothed).sum(1, keepdims=True) if by_rows else weight) * smoothed).only(
-        counted
-    )
-    terms = shares * log_p
-    # A class that an index does not name is never read; a probability of zero may be multiplied.
-    unused = shares.value == 0
-    terms = terms.only(~unused).undefined(unused & ~np.isfinite(log_p.value) & (not indexed))
-    loss = -terms.sum(1)
-    if case.reduction == "none":
-        return loss, -shares * dy[:, None]
-    divisor: Any = 1 if case.reduction == "sum" else loss.value.size
-    by_weight = (indexed or by_rows) and MEAN_COUNTS_IGNORED not in case.conventions
-    if case.reduction == "mean" and by_weight:
-        divisor = (shares if by_rows else weight * target).sum()
-    return loss.sum() / divisor, -shares * (dy / divisor)
-
-
-def _nll_loss(
-    case: Case, x: Rounded, labels: Any, dy: Rounded, class_weight: Rounded | None = None
-) -> Results:
-    y, dx = _negative_log_likelihood(case, x, labels, dy, class_weight)
-    return {"y": y, "dx": dx}
-
-
-def _cross_entropy(
-    case: Case, x: Rounded, labels: Any, dy: Rounded, class_weight: Rounded | None = None
-) -> Results:
-    log_p = log_softmax(case, x, 1)
-    y, dlog_p = _negative_log_likelihood(case, log_p, labels, dy, class_weight)
-    total = dlog_p.sum(1, keepdims=True)
-    # An ignored row that holds NaN may get a gradient of zero or of NaN.
-    unread = (total.value == 0) & np.isnan(log_p.value)
-    return {
-        "y": y,
-        "dx": through_largest(dlog_p - log_p.exp() * total, x, total, 1).undefined(unread),
-    }
-
-
 _OPTIONS = {
     "dtype": DTYPES,
     "layout": LAYOUTS[:2],
@@ -135,21 +187,21 @@ _SIZES = {
     "width": (1, 2, 5),
 }
 
-NLL_LOSS = SearchSpace(
+NLL_LOSS = OperatorSpec(
     name="nll_loss",
+    equations=NLLLoss,
     options=_OPTIONS,
     sizes=_SIZES,
     inputs=_inputs,
-    expect=_nll_loss,
     valid=_valid,
     facts=_facts,
 )
-CROSS_ENTROPY = SearchSpace(
+CROSS_ENTROPY = OperatorSpec(
     name="cross_entropy",
+    equations=CrossEntropy,
     options=_OPTIONS | {"labels": ("index", "one_hot", "soft"), "smoothing": (0.0, 0.125)},
     sizes=_SIZES,
     inputs=_inputs,
-    expect=_cross_entropy,
     valid=_valid,
     facts=_facts,
     conventions=(

@@ -10,9 +10,9 @@ from conformance._spec.conventions import (
     EXACT_CLIP_NORM,
     FLOAT32_ADAM_SCALARS,
 )
+from conformance._spec.operator_spec import BOOLEAN, DTYPES, Case, OperatorSpec, Results
 from conformance._spec.optimizers.equations import SGD, Adam, clip_factor, clip_value
 from conformance._spec.rounded import Rounded
-from conformance._spec.search_space import BOOLEAN, DTYPES, Case, Results, SearchSpace
 from conformance._spec.values import Draw, scalar
 
 FLOAT32_STEP_COUNT = "float32_step_count"
@@ -83,7 +83,7 @@ _OPTIONS = {
     "resumed": BOOLEAN,
 }
 _optimizer = partial(
-    SearchSpace,
+    OperatorSpec,
     sizes={"steps": (1, 2, 3, 6), "channels": (1, 2, 7, 16, 35, 67, 1031), "width": (1, 2, 3)},
     inputs=_inputs,
     differentiable=(),

@@ -1,52 +1,183 @@
 """The largest or the mean of each window, whether the windows slide or adapt to an output size."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from conformance._core.arrays import Array
+from conformance._core.contract import Setup
 from conformance._core.expectation import Expectation
+from conformance._core.layers import Layer
+from conformance._spec.call import Call, TensorCheck
+from conformance._spec.causes.fit import Guess, Hypothesis
+from conformance._spec.causes.windows import window_causes
 from conformance._spec.conventions import FLOAT32_POOL_GRADIENT
-from conformance._spec.rounded import Rounded
-from conformance._spec.search_space import (
-    BOOLEAN,
-    DTYPES,
-    IMAGE,
-    LAYOUTS,
-    Case,
-    Results,
-    SearchSpace,
-)
+from conformance._spec.operator import Operator, passed_on
+from conformance._spec.operator_spec import BOOLEAN, DTYPES, LAYOUTS, Case, OperatorSpec, Results
+from conformance._spec.precision import Precision
+from conformance._spec.rounded import Rounded, Tensor, constant, moved, summed, value_of
 from conformance._spec.values import Draw
-from conformance._spec.windows import OUTSIDE, Axis, Windows, adaptive_table
+from conformance._spec.windows import OUTSIDE, AdaptiveWindows, Axis, Pair, Windows, pair
 
 TIES_ALL_GET_GRADIENT = "ties_all_get_gradient"
 """Each of a window's largest elements gets its whole gradient."""
 
 
-def _axes(case: Case) -> list[Axis]:
-    settings = (case.image[2:], case.kernel, case.stride, case.padding, case.padding)
-    both = zip(*settings, case.get("dilation", (1, 1)), (case.ceil_mode,) * 2, strict=True)
-    return [Axis(*each) for each in both]
+@dataclass(frozen=True)
+class _Pool(Operator):
+    monotone = True
+
+    kernel: Pair = 1
+    stride: Pair = 1
+    padding: Pair = 0
+    dilation: Pair = 1
+    ceil_mode: bool = False
+    output: Pair | None = None
+    """If it is set, the windows adapt to it."""
+
+    @classmethod
+    def for_layer(cls, layer: Layer, setup: Setup, training: bool) -> Operator:
+        return cls(layer.kernel, layer.stride, layer.padding, **layer.options)
+
+    def windows(self, shape: tuple[int, ...]) -> Windows:
+        if self.output:
+            return AdaptiveWindows(shape[2:], pair(self.output))
+        settings = (self.kernel, self.stride, self.padding, self.padding, self.dilation)
+        both = zip(shape[2:], *map(pair, settings), (self.ceil_mode,) * 2, strict=True)
+        return Windows(*(Axis(*each) for each in both))
+
+    def spread(self, dy: Tensor, shares: Any, shape: tuple[int, ...]) -> Tensor:
+        """Give each window's elements their `shares` of its gradient."""
+        windows = self.windows(shape)
+        most = int(windows.fold(1.0 * windows.inside).max())
+        return summed(_by_window(dy) * shares, windows.fold, most)
+
+    def backward_bound(self, precision: Precision, *arguments: Any) -> tuple[Any, ...]:
+        return passed_on(self, precision, *arguments)
+
+
+class MaxPool(_Pool):
+    """Its gradient goes to the first of equals, but any way to share it among them is right."""
+
+    conserves = True
+
+    def forward(self, x: Array) -> Any:
+        return self.unfold(x).max(axis=1).swapaxes(0, 1)
+
+    def backward(self, dy: Array, x: Array) -> tuple[Any]:
+        values = self.unfold(x)
+        offsets = np.arange(values.shape[1]).reshape(-1, 1, 1, 1)
+        return (self.spread(dy, offsets == values.argmax(axis=1, keepdims=True), x.shape),)
+
+    def unfold(self, x: Array) -> Any:
+        return self.windows(x.shape).unfold(x, -np.inf)
+
+    def forward_bound(self, precision: Precision, *arguments: Any) -> Any:
+        return 0.0
+
+    def open_choices(self, x: Array, tolerance: Any) -> Any:
+        tied = self.unfold(x + tolerance) >= self.unfold(x - tolerance).max(1, keepdims=True)
+        return tied & (tied.sum(axis=1, keepdims=True) > 1)
+
+    def undecided(self, size: Array, shape: tuple[int, ...], choices: Array) -> Any:
+        return self.spread(size, choices, shape)
+
+    def causes(self, check: TensorCheck, call: Call) -> Iterator[Hypothesis]:
+        yield from () if self.output else window_causes(call, -np.inf)
+        for count_padding in (False, True):
+            mean = AveragePool(**vars(self), count_padding=count_padding and not self.output)
+            yield Guess("it takes the average, not the maximum", replace(call, operator=mean))
+
+
+@dataclass(frozen=True)
+class AveragePool(_Pool):
+    count_padding: bool = False
+    """The divisor then counts the padding, but never what hangs over its end."""
+    divisor: int = 0
+
+    def forward(self, x: Tensor) -> Tensor:
+        windows = self.windows(x.shape)
+        divisor = np.asarray(self.divisor or self._counts(windows), value_of(x).dtype)
+        return summed(x, lambda a: windows.unfold(a).sum(1).swapaxes(0, 1) / divisor, windows.area)
+
+    def backward(self, dy: Tensor, x: Tensor) -> tuple[Tensor]:
+        counts = self._counts(windows := self.windows(x.shape))
+        share = (1 / counts).astype("f4" if FLOAT32_POOL_GRADIENT in self.conventions else "f8")
+        share = constant(share * (counts / (self.divisor or counts)), dy)
+        return (self.spread(dy * share, windows.inside, x.shape),)
+
+    def _counts(self, windows: Windows) -> Any:
+        if not self.count_padding:
+            return windows.inside.sum(1)[0, 0]
+        return np.outer(*((x.positions < x.length + x.after).sum(1) for x in windows.axes))
+
+    def forward_bound(self, precision: Precision, *arguments: Any) -> Any:
+        share = precision.of_statistic(self.windows(arguments[0].shape).area)
+        share += 2 * precision.short * precision.autocast
+        return share * self.forward(np.abs(arguments[0])) + precision.least
+
+    def causes(self, check: TensorCheck, call: Call) -> Iterator[Hypothesis]:
+        largest = MaxPool(**{x.name: getattr(self, x.name) for x in fields(MaxPool)})
+        yield Guess("it takes the maximum, not the average", replace(call, operator=largest))
+        if call.method == "backward":
+            yield Guess("1 / area is rounded to float32", call.following(FLOAT32_POOL_GRADIENT))
+
+
+class AdaptiveMaxPool(MaxPool):
+    pass
+
+
+@dataclass(frozen=True)
+class AdaptiveAveragePool(AveragePool):
+    output: Pair | None = 1
+
+
+def _by_window(dy: Tensor) -> Tensor:
+    return moved(dy, lambda x: x.swapaxes(0, 1)[:, None])
+
+
+def _accepted(kind: type[MaxPool], case: Case, x: Rounded, dy: Rounded) -> Results:
+    """Tied elements may share a window's gradient in any way, but it is handed on exactly once."""
+    pool = kind.for_case(case)
+    windows, values, y = pool.windows(x.shape), pool.unfold(x.value), pool.forward(x.value)
+    winners = windows.inside & ((values == _by_window(y)) | np.isnan(values))
+    # Where the gradient of a window with NaN goes is not defined.
+    with_nan = np.isnan(_by_window(y))
+    ties = winners & (winners.sum(1, keepdims=True) > 1)
+    repeated = TIES_ALL_GET_GRADIENT in case.conventions
+    open_ = np.where(with_nan, windows.inside, ties & (not repeated))
+    dx = pool.spread(dy, np.where(open_, 0.5, winners), x.shape)
+    total = dy.sum((2, 3)).undefined(np.isnan(y).any((2, 3)) | repeated)
+    results: Results = {
+        "y": constant(y, x),
+        "dx": dx.widened(pool.undecided(np.abs(dy.value) / 2, x.shape, open_)),
+        "dx total": Expectation(total.value, total.error + dx.error.sum((2, 3))),
+    }
+    if case.indices:
+        places = windows.unfold(np.arange(x.value[0, 0].size).reshape(1, 1, *windows.plane))
+        first = np.where(winners, places, np.inf).min(1, keepdims=True)
+        choices = np.where(winners, places, first).transpose(2, 0, 3, 4, 1)
+        results["indices any"] = Expectation(choices, np.zeros(()))
+    return results
 
 
 def _windows(case: Case) -> Windows:
-    if "output" not in case:
-        return Windows.sliding(*_axes(case))
-    rows, columns = map(adaptive_table, case.image[2:], case.output)
-    return Windows(rows, columns, case.image[2:])
+    pool: _Pool = _Pool.for_case(case)
+    return pool.windows(case.image)
 
 
 def _valid(case: Case) -> bool:
     return all(
         2 * axis.before <= axis.kernel and axis.room >= 0 and (axis.table != OUTSIDE).any(1).all()
-        for axis in _axes(case)
+        for axis in _windows(case).axes
     )
 
 
 def _sliding_facts(case: Case) -> dict[str, Any]:
-    axes = _axes(case)
+    axes = _windows(case).axes
     return {
         "starts_outside": any(axis.starts_outside for axis in axes),
         "overhangs": any(axis.overhangs for axis in axes),
@@ -71,90 +202,61 @@ def _inputs(case: Case, draw: Draw) -> dict[str, Any]:
     return {"x": draw.values(*case.image), "dy": dy}
 
 
-def _spread(windows: Windows, shares: Rounded) -> Rounded:
-    return shares.summed(windows.fold, int(windows.fold(1.0 * windows.inside).max()))
-
-
-def _largest(case: Case, x: Rounded, dy: Rounded) -> Results:
-    """Tied elements may share a window's gradient in any way, but it is handed on exactly once."""
-    windows = _windows(case)
-    values = windows.unfold(x.value, -np.inf)
-    y = values.max(-1, keepdims=True)
-    winners = windows.inside & ((values == y) | np.isnan(values))
-    # Where the gradient of a window with NaN goes is not defined.
-    spoilt = np.isnan(y)
-    open_ = np.where(spoilt, windows.inside, winners & (winners.sum(-1, keepdims=True) > 1))
-    repeated = TIES_ALL_GET_GRADIENT in case.conventions
-    open_ &= spoilt | (not repeated)
-    shares = dy[..., None] * np.where(open_, 0.5, winners)
-    dx = _spread(windows, shares.widened(np.abs(shares.value) * open_))
-    total = dy.sum((2, 3)).undefined(spoilt.any((2, 3, 4)) | repeated)
-    results: Results = {
-        "y": Rounded(y[..., 0], 0, x.precision),
-        "dx": dx,
-        "dx total": Expectation(
-            total.value, total.error + _spread(windows, shares).error.sum((2, 3))
-        ),
-    }
-    if case.indices:
-        places = windows.unfold(np.arange(x.value[0, 0].size).reshape(windows.plane), OUTSIDE)
-        first = np.where(winners, places, np.inf).min(-1, keepdims=True)
-        results["indices any"] = Expectation(np.where(winners, places, first), np.zeros(()))
-    return results
-
-
-def _mean(case: Case, x: Rounded, dy: Rounded) -> Results:
-    """The divisor counts the padding if asked to, but never what hangs over its end."""
-    windows = _windows(case)
-    count = windows.inside.sum(-1)
-    if case.get("count_padding"):
-        rows, columns = ((a.positions < a.length + a.after).sum(1) for a in _axes(case))
-        count = np.outer(rows, columns)
-    divisor = case.get("divisor") or count
-    y = x.summed(lambda a: windows.unfold(a).sum(-1) / divisor, windows.area)
-    reciprocal = (1 / count).astype("f4" if FLOAT32_POOL_GRADIENT in case.conventions else "f8")
-    share = reciprocal * (count / divisor)
-    return {"y": y, "dx": _spread(windows, (dy * share)[..., None] * windows.inside)}
-
-
 _COMMON = {"dtype": DTYPES, "layout": LAYOUTS, "gradients": ("all", "none")}
+
+
 _SLIDING = _COMMON | {
     "kernel": ((1, 1), (2, 2), (3, 3), (2, 3), (7, 5)),
     "stride": ((1, 1), (2, 2), (3, 1), (2, 4)),
     "padding": ((0, 0), (1, 1), (0, 1), (3, 2)),
     "ceil_mode": BOOLEAN,
 }
-_ADAPTIVE = _COMMON | {"output": ((1, 1), (2, 2), (1, 3), (5, 4), (7, 7))}
-_pool: Callable[..., SearchSpace] = partial(SearchSpace, sizes=IMAGE, inputs=_inputs)
 
-MAX_POOL = _pool(
+
+_ADAPTIVE = _COMMON | {"output": ((1, 1), (2, 2), (1, 3), (5, 4), (7, 7))}
+
+
+MAX_POOL = OperatorSpec(
     name="max_pool",
+    equations=MaxPool,
+    inputs=_inputs,
     options=_SLIDING | {"dilation": ((1, 1), (2, 2), (1, 3)), "indices": BOOLEAN},
-    expect=_largest,
+    expect=partial(_accepted, MaxPool),
     valid=_valid,
     facts=_sliding_facts,
     conventions=(TIES_ALL_GET_GRADIENT,),
     exact_infinities=True,
 )
-AVG_POOL = _pool(
+
+
+AVG_POOL = OperatorSpec(
     name="avg_pool",
+    equations=AveragePool,
+    inputs=_inputs,
     options=_SLIDING | {"count_padding": BOOLEAN, "divisor": (0, 3)},
-    expect=_mean,
     valid=_valid,
     conventions=(FLOAT32_POOL_GRADIENT,),
     facts=_sliding_facts,
 )
-ADAPTIVE_MAX_POOL = _pool(
+
+
+ADAPTIVE_MAX_POOL = OperatorSpec(
     name="adaptive_max_pool",
+    equations=AdaptiveMaxPool,
+    inputs=_inputs,
     options=_ADAPTIVE | {"indices": BOOLEAN},
-    expect=_largest,
+    expect=partial(_accepted, AdaptiveMaxPool),
     facts=_adaptive_facts,
     exact_infinities=True,
 )
-ADAPTIVE_AVG_POOL = _pool(
+
+
+ADAPTIVE_AVG_POOL = OperatorSpec(
     name="adaptive_avg_pool",
+    equations=AdaptiveAveragePool,
+    layer_kind="average_pool",
+    inputs=_inputs,
     options=_ADAPTIVE,
-    expect=_mean,
     facts=_adaptive_facts,
     conventions=(FLOAT32_POOL_GRADIENT,),
 )

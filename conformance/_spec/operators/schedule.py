@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from conformance._spec.operator_spec import Case, OperatorSpec, Results
 from conformance._spec.optimizers.schedule import Schedule
 from conformance._spec.rounded import Rounded
-from conformance._spec.search_space import Case, Results, SearchSpace
 from conformance._spec.values import Draw
 
 
@@ -22,7 +22,7 @@ def _expect(case: Case, **_: Rounded) -> Results:
     schedule = Schedule(name=case.curve, **{name: case[name] for name in settings})
     rates = Rounded.of([schedule.rate(step) for step in range(case.steps)], case.dtype)
     # A rate may be computed from the one before, and a cosine's cancels near its minimum.
-    rates = rates.widened(case.steps * rates.precision.unit * case.learning_rate)
+    rates = rates.widened(case.steps * rates.precision.operation * case.learning_rate)
     return {"weight": rates.move(lambda x: np.tril(np.broadcast_to(x, (case.steps,) * 2)))}
 
 
@@ -33,7 +33,7 @@ def _facts(case: Case) -> dict[str, Any]:
     }
 
 
-SCHEDULE = SearchSpace(
+SCHEDULE = OperatorSpec(
     name="schedule",
     options={
         "dtype": ("float32",),

@@ -3,6 +3,7 @@
 A logit of -inf is masked: its probability is zero. With +inf, or all masked, any answer is right.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,24 +14,45 @@ from conformance._spec.conventions import (
     LOGARITHM_ERROR,
     LOGIT_FLOOR,
 )
-from conformance._spec.rounded import Rounded
-from conformance._spec.search_space import DTYPES, IMAGE, LAYOUTS, Case, Results, SearchSpace
+from conformance._spec.operator import Operator
+from conformance._spec.operator_spec import DTYPES, LAYOUTS, Case, OperatorSpec
+from conformance._spec.rounded import Rounded, Tensor, undefined, value_of, widened
 from conformance._spec.values import Draw
 
 
-def log_softmax(case: Case, x: Rounded, axis: int) -> Rounded:
-    largest = x.value.max(axis, keepdims=True)
-    shifted: Rounded = x - largest
-    if FLOORED_LOGITS in case.conventions:
-        shifted = Rounded(np.maximum(shifted.value, -LOGIT_FLOOR), shifted.error, x.precision)
-    total = shifted.exp().sum(axis, keepdims=True).log()
-    total = total.widened(LOGARITHM_ERROR * (COARSE_LOGARITHM in case.conventions))
-    return (shifted - total).undefined(np.isinf(largest))
+@dataclass(frozen=True)
+class LogSoftmax(Operator):
+    axis: int = 1
+
+    def forward(self, x: Tensor) -> Tensor:
+        largest = value_of(x).max(self.axis, keepdims=True)
+        shifted = x - largest
+        if FLOORED_LOGITS in self.conventions:
+            shifted = np.maximum(shifted, -LOGIT_FLOOR)
+        total = np.log(np.exp(shifted).sum(self.axis, keepdims=True))
+        total = widened(total, LOGARITHM_ERROR * (COARSE_LOGARITHM in self.conventions))
+        return undefined(shifted - total, np.isinf(largest))
+
+    def backward(self, dy: Tensor, x: Tensor) -> tuple[Tensor]:
+        total = dy.sum(self.axis, keepdims=True)
+        return (self._through_largest(dy - np.exp(self.forward(x)) * total, x, total),)
+
+    def _through_largest(self, dx: Tensor, x: Tensor, total: Tensor) -> Tensor:
+        """A kernel may differentiate the shift too: add `total` to the largest, and take it off."""
+        if not isinstance(dx, Rounded):
+            return dx
+        largest = x.value == x.value.max(self.axis, keepdims=True)
+        return dx.widened(np.where(largest, 2 * total.error, 0))
 
 
-def through_largest(dx: Rounded, x: Rounded, total: Rounded, axis: int) -> Rounded:
-    """Differentiating the shift too is right: it adds `total` to the largest, and takes it off."""
-    return dx.widened(np.where(x.value == x.value.max(axis, keepdims=True), 2 * total.error, 0))
+class Softmax(LogSoftmax):
+    def forward(self, x: Tensor) -> Tensor:
+        return np.exp(super().forward(x))
+
+    def backward(self, dy: Tensor, x: Tensor) -> tuple[Tensor]:
+        y = self.forward(x)
+        total = (dy * y).sum(self.axis, keepdims=True)
+        return (self._through_largest(y * (dy - total), x, total),)
 
 
 def _inputs(case: Case, draw: Draw) -> dict[str, Any]:
@@ -38,21 +60,10 @@ def _inputs(case: Case, draw: Draw) -> dict[str, Any]:
     return {"x": draw.values(*shape), "dy": draw.plain(*shape)}
 
 
-def _softmax(case: Case, x: Rounded, dy: Rounded) -> Results:
-    y = log_softmax(case, x, case.axis).exp()
-    total = (dy * y).sum(case.axis, keepdims=True)
-    return {"y": y, "dx": through_largest(y * (dy - total), x, total, case.axis)}
-
-
-def _log_softmax(case: Case, x: Rounded, dy: Rounded) -> Results:
-    y = log_softmax(case, x, case.axis)
-    total = dy.sum(case.axis, keepdims=True)
-    return {"y": y, "dx": through_largest(dy - y.exp() * total, x, total, case.axis)}
-
-
 SOFTMAX, LOG_SOFTMAX = (
-    SearchSpace(
+    OperatorSpec(
         name=name,
+        equations=equations,
         options={
             "dtype": DTYPES,
             "layout": LAYOUTS,
@@ -60,13 +71,11 @@ SOFTMAX, LOG_SOFTMAX = (
             "axis": (1, 0, -1),
             "gradients": ("all", "none"),
         },
-        sizes=IMAGE,
         inputs=_inputs,
-        expect=expect,
         valid=lambda case: case.rank == 4 or case.layout == "nchw",
         facts=lambda case: {"length": case.image[: case.rank][case.axis]},
         conventions=(FLOORED_LOGITS, COARSE_LOGARITHM),
         exact_infinities=True,
     )
-    for name, expect in (("softmax", _softmax), ("log_softmax", _log_softmax))
+    for name, equations in (("softmax", Softmax), ("log_softmax", LogSoftmax))
 )

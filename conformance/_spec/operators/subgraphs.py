@@ -5,11 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance._spec.operators.batch_norm import BATCH_NORM, EPS, ONE_PASS_VARIANCE, batch_norm
-from conformance._spec.operators.conv2d import Convolution
-from conformance._spec.operators.relu import relu_gradient
-from conformance._spec.rounded import Rounded
-from conformance._spec.search_space import (
+from conformance._spec.operator_spec import (
     BOOLEAN,
     CHANNELS,
     DTYPES,
@@ -17,17 +13,15 @@ from conformance._spec.search_space import (
     LAYOUTS,
     Case,
     Choices,
+    OperatorSpec,
     Results,
-    SearchSpace,
+    results_of,
 )
+from conformance._spec.operators.batch_norm import BATCH_NORM, EPS, ONE_PASS_VARIANCE, BatchNorm
+from conformance._spec.operators.conv2d import Conv
+from conformance._spec.operators.relu import accepted_gradient
+from conformance._spec.rounded import Rounded
 from conformance._spec.values import FINITE, Draw, scalar
-from conformance._spec.windows import Axis, Windows
-
-
-def _convolution(case: Case, x: Rounded, weight: Rounded, stride: int = 1) -> Convolution:
-    kernel = weight.shape[-1]
-    axes = (Axis(length, kernel, stride, kernel // 2, kernel // 2) for length in case.image[2:])
-    return Convolution(Windows.sliding(*axes), 1, x, weight)
 
 
 def _conv_inputs(case: Case, draw: Draw, kernel: int = 1, stride: int = 1) -> dict[str, Any]:
@@ -40,7 +34,7 @@ def _conv_inputs(case: Case, draw: Draw, kernel: int = 1, stride: int = 1) -> di
 
 
 def _conv(case: Case, x: Rounded, weight: Rounded, dy: Rounded) -> Results:
-    return {"y": _convolution(case, x, weight).forward()}
+    return {"y": Conv().forward(x, weight)}
 
 
 def _update_inputs(case: Case, draw: Draw) -> dict[str, Any]:
@@ -53,11 +47,11 @@ def _update(case: Case, x: Rounded, weight: Rounded, dy: Rounded, dscaled: Round
 
     That puts ``0.01 * v + dw`` into the backward graph of every framework.
     """
-    return {"dweight": case.momentum * dscaled + _convolution(case, x, weight).weight_gradient(dy)}
+    return {"dweight": case.momentum * dscaled + Conv().weight_gradient(dy, x, weight)}
 
 
 def _through_relu(case: Case, x: Rounded, weight: Rounded, dy: Rounded) -> Results:
-    return {"dx": relu_gradient(x, _convolution(case, x, weight, 2).input_gradient(dy))}
+    return {"dx": accepted_gradient(x, Conv(2, 1).input_gradient(dy, x, weight))}
 
 
 def _norm_inputs(case: Case, draw: Draw) -> dict[str, Any]:
@@ -68,16 +62,16 @@ def _norm_inputs(case: Case, draw: Draw) -> dict[str, Any]:
 
 def _norm(training: bool, *names: str) -> Callable[..., Results]:
     def expect(case: Case, **inputs: Rounded) -> Results:
-        case.update(training=training, momentum=0.125)
-        results = batch_norm(case, **inputs)
+        norm = BatchNorm(case.eps, training=training, conventions=case.conventions)
+        results = results_of(norm, **inputs)
         return {name: results[name] for name in names}
 
     return expect
 
 
-def _subgraph(name: str, size: tuple[int, ...], scalars: Choices, **more: Any) -> SearchSpace:
+def _subgraph(name: str, size: tuple[int, ...], scalars: Choices, **more: Any) -> OperatorSpec:
     sizes = IMAGE | ({"outputs": CHANNELS} if len(size) > len(IMAGE) else {})
-    return SearchSpace(
+    return OperatorSpec(
         name=name,
         options={"dtype": DTYPES, "layout": LAYOUTS[:2], "fused": BOOLEAN, **scalars},
         sizes=sizes,

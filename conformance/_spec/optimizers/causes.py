@@ -15,7 +15,6 @@ from conformance._spec.causes.fit import Fit, Guess, Hypothesis, number
 from conformance._spec.causes.general import ROUNDINGS
 from conformance._spec.optimizers.equations import SGD, Adam
 from conformance._spec.optimizers.update import Float32ScalarAdam, NormClipping
-from conformance._worker.replay.update import Update
 
 
 class _Step:
@@ -23,7 +22,7 @@ class _Step:
 
     def __init__(self, claim: TensorCheck) -> None:
         assert claim.call is not None
-        self.update: Update = claim.call.operator
+        self.update = claim.call.operator
         arguments = claim.call.arguments.values()
         self.weight, self.gradient, *self.state = (np.asarray(x, np.float64) for x in arguments)
 
@@ -117,7 +116,7 @@ def _about_adam(step: _Step, adam: Adam) -> Iterator[Hypothesis]:
         return lambda: np.array([weight, mean, square])
 
     def by(optimizer: Adam, count: int) -> Callable[[], Any]:
-        return partial(Update(optimizer, count).apply, *arguments)
+        return partial(replace(step.update, optimizer=optimizer, count=count).apply, *arguments)
 
     root, raw = np.sqrt(square / second), np.sqrt(square)
     yield Guess("Adam's scalars are rounded to float32", by(Float32ScalarAdam(**vars(adam)), count))
@@ -133,7 +132,8 @@ def _about_adam(step: _Step, adam: Adam) -> Iterator[Hypothesis]:
         yield Guess("the bias correction counts one step too few", by(adam, count - 1))
         reset = (step.weight, step.gradient, 0 * mean, 0 * square)
         for restart in (0, count):
-            yield Guess("the averages are reset", partial(Update(adam, restart).apply, *reset))
+            restarted = replace(step.update, count=restart)
+            yield Guess("the averages are reset", partial(restarted.apply, *reset))
 
 
 def _about_settings(step: _Step) -> Iterator[Hypothesis]:

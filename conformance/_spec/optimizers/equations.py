@@ -6,15 +6,10 @@ carry their rounding error alike. `count` is the number of steps taken before th
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-
-from conformance._core.arrays import Array
-
-_CACHED_ELEMENTS = 2**14
 
 
 @dataclass(frozen=True)
@@ -70,10 +65,3 @@ def clip_factor(norm: Any, limit: float, *, exact: bool = False) -> Any:
 
 def clip_value(gradient: Any, limit: float) -> Any:
     return -np.maximum(-np.maximum(gradient, -limit), -limit)
-
-
-def blocks(*arrays: Array) -> Iterator[list[Array]]:
-    """Matching flat pieces that fit the cache: several times faster than whole-array passes."""
-    flat = [array.reshape(-1) for array in arrays]
-    for start in range(0, flat[0].size, _CACHED_ELEMENTS):
-        yield [array[start : start + _CACHED_ELEMENTS] for array in flat]

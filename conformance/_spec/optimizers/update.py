@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.arrays import Array, blocks
 from conformance._core.contract import Part, Setup
 from conformance._spec.conventions import (
     DAMPED_FIRST_STEP,
@@ -17,7 +17,7 @@ from conformance._spec.conventions import (
     FLOAT32_ADAM_SCALARS,
     Conventions,
 )
-from conformance._spec.optimizers.equations import SGD, Adam, blocks, clip_factor, clip_value
+from conformance._spec.optimizers.equations import SGD, Adam, clip_factor, clip_value
 
 
 class Float32ScalarAdam(Adam):

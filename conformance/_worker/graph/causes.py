@@ -4,31 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.arrays import Array, Arrays, best_factor
 from conformance._core.contract import Setup
-from conformance._core.layers import LOGITS
+from conformance._core.layers import owner
 from conformance._spec.call import TensorCheck
 from conformance._spec.causes.explain import NO_CAUSE, explain
 from conformance._spec.causes.fit import number
-from conformance._spec.models import passes
-from conformance._spec.models.network import Node, layer_of, resnet50
-from conformance._spec.reference import operators as ops
-from conformance._worker.graph.expected import StableStep, with_images
+from conformance._spec.models.network import Network, Node
+from conformance._spec.operator import Operator
+from conformance._worker.graph.expected import StableStep, with_inputs
 
 _MOST_LEFT = 0.75
 """The share of an error that a cause may leave to rounding, which is large in 16 bits."""
-
-
-def distance_and_scale(found: Array, expected: Array) -> tuple[float, float]:
-    """The relative distance, and the factor that brings `expected` closest to `found`."""
-    mine, theirs = (np.asarray(x, np.float64).ravel() for x in (found, expected))
-    energy = theirs @ theirs
-    return float(np.linalg.norm(mine - theirs) / np.sqrt(energy)), float(mine @ theirs / energy)
 
 
 class Causes:
@@ -41,15 +33,16 @@ class Causes:
         found: Mapping[str, Array],
         claims: Mapping[str, TensorCheck],
     ) -> None:
-        self._layers = {x.name: x for x in resnet50(setup, training=True)}
+        self._network = Network.of(setup, training=True)
+        self._layers = {x.name: x for x in self._network.nodes}
         self._expected, self._found, self._claims = expected, found, claims
 
     def __call__(self, rivals: list[TensorCheck]) -> tuple[TensorCheck, str]:
         claim, name = rivals[0], rivals[0].where
         if name not in self._found or not np.isfinite(claim.excess()):
             return explain(rivals)
-        layer, true = self._layers[layer_of(name)], self._expected.results[name]
-        others = (x for x in self._claims.values() if layer_of(x.where) != layer.name)
+        layer, true = self._layers[owner(name)], self._expected.results[name]
+        others = (x for x in self._claims.values() if owner(x.where) != layer.name)
         spreads = any(
             x.phase == claim.phase and x.excess() > 1 and not x.right_under for x in others
         )
@@ -68,8 +61,10 @@ class Causes:
 
     def _upstream(self, name: str, layer: Node) -> str:
         """The layers before this one are wrong too, so the gradient that reached it was."""
-        tensors = with_images(self._expected.values, self._expected.batch, "float64")
-        passes.forward(list(self._layers.values()), tensors, passes.unchanged)
+        tensors = with_inputs(
+            self._network.model, self._expected.values, self._expected.batch, "float64"
+        )
+        self._network.forward(tensors)
         true = self._expected.results[name]
         fits = {
             suspect: _fit(self._found[name] - true, self._doubled(suspect, name, tensors) - true)
@@ -81,24 +76,21 @@ class Causes:
             return f"the input gradient of {_either(alike)} is scaled by {factor}"
         return f"it follows from a wrong input gradient of {_either(list(fits))}"
 
-    def _doubled(self, suspect: str, name: str, tensors: dict[str, Array]) -> Array:
+    def _doubled(self, suspect: str, name: str, tensors: Arrays) -> Array:
         """What a parameter's gradient would be if the suspect doubled its input's."""
-        dlogits = ops.CrossEntropy().backward(1.0, tensors[LOGITS], self._expected.batch.labels)[0]
-        layers = dict(self._layers)
-        if suspect in layers:
-            own = layers[suspect]
-            layers[suspect] = replace(own, operator=_Doubling(own.operator, len(own.inputs)))
-        else:
-            dlogits *= 2
-        gradients = passes.backward(list(layers.values()), dict(tensors), dlogits, passes.unchanged)
+        network = self._network.with_operators(
+            lambda x: _Doubling(x.operator, len(x.inputs)) if x.name == suspect else x.operator
+        )
+        dloss = 2.0 if suspect == "loss" else 1.0
+        gradients = network.backward(dict(tensors), self._expected.batch, dloss=dloss)
         return next(x for own, x in gradients if own == name)
 
     def _users(self, layer: Node) -> Iterator[str]:
         """Those that hand the layer its gradient, back to the last ones whose own were right."""
-        if layer.name == LOGITS:
+        if layer.name == self._network.model.output:
             yield "loss"
         for user in (x for x in self._layers.values() if layer.name in x.inputs):
-            shortcut = isinstance(user.operator, ops.Add) and not layer.parameters
+            shortcut = user.operator.passes_on and not layer.parameters
             if not user.parameters and not shortcut:
                 yield from self._users(user)
             yield user.name
@@ -106,11 +98,8 @@ class Causes:
 
 @dataclass(frozen=True)
 class _Doubling:
-    operator: ops.Operator
+    operator: Operator
     inputs: int
-
-    def forward(self, *arguments: Array) -> Any:
-        return self.operator.forward(*arguments)
 
     def backward(self, *arguments: Array) -> tuple[Any, ...]:
         gradients = self.operator.backward(*arguments)
@@ -120,7 +109,7 @@ class _Doubling:
 def _fit(error: Array, direction: Array) -> tuple[str, float]:
     """The factor 1 + a for which `a * direction` is nearest to the error, and the share left."""
     error, direction = (np.asarray(x, np.float64).ravel() for x in (error, direction))
-    more = float(error @ direction / (direction @ direction))
+    more = best_factor(error, direction)
     if not more or not math.isfinite(more):
         return "1", 1.0
     left = float(np.linalg.norm(error - more * direction) / np.linalg.norm(error))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import fcntl
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,13 @@ import numpy as np
 
 from conformance._core.arrays import Array, Arrays
 from conformance._core.contract import Batch, Setup
-from conformance._core.layers import IMAGES, LOGITS
 from conformance._spec import winograd
 from conformance._spec.conventions import BIASED_RUNNING_VARIANCE
-from conformance._spec.models import passes
-from conformance._spec.models.network import Node, resnet50
-from conformance._spec.models.stable_state import stable_state, winograd_layers
+from conformance._spec.models import find_model
+from conformance._spec.models.model import Model
+from conformance._spec.models.network import Hook, Network, Node, unchanged, winograd_layers
 from conformance._spec.precision import DROPPED_BITS, shorten
-from conformance._spec.reference import operators as ops
-from conformance._worker.trainers.parallel import flatten
+from conformance._worker.channel import load_message, save_message
 
 EVAL_LOGITS = "logits"
 
@@ -48,37 +46,41 @@ def shared_expected(setup: Setup, size: int, seed: int, scratch: Path) -> Stable
     """The first worker that needs it works it out, and leaves it in `scratch` for the others."""
     sizes = size, setup.image_size, setup.classes, setup.ranks, setup.accumulation
     rounding = setup.precision, winograd_layers(setup)
-    key = repr((seed, sizes, setup.bn_eps, setup.bn_momentum, rounding))
-    folder = scratch / f"stable-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
-    with folder.with_suffix(".lock").open("w") as lock:
+    key = repr((setup.model, seed, sizes, setup.bn_eps, setup.bn_momentum, rounding))
+    path = scratch / f"stable-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
+    with path.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not folder.exists():
-            expected, partial = work_out(setup, size, seed), folder.with_suffix(".partial")
-            # Not one archive, whose checksums would take as long as a step.
-            for name, array in flatten(vars(expected)).items():
-                (partial / name).parent.mkdir(parents=True, exist_ok=True)
-                np.save(partial / f"{name}.npy", array)
-            partial.replace(folder)
+        if not path.exists():
+            expected = work_out(setup, size, seed)
+            save_message(path, vars(expected))
             return expected
-    return StableStep(
-        **{x.name: {y.stem: np.load(y) for y in x.iterdir()} for x in folder.iterdir()}
-    )
+    return StableStep(**load_message(path))
 
 
 def work_out(setup: Setup, size: int, seed: int) -> StableStep:
-    values, batch = stable_state(setup, size, seed)
-    training, inference = (resnet50(setup, training=x) for x in (True, False))
-    tensors = with_images(values, batch, "float64")
-    logits = _evaluate(inference, tensors, passes.unchanged)
-    results = _step(training, tensors, batch, passes.unchanged) | {EVAL_LOGITS: logits}
-    biased: Arrays = {}
-    for layer in resnet50(setup, training=True, conventions=(BIASED_RUNNING_VARIANCE,)):
-        biased |= passes.track(layer, tensors)
+    model = find_model(setup.model)
+    values, batch = model.stable_state(setup, size, seed)
+    tensors = with_inputs(model, values, batch, "float64")
+    results = _eval_and_step(setup, tensors, batch, lambda node: node.operator, unchanged)
+    biased = Network.of(setup, training=True, conventions=(BIASED_RUNNING_VARIANCE,)).track(tensors)
 
     results = {name: x.astype(np.float32) for name, x in results.items()}
 
+    def rounded(x: Array) -> Array:
+        bits = DROPPED_BITS.get(setup.precision)
+        return shorten(x, bits, nearest=True).astype(np.float32) if bits else x
+
     def noise(fast: Sequence[str] = (), mirrored: bool = False) -> Arrays:
-        rough = _rough_results(setup, values, batch, fast, mirrored)
+        """The errors in low precision. The `fast` layers use Winograd's algorithm."""
+
+        def roughest(node: Node) -> Any:
+            own = node.operator
+            return (
+                _Winograd(own.padding, mirrored, rounded) if node.name in fast else own.roughest()
+            )
+
+        tensors = with_inputs(model, values, batch, "float32")
+        rough = _eval_and_step(setup, tensors, batch, roughest, lambda _, x: rounded(x))
         errors = ((name, np.abs(rough[name] - x)) for name, x in results.items())
         return {name: np.array([x.max(), np.sqrt(np.square(x).mean())]) for name, x in errors}
 
@@ -89,41 +91,23 @@ def work_out(setup: Setup, size: int, seed: int) -> StableStep:
     return StableStep(values, batch._asdict(), results, biased, direct, wider)
 
 
-def _rough_results(
-    setup: Setup, values: Arrays, batch: Batch, fast: Sequence[str], mirrored: bool
+def with_inputs(model: Model, values: Arrays, batch: Batch, dtype: str) -> Arrays:
+    tensors = (values | model.inputs_of(batch)).items()
+    return {k: x.astype(dtype, copy=False) if x.dtype.kind == "f" else x for k, x in tensors}
+
+
+def _eval_and_step(
+    setup: Setup, tensors: Arrays, batch: Batch, choose: Callable[[Node], Any], hook: Hook
 ) -> Arrays:
-    """In low precision. The `fast` layers use Winograd's algorithm."""
-    bits = DROPPED_BITS.get(setup.precision)
-
-    def rounded(x: Array) -> Array:
-        return shorten(x, bits, nearest=True).astype(np.float32) if bits else x
-
-    def roughened(layer: Node) -> Node:
-        if layer.name in fast and isinstance(layer.operator, ops.Conv):
-            return replace(layer, operator=_Winograd(layer.operator.padding, mirrored, rounded))
-        return _with_plain_sums(layer)
-
-    training, inference = (
-        [roughened(x) for x in resnet50(setup, training=mode)] for mode in (True, False)
+    """It leaves the step's outputs in `tensors`."""
+    inference, training = (
+        Network.of(setup, training=x).with_operators(choose) for x in (False, True)
     )
-    tensors = with_images(values, batch, "float32")
-    logits = _evaluate(inference, tensors, lambda _, x: rounded(x))
-    return {EVAL_LOGITS: logits} | _step(training, tensors, batch, lambda _, x: rounded(x))
-
-
-def with_images(values: Arrays, batch: Batch, dtype: str) -> Arrays:
-    return {k: x.astype(dtype, copy=False) for k, x in (values | {IMAGES: batch.images}).items()}
-
-
-def _evaluate(layers: list[Node], tensors: Arrays, hook: passes.Hook) -> Array:
-    passes.forward(layers, own := dict(tensors), hook)
-    return own[LOGITS]
-
-
-def _step(layers: list[Node], tensors: Arrays, batch: Batch, hook: passes.Hook) -> Arrays:
-    results = passes.forward(layers, tensors, hook) | {LOGITS: tensors[LOGITS]}
-    (dlogits,) = ops.CrossEntropy().backward(1.0, tensors[LOGITS], batch.labels)
-    return results | dict(passes.backward(layers, dict(tensors), dlogits, hook))
+    inference.forward(evaluated := dict(tensors), hook)
+    results = {EVAL_LOGITS: evaluated[output := training.model.output]}
+    del evaluated
+    results |= training.forward(tensors, hook) | {output: tensors[output]}
+    return results | dict(training.backward(dict(tensors), batch, hook))
 
 
 @dataclass(frozen=True)
@@ -141,24 +125,3 @@ class _Winograd:
 
     def _compute(self, products: winograd.Products) -> Any:
         return (products.mirrored if self.mirrored else products)(self.rounded)
-
-
-class _PlainBatchNorm(ops.BatchNorm):
-    """The least exact right way: running sums, and the variance as mean(x^2) - mean(x)^2."""
-
-    def centre(self, x: Array) -> tuple[Any, Any, Any]:
-        rows = x.swapaxes(0, 1).reshape(x.shape[1], -1)
-        mean, square = (y.cumsum(axis=1)[:, -1] / rows.shape[1] for y in (rows, rows * rows))
-        return x - ops.channels(mean), mean, np.maximum(square - mean * mean, 0)
-
-
-class _PlainShards(ops.ShardedBatchNorm):
-    @property
-    def plain(self) -> ops.BatchNorm:
-        return _PlainBatchNorm(self.eps, self.momentum)
-
-
-def _with_plain_sums(layer: Node) -> Node:
-    if not isinstance(layer.operator, ops.BatchNorm):
-        return layer
-    return replace(layer, operator=_PlainShards(**vars(layer.operator)))

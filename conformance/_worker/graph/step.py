@@ -10,21 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.arrays import Array, best_factor, in_dtype
 from conformance._core.contract import Batch, Setup, Trainer
-from conformance._core.layers import LOGITS
 from conformance._spec.call import TensorCheck
 from conformance._spec.causes.explain import explain
 from conformance._spec.conventions import BIASED_RUNNING_VARIANCE
-from conformance._spec.models.network import BUFFERS, PARAMETERS
-from conformance._spec.models.stable_state import winograd_layers
-from conformance._spec.reference.operators import CrossEntropy
-from conformance._worker import record
-from conformance._worker.graph.causes import Causes, distance_and_scale
+from conformance._spec.judge import Judge
+from conformance._spec.models import find_model
+from conformance._spec.models.network import Network, winograd_layers
+from conformance._spec.precision import PRECISIONS
+from conformance._worker.graph.causes import Causes
 from conformance._worker.graph.expected import EVAL_LOGITS, StableStep, shared_expected
-from conformance._worker.judge import Judge
-from conformance._worker.replay.bounds import Bounds
 from conformance._worker.replay.update import UpdateReplay
+from conformance._worker.trainers.monitored import breaches
 
 MOST_PIXELS = 32 * 224**2
 """In a batch. The reference keeps every layer's output, which is then about 8 GiB."""
@@ -53,21 +51,21 @@ def check_graph(
     Without `count` the update is left out: replay has judged the real one, which has no taps.
     `sizes` are those of a training and an eval batch that have run, so nothing is compiled again.
     """
-    ledger, omitted, winograd = Judge(), "", list[str]()
+    judge, omitted, winograd = Judge(find_model(setup.model).layer_of), "", list[str]()
     if sizes[0] * setup.image_size**2 > MOST_PIXELS:
         omitted = "the graph check takes a batch of at most 32 images of 224 px, or as many pixels"
     else:
         progress("working out the stable state")
         expected = shared_expected(setup, sizes[0], seed, Path(scratch))
         progress("a step from the stable state")
-        winograd = _enter_claims(ledger, trainer, setup, count, sizes[1], expected)
+        winograd = _enter_claims(judge, trainer, setup, count, sizes[1], expected)
         trainer.evidence()
-    unused: dict[str, Any] = {"steps": [], "derived": [], "untapped": [], "cases": {}}
-    return ledger.report() | unused | {"omitted": omitted, "winograd": winograd}
+    unused: dict[str, Any] = {"steps": [], "derived": [], "untapped": []}
+    return judge.report() | unused | {"omitted": omitted, "winograd": winograd}
 
 
 def _enter_claims(
-    ledger: Judge,
+    judge: Judge,
     trainer: Trainer,
     setup: Setup,
     count: int | None,
@@ -75,23 +73,27 @@ def _enter_claims(
     expected: StableStep,
 ) -> list[str]:
     """Return the layers that were allowed the errors of Winograd's algorithm."""
-    batch = Batch(expected.batch.images.astype(setup.dtype), expected.batch.labels)
-    rows = np.arange(eval_size) % len(batch.labels)
-    update = None if count is None else UpdateReplay(trainer, setup, Bounds(setup.dtype), count)
-    breaches = len(record.breaches(trainer))
+    network, batch = Network.of(setup, training=False), in_dtype(expected.batch, setup.dtype)
+    model = network.model
+    rows = np.arange(eval_size) % len(batch[0])
+    held_out = Batch(*(x[rows] for x in batch))
+    update = None if count is None else UpdateReplay(trainer, setup, count)
+    earlier = len(breaches(trainer))
     trainer.load(expected.values, {})
-    evaluation = trainer.evaluate(Batch(batch.images[rows], batch.labels[rows]))
+    evaluation = trainer.evaluate(held_out)
     logits = np.array(evaluation.logits)
     loss = trainer.train_step(batch)
 
     claim = partial(_claim, bool(setup.precision))
-    found = {name: trainer.read(name) for name in BUFFERS}
-    found |= {name: trainer.read(name, "gradient") for name in reversed(PARAMETERS)}
+    found = {name: trainer.read(name) for name in model.buffers}
+    found |= {name: trainer.read(name, "gradient") for name in reversed(model.parameters)}
     winograd = winograd_layers(setup) if _shows_winograd(expected, found) else []
     results, noise = expected.results, expected.winograd_noise if winograd else expected.noise
     claims = {}
     for name, x in found.items():
-        phase, what = ("buffers", "new value") if name in BUFFERS else ("backward", "gradient")
+        phase, what = (
+            ("buffers", "new value") if name in model.buffers else ("backward", "gradient")
+        )
         claims[name] = own = claim(phase, name, what, x, results[name], noise[name])
         if name in expected.biased:
             biased = claim(phase, name, what, x, expected.biased[name], noise[name])
@@ -100,17 +102,19 @@ def _enter_claims(
             elif biased.excess() < own.excess() <= 1:
                 # Over many values the two agree within the bound, and that gap is no rounding.
                 claims[name] = biased
-    ledger.explain = Causes(setup, expected, found, claims)
+    judge.explain = Causes(setup, expected, found, claims)
+    true = network.loss_of(results[model.output].astype(np.float64), batch)
     # The running statistics come first: they show where a forward pass went wrong.
-    ledger.enter(0, (claims[name] for name in BUFFERS))
-    ledger.enter(0, [_loss_claim("forward", loss, results[LOGITS], batch.labels, noise[LOGITS])])
-    ledger.enter(0, (claims[name] for name in reversed(PARAMETERS)))
-    ledger.explain = explain
-    ledger.enter(0, update.claims(expected.values) if update else ())
-    ledger.findings += [x | {"step": 0} for x in record.breaches(trainer)[breaches:]]
+    judge.enter(0, (claims[name] for name in model.buffers))
+    judge.enter(0, [_loss_claim("forward", loss, true, noise[model.output])])
+    judge.enter(0, (claims[name] for name in reversed(model.parameters)))
+    judge.explain = explain
+    judge.enter(0, update.claims(expected.values) if update else ())
+    judge.findings += [replace(x, step=0) for x in breaches(trainer)[earlier:]]
     theirs, spread = results[EVAL_LOGITS][rows], noise[EVAL_LOGITS]
-    ledger.enter(0, [claim("eval", "logits", "output", logits, theirs, spread)])
-    ledger.enter(0, [_loss_claim("eval", evaluation.loss, theirs, batch.labels[rows], spread)])
+    judge.enter(0, [claim("eval", "logits", "output", logits, theirs, spread)])
+    true = network.loss_of(theirs.astype(np.float64), held_out)
+    judge.enter(0, [_loss_claim("eval", evaluation.loss, true, spread)])
     return winograd
 
 
@@ -119,7 +123,7 @@ def _shows_winograd(expected: StableStep, found: Mapping[str, Array]) -> bool:
 
     No fault of the backward pass can bring that about, and none in a few of the statistics.
     """
-    means = [name for name in BUFFERS if name.endswith("mean") and name in expected.winograd_noise]
+    means = [name for name in expected.winograd_noise if name.endswith("running_mean")]
     if not means or any(found[name].shape != expected.results[name].shape for name in means):
         return False
     ratios = []
@@ -134,13 +138,10 @@ def _shows_winograd(expected: StableStep, found: Mapping[str, Array]) -> bool:
     return bool(np.median(ratios) > _WINOGRAD_FROM)
 
 
-def _loss_claim(
-    phase: str, found: float, logits: Array, labels: Array, noise: Array
-) -> TensorCheck:
+def _loss_claim(phase: str, found: float, loss: float, noise: Array) -> TensorCheck:
     """A loss moves by about as much as one logit."""
-    loss = np.asarray(CrossEntropy().forward(logits.astype(np.float64), labels))
     allowed = max(_FLOOR * float(loss), _NOISE_FACTOR * float(noise[1]))
-    return TensorCheck(phase, "loss", "value", np.asarray(found), loss, allowed)
+    return TensorCheck(phase, "loss", "value", np.asarray(found), np.asarray(loss), allowed)
 
 
 def _claim(
@@ -148,17 +149,19 @@ def _claim(
 ) -> TensorCheck:
     """In float32, about each element. In a short format those are too noisy, so about the whole."""
     allowed = max(_FLOOR * float(np.abs(expected).max()), _NOISE_FACTOR * float(noise[0]))
-    whole = TensorCheck(phase, where, what, found, expected, allowed + Bounds("float32").tiny)
+    whole = TensorCheck(phase, where, what, found, expected, allowed + PRECISIONS["float32"].tiny)
     if not short or found.shape != expected.shape or not np.isfinite(found).all():
         return whole
     energies = np.square(expected, dtype=np.float64).reshape(len(expected), -1).sum(axis=1)
     if not (energy := energies.sum()):
         return whole
     spread = float(noise[1] / np.sqrt(energy / expected.size))
-    distance, scale = distance_and_scale(found, expected)
+    distance = float(np.linalg.norm(found - expected.astype(np.float64)) / np.sqrt(energy))
     if distance > (allowed := max(_SHORT_FLOOR, _NOISE_FACTOR * spread)):
         return TensorCheck(phase, where, what, np.array(1 + distance), np.array(1.0), allowed)
     # The channels' errors cancel in the scale, the more so the more channels have a share in it.
     left = max(0.6, 6 * float(np.linalg.norm(energies) / energy))
     allowed = max(_SHORT_FLOOR, left * spread)
-    return TensorCheck(phase, where, what, np.array(scale), np.array(1.0), allowed)
+    return TensorCheck(
+        phase, where, what, np.array(best_factor(found, expected)), np.array(1.0), allowed
+    )

@@ -1,1 +1,1 @@
-"""What runs beside a user's model, in its framework's interpreter. Needs only NumPy."""
+"""What runs beside a user's model, in its framework's interpreter."""

@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from conformance._core.arrays import best_factor
 from conformance._core.contract import Setup
-from conformance._core.layers import IMAGES
+from conformance._core.layers import owner
 from conformance._spec.call import Call, TensorCheck
 from conformance._spec.causes.explain import explain
 from conformance._spec.causes.fit import Factor, Guess, Hypothesis, number
-from conformance._spec.reference import operators as ops
+from conformance._spec.models import find_model
 
-_BY_PICTURE = ("output", "input gradient")
+_BY_SAMPLE = ("output", "input gradient")
 
 
 def explain_on_axes(
@@ -29,7 +30,7 @@ def explain_on_axes(
     for hypothesis in _hypotheses(first, setup, loss_scale):
         if cause := hypothesis.confirm(first):
             return first, cause
-    if shards == 1 or first.what not in _BY_PICTURE:
+    if shards == 1 or first.what not in _BY_SAMPLE:
         return explain(rivals)
     wrong = [x for x in range(shards) if _shard(first, x, shards).excess() > 1]
     claim, cause = explain([_shard(rival, wrong[0], shards) for rival in rivals])
@@ -42,16 +43,17 @@ def _hypotheses(claim: TensorCheck, setup: Setup, scale: float) -> Iterator[Hypo
     call, shards = claim.call, setup.ranks * setup.accumulation
     if call is None:
         return
-    if isinstance(call.operator, ops.ShardedBatchNorm):
+    inputs = set(find_model(setup.model).inputs)
+    if claim.phase != "update" and (whole := call.operator.unsharded()) != call.operator:
         text = "batch norm takes its statistics over the whole batch, not over each shard"
-        yield Guess(text, replace(call, operator=call.operator.plain))
-    if call.method == "forward" and IMAGES in call.arguments and setup.ranks > 1:
+        yield Guess(text, replace(call, operator=whole))
+    if call.method == "forward" and setup.ranks > 1 and inputs & set(call.arguments):
         for rank, own in enumerate(np.split(claim.expected, setup.ranks)):
             text = f"every rank is given the same shard, rank {rank}'s"
             yield Guess(text, partial(np.concatenate, [own] * setup.ranks))
     if call.method != "backward":
         return
-    of_loss, of_parameter = isinstance(call.operator, ops.CrossEntropy), claim.what == "gradient"
+    of_loss, of_parameter = claim.where == "loss", claim.what == "gradient"
     if scale > 1 and of_parameter:
         yield Factor(f"the gradient is not unscaled: it holds the loss scale, {scale:g}", scale)
         yield Factor(f"the gradient is divided twice by the loss scale, {scale:g}", 1 / scale)
@@ -75,7 +77,7 @@ def _hypotheses(claim: TensorCheck, setup: Setup, scale: float) -> Iterator[Hypo
 
 def _best_factor(claim: TensorCheck) -> float:
     """A short format's rounding grows with the result, so the usual fit misses a large factor."""
-    factor = np.vdot(claim.found, claim.expected) / np.vdot(claim.expected, claim.expected)
+    factor = best_factor(claim.found, claim.expected)
     return float(f"{factor:.3g}") if np.isfinite(factor) else 0.0
 
 
@@ -83,7 +85,7 @@ def _from_shards(call: Call, kept: range, shards: int) -> Any:
     dy = call.arguments["gradient"].copy()
     for index, part in enumerate(np.split(dy, shards)):
         part *= index in kept
-    return replace(call, arguments={**call.arguments, "gradient": dy})()
+    return call.given({"gradient": dy})()
 
 
 def _shard(claim: TensorCheck, index: int, shards: int) -> TensorCheck:
@@ -97,11 +99,11 @@ def _shard(claim: TensorCheck, index: int, shards: int) -> TensorCheck:
 
     call = claim.call
     assert call is not None
-    if isinstance(call.operator, ops.CrossEntropy):
+    if claim.where == "loss":
         return claim
     names = [*call.arguments, *claim.neighbours]
-    owned = {x for x in names if x.endswith((".weight", ".bias")) or ".running_" in x}
-    operator = getattr(call.operator, "plain", call.operator)
+    owned = {x for x in names if owner(x) != x}
+    operator = call.operator.unsharded()
     return replace(
         claim,
         found=cut(claim.found),

@@ -1,39 +1,77 @@
-"""Cuts a wrong tensor's operator call out of the network, as plain data."""
+"""Cuts a wrong tensor's operator call out of the network, as an adapter's operators take it."""
 
-from __future__ import annotations
-
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.arrays import Array, Arrays
+from conformance._core.expectation import Expectation
+from conformance._spec.call import Call, TensorCheck
+from conformance._spec.operator_spec import OperatorSpec
+from conformance._spec.operators import all_operators, spec_of
+from conformance._spec.optimizers.equations import Adam
+from conformance._spec.windows import pair
 
-if TYPE_CHECKING:
-    from conformance._spec.call import TensorCheck
+Table = dict[str, Any]
 
 
 def case_key(phase: str, where: str) -> str:
     return f"{phase}:{where}"
 
 
-def isolate(claims: list[TensorCheck], dtype: str) -> tuple[dict[str, Any], dict[str, Array]]:
-    """Return each claim's description, and its tensors under ``<key>/<name>``."""
-    cases, tensors = {}, {}
-    for claim in claims:
-        if (call := claim.call) is None:
-            continue
-        key = case_key(claim.phase, claim.where)
-        cases[key] = {
-            "operator": type(call.operator).__name__,
-            "settings": asdict(getattr(call.operator, "optimizer", call.operator)),
-            "count": getattr(call.operator, "count", 0),
-            "method": call.method,
-            "index": call.index,
-            "arguments": list(call.arguments),
-        }
-        for name, value in call.arguments.items():
-            tensors[f"{key}/{name}"] = np.asarray(value, "int64" if name == "labels" else dtype)
-        tensors[f"{key}/expected"] = claim.expected
-        tensors[f"{key}/allowed"] = np.asarray(claim.allowed, dtype)
-    return cases, tensors
+def isolate(checks: list[TensorCheck]) -> dict[str, Table]:
+    """For each, the `call`, its `inputs` and what is `expected`; or why it cannot be cut out."""
+    cases = {}
+    for check in checks:
+        if call := check.call:
+            expected = Expectation(*np.broadcast_arrays(check.expected, check.allowed))
+            cut = _update if call.method == "apply" else _layer
+            cases[case_key(check.phase, check.where)] = cut(call, expected)
+    return cases
+
+
+def _layer(call: Call, expected: Expectation) -> Table:
+    operator, spec = call.operator, spec_of(call.operator)
+    if spec is None or operator.unsharded() != operator:
+        return {"obstacle": "is the work of several calls, one for each shard"}
+    names, result, index = operator.arguments, "y", call.index or 0
+    if call.method == "track":
+        names, result = ("x", *spec.buffers), spec.buffers[index]
+    elif call.method == "backward":
+        names, result = ("dy", *names), f"d{names[index]}"
+    inputs = operator.standalone(
+        dict(zip(names, map(_wide, call.arguments.values()), strict=False))
+    )
+    if call.method == "backward":
+        expected = Expectation(*(x.reshape(inputs[result[1:]].shape) for x in expected))
+    options = {k: x for k, x in vars(operator).items() if k in spec.options}
+    options |= {k: pair(x) for k, x in options.items() if isinstance(spec.simplest[k], tuple)}
+    gradients = [x for x in spec.differentiable if x in inputs and call.method == "backward"]
+    return _case(spec, options, gradients, inputs, {result: expected})
+
+
+def _update(call: Call, expected: Expectation) -> Table:
+    """Idle steps bring the optimizer's count up. Then the recorded state replaces its own."""
+    update, (weight, gradient, *state) = call.operator, map(_wide, call.arguments.values())
+    name, options = "sgd", vars(update.optimizer) | {"steps": update.count + 1}
+    if isinstance(adam := update.optimizer, Adam):
+        name, options["betas"] = "adamw" if adam.decoupled else "adam", [adam.beta1, adam.beta2]
+    gradients = np.zeros((options["steps"], *gradient.shape))
+    gradients[-1] = gradient
+    held = [f"held_{part}" for part in ("weight", *update.kept)]
+    inputs = {"weight": weight, "weight_gradients": gradients}
+    inputs |= dict(zip(held, (weight, *state), strict=False))
+    results = {x: Expectation(*row) for x, *row in zip(held, *expected, strict=True)}
+    return _case(all_operators()[name], options, [], inputs, results)
+
+
+def _case(
+    spec: OperatorSpec, options: Table, gradients: list[str], inputs: Arrays, expected: Table
+) -> Table:
+    call = {"operator": spec.name, "options": spec.simplest | options, "gradients": gradients}
+    return {"call": call | {"buffers": spec.buffers}, "inputs": inputs, "expected": expected}
+
+
+def _wide(x: Any) -> Array:
+    """An adapter takes float64 to stand for the call's dtype."""
+    return np.asarray(x, np.float64 if np.asarray(x).dtype.kind == "f" else None)

@@ -8,23 +8,17 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from conformance._core.arrays import Array
 from conformance._core.contract import Batch, Taps
-from conformance._core.layers import IMAGES, LOGITS
 from conformance._spec.call import Call, TensorCheck
-from conformance._spec.models.network import Node
-from conformance._spec.reference import operators as ops
-from conformance._spec.winograd import may_use_winograd
-from conformance._worker.replay.bounds import Bounds, open_choices, undecided
-from conformance._worker.replay.winograd import shows_winograd, winograd_allowance
+from conformance._spec.models.network import Network, Node, may_use_winograd
+from conformance._spec.precision import Precision
+from conformance._spec.winograd_bound import shows_winograd
 
-# A compiler may recompute these from a copy of their input that was rounded another way.
-_FUSIBLE = (ops.ReLU, ops.Add, ops.MaxPool, ops.GlobalAveragePool)
 _RECENT = 24
 
 
@@ -33,17 +27,18 @@ class NetworkReplay:
 
     def __init__(
         self,
-        layers: list[Node],
-        bounds: Bounds,
+        network: Network,
+        precision: Precision,
         state: Mapping[str, Array],
         batch: Batch,
         taps: Taps,
         device: str = "cpu",
     ) -> None:
-        self._layers, self._bounds, self._state, self._taps = layers, bounds, state, taps
-        self._labels, self._device = batch.labels, device
-        self._outputs = {IMAGES: batch.images, **taps.outputs}
-        self._slack: dict[str, Any] = {IMAGES: 0.0}
+        self._layers, self._loss, model = network.nodes, network.loss, network.model
+        self._precision, self._state, self._taps, self._device = precision, state, taps, device
+        self._last, self._targets = model.output, model.targets_of(batch)
+        self._outputs = model.inputs_of(batch) | taps.outputs
+        self._slack: dict[str, Any] = {k: np.zeros_like(self._outputs[k]) for k in model.inputs}
         self._open: dict[str, Array] = {}
         self.derived: set[str] = set()
         self.winograd: set[str] = set()
@@ -55,19 +50,20 @@ class NetworkReplay:
         for layer in self._layers:
             call = Call(layer.operator, "forward", self._arguments(layer))
             expected = call()
-            allowed = self._bounds.forward(layer.operator, *call.arguments.values())
-            allowed = allowed + self._bounds.tiny
-            if isinstance(layer.operator, _FUSIBLE):
+            allowed = call.bound(self._precision) + self._precision.tiny
+            if layer.operator.monotone:
                 allowed = allowed + layer.operator.forward(
                     *map(self._slack.__getitem__, layer.inputs)
                 )
             else:
                 allowed = allowed + self._inherited(call, expected, self._hidden_slack(layer))
-            if self._may_use_winograd(layer):
+            if may_use_winograd(layer, self._device):
                 tapped = self._outputs.get(layer.name)
                 allowed = self._for_its_algorithm(layer, call, tapped, expected, allowed)
             self._slack[layer.name] = allowed.astype(np.float32)
-            self._note_choices(layer)
+            first = layer.inputs[0]
+            choices = layer.operator.open_choices(call.arguments[first], self._slack[first])
+            self._open |= {} if choices is None else {layer.name: choices}
             for name in layer.inputs:
                 if last_user[name] is layer and name not in self.derived:
                     del self._slack[name]
@@ -83,21 +79,21 @@ class NetworkReplay:
             recent = dict([*recent.items(), (layer.name, self._outputs[layer.name])][-_RECENT:])
 
     def loss(self, phase: str, found: float) -> TensorCheck:
-        call = Call(ops.CrossEntropy(), "forward", self._loss_arguments())
-        allowed = self._bounds.forward(call.operator, *call.arguments.values())
-        allowed += 2 * self._slack[LOGITS].max() * (LOGITS in self.derived)
+        call = Call(self._loss, "forward", self._loss_arguments())
+        allowed = call.bound(self._precision)
+        allowed += 2 * self._slack[self._last].max() * (self._last in self.derived)
         return TensorCheck(
             phase, "loss", "value", np.asarray(found), np.asarray(call()), allowed, call
         )
 
     def buffers(self, read: Callable[[str], Array]) -> Iterator[TensorCheck]:
         for layer in self._layers:
-            if isinstance(layer.operator, ops.BatchNorm):
+            if layer.buffers:
                 arguments = {name: self._tensor(name) for name in (*layer.inputs, *layer.buffers)}
-                bounds = self._bounds.track(layer.operator, *arguments.values())
+                bounds = layer.operator.track_bound(self._precision, *arguments.values())
                 for index, name in enumerate(layer.buffers):
                     call = Call(layer.operator, "track", arguments, index)
-                    expected, allowed = call(), bounds[index] + self._bounds.tiny
+                    expected, allowed = call(), bounds[index] + self._precision.tiny
                     allowed += self._inherited(call, expected, self._hidden_slack(layer))
                     yield TensorCheck(
                         "buffers", name, "new value", read(name), expected, allowed, call
@@ -107,15 +103,14 @@ class NetworkReplay:
         self, read: Callable[[str], Array], previous: Mapping[str, Array]
     ) -> Iterator[list[TensorCheck]]:
         """A tensor with two users has one gradient, so either of them may be at fault."""
-        call = Call(ops.CrossEntropy(), "backward", {"gradient": 1.0} | self._loss_arguments(), 0)
-        (allowed,) = self._bounds.backward(call.operator, *call.arguments.values())
-        expected = call()
-        allowed = allowed + self._inherited(call, expected, self._hidden_slack(LOGITS))
-        shares = defaultdict(list, {LOGITS: [("loss", call, expected, allowed)]})
+        call = Call(self._loss, "backward", {"gradient": 1.0} | self._loss_arguments(), 0)
+        expected, allowed = call(), call.bound(self._precision)
+        allowed = allowed + self._inherited(call, expected, self._hidden_slack(self._last))
+        shares = defaultdict(list, {self._last: [("loss", call, expected, allowed)]})
         for layer in reversed(self._layers):
             own = shares.pop(layer.name)
             expected = np.asarray(sum(share[2] for share in own))
-            allowed = sum(share[3] for share in own) + self._bounds.tiny
+            allowed = sum(share[3] for share in own) + self._precision.tiny
             slack = self._hidden_slack(layer)
             if layer.name in self._taps.gradients:
                 dy = self._taps.gradients[layer.name]
@@ -125,28 +120,27 @@ class NetworkReplay:
                 self.derived.add(f"{layer.name}'s gradient")
             arguments = {"gradient": _wide(dy)} | self._arguments(layer)
             results = layer.operator.backward(*arguments.values())
-            bounds = self._bounds.backward(layer.operator, *arguments.values())
+            bounds = layer.operator.backward_bound(self._precision, *arguments.values())
             for index, name in enumerate(layer.arguments):
                 call, expected = Call(layer.operator, "backward", arguments, index), results[index]
                 allowed = bounds[index]
                 if layer.name in self._open:
                     size = np.abs(arguments["gradient"]) + slack.get("gradient", 0.0)
                     choices = self._open[layer.name]
-                    allowed = allowed + undecided(layer.operator, size, expected.shape, choices)
-                if isinstance(layer.operator, _FUSIBLE):
+                    allowed = allowed + layer.operator.undecided(size, expected.shape, choices)
+                if layer.operator.monotone:
                     if "gradient" in slack:
-                        carried = arguments | {"gradient": slack["gradient"]}
-                        allowed = allowed + replace(call, arguments=carried)()
+                        allowed = allowed + call.given({"gradient": slack["gradient"]})()
                 elif slack:
                     allowed = allowed + self._inherited(call, expected, slack)
-                if self._may_use_winograd(layer):
-                    # In ResNet-50 its input has no other user, so that gradient is all its own.
+                if index < 2 and may_use_winograd(layer, self._device):
+                    # This takes the gradient of its input to be all its own.
                     found = self._taps.gradients.get(name) if name in layer.inputs else read(name)
                     allowed = self._for_its_algorithm(layer, call, found, expected, allowed)
                 if name in layer.inputs:
                     shares[name].append((layer.name, call, expected, allowed))
                     continue
-                allowed += self._bounds.tiny
+                allowed += self._precision.tiny
                 near = {"parameter": self._state[name]}
                 near |= {"previous": previous[name]} if name in previous else {}
                 yield [
@@ -154,44 +148,26 @@ class NetworkReplay:
                         "backward", name, "gradient", read(name), expected, allowed, call, near
                     )
                 ]
-            if isinstance(layer.operator, ops.MaxPool) and not slack:
+            if layer.operator.conserves and not slack:
                 yield from self._conservation(layer, arguments["gradient"])
-
-    def _may_use_winograd(self, layer: Node) -> bool:
-        shapes = layer.parameters.values()
-        return any(may_use_winograd(self._device, layer.operator, shape) for shape in shapes)
 
     def _for_its_algorithm(
         self, layer: Node, call: Call, found: Array | None, expected: Array, direct: Array
     ) -> Any:
         """A hidden result may have come from either."""
-        bounds = self._bounds
         if found is not None:
-            if not shows_winograd(bounds, found, expected, direct + bounds.tiny):
+            if not shows_winograd(self._precision, found, expected, direct + self._precision.tiny):
                 return direct
             self.winograd.add(layer.name)
-        x, weight = layer.arguments
-        result, *names = {
-            None: ("y", x, weight),
-            0: ("dx", "gradient", weight),
-            1: ("dweight", "gradient", x),
-        }[call.index]
-        first, second = (call.arguments[name] for name in names)
-        return direct + winograd_allowance(bounds, result, first, second, call.operator.padding)
-
-    def _note_choices(self, layer: Node) -> None:
-        """Keep what the backward pass needs of the inputs' slack, so that the rest can go."""
-        name = layer.inputs[0]
-        if isinstance(layer.operator, ops.ReLU | ops.MaxPool):
-            self._open[layer.name] = open_choices(
-                layer.operator, self._tensor(name), self._slack[name]
-            )
+        names = ("dy",) * (call.method == "backward") + layer.operator.arguments
+        tensors = dict(zip(names, call.arguments.values(), strict=False))
+        result = {None: "y", 0: "dx", 1: "dweight"}[call.index]
+        return direct + layer.operator.winograd_bound(self._precision, result, tensors)
 
     def _rivals(
         self, found: Array, shares: list[Any], total: Array, allowed: Any
     ) -> list[TensorCheck]:
-        # An addition only passes a gradient on, so it is the last suspect.
-        shares = sorted(shares, key=lambda share: isinstance(share[1].operator, ops.Add))
+        shares = sorted(shares, key=lambda share: share[1].operator.passes_on)
         alone = len(shares) == 1 or found.shape != total.shape
         return [
             TensorCheck(
@@ -210,9 +186,8 @@ class NetworkReplay:
         """However a pool settles its ties, it hands on each gradient exactly once."""
         if (dx := self._taps.gradients.get(layer.inputs[0])) is not None:
             found, expected = (x.sum(axis=(2, 3), dtype=np.float64) for x in (dx, dy))
-            bounds = self._bounds
-            sizes = bounds.passed_on * np.abs(dy) + bounds.least_gradient
-            allowed = sizes.sum(axis=(2, 3)) + bounds.tiny
+            sizes = self._precision.passed_on * np.abs(dy) + self._precision.least_gradient
+            allowed = sizes.sum(axis=(2, 3)) + self._precision.tiny
             yield [
                 TensorCheck(
                     "backward", layer.name, "total input gradient", found, expected, allowed
@@ -228,7 +203,7 @@ class NetworkReplay:
             name: call.arguments[name] + size * random.choice([-1, 1], np.shape(size))
             for name, size in slack.items()
         }
-        result = replace(call, arguments={**call.arguments, **moved})()
+        result = call.given(moved)()
         return float(np.abs(result - expected).max())
 
     def _hidden_slack(self, of: Node | str) -> dict[str, Any]:
@@ -236,7 +211,7 @@ class NetworkReplay:
         return {name: self._slack[name] for name in names if name in self.derived}
 
     def _loss_arguments(self) -> dict[str, Array]:
-        return {LOGITS: self._tensor(LOGITS), "labels": self._labels}
+        return {self._last: self._tensor(self._last)} | self._targets
 
     def _arguments(self, layer: Node) -> dict[str, Array]:
         return {name: self._tensor(name) for name in layer.arguments}

@@ -8,21 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.arrays import Array, relative_gap
 from conformance._core.axes import AUTOCAST
-from conformance._core.contract import Batch, Part, Setup, Taps, Unavailable
-from conformance._spec.models.network import BUFFERS, PARAMETERS
+from conformance._core.contract import Batch, Part, Setup, Taps, Trainer, Unavailable
+from conformance._core.verdict import Finding
+from conformance._spec.models import find_model
 from conformance._worker.trainers.parallel import ParallelTrainer
 
 
 def resume(trainer: Any, count: int, state: Mapping[Any, Mapping[str, Array]]) -> None:
-    if not _has(trainer, "resume"):
+    if not hasattr(trainer, "resume"):
         raise Unavailable("its adapter's trainer has no `resume`.")
     trainer.resume(count, state)
-
-
-def _has(trainer: Any, method: str) -> bool:
-    return hasattr(trainer.own if isinstance(trainer, ParallelTrainer) else trainer, method)
 
 
 class MonitoredTrainer:
@@ -30,11 +27,12 @@ class MonitoredTrainer:
 
     def __init__(self, trainer: Any, setup: Setup, static: bool) -> None:
         self._trainer, self._static = trainer, static
+        self._model = find_model(setup.model)
         self._scales = setup.precision in AUTOCAST
         self._count = self._overflows = 0
         self.last_scale = 1.0
-        self.breaches: list[dict[str, Any]] = []
-        """The first one, as a finding."""
+        self.breaches: list[Finding] = []
+        """The first one."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._trainer, name)
@@ -45,14 +43,16 @@ class MonitoredTrainer:
 
     def scaling(self) -> dict[str, float]:
         """What a checkpoint keeps: the scaler's state, and what `evidence` tells of it."""
-        state = self._scales and _has(self._trainer, "read_scaler") and self._trainer.read_scaler()
+        state = (
+            self._scales and hasattr(self._trainer, "read_scaler") and self._trainer.read_scaler()
+        )
         if not state:
             return {}
         own = {"last_scale": self.last_scale, "overflows": self._overflows}
         return {"scale": float(state[0]), "steps": int(state[1])} | own
 
     def resume_scaling(self, scale: float, steps: int, last_scale: float, overflows: int) -> None:
-        if self._scales and _has(self._trainer, "load_scaler"):
+        if self._scales and hasattr(self._trainer, "load_scaler"):
             self._trainer.load_scaler(scale, steps)
             self.last_scale, self._overflows = last_scale, overflows
 
@@ -71,7 +71,7 @@ class MonitoredTrainer:
 
     def _scaled_step(self, batch: Batch, taps: Taps | None) -> float:
         trainer = self._trainer
-        buffers = {name: np.array(trainer.read(name)) for name in BUFFERS}
+        buffers = {name: np.array(trainer.read(name)) for name in self._model.buffers}
         while True:
             self.last_scale = scale = trainer.loss_scale()
             loss: float = trainer.train_step(batch, taps)
@@ -80,8 +80,8 @@ class MonitoredTrainer:
                 return loss
             if not overflowed:
                 cause = "the loss scale was lowered, although every gradient is finite"
-            elif spoilt := self._not_finite("value"):
-                overflowed, cause = spoilt, "its gradient overflowed, and the step was not skipped"
+            elif damaged := self._not_finite("value"):
+                overflowed, cause = damaged, "its gradient overflowed, and the step was not skipped"
             elif not lowered:
                 cause = f"its gradient overflowed, and the loss scale stayed at {scale:g}"
             elif scale <= 1:
@@ -94,21 +94,32 @@ class MonitoredTrainer:
             return loss
 
     def _not_finite(self, part: Part) -> str:
-        arrays = ((name, self._trainer.read(name, part)) for name in reversed(PARAMETERS))
+        arrays = (
+            (name, self._trainer.read(name, part)) for name in reversed(self._model.parameters)
+        )
         return next((name for name, x in arrays if not np.isfinite(x).all()), "")
 
-    def _compare_replicas(self, ensemble: ParallelTrainer) -> None:
-        strays = list(ensemble.strays())
-        for name, rank in strays[:1]:
-            values, gradients = (ensemble.read_each(name, x) for x in ("value", "gradient"))
+    def _compare_replicas(self, ranks: ParallelTrainer) -> None:
+        differing = list(ranks.differing())
+        for name, rank in differing[:1]:
+            values, gradients = (ranks.on_each("read", name, x) for x in ("value", "gradient"))
             phase, arrays, cause = "update", values, "has another new value from the same gradient"
             if not np.array_equal(gradients[0], gradients[rank], equal_nan=True):
                 phase, arrays = "backward", gradients
                 cause = "has another gradient, so the all-reduce did not reach it"
-            error = np.abs(arrays[rank] - arrays[0]).max() / (np.abs(arrays[0]).max() or 1)
-            context = f"{len(strays)} of {len(PARAMETERS)} parameters differ between the replicas"
-            self._note(phase, name, float(error), f"rank {rank} {cause}", context)
+            error = relative_gap(arrays[rank], arrays[0])
+            context = f"{len(differing)} of {len(self._model.parameters)} parameters differ between the replicas"
+            self._note(phase, name, error, f"rank {rank} {cause}", context)
 
     def _note(self, phase: str, where: str, error: float, cause: str, context: str = "") -> None:
-        place = {"step": self._count, "phase": phase, "where": where, "context": context}
-        self.breaches = self.breaches or [place | {"error": error, "allowed": 0.0, "cause": cause}]
+        place: dict[str, Any] = {
+            "step": self._count,
+            "phase": phase,
+            "where": where,
+            "context": context,
+        }
+        self.breaches = self.breaches or [Finding(**place, error=error, allowed=0.0, cause=cause)]
+
+
+def breaches(trainer: Trainer) -> list[Finding]:
+    return trainer.breaches if isinstance(trainer, MonitoredTrainer) else []

@@ -1,4 +1,4 @@
-"""The bound of a convolution that ran as Winograd's F(4x4, 3x3), and how to tell that it did."""
+"""The tolerance of a convolution that ran as Winograd's F(4x4, 3x3), and how to tell that it did."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import numpy as np
 
 from conformance._core.arrays import Array
 from conformance._spec import winograd
+from conformance._spec.precision import Precision
 from conformance._spec.winograd import Products, transform
-from conformance._worker.replay.bounds import Bounds
 
 _SPREAD = 4
 """Six standard deviations of a term with three roundings: two operands, and their sum."""
@@ -17,7 +17,7 @@ _DIRECT_MOST, _DIRECT_USUAL, _DIRECT_USUAL_SHORT = 0.5, 0.03, 0.25
 """Shares of its bound that a direct convolution uses: at most, and in 99% of its elements."""
 
 
-def shows_winograd(bounds: Bounds, found: Array, expected: Array, allowed: Array) -> bool:
+def shows_winograd(precision: Precision, found: Array, expected: Array, allowed: Array) -> bool:
     """Whether the errors are more than a direct convolution's, and lie all over the tensor.
 
     A wrong scale is taken out first, and a few wrong elements do not count. So neither of these
@@ -26,29 +26,29 @@ def shows_winograd(bounds: Bounds, found: Array, expected: Array, allowed: Array
     if found.shape != expected.shape or not (energy := np.square(expected).sum()):
         return False
     shares = np.abs(found - expected * ((found * expected).sum() / energy)) / allowed
-    usual = _DIRECT_USUAL_SHORT if bounds.short else _DIRECT_USUAL
+    usual = _DIRECT_USUAL_SHORT if precision.short else _DIRECT_USUAL
     return bool(shares.max() > _DIRECT_MOST and (shares > usual).mean() > 0.01)
 
 
 def winograd_allowance(
-    bounds: Bounds, result: str, first: Array, second: Array, padding: winograd.Padding
+    precision: Precision, result: str, first: Array, second: Array, padding: winograd.Padding
 ) -> Any:
     """What to add to the direct bound of "y" (x, weight), "dx" (dy, weight) or "dweight" (dy, x).
 
     Kernels may differ in which corner of a tile is the noisy one. So each element is allowed its
     tile's largest error, under the usual points and under their mirror image, 0, +-1, +-1/2.
     """
-    value, gradient = bounds.least, bounds.least_gradient
+    value, gradient = precision.least, precision.least_gradient
     prepare, steps = {
         "y": (winograd.of_output, (value, value)),
         "dx": (winograd.of_input_gradient, (value, gradient)),
         "dweight": (winograd.of_weight_gradient, (gradient, value)),
     }[result]
     products = prepare(first, second, padding)
-    floors = [step / bounds.short if step else 0.0 for step in steps]
+    floors = [step / precision.short if step else 0.0 for step in steps]
     spread = np.maximum(*(_spread(x, floors) for x in (products, products.mirrored)))
     terms = products.left[1].shape[-1]
-    return (bounds.of_sum(terms) + _SPREAD * bounds.short) * spread
+    return (precision.of_sum(terms) + _SPREAD * precision.short) * spread
 
 
 def _spread(products: Products, floors: list[float]) -> Any:

@@ -1,4 +1,4 @@
-"""Keeps count of the claims, and turns the wrong ones into findings."""
+"""The one judge of operator calls: it counts the right tensors, and explains the wrong ones."""
 
 import math
 from collections import Counter
@@ -8,32 +8,23 @@ from typing import Any
 
 import numpy as np
 
+from conformance._core.layers import owner
+from conformance._core.verdict import Finding
 from conformance._spec.call import TensorCheck
 from conformance._spec.causes.explain import explain
 from conformance._spec.conventions import (
-    BIASED_RUNNING_VARIANCE,
-    COARSE_LOGARITHM,
-    FLOAT32_POOL_GRADIENT,
-    FLOORED_LOGITS,
-    LOGARITHM_ERROR,
+    CONVENTIONS,
 )
-from conformance._spec.models.network import layer_of
-from conformance._spec.reference import operators as ops
+from conformance._spec.operators import spec_of
+from conformance._spec.precision import PRECISIONS
 
+Explain = Callable[[list[TensorCheck]], tuple[TensorCheck, str]]
 _MOST_PER_PHASE = 5
-_CONVENTIONS = {
-    (ops.BatchNorm, "track"): (BIASED_RUNNING_VARIANCE, "biased_running_variance"),
-    (ops.ShardedBatchNorm, "track"): (BIASED_RUNNING_VARIANCE, "biased_running_variance"),
-    (ops.GlobalAveragePool, "backward"): (FLOAT32_POOL_GRADIENT, "float32_gradient"),
-    (ops.CrossEntropy, "forward"): (FLOORED_LOGITS, "floored_logits"),
-    (ops.CrossEntropy, "backward"): (FLOORED_LOGITS, "floored_logits"),
-}
-
-Finding = dict[str, Any]
 
 
 class Judge:
-    def __init__(self) -> None:
+    def __init__(self, layer_of: Callable[[str], str] = owner, explain: Explain = explain) -> None:
+        self._layer_of = layer_of
         self.findings: list[Finding] = []
         self.conventions: dict[str, Finding] = {}
         """Each one that the target follows, with the finding that it is unless it is listed."""
@@ -45,7 +36,7 @@ class Judge:
         self.resolutions: dict[str, dict[str, float]] = {}
         """By phase and right tensor, the least relative error that it would have failed with."""
         self.explained: list[TensorCheck] = []
-        self.explain: Callable[[list[TensorCheck]], tuple[TensorCheck, str]] = explain
+        self.explain = explain
 
     def enter(self, step: int, claims: Iterable[TensorCheck | list[TensorCheck]]) -> bool:
         """Return False if a wrong shape or a NaN makes what follows meaningless."""
@@ -75,7 +66,9 @@ class Judge:
                     usable = False
                     break
         if len(wrong) > 1:
-            wrong[0]["context"] += f"; {len(wrong)} of {count} are wrong"
+            wrong[0] = replace(
+                wrong[0], context=f"{wrong[0].context}; {len(wrong)} of {count} are wrong"
+            )
         self.findings += wrong[:_MOST_PER_PHASE]
         return usable
 
@@ -89,11 +82,11 @@ class Judge:
         own[name] = min(own.get(name, math.inf), claim.resolution(excess))
 
     def _note_share(self, claim: TensorCheck, excess: float) -> None:
-        own, layer = self.layers.setdefault(claim.phase, {}), layer_of(claim.where)
+        own, layer = self.layers.setdefault(claim.phase, {}), self._layer_of(claim.where)
         own[layer] = max(own.get(layer, 0.0), float(f"{excess:.2g}"))
 
     def _follows_convention(self, step: int, claim: TensorCheck) -> bool:
-        followed = claim.right_under or _operator_convention(claim) or _coarse_logarithm(claim)
+        followed = claim.right_under or _operator_convention(claim)
         for convention in followed:
             if convention not in self.conventions:
                 self.explained.append(claim)
@@ -103,26 +96,20 @@ class Judge:
 
 
 def _operator_convention(claim: TensorCheck) -> tuple[str, ...]:
-    call = claim.call
-    if call is None or (type(call.operator), call.method) not in _CONVENTIONS:
+    """One under which it is right. A convention may change the equation, or its tolerance."""
+    if not (call := claim.call) or not (spec := spec_of(call.operator)) or not claim.finite:
         return ()
-    convention, switch = _CONVENTIONS[type(call.operator), call.method]
-    switched = replace(call, operator=replace(call.operator, **{switch: True}))
-    return (convention,) if claim.excess(switched()) <= 1 else ()
-
-
-def _coarse_logarithm(claim: TensorCheck) -> tuple[str, ...]:
-    """It moves the loss by its own size, and each probability by that share."""
-    call = claim.call
-    if call is None or not isinstance(call.operator, ops.CrossEntropy):
-        return ()
-    logits = list(call.arguments.values())[-2]
-    moved = 1.0 if call.method == "forward" else np.exp(ops.log_softmax(logits)) / len(logits)
-    widened = replace(claim, allowed=claim.allowed + LOGARITHM_ERROR * moved)
-    return (COARSE_LOGARITHM,) if widened.excess() <= 1 else ()
+    for name in (x for x in spec.conventions if x in CONVENTIONS):
+        variant, exact = call.following(name), PRECISIONS["float64"]
+        if claim.excess(expected := variant()) <= 1:
+            return (name,)
+        more = variant.bound(exact) - call.bound(exact)
+        if replace(claim, allowed=claim.allowed + np.maximum(more, 0)).excess(expected) <= 1:
+            return (name,)
+    return ()
 
 
 def _finding(step: int, claim: TensorCheck, cause: str, context: str) -> Finding:
     error, allowed = claim.worst_element()
-    place = {"step": step, "phase": claim.phase, "where": claim.where}
-    return place | {"error": error, "allowed": allowed, "cause": cause, "context": context}
+    place: dict[str, Any] = {"step": step, "phase": claim.phase, "where": claim.where}
+    return Finding(**place, error=error, allowed=allowed, cause=cause, context=context)

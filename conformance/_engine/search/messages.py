@@ -1,21 +1,13 @@
-"""An operator search as plain text."""
+"""What an operator search's result says."""
 
-import json
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from conformance._engine.search.searcher import MOST_FAILURES, Failure, Search
 from conformance._engine.search.trial import headline
-from conformance._spec.search_space import SearchSpace
+from conformance._judge.divergences import describe_case
+from conformance._spec.operator_spec import OperatorSpec
 
 _LABEL = 7
-
-
-def describe_case(options: Mapping[str, Any]) -> str:
-    """An inline TOML table, as ``divergences.toml`` takes it."""
-    entries = ", ".join(f"{name} = {json.dumps(value)}" for name, value in options.items())
-    return f"{{ {entries} }}" if entries else "{}"
 
 
 def describe_search(search: Search) -> str:
@@ -31,7 +23,7 @@ def describe_search(search: Search) -> str:
 
 
 def describe_failures(
-    target: str, operator: SearchSpace, failures: list[tuple[Failure, Path | str]], again: str
+    target: str, operator: OperatorSpec, failures: list[tuple[Failure, Path | str]], again: str
 ) -> str:
     count = f"{'at least ' * (len(failures) == MOST_FAILURES)}{len(failures)}"
     lines = [f"{target} / {operator.name}: differs from the reference in {count} minimal cases"]
@@ -41,6 +33,7 @@ def describe_failures(
         rows = [
             ("case", describe_case(operator.essentials(failure.case))),
             *(("wrong", headline(text)) for text in failure.outcome.faults.values()),
+            ("cause", failure.cause),
             ("note", "" if failure.repeats else "it did not repeat in a new worker"),
             ("script", str(script)),
         ]

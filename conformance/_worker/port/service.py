@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from conformance._api import IN_WORKER
-from conformance._core.arrays import Arrays
+from conformance._core.arrays import Array, Arrays
 from conformance._core.contract import Batch
+from conformance._core.user_model import IN_WORKER
 from conformance._worker.port.factory import blaming, open_model
 from conformance._worker.port.groups import group, named
 from conformance._worker.port.modes import calmed, distances, whole_step
@@ -22,8 +22,7 @@ from conformance._worker.port.runner import Runner
 from conformance._worker.port.survey import survey
 from conformance._worker.port.training import perturbed, train
 from conformance._worker.port.variances import Variances
-from conformance._worker.serve import Job
-from conformance._worker.service import Service
+from conformance._worker.service import Job, Service
 
 _RAN_BEFORE = (
     "It ran eagerly and uncut. In a static mode it must compile as one graph; to leave a layer "
@@ -39,10 +38,10 @@ class PortService(Service):
         os.environ[IN_WORKER] = "1"
         self._kept: Arrays = {}
 
-    def open(self, given: Arrays, _: Arrays, dtype: str, convert: bool) -> Job:
-        """`given` has the batches; `convert` says that a biased running variance is listed."""
+    def open(self, batches: list[list[Array]], dtype: str, convert: bool) -> Job:
+        """`convert` says that a biased running variance is listed."""
         job, self._setup = self._job, dataclasses.replace(self._setup, dtype=dtype)
-        self._batches = list(map(Batch, *(group(given, x).values() for x in Batch._fields)))
+        self._batches = [Batch(*x) for x in batches]
         random.seed(job["seed"])
         np.random.seed(job["seed"])
         sys.path[:0] = job["path"]
@@ -50,21 +49,18 @@ class PortService(Service):
         self._runner, self._variances = Runner(self._model, dtype), Variances(self._model, convert)
         shape = list(self._batches[1].images.shape)
         with self._running(f"It must take images of {shape}; --image-size changes their size."):
-            return {
-                "result": survey(self._runner, self._variances, self._batches[1], job["factory"])
-            }
+            return survey(self._runner, self._variances, self._batches[1], job["factory"])
 
-    def read(self, _: Arrays, results: Arrays) -> Job:
-        results |= {name: self._model.read(name) for name in self._model.treatments()}
-        return {"result": {}}
+    def read(self) -> Arrays:
+        return {name: self._model.read(name) for name in self._model.treatments()}
 
-    def keep(self, given: Arrays, _: Arrays) -> Job:
+    def keep(self, given: Arrays) -> None:
         """Later passes start from the `weight` group. Cut ones take `value` and `gradient`."""
         kinds = tuple({key.partition(":")[0] + ":" for key in given})
         self._kept = {k: x for k, x in self._kept.items() if not k.startswith(kinds)} | given
-        return {"result": {}}
 
-    def tap(self, _: Arrays, results: Arrays, shapes: dict[str, list[int]]) -> Job:
+    def tap(self, shapes: dict[str, list[int]]) -> Arrays:
+        results = {}
         self._start(self._kept)
         with self._running():
             _loss, values, gradients = self._runner.tapped(self._batches[1], shapes)
@@ -75,17 +71,9 @@ class PortService(Service):
                 # Any gradient serves. Zeros, as behind a closed gate, would hide every fault.
                 gradient = np.random.RandomState(3).standard_normal(shape)
             results[f"gradient:{name}"] = gradient.astype(np.float32)
-        return {"result": {}}
+        return results
 
-    def cut(
-        self,
-        _: Arrays,
-        results: Arrays,
-        graph: str,
-        stretches: dict[str, float],
-        noise: float,
-        seed: int,
-    ) -> Job:
+    def cut(self, graph: str, stretches: dict[str, float], noise: float, seed: int) -> Arrays:
         """A training pass, then an eval on the `moved` buffers if there are any."""
         images, labels = self._batches[1]
         given = perturbed(self._kept | {"": images}, noise, np.random.RandomState(seed))
@@ -94,26 +82,23 @@ class PortService(Service):
         with self._running():
             with self._variances.converted(len(labels)):
                 found = self._runner.cut(f"train-{graph}", batch, values, group(given, "gradient"))
-            results |= named(forward=found.values) | named(backward=found.gradients)
+            results = named(forward=found.values) | named(backward=found.gradients)
             buffers = (name for name, x in self._model.treatments().items() if x == "buffer")
             results |= named(buffers={name: self._model.read(name).copy() for name in buffers})
             self._model.load(group(given, "moved"))
             values |= {name: factor * values[name] for name, factor in stretches.items()}
             results |= named(eval=self._runner.cut(f"eval-{graph}", batch, values, None).values)
-        return {"result": {}}
+        return results
 
-    def train(
-        self, _: Arrays, results: Arrays, names: dict[str, list[str]], noise: float, seed: int
-    ) -> Job:
+    def train(self, names: dict[str, list[str]], noise: float, seed: int) -> Arrays:
         self._start(self._kept)
         shake = partial(perturbed, noise=noise, random=np.random.RandomState(seed))
         with self._running():
-            results |= train(
+            return train(
                 self._runner, self._variances, self._setup, self._batches, names, shake, self.stage
             )
-        return {"result": {}}
 
-    def against_eager(self, _: Arrays, results: Arrays, seed: int, noise: float) -> Job:
+    def against_eager(self, seed: int, noise: float) -> Arrays:
         """How far the eager step lies from the compiled one, or with `noise` from a perturbed one.
 
         Seed 0 is the first step of training. Each other has a batch of its own, and calm weights.
@@ -127,11 +112,10 @@ class PortService(Service):
             self._start(own)
             with self._running():
                 steps.append(whole_step(self._runner, Batch(own[""], labels), eager))
-        results |= distances(*steps)
-        return {"result": {}}
+        return distances(*steps)
 
-    def conclude(self, *_: Arrays) -> Job:
-        return {"result": {"evidence": self._model.evidence()}}
+    def evidence(self) -> str:
+        return self._model.evidence()
 
     def _start(self, arrays: Arrays) -> None:
         self._model.rewind()

@@ -1,4 +1,4 @@
-"""What an operator's file says: its options, its inputs and its equations."""
+"""An entry of the operator table: an operator's equations, and the options to search."""
 
 from __future__ import annotations
 
@@ -8,16 +8,17 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from conformance._core.arrays import Array
+from conformance._core.arrays import Arrays
 from conformance._core.expectation import Expectation
-from conformance._spec.rounded import PRECISIONS, Rounded
+from conformance._spec.operator import Operator
+from conformance._spec.rounded import Rounded
 from conformance._spec.values import VALUES, Draw
 
 Choices = Mapping[str, tuple[Any, ...]]
 """The values of each option or size, the simplest first."""
 Results = dict[str, Rounded | Expectation]
 
-DTYPES = tuple(PRECISIONS)
+DTYPES = ("float32", "float64", "bfloat16", "float16")
 LAYOUTS = ("nchw", "nhwc", "nhwc_input", "nhwc_gradient")
 """In the last two only `x`, or only the incoming gradient, is channels-last."""
 BOOLEAN = (False, True)
@@ -34,6 +35,7 @@ class Case(dict[str, Any]):
 
     conventions: tuple[str, ...] = ()
     """The listed departures that the equations are to follow."""
+    device: str = "cpu"
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -48,16 +50,31 @@ class Case(dict[str, Any]):
         return tuple(self[name] for name in IMAGE)
 
 
+def _like_images(case: Case, draw: Draw) -> Arrays:
+    return {"x": draw.values(*case.image), "dy": draw.plain(*case.image)}
+
+
+def results_of(operator: Operator, dy: Rounded, **inputs: Any) -> Results:
+    arguments = [inputs.get(name) for name in operator.arguments]
+    gradients = zip(operator.arguments, operator.backward(dy, *arguments), strict=False)
+    return {"y": operator.forward(*arguments)} | {f"d{name}": x for name, x in gradients}
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
-class SearchSpace:
+class OperatorSpec:
     name: str
+    equations: type[Operator] | None = None
+    """Without them it is only searched, as an initialiser or a schedule is."""
+    layer_kind: str = ""
+    """What a `Layer` calls it, if not `name`."""
     options: Choices
     """Every pair of these is tried. `gradients` is "all", "none", or one input's name."""
-    sizes: Choices
-    inputs: Callable[[Case, Draw], dict[str, Array]]
+    sizes: Choices = field(default_factory=IMAGE.copy)
+    inputs: Callable[[Case, Draw], Arrays] = _like_images
     """An array named ``d<output>`` is that output's incoming gradient."""
-    expect: Callable[..., Results]
-    """Takes the case and the inputs by name. Returns outputs, buffers, and ``d<input>``."""
+    expect: Callable[..., Results] | None = None
+    """Takes the case and the inputs by name, and returns outputs, buffers and ``d<input>``. It is
+    needed only if more is accepted or asked than `equations` give."""
     differentiable: tuple[str, ...] = ("x",)
     buffers: tuple[str, ...] = ()
     """Inputs that the operator may change in place."""
@@ -79,6 +96,12 @@ class SearchSpace:
     @cached_property
     def simplest(self) -> Case:
         return Case({name: values[0] for name, values in self.choices.items()})
+
+    def results(self, case: Case, **inputs: Any) -> Results:
+        if self.expect:
+            return self.expect(case, **inputs)
+        assert self.equations
+        return results_of(self.equations.for_case(case), **inputs)
 
     def allows(self, case: Case) -> bool:
         small = math.prod(case.get(name, 1) for name in IMAGE) <= _MOST_ELEMENTS

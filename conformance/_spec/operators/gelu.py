@@ -1,0 +1,54 @@
+"""y = x P(x), where P is the standard normal distribution function, or tanh's approximation."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from conformance._spec.call import Call, TensorCheck
+from conformance._spec.causes.fit import Guess, Hypothesis
+from conformance._spec.operator import Operator
+from conformance._spec.operator_spec import DTYPES, LAYOUTS, OperatorSpec
+from conformance._spec.rounded import Tensor, smooth
+from conformance._spec.values import FINITE
+
+_CUBIC = 0.044715
+_erf = np.vectorize(math.erf, otypes=[float])
+
+
+@dataclass(frozen=True)
+class GELU(Operator):
+    approximate: str = "none"
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self._share_and_slope(x)[0]
+
+    def backward(self, dy: Tensor, x: Tensor) -> tuple[Tensor]:
+        share, slope = self._share_and_slope(x)
+        return (dy * (share + x * slope),)
+
+    def _share_and_slope(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        scale = math.sqrt(2 / math.pi)
+        if self.approximate == "none":
+            return (1 + smooth(x / math.sqrt(2), _erf)) / 2, scale / 2 * np.exp(-(x**2) / 2)
+        tanh = smooth(scale * (x + _CUBIC * x**3), np.tanh)
+        return (1 + tanh) / 2, scale / 2 * (1 - tanh**2) * (1 + 3 * _CUBIC * x**2)
+
+    def causes(self, check: TensorCheck, call: Call) -> Iterator[Hypothesis]:
+        yield Guess("GELU is tanh's approximation, not exact", call.changed(approximate="tanh"))
+        yield Guess("GELU is exact, not tanh's approximation", call.changed(approximate="none"))
+
+
+GELU_SPEC = OperatorSpec(
+    name="gelu",
+    equations=GELU,
+    options={
+        "dtype": DTYPES,
+        "layout": LAYOUTS,
+        "approximate": ("none", "tanh"),
+        "gradients": ("all", "none"),
+    },
+    # At infinity the equation multiplies it by zero, and defines nothing.
+    kinds=(*FINITE, "nan"),
+)
