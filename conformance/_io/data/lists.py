@@ -87,12 +87,12 @@ def _read_list(path: Path, split: Split, catalogue: Catalogue) -> None:
 def _rows(path: Path, roots: list[Path]) -> tuple[str, Iterator[tuple[int, str]]]:
     """The heading, and the lines that name an image with their numbers."""
 
-    def names_a_image(line: str) -> bool:
+    def names_an_image(line: str) -> bool:
         return bool((parts := _LINE.fullmatch(line.strip())) and _locate(parts["path"], roots))
 
     lines = enumerate(read_lines(path), start=1)
     filled = ((number, x) for number, x in lines if x.strip().strip(",;"))
-    rows = (x for x in filled if not _COMMENT.match(x[1]) or names_a_image(x[1]))
+    rows = (x for x in filled if not _COMMENT.match(x[1]) or names_an_image(x[1]))
     heading = ""
     for row in rows:
         if not is_heading(row[1]):

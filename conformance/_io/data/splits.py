@@ -15,7 +15,7 @@ EVAL_WORDS = (*EVAL_NAMES[:-1], "验证", "dev", "eval", "evaluation", "test", "
 """The best first."""
 
 _WORD = "|".join(sorted((*TRAINING_WORDS, *EVAL_WORDS), key=len, reverse=True))
-_FILLER = r"data|set|split|images?|imgs?|images?|pics?|photos?|files?|dir|folder|数据|集|[\W\d_]"
+_FILLER = r"data|set|split|images?|imgs?|pictures?|pics?|photos?|files?|dir|folder|数据|集|[\W\d_]"
 _NAME = re.compile(rf"(.*[\W\d_])??({_WORD})([\W\d_].*|(?:{_FILLER})*)")
 
 
