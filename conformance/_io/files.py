@@ -1,10 +1,9 @@
 """Reading text as people save it, and writing files whole or not at all."""
 
-import codecs
 import fcntl
 import io
+import json
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,49 +16,70 @@ from conformance._io.leftovers import partial_file
 
 MAX_TEXT_BYTES = 4 * 2**20
 MAX_LINE = 8192
-_UNDECODED = re.compile("[\udc80-\udcff]")
 
 T = TypeVar("T")
 
 
+def encoding_of(start: bytes) -> str:
+    """UTF-8 or UTF-16, from a file's first four bytes by the rule of RFC 4627, section 3."""
+    # A log that was truncated while open starts with a run of zeros, which is not UTF-32.
+    return json.detect_encoding(start[:4].partition(b"\0\0")[0])
+
+
 def read_text(path: Path, most_bytes: int = MAX_TEXT_BYTES) -> str:
-    """Decode UTF-8 or UTF-16, with or without a BOM, with any line ending."""
+    """The whole file, with every line ending turned into a line feed."""
+    with reading(path), path.open("rb") as file:
+        raw = file.read(most_bytes + 1)
+    check_size(path, len(raw), most_bytes)
     try:
-        with path.open("rb") as file:
-            raw = file.read(most_bytes + 1)
-    except OSError as error:
-        raise CannotJudge(f"cannot read {path}: {error.strerror}.") from None
-    if len(raw) > most_bytes:
-        raise CannotJudge(f"{path} is over the limit of {most_bytes // 2**20} MiB.")
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(raw), encoding_of(raw)).read()
     except UnicodeDecodeError as error:
-        raise _not_utf8(path, raw.count(b"\n", 0, error.start) + 1) from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise _not_utf8(path, 0, error) from None
 
 
 def read_lines(path: Path) -> Iterator[str]:
     """Like `read_text`, a line at a time and for a file of any size."""
-    try:
-        with path.open("rb") as raw:
-            wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            errors = "replace" if wide else "surrogateescape"
-            with io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", errors) as text:
-                for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
-                    if len(line) > MAX_LINE:
-                        raise CannotJudge(
-                            f"{path}, line {number}, is over the limit of {MAX_LINE:,} characters."
-                        )
-                    if _UNDECODED.search(line):
-                        raise _not_utf8(path, number)
-                    yield line.removesuffix("\n")
-    except OSError as error:
-        raise CannotJudge(f"cannot read {path}: {error.strerror}.") from None
+    number = 0
+    with (
+        reading(path),
+        path.open("rb") as raw,
+        io.TextIOWrapper(raw, encoding_of(raw.peek())) as text,
+    ):
+        try:
+            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
+                if len(line) > MAX_LINE:
+                    raise CannotJudge(
+                        f"{path}, line {number}, is over the limit of {MAX_LINE:,} characters."
+                    )
+                yield line.removesuffix("\n")
+        except UnicodeDecodeError as error:
+            raise _not_utf8(path, number, error) from None
 
 
-def _not_utf8(path: Path, line: int) -> CannotJudge:
+def read_start(path: Path) -> str:
+    """The first 4 KiB of any file as text, to tell what kind of file it is."""
+    with path.open("rb") as file:
+        start = file.read(4096)
+    return start.decode(encoding_of(start), "replace")
+
+
+def _not_utf8(path: Path, lines_read: int, error: UnicodeDecodeError) -> CannotJudge:
+    line = lines_read + len(error.object[: error.start + 1].splitlines())
     return CannotJudge(f"{path}, line {line}, is not UTF-8. Save the file as UTF-8.")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn an `OSError` into a message that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise CannotJudge(f"cannot read {error.filename or path}: {error.strerror}.") from None
+
+
+def check_size(where: Path, size: int, most_bytes: int) -> None:
+    if size > most_bytes:
+        raise CannotJudge(f"{where} is over the limit of {most_bytes // 2**20} MiB.")
 
 
 def read_document(

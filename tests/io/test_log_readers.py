@@ -60,6 +60,8 @@ def test_any_damage_gives_losses_or_a_message(tmp_path, kind):
         lambda x: x.encode("utf-8-sig"),
         lambda x: x.replace("\n", "\r\n").encode("utf-16"),
         lambda x: x.encode("utf-16-be"),
+        lambda x: x.replace("\n", "\r\n").encode("utf-16-le"),
+        lambda x: bytes(101) + x.encode(),
         lambda x: x.replace("\n", "\r"),
         lambda x: "\n" + x.replace("\n", " \n\n").rstrip(),
         lambda x: x.replace("1.875", "\x1b[1;32m1.875\x1b[0m"),
@@ -69,6 +71,12 @@ def test_a_text_as_people_save_it(tmp_path, kind, save, monkeypatch):
     assert read(tmp_path, save(TEXTS[kind](LOSSES))).losses.values.tolist() == LOSSES
     monkeypatch.setattr(text, "_PIECE_BYTES", 301)
     assert read(tmp_path, save(TEXTS[kind](LOSSES * 50))).losses.values.tolist() == LOSSES * 50
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_a_name_outside_ascii_is_read_in_each_encoding(tmp_path, encoding):
+    content = "".join(f"step {step} 损失: {loss}\n" for step, loss in enumerate(LOSSES))
+    assert read(tmp_path, content.encode(encoding)).losses.values.tolist() == LOSSES
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from conformance._io.data.catalogue import Catalogue
 from conformance._io.data.decoding import is_image
 from conformance._io.data.listing import child, entries
 from conformance._io.data.splits import split_folders
+from conformance._io.files import read_start, reading
 from conformance._io.guard import protect
 from conformance._io.leftovers import scratch_folder
 
@@ -56,10 +57,9 @@ def _fill(catalogue: Catalogue, path: Path, unpack: Unpack) -> None:
         raise CannotJudge(f"there is no data set at {path}. Correct --data or `data.path`.")
     try:
         inner: Path | None = path
-        for _ in range(_MOST_DEPTH):
-            inner = inner and _read(inner, catalogue, unpack)
-    except OSError as error:
-        raise CannotJudge(f"cannot read {error.filename or path}: {error.strerror}.") from None
+        with reading(path):
+            for _ in range(_MOST_DEPTH):
+                inner = inner and _read(inner, catalogue, unpack)
     except CannotJudge as error:
         raise CannotJudge(one_line(error)) from None
     if not catalogue.counts["train"]:
@@ -107,9 +107,7 @@ def _read_file(path: Path, catalogue: Catalogue, unpack: Unpack) -> Path | None:
     if ofrecord.recognises(path):
         ofrecord.read({"train": [path]}, catalogue)
         return None
-    with path.open("rb") as file:
-        start = file.read(4096)
-    if is_image(str(path)) or (b"\0" in start and start[:2] not in (b"\xff\xfe", b"\xfe\xff")):
+    if is_image(str(path)) or "\0" in read_start(path):
         raise CannotJudge(f"{path} is no data set. {_KNOWN}")
     lists.read(path, catalogue)
     return None

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from conformance._core.errors import CannotJudge
 from conformance._io.data.catalogue import Catalogue, Split
+from conformance._io.files import check_size
 from conformance._io.pickles import Damaged, as_array, as_text, unpickle
 
 _SHAPE = (3, 32, 32)
@@ -46,8 +47,7 @@ def _read_binary(path: Path, split: Split, catalogue: Catalogue) -> None:
 
 
 def _read_pickle(path: Path, split: Split, catalogue: Catalogue) -> None:
-    if path.stat().st_size > _MOST_PICKLE_BYTES:
-        raise CannotJudge(f"{path} is over the limit of {_MOST_PICKLE_BYTES // 2**20} MiB.")
+    check_size(path, path.stat().st_size, _MOST_PICKLE_BYTES)
     with path.open("rb") as file:
         try:
             batch = unpickle(file)

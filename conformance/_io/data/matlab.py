@@ -1,4 +1,4 @@
-"""The numeric arrays of a MATLAB 5 file."""
+"""The numeric arrays of a MATLAB 5 file. SciPy's reader crashes the process on a damaged one."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from conformance._core.arrays import Array
 from conformance._core.errors import CannotJudge
+from conformance._io.files import check_size
 
 _MOST_BYTES = 2**26
 _HEADER = 128
@@ -21,8 +22,7 @@ _NUMBERS |= {12: "i8", 13: "u8"}
 
 def read_vectors(path: Path) -> dict[str, Array]:
     """Each array, flattened."""
-    if path.stat().st_size > _MOST_BYTES:
-        raise CannotJudge(f"{path} is over the limit of {_MOST_BYTES // 2**20} MiB.")
+    check_size(path, path.stat().st_size, _MOST_BYTES)
     content = path.read_bytes()
     if content[_HEADER - 4 : _HEADER] != b"\x00\x01IM":
         raise CannotJudge(f"{path} is no little-endian MATLAB 5 file. Download it again.")

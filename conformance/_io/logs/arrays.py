@@ -11,6 +11,7 @@ import numpy as np
 
 from conformance._core.arrays import Array
 from conformance._core.errors import CannotJudge
+from conformance._io.files import check_size
 from conformance._io.logs import records
 from conformance._io.logs.sheet import MOST_VALUES, Rows, Sheet
 from conformance._io.logs.text import MOST_WHOLE_BYTES
@@ -22,8 +23,7 @@ _NUMBERED = re.compile(r"(.*?)[ _/-]*(\d+)")
 
 def read(sheet: Sheet) -> None:
     sheet.format, sheet.unit = "a NumPy file", "item"
-    if sheet.path.stat().st_size > MOST_WHOLE_BYTES:
-        raise CannotJudge(f"{sheet.path} is over the limit of {MOST_WHOLE_BYTES // 2**20} MiB.")
+    check_size(sheet.path, sheet.path.stat().st_size, MOST_WHOLE_BYTES)
     try:
         with sheet.path.open("rb") as file:
             first = np.lib.format.read_magic(file) == (1, 0)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from conformance._core.errors import CannotJudge
+from conformance._io.files import encoding_of
 
 REDRAWN = b"\x01"
 """Ends a line that a carriage return drew over."""
@@ -27,11 +28,11 @@ _WINDOWS = re.compile(rb"1[.,]#(?:(INF)|QNAN|SNAN|IND|QNB|QO|IO|J|R)\d*(?:e[-+]\
 def pieces(path: Path, mark_redrawn: bool = False) -> Iterator[bytes]:
     """Each ends in a line feed, but perhaps the last. Bytes that are not UTF-8 stay as they are."""
     with path.open("rb") as file:
-        encoding = _wide_encoding(file.peek(64)[:64])
-        decoder = encoding and codecs.getincrementaldecoder(encoding)("replace")
+        encoding = encoding_of(file.peek())
+        decoder = codecs.getincrementaldecoder(encoding)("replace")
         rest = b""
         while block := file.read(_PIECE_BYTES):
-            text = rest + (decoder.decode(block).encode() if decoder else block)
+            text = rest + (block if "utf-8" in encoding else decoder.decode(block).encode())
             if file.tell() == len(block) and b"\n" not in text and not text.startswith(b"\r"):
                 mark_redrawn = False  # Its lines end in carriage returns.
             # A last carriage return may be half of a line ending.
@@ -61,15 +62,6 @@ def _too_large(path: Path, what: str) -> CannotJudge:
         f"{path}: {what} is over the limit of {MOST_WHOLE_BYTES // 2**20} MiB. "
         "Save it as CSV or JSON Lines."
     )
-
-
-def _wide_encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    for encoding, high, low in (("utf-16-le", 1, 0), ("utf-16-be", 0, 1)):
-        if len(start) > 3 and not any(start[high::2]) and all(start[low::2]):
-            return encoding
-    return ""
 
 
 def _cleaned(text: bytes, mark_redrawn: bool) -> bytes:
