@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cache
-
 import numpy as np
 
 from conformance._core.arrays import Array
@@ -57,18 +55,12 @@ def _checks_out(rows: Array) -> Array:
 
 def checksums(rows: Array) -> Array:
     """Each row's masked CRC-32C."""
-    crc, table = np.full(len(rows), 2**32 - 1, np.uint32), _crc_table()
-    for byte in np.ascontiguousarray(rows.T):
-        crc = table[(crc ^ byte) & 255] ^ (crc >> 8)
-    return np.asarray(((~crc >> 15) | (~crc << 17)) + np.uint32(0xA282EAD8))
+    import google_crc32c
 
-
-@cache
-def _crc_table() -> Array:
-    table = np.arange(256, dtype=np.uint32)
-    for _ in range(8):
-        table = (table >> 1) ^ ((table & 1) * np.uint32(0x82F63B78))
-    return table
+    # As bytes objects. An empty record has a width of 0, which only `ndarray` accepts.
+    contents = np.ndarray(len(rows), f"V{rows.shape[1]}", rows.tobytes()).tolist()
+    crc = np.fromiter(map(google_crc32c.value, contents), np.uint32, len(rows))
+    return np.asarray(((crc >> 15) | (crc << 17)) + np.uint32(0xA282EAD8))
 
 
 SCHEMA = Schema("TensorBoard events", "*tfevents*", _HEADER, 4, _opens, _layout, _checks_out)
