@@ -15,6 +15,9 @@ import numpy as np
 
 from conformance._core.arrays import Array
 
+MALFORMED = (AttributeError, LookupError, SyntaxError, TypeError, ValueError)
+"""What Python and NumPy raise when loaded data does not have the expected structure."""
+
 
 class Damaged(Exception):
     """The bytes are not a whole pickle."""
@@ -93,7 +96,7 @@ def as_array(value: Any) -> Array | None:
             return None
         byte_order = as_text(dtype.state[1])
         return np.frombuffer(content, byte_order + code).reshape(shape, order=order)  # type: ignore[call-overload,no-any-return]
-    except (AttributeError, LookupError, SyntaxError, TypeError, ValueError) as error:
+    except MALFORMED as error:
         raise Damaged(f"an array in it is not whole: {error}") from None
 
 

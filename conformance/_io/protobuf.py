@@ -23,6 +23,11 @@ def spans(message: bytes, at: int, end: int) -> Iterator[tuple[int, int, int]]:
         at += size
 
 
+def slices(message: bytes, within: slice) -> dict[int, slice]:
+    """Where each field of a nested message lies, by its number."""
+    return {number: slice(*span) for number, *span in spans(message, within.start, within.stop)}
+
+
 def fields(message: bytes) -> Iterator[tuple[int, bytes]]:
     return ((number, message[start:end]) for number, start, end in spans(message, 0, len(message)))
 

@@ -1,6 +1,7 @@
 """IDX files, as MNIST and Fashion-MNIST have them, gzipped or not."""
 
 import gzip
+import io
 import math
 import re
 import struct
@@ -44,7 +45,8 @@ def _labels_of(images: Path) -> Path:
 
 
 def _read_pair(path: Path, labels: Path, split: Split, catalogue: Catalogue) -> None:
-    with _File(path, 3) as images, _File(labels, 1) as numbers:
+    with _open(path) as image_file, _open(labels) as label_file:
+        images, numbers = _IdxReader(path, image_file, 3), _IdxReader(labels, label_file, 1)
         count, height, width = images.shape
         if count != numbers.shape[0]:
             raise CannotJudge(
@@ -63,31 +65,23 @@ def _read_pair(path: Path, labels: Path, split: Split, catalogue: Catalogue) -> 
         numbers.require_end()
 
 
-class _File:
-    """Offsets count the unpacked bytes."""
+def _open(path: Path) -> io.BufferedIOBase:
+    with path.open("rb") as file:
+        # Browsers unpack a download and keep its name.
+        packed = file.read(2) == b"\x1f\x8b"
+    return gzip.open(path) if packed else path.open("rb")
 
-    def __init__(self, path: Path, dimensions: int) -> None:
-        self._path, self._dimensions, self.offset = path, dimensions, 0
 
-    def __enter__(self) -> "_File":
-        with self._path.open("rb") as file:
-            # Browsers unpack a download and keep its name.
-            packed = file.read(2) == b"\x1f\x8b"
-        self._file = gzip.open(self._path) if packed else self._path.open("rb")
-        try:
-            if self._take(4) != bytes([0, 0, 8, self._dimensions]):
-                raise CannotJudge(
-                    f"{self._path}, offset 0: it is no IDX file of bytes in {self._dimensions} "
-                    f"dimensions. {_AGAIN}"
-                )
-            self.shape = struct.unpack(f">{self._dimensions}I", self._take(4 * self._dimensions))
-        except CannotJudge:
-            self._file.close()
-            raise
-        return self
+class _IdxReader:
+    """Reads one record at a time. Offsets count the unpacked bytes."""
 
-    def __exit__(self, *_: object) -> None:
-        self._file.close()
+    def __init__(self, path: Path, file: io.BufferedIOBase, dimensions: int) -> None:
+        self._path, self._file, self.offset = path, file, 0
+        if self._take(4) != bytes([0, 0, 8, dimensions]):
+            raise CannotJudge(
+                f"{path}, offset 0: it is no IDX file of bytes in {dimensions} dimensions. {_AGAIN}"
+            )
+        self.shape = struct.unpack(f">{dimensions}I", self._take(4 * dimensions))
 
     def next(self) -> bytes:
         return self._take(math.prod(self.shape[1:]))

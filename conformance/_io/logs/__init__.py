@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from conformance._core.errors import CannotJudge
+from conformance._io.files import reading
 from conformance._io.logs import (
     arrays,
     console,
@@ -37,7 +38,7 @@ def read_loss_log(path: Path, loss: str = "", by_order: bool = False, pattern: s
     collecting = gc.isenabled()
     gc.disable()
     try:
-        with np.errstate(all="ignore"):
+        with reading(path), np.errstate(all="ignore"):
             _fill(sheet, pattern)
             return history_of(sheet)
     except CannotJudge as error:
@@ -46,8 +47,6 @@ def read_loss_log(path: Path, loss: str = "", by_order: bool = False, pattern: s
         raise
     except OverflowError:
         raise CannotJudge(f"{path} holds a number that is too large. Correct it.") from None
-    except OSError as error:
-        raise CannotJudge(f"cannot read {error.filename or path}: {error.strerror}.") from None
     except csv.Error as error:
         raise CannotJudge(f"{path} is not a whole table ({error}). Close its quotes.") from None
     finally:

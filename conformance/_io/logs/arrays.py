@@ -15,7 +15,7 @@ from conformance._io.files import check_size
 from conformance._io.logs import records
 from conformance._io.logs.sheet import MOST_VALUES, Rows, Sheet
 from conformance._io.logs.text import MOST_WHOLE_BYTES
-from conformance._io.pickles import Damaged, as_array, as_text, unpickle
+from conformance._io.pickles import MALFORMED, Damaged, as_array, as_text, unpickle
 
 MAGIC = b"\x93NUMPY"
 _NUMBERED = re.compile(r"(.*?)[ _/-]*(\d+)")
@@ -33,19 +33,9 @@ def read(sheet: Sheet) -> None:
                 items = unpickle(file).state[-1]
                 _enter(sheet, "", items[0] if shape == () else items)
             elif dtype.kind in "fiu" and math.prod(shape) <= MOST_VALUES:
-                array = np.frombuffer(file.read(), dtype).reshape(
-                    shape, order="F" if fortran else "C"
-                )
-                _enter_array(sheet, "", array)
-    except (
-        Damaged,
-        AttributeError,
-        LookupError,
-        SyntaxError,
-        TypeError,
-        ValueError,
-        tokenize.TokenError,
-    ) as error:
+                flat = np.frombuffer(file.read(), dtype)
+                _enter_array(sheet, "", flat.reshape(shape, order="F" if fortran else "C"))
+    except (Damaged, tokenize.TokenError, *MALFORMED) as error:
         raise CannotJudge(
             f"{sheet.path} is truncated or damaged ({error}). Save it again."
         ) from None

@@ -85,7 +85,7 @@ class _Reader:
         self, name: str, found: Shape, figure: Figure, alike: _Alike, rows: Rows, own: Array | None
     ) -> None:
         sheet = self._sheet
-        per = found.per if role(name) == "loss" or sheet.is_chosen(name) else ""
+        per = found.per if sheet.is_loss(name) else ""
         rows = rows if own is None else rows.take(own)
         if not figure.value:
             sheet.add(name, rows._replace(values=np.nan, blank=True), found.kind, per)

@@ -25,6 +25,7 @@ def _integer(digits: str) -> int | str:
 
 _DECODER = json.JSONDecoder(parse_float=str, parse_constant=str, parse_int=_integer)
 _QUICK = msgspec.json.Decoder(float_hook=str)
+_ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
 _NOT_FINITE = re.compile(rb"(?<=[:,\[\s])(-?(?:NaN|nan|Infinity|inf))(?=\s*[,\]}])")
 _AROUND = re.compile(rb"\A(\s*(```|//|#).*\n)+")
 """Comments above a document, and the fence that comes with a pasted one."""
@@ -55,10 +56,7 @@ def read_lines(sheet: Sheet) -> None:
 
 def _object_lines(sheet: Sheet) -> Iterator[tuple[list[Any], Array]]:
     """The objects of a JSON Lines file, many at a time, and their line numbers."""
-    done = 0
-    for piece in text.pieces(sheet.path):
-        lines = text.decoded(piece).removesuffix("\n").split("\n")
-        numbers, done = np.arange(len(lines)) + done + 1, done + len(lines)
+    for lines, numbers, piece in text.numbered_lines(sheet.path):
         try:
             rows = _array(piece.removesuffix(b"\n").replace(b"\n", b","))
             if len(rows) == len(lines) and set(map(type, rows)) == {dict}:
@@ -69,7 +67,7 @@ def _object_lines(sheet: Sheet) -> Iterator[tuple[list[Any], Array]]:
         rows = list(map(_object, lines))
         for index in (i for i, row in enumerate(rows) if row is None and "{" in lines[i]):
             if index == len(lines) - 1 and lines[index].count("{") > lines[index].count("}"):
-                sheet.notes.append(f"its last line, {done}, is cut off, and was left out")
+                sheet.note_cut_line(numbers[-1])
             elif re.match(r'\s*\{\s*"', lines[index]):
                 raise sheet.error(numbers[index], "it is not a whole JSON object. Remove it.")
         kept = [index for index, row in enumerate(rows) if row is not None]
@@ -140,7 +138,7 @@ def read_document(sheet: Sheet) -> bool:
 def _enter(sheet: Sheet, name: str, raw: Any, depth: int) -> None:
     """Only a part of a long array is ever turned into Python objects."""
     if _opens(raw, b"["):
-        _enter_array(sheet, name, msgspec.json.decode(raw, type=list[msgspec.Raw]))
+        _enter_array(sheet, name, _ITEMS.decode(raw))
     elif _opens(raw, b"{") and depth < _MOST_DEPTH:
         table = msgspec.json.decode(raw, type=dict[str, msgspec.Raw])
         if table and all(key.isdecimal() for key in table):
@@ -151,9 +149,7 @@ def _enter(sheet: Sheet, name: str, raw: Any, depth: int) -> None:
         for key, value in table.items():
             inner = f"{name}/{key}" if name else key
             if _opens(value, b"[") and value is not counter:
-                _enter_array(
-                    sheet, inner, msgspec.json.decode(value, type=list[msgspec.Raw]), steps
-                )
+                _enter_array(sheet, inner, _ITEMS.decode(value), steps)
             elif _opens(value, b"{"):
                 _enter(sheet, inner, value, depth + 1)
 

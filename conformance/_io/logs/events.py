@@ -6,7 +6,7 @@ import numpy as np
 
 from conformance._core.arrays import Array
 from conformance._io.logs.frames import Layout, Schema
-from conformance._io.protobuf import integers, spans
+from conformance._io.protobuf import integers, slices, spans
 
 _HEADER = 12
 """A length and its checksum come before a record, and the record's checksum after it."""
@@ -26,19 +26,18 @@ def _layout(record: bytes) -> Layout:
     for number, start, end in spans(record, 0, len(record)):
         if number == _SUMMARY:
             for _, *value in spans(record, start, end):
-                _add_value(layout, record, *value)
+                _add_value(layout, record, slices(record, slice(*value)))
         else:
             layout.free.append(slice(start, end))
             layout.step = slice(start, end) if number == _STEP else layout.step
     return layout
 
 
-def _add_value(layout: Layout, record: bytes, start: int, end: int) -> None:
-    own = {number: slice(*span) for number, *span in spans(record, start, end)}
+def _add_value(layout: Layout, record: bytes, own: dict[int, slice]) -> None:
     tag = record[own.get(_TAG, slice(0))].decode(errors="replace")
     value, dtype = own.get(_SIMPLE), "<f4"
     if tensor := own.pop(_TENSOR, None):
-        parts = {n: slice(*span) for n, *span in spans(record, tensor.start, tensor.stop)}
+        parts = slices(record, tensor)
         dtype = _DTYPES.get(next(integers(record[parts.get(1, slice(0))]), 0), "")
         value = next((parts[x] for x in _CONTENTS if x in parts), None)
         layout.free += [span for number, span in parts.items() if number > 2]

@@ -30,7 +30,7 @@ def _names(line: str, sheet: Sheet) -> list[str]:
     if len(names) < 2 or role(names[0]) not in ("step", "epoch"):
         names = line.split()
     counted = role(names[0]) in ("step", "epoch") and not any(map(is_number, names))
-    telling = counted and any(role(x) == "loss" or sheet.is_chosen(x) for x in names)
+    telling = counted and any(map(sheet.is_loss, names))
     return [name.replace(" ", "_") for name in names] if telling else []
 
 

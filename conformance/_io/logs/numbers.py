@@ -3,8 +3,8 @@
 import re
 
 import numpy as np
-from numpy.typing import NDArray
 
+from conformance._core.arrays import Array
 from conformance._io.logs import text
 from conformance._io.logs.cells import is_number, is_placeholder, to_values
 from conformance._io.logs.sheet import Rows, Sheet, sample
@@ -33,9 +33,7 @@ def is_list(head: list[str]) -> bool:
 def opens_list(head: list[str]) -> bool:
     """A bracket that its own line does not close."""
     first = next((line for line in head if _COMMENT.sub("", line).strip()), "")
-    return bool(_LIST_START.match(first)) and first.count("[") + first.count("(") > first.count(
-        "]"
-    ) + first.count(")")
+    return bool(_LIST_START.match(first)) and _has_open_bracket(first)
 
 
 def first_number_line(head: list[str]) -> int | None:
@@ -56,9 +54,7 @@ def read_lines(sheet: Sheet, first_line: int) -> None:
         kept = [i for i, line in enumerate(lines) if line.strip() and done + i + 1 >= first_line]
         last = _cell(lines[kept[-1]]) if kept and not piece.endswith(b"\n") else None
         if last is not None and not is_number(last) and not is_placeholder(last):
-            sheet.notes.append(
-                f"its last line, {done + kept.pop() + 1}, is cut off, and was left out"
-            )
+            sheet.note_cut_line(done + kept.pop() + 1)
         _enter(sheet, [_cell(lines[i]) for i in kept], np.array(kept) + done + 1)
         done += len(lines)
 
@@ -66,7 +62,6 @@ def read_lines(sheet: Sheet, first_line: int) -> None:
 def read_list(sheet: Sheet) -> None:
     sheet.format, sheet.unit = "a list", "item"
     content = _uncommented(text.decoded(text.whole(sheet.path)))
-    opened = content.count("[") + content.count("(") > content.count("]") + content.count(")")
     if len(re.findall(r"^\s*[A-Za-z_][\w.]*\s*[:=]\s*[\w.]*[\[(]", content[: 2**20], re.M)) > 1:
         raise sheet.error(1, "the file holds several lists. Keep one, or save them as JSON.")
     start = _LIST_START.match(content)
@@ -75,11 +70,15 @@ def read_list(sheet: Sheet) -> None:
     cells = _bare(content[start.end() if start else 0 :]).split()
     if "..." in cells:
         raise sheet.error(cells.index("...") + 1, "the list was printed in part. Print all of it.")
-    if opened and cells:
+    if cells and _has_open_bracket(content):
         cut = not content.rstrip().endswith(",")
         cells = cells[: len(cells) - cut]
         sheet.notes.append("the list is cut off" + ", and its last item was left out" * cut)
     _enter(sheet, cells, np.arange(len(cells)) + 1)
+
+
+def _has_open_bracket(content: str) -> bool:
+    return sum(map(content.count, "[(")) > sum(map(content.count, "])"))
 
 
 def _uncommented(content: str) -> str:
@@ -95,7 +94,7 @@ def _cell(line: str) -> str:
     return line.strip(' \t,;"')
 
 
-def _enter(sheet: Sheet, cells: list[str], lines: NDArray[np.int64]) -> None:
+def _enter(sheet: Sheet, cells: list[str], lines: Array) -> None:
     if cells:
         values, texts = to_values(sheet, "loss", cells, lines)
         sheet.add("loss", Rows(lines, values)).digits.see(sample(texts))

@@ -20,11 +20,9 @@ _STAND_INS = ("9.0909", "9.090909e+09", "90909")
 def read(sheet: Sheet, pattern: str) -> bool:
     """False if it matches nothing."""
     expression, groups = _compiled(pattern)
-    done = 0
-    for piece in text.pieces(sheet.path):
-        lines = text.decoded(piece).removesuffix("\n").split("\n")
+    for lines, line_numbers, _ in text.numbered_lines(sheet.path):
         numbers, rows = [], []
-        for number, line in enumerate(lines, done + 1):
+        for number, line in enumerate(lines, line_numbers[0]):
             found = [x.groups() for x in expression.finditer(line)]
             for row in found or _not_finite(expression, line):
                 numbers.append(number)
@@ -33,7 +31,6 @@ def read(sheet: Sheet, pattern: str) -> bool:
             sheet.format = FORMAT
             cells = {name: [row[group - 1] for row in rows] for name, group in groups.items()}
             records.enter(sheet, cells, np.array(numbers))
-        done += len(lines)
     return sheet.format == FORMAT
 
 

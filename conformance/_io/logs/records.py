@@ -54,7 +54,7 @@ def enter(sheet: Sheet, cells: Cells, lines: Array) -> None:
     where = Rows(lines, np.nan, steps, epochs, forms=_forms(sheet, cells, steps))
     for name, own in wanted.items():
         blank = np.zeros(len(lines), bool)
-        if role(name) != "loss" and not sheet.is_chosen(name):
+        if not sheet.is_loss(name):
             own = _numbers_only(own)
         elif not any(map(is_number, filter(None, own))) and any(own):
             # Such as the loss function's name.

@@ -147,6 +147,10 @@ class Sheet:
         chosen = self.chosen.casefold()
         return bool(chosen) and name.casefold() in (chosen, chosen.rpartition(" per ")[0] or chosen)
 
+    def is_loss(self, name: str) -> bool:
+        """Whether it is any loss, or the name that the user chose."""
+        return role(name) == "loss" or self.is_chosen(name)
+
     def add(self, name: str, rows: Rows, kind: Kind = Kind.NUMBERED, per: str = "") -> Column:
         name = one_line(name[:120])
         if (key := (name.casefold(), kind, per)) not in self.columns:
@@ -162,6 +166,9 @@ class Sheet:
                 f"{self.path} is over the limit of {MOST_VALUES:,} values or {_MOST_COLUMNS} "
                 "names. Keep the lines of the loss alone, or pick them with --pattern."
             )
+
+    def note_cut_line(self, line: int) -> None:
+        self.notes.append(f"its last line, {line}, is cut off, and was left out")
 
     def error(self, line: float, problem: str) -> CannotJudge:
         return CannotJudge(f"{self.path}, {self.unit} {int(line)}: {problem}")

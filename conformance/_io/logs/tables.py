@@ -7,8 +7,6 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from conformance._core.arrays import Array
 from conformance._io.logs import records, text
 from conformance._io.logs.cells import is_number
@@ -60,15 +58,13 @@ def find_layout(head: list[str], sheet: Sheet) -> Layout | None:
 
 
 def read(sheet: Sheet, layout: Layout) -> None:
-    sheet.format, done = "a table", 0
-    for piece in text.pieces(sheet.path):
-        lines = text.decoded(piece).removesuffix("\n").split("\n")
-        skip = min(len(lines), max(0, layout.first_line - 1 - done))
-        numbers = np.arange(done + skip, done + len(lines)) + 1
-        done += len(lines)
-        columns = _plain_columns(lines[skip:], layout)
+    sheet.format = "a table"
+    for lines, numbers, piece in text.numbered_lines(sheet.path):
+        skip = (numbers < layout.first_line).sum()
+        lines, numbers = lines[skip:], numbers[skip:]
+        columns = _plain_columns(lines, layout)
         if columns is None:
-            columns, numbers = _columns(sheet, lines[skip:], numbers, layout, piece.endswith(b"\n"))
+            columns, numbers = _columns(sheet, lines, numbers, layout, piece.endswith(b"\n"))
         if columns and layout.names:
             records.enter(sheet, dict(zip(_distinct(layout.names), columns, strict=True)), numbers)
         elif columns:
@@ -83,14 +79,10 @@ def _plain_columns(lines: list[str], layout: Layout) -> list[Sequence[str]] | No
         return None
     if not "".join({line[:1] or " " for line in lines}).isdecimal():
         return None
-    cells = (joined if "." in joined or delimiter == "," else joined.replace(",", ".")).split(
-        delimiter
-    )
-    return (
-        [cells[column :: layout.width] for column in range(layout.width)]
-        if " " not in cells
-        else None
-    )
+    if "." not in joined and delimiter != ",":
+        joined = joined.replace(",", ".")
+    cells = joined.split(delimiter)
+    return None if " " in cells else [cells[x :: layout.width] for x in range(layout.width)]
 
 
 def _columns(
@@ -99,7 +91,7 @@ def _columns(
     rows = list(_split(lines, layout.delimiter))
     numbers = numbers[: len(rows)]  # A quoted cell may run over several lines.
     if not ended and rows and len(rows[-1]) < layout.width:
-        sheet.notes.append(f"its last line, {numbers[-1]}, is cut off, and was left out")
+        sheet.note_cut_line(numbers[-1])
         rows.pop()
     kept = [i for i, row in enumerate(rows) if _is_data(row, layout, sheet, numbers[i])]
     padded = ([*map(str.strip, rows[i]), *[""] * layout.width][: layout.width] for i in kept)
@@ -152,12 +144,8 @@ def _fits(cells: list[str], names: list[str], delimiter: str) -> bool:
 
 def _is_data(row: list[str], layout: Layout, sheet: Sheet, line: int) -> bool:
     """A header that a restart repeats, a rule, a comment and a blank row are none."""
-    if (
-        len(row) == layout.width
-        and row[-1][:1].isdecimal()
-        and row[0][:1] != "#"
-        and row != layout.names
-    ):
+    full = len(row) == layout.width
+    if full and row[-1][:1].isdecimal() and row[0][:1] != "#" and row != layout.names:
         return True
     cells = _trimmed([cell.strip() for cell in row])
     blank = not any(map(is_number, cells)) and _RULE.fullmatch("".join(cells))

@@ -5,6 +5,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
+from conformance._core.arrays import Array
 from conformance._core.errors import CannotJudge
 from conformance._io.files import encoding_of
 
@@ -45,6 +48,15 @@ def pieces(path: Path, mark_redrawn: bool = False) -> Iterator[bytes]:
                 yield _cleaned(text[:end], mark_redrawn)
         if rest:
             yield _cleaned(rest, mark_redrawn)
+
+
+def numbered_lines(path: Path) -> Iterator[tuple[list[str], Array, bytes]]:
+    """For each chunk: its lines, their numbers counting from 1, and the chunk itself."""
+    first = 1
+    for piece in pieces(path):
+        lines = decoded(piece).removesuffix("\n").split("\n")
+        yield lines, np.arange(first, first + len(lines)), piece
+        first += len(lines)
 
 
 def whole(path: Path) -> bytes:

@@ -7,7 +7,7 @@ as a record of its own.
 from itertools import islice
 
 from conformance._io.logs.frames import Layout, Schema
-from conformance._io.protobuf import integers, spans
+from conformance._io.protobuf import integers, slices, spans
 
 _HEADER = 8
 _STEP, _TAG, _SCALAR, _GROUPED = 1, 2, 4, 14
@@ -27,11 +27,11 @@ def _opens(start: bytes) -> bool:
 
 def _layout(record: bytes) -> Layout:
     ((_, start, end),) = spans(record, 0, len(record))
-    own = _fields(record, slice(start, end))
+    own = slices(record, slice(start, end))
     layout = Layout(step=own.get(_STEP, slice(0)))
     tag, value = record[own.pop(_TAG, slice(0))], own.get(_SCALAR)
     if grouped := own.pop(_GROUPED, None):
-        inner = _fields(record, grouped)
+        inner = slices(record, grouped)
         tag, value = tag + b"/" + record[inner.get(_OWN_TAG, slice(0))], inner.get(_OWN_SCALAR)
     layout.free = [*own.values(), value or slice(0)]
     if value and value.stop - value.start != 4:
@@ -39,10 +39,6 @@ def _layout(record: bytes) -> Layout:
     if value or grouped:
         layout.scalars.append((tag.decode(errors="replace"), value, "<f4"))
     return layout
-
-
-def _fields(record: bytes, within: slice) -> dict[int, slice]:
-    return {number: slice(*span) for number, *span in spans(record, within.start, within.stop)}
 
 
 SCHEMA = Schema("VisualDL records", "*vdlrecords*", _HEADER, 0, _opens, _layout)
