@@ -20,12 +20,12 @@ class Output(NamedTuple):
 
 
 _existing: dict[tuple[int, int], list[Output]] = {}
-"""The outputs of this process's command that are there already."""
+"""The command's outputs that already exist, by device and inode."""
 
 
 @contextmanager
 def guarding(outputs: Iterable[Output]) -> Iterator[None]:
-    """Two outputs cannot be one file either."""
+    """Register a command's outputs for `protect`, and refuse two that are the same file."""
     flags: dict[str, str] = {}
     try:
         for output in outputs:
@@ -44,9 +44,9 @@ def guarding(outputs: Iterable[Output]) -> Iterator[None]:
 
 
 def protect(inputs: Iterable[Path | str], unless: str = "") -> None:
-    """`unless` is a flag whose output goes on from these inputs.
+    """Refuse inputs that an output would replace, except the output of the flag `unless`.
 
-    They are not even listed if no output exists yet.
+    `inputs` is not iterated if no output exists yet.
     """
     for path in inputs if _existing else ():
         identity = _identity(path)

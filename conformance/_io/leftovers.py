@@ -1,7 +1,7 @@
 """Temporary folders and files, and removing those that a killed command left.
 
-Each has a name that only we give, and is locked while it is in use. The kernel ends a lock with
-its process, so one that can be taken belongs to no running command.
+Each has a name with our prefix, and is locked while in use. The kernel releases a lock when its
+process ends, so a lock that can be taken belongs to no running command.
 """
 
 import fcntl
@@ -43,7 +43,7 @@ def remove_abandoned_folders() -> None:
 @contextmanager
 def partial_file(path: Path) -> Iterator[BinaryIO]:
     """A new file beside `path`. It is removed unless it has been renamed."""
-    # The second is the form of earlier releases, which alone could be a user's name too.
+    # Earlier releases wrote no prefix, so that form is matched only for this file's name.
     ours = re.compile(rf"\.(.*\.{_PREFIX}|{re.escape(path.name)}\.)[0-9a-f]{{8}}\.partial", re.S)
     for old in path.parent.glob(".*.partial"):
         if ours.fullmatch(old.name):
@@ -62,12 +62,12 @@ def partial_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def _lock_of(folder: Path) -> Path:
-    """Named after the folder, so that a copy which a user keeps is not ours."""
+    """Named after the folder, so that a user's renamed copy of the folder is never removed."""
     return folder / f".{folder.name}.lock"
 
 
 def _hold(file: BinaryIO) -> None:
-    # Where there are no locks, nobody can take one to remove the file either.
+    # On a file system without locks, no other command can lock and remove the file either.
     with suppress(OSError):
         fcntl.flock(file, fcntl.LOCK_EX)
 

@@ -1,7 +1,6 @@
-"""Reading pickles without running anything that they name.
+"""Reading pickles without importing or running anything that they name.
 
-Each name in a pickle is answered with a reader of our own, or with an `Inert` that only
-remembers what it was given. Nothing is imported.
+Each name resolves to a reader of ours, or to a `Stub` that only stores its arguments.
 """
 
 from __future__ import annotations
@@ -23,14 +22,14 @@ class Damaged(Exception):
     """The bytes are not a whole pickle."""
 
 
-class Inert(dict[Any, Any]):
+class Stub(dict[Any, Any]):
     """Stands in for any object. It holds the items that the pickle gave it, and its `state`."""
 
     name = ""
     arguments: tuple[Any, ...] = ()
     state: Any = None
 
-    def __new__(cls, *arguments: Any, **_: Any) -> Inert:
+    def __new__(cls, *arguments: Any, **_: Any) -> Stub:
         return super().__new__(cls)
 
     def __init__(self, *arguments: Any) -> None:
@@ -43,7 +42,7 @@ class Inert(dict[Any, Any]):
         return id(self)
 
     def extend(self, _: object) -> None:
-        """A list's subclass is filled this way."""
+        """Pickle calls this to fill a subclass of list. The items are not needed."""
 
 
 def unpickle(
@@ -51,7 +50,7 @@ def unpickle(
     readers: Mapping[str, Callable[..., Any]] | None = None,
     persistent: Callable[[Any], Any] | None = None,
 ) -> Any:
-    """`readers` stand in for the functions of those dotted names. Python 2's text stays bytes."""
+    """`readers` replace the functions of those dotted names. Python 2's strings stay bytes."""
     known: dict[str, Callable[..., Any]] = {"_codecs.encode": _latin1, **(readers or {})}
     known |= {
         "collections.OrderedDict": _table,
@@ -65,7 +64,7 @@ def unpickle(
             dotted = f"{module}.{name}"
             # A new object each time, so that a pickle can alter nothing of ours.
             return (
-                partial(known[dotted]) if dotted in known else type("", (Inert,), {"name": dotted})
+                partial(known[dotted]) if dotted in known else type("", (Stub,), {"name": dotted})
             )
 
         def persistent_load(self, identity: Any) -> Any:
@@ -79,7 +78,7 @@ def unpickle(
 
 def as_array(value: Any) -> Array | None:
     """The NumPy array of numbers that `value` stands for, if it is one."""
-    if not isinstance(value, Inert) or not value.name.startswith("numpy."):
+    if not isinstance(value, Stub) or not value.name.startswith("numpy."):
         return None
     try:
         if value.name.endswith("._reconstruct"):
@@ -109,7 +108,7 @@ def _latin1(text: str, _: str) -> bytes:
     return text.encode("latin1")
 
 
-def _table(pairs: Any = ()) -> Inert:
-    table = Inert()
+def _table(pairs: Any = ()) -> Stub:
+    table = Stub()
     table.update(pairs)
     return table

@@ -129,7 +129,7 @@ def test_an_archive_is_named_and_must_be_whole(tmp_path, monkeypatch):
     put(root / BINARY, b"\1")
     with pytest.raises(CannotJudge, match=f"bad.zip/{BINARY}, offset 0"):
         read_all(Path(shutil.make_archive(tmp_path / "bad", "zip", root)))
-    monkeypatch.setattr(archives, "MOST_BYTES", 1000)
+    monkeypatch.setattr(archives, "MAX_BYTES", 1000)
     with pytest.raises(CannotJudge, match="Unpack it yourself"):
         read_all(whole)
 

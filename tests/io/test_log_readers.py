@@ -69,7 +69,7 @@ def test_any_damage_gives_losses_or_a_message(tmp_path, kind):
 )
 def test_a_text_as_people_save_it(tmp_path, kind, save, monkeypatch):
     assert read(tmp_path, save(TEXTS[kind](LOSSES))).losses.values.tolist() == LOSSES
-    monkeypatch.setattr(text, "_PIECE_BYTES", 301)
+    monkeypatch.setattr(text, "_CHUNK_BYTES", 301)
     assert read(tmp_path, save(TEXTS[kind](LOSSES * 50))).losses.values.tolist() == LOSSES * 50
 
 

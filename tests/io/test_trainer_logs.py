@@ -198,8 +198,8 @@ def test_a_new_loss_on_each_line_is_refused_at_once(tmp_path):
 
 def test_visualdl(tmp_path, monkeypatch):
     put(tmp_path / "run" / VISUALDL.name, VISUALDL.read_bytes())
-    for path, piece_bytes in ((VISUALDL, 2**20), (tmp_path, 50)):
-        monkeypatch.setattr(frames, "_PIECE_BYTES", piece_bytes)
+    for path, chunk_bytes in ((VISUALDL, 2**20), (tmp_path, 50)):
+        monkeypatch.setattr(frames, "_CHUNK_BYTES", chunk_bytes)
         found = read_loss_log(path)
         assert found.losses.steps.tolist() == [0, 1, 200, 20000]
         assert found.losses.values.tolist() == [2.3125, 1.875, 0, 0.9375]

@@ -19,7 +19,7 @@ _KNOWN = (
     "Known are CIFAR-10, class folders, lists of `path label` lines, OFRecord parts, Flowers-102 "
     "and IDX files, and tar or zip archives of these."
 )
-_MOST_DEPTH = 6
+_MAX_DEPTH = 6
 
 Unpack = Callable[[Path], Path]
 
@@ -58,7 +58,7 @@ def _fill(catalogue: Catalogue, path: Path, unpack: Unpack) -> None:
     try:
         inner: Path | None = path
         with reading(path):
-            for _ in range(_MOST_DEPTH):
+            for _ in range(_MAX_DEPTH):
                 inner = inner and _read(inner, catalogue, unpack)
     except CannotJudge as error:
         raise CannotJudge(one_line(error)) from None
@@ -114,7 +114,7 @@ def _read_file(path: Path, catalogue: Catalogue, unpack: Unpack) -> Path | None:
 
 
 def _wrapped(path: Path, found: list[Path]) -> Path | None:
-    """A download's folder holds the data set, and perhaps its archive and a README."""
+    """The one folder or archive inside a download's folder, which may also hold a README."""
     inside = [x for x in found if x.is_dir()]
     packed = [x for x in found if archives.is_archive(x)]
     if len(inside) == 1 and (len(packed) != 1 or any(inside[0].iterdir())):

@@ -11,7 +11,7 @@ from typing import IO
 
 from conformance._core.errors import CannotJudge
 
-MOST_BYTES = 2**33
+MAX_BYTES = 2**33
 _SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
 _YOURSELF = "Unpack it yourself, and pass the folder."
 _DAMAGE = (EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
@@ -22,7 +22,7 @@ def is_archive(path: Path) -> bool:
 
 
 def unpack(archive: Path, folder: Path) -> None:
-    room = min(MOST_BYTES, shutil.disk_usage(folder).free)
+    room = min(MAX_BYTES, shutil.disk_usage(folder).free)
     too_large = CannotJudge(
         f"{archive} unpacks to more than {room / 2**30:.1f} GiB, which is the limit or all that "
         f"the temporary folder has free. {_YOURSELF}"

@@ -20,20 +20,20 @@ from conformance._io.guard import protect
 Split = Literal["train", "eval"]
 Shape = tuple[int, int, int]
 
-MOST_PICTURE_BYTES = 2**27
-_MOST_CLASSES_SHOWN = 20
+MAX_IMAGE_BYTES = 2**27
+_MAX_CLASSES_SHOWN = 20
 EVAL_NAMES = ("val", "valid", "validation", "test")
-"""What a validation set may be called, the best first."""
+"""Names of a validation set, in order of preference."""
 
 
 @dataclass(frozen=True)
 class Sample:
     place: str
-    """For people: a file, and a line or an offset."""
+    """For messages: a file, and a line or an offset."""
     label: int
     content: bytes
     shape: Shape | None
-    """Of raw pixels, channels first. Otherwise `content` is an encoded image."""
+    """The shape of raw pixels, channels first. None if `content` is an encoded image."""
 
 
 class Catalogue:
@@ -64,11 +64,11 @@ class Catalogue:
         self._pixels.close()
 
     def fingerprint(self) -> str:
-        """Of the training set's labels, and its files' names or else its raw pixels."""
+        """A digest of the training labels, and of the file names or raw pixels."""
         return self._digests["train"].hexdigest()[:16]
 
     def describe_classes(self) -> str:
-        """Those of the training set."""
+        """The training set's classes, for a message."""
         labels = sorted(self._labels)
         if self.class_names:
             shown = [f"{label} = {one_line(x)}" for label, x in enumerate(self.class_names)]
@@ -76,7 +76,7 @@ class Catalogue:
             return f"{len(labels)} classes: 0 to {labels[-1]}"
         else:
             shown = list(map(str, labels))
-        return f"{len(shown)} class{'es' * (len(shown) != 1)}: {some(shown, _MOST_CLASSES_SHOWN)}"
+        return f"{len(shown)} class{'es' * (len(shown) != 1)}: {some(shown, _MAX_CLASSES_SHOWN)}"
 
     def add_file(self, split: Split, label: int, path: Path | str, line: str = "") -> None:
         """`line` says where the file was listed."""
@@ -107,8 +107,8 @@ class Catalogue:
                 return Sample(os.fsdecode(place), label, content, self._shape[split])
         try:
             with open(file, "rb") as opened:
-                if size < 0 and os.fstat(opened.fileno()).st_size > MOST_PICTURE_BYTES:
-                    raise OSError(0, f"it is over the limit of {MOST_PICTURE_BYTES // 2**20} MiB")
+                if size < 0 and os.fstat(opened.fileno()).st_size > MAX_IMAGE_BYTES:
+                    raise OSError(0, f"it is over the limit of {MAX_IMAGE_BYTES // 2**20} MiB")
                 opened.seek(start)
                 return Sample(os.fsdecode(place), label, opened.read(size), None)
         except OSError as error:
@@ -143,7 +143,7 @@ class Catalogue:
             self._labels.add(label)
 
     def require_classes(self, count: int, where: Path) -> None:
-        """For a format that says how many classes it has."""
+        """Refuse a data set that has more classes than the model."""
         if count > self._classes:
             raise CannotJudge(
                 f"{where} has {count} classes, so its labels are out of range for the model's "

@@ -11,7 +11,7 @@ from conformance._io.pickles import Damaged, as_array, as_text, unpickle
 _SHAPE = (3, 32, 32)
 _PIXELS = 3 * 32 * 32
 _CLASSES = 10
-_MOST_PICKLE_BYTES = 2**28
+_MAX_PICKLE_BYTES = 2**28
 _NAME = re.compile(r"(data_batch_\d+|test_batch)(\.bin)?", re.IGNORECASE)
 _AGAIN = "Download or copy the file again."
 
@@ -47,7 +47,7 @@ def _read_binary(path: Path, split: Split, catalogue: Catalogue) -> None:
 
 
 def _read_pickle(path: Path, split: Split, catalogue: Catalogue) -> None:
-    check_size(path, path.stat().st_size, _MOST_PICKLE_BYTES)
+    check_size(path, path.stat().st_size, _MAX_PICKLE_BYTES)
     with path.open("rb") as file:
         try:
             batch = unpickle(file)

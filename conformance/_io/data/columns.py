@@ -14,7 +14,7 @@ from conformance._io.data.splits import EVAL_WORDS, TRAINING_WORDS
 WHOLE = re.compile(r"([-+]?[0-9]{1,18})(\.0*)?")
 _WORD = re.compile(r'"[^"]*"|\S+')
 _LABEL = re.compile(r"(.*[\W_])?(label|class|target|category|标签|类别).*|y|cls", re.IGNORECASE)
-_MOST_COLUMNS = 64
+_MAX_COLUMNS = 64
 
 IsImage = Callable[[str], bool]
 
@@ -22,7 +22,7 @@ IsImage = Callable[[str], bool]
 @dataclass
 class Columns:
     delimiter: str
-    """Empty for spaces, which a path may hold too."""
+    """Empty if cells are separated by spaces, which a path may contain too."""
     path: int
     label: int = -1
     split: int = -1
@@ -35,7 +35,7 @@ class Columns:
             return _cells(line, self.delimiter)
         words = list(_WORD.finditer(line))
         cells = [word[0].strip('"') for word in words]
-        for last in range(self.path, min(len(words), _MOST_COLUMNS)):
+        for last in range(self.path, min(len(words), _MAX_COLUMNS)):
             if is_image(path := line[words[self.path].start() : words[last].end()]):
                 return [*cells[: self.path], path, *cells[last + 1 :]]
         return cells
@@ -48,13 +48,13 @@ def is_heading(line: str) -> bool:
 
 
 def find_path(line: str, *tests: IsImage) -> Columns | None:
-    """From the first row. The later tests are weaker."""
+    """Find the path column in the first row, trying each test in turn."""
     for is_image in tests:
         for delimiter in "\t,;|":
-            if len(cells := _cells(line, delimiter)[:_MOST_COLUMNS]) > 1:
+            if len(cells := _cells(line, delimiter)[:_MAX_COLUMNS]) > 1:
                 for index in (x for x, cell in enumerate(cells) if is_image(cell)):
                     return Columns(delimiter, index)
-        for index in range(min(len(line.split()), _MOST_COLUMNS)):
+        for index in range(min(len(line.split()), _MAX_COLUMNS)):
             cells = Columns("", index).cells(line, is_image)
             if len(cells) > max(index, 1) and is_image(cells[index]):
                 return Columns("", index)
@@ -62,7 +62,7 @@ def find_path(line: str, *tests: IsImage) -> Columns | None:
 
 
 def find_label(columns: Columns, heading: str, rows: Iterable[list[str]], path: Path) -> None:
-    """By the heading, or else by what the rows hold. There is at least one."""
+    """Set the label and split columns from the heading or the cells. `rows` is not empty."""
     rows = iter(rows)
     first = next(rows)
     numbers = {x: int(own[1]) for x, cell in enumerate(first) if (own := WHOLE.fullmatch(cell))}

@@ -11,7 +11,7 @@ from conformance._core.errors import CannotJudge
 from conformance._core.text import one_line
 from conformance._io.data.catalogue import Sample
 
-MOST_PIXELS = 2**26
+MAX_PIXELS = 2**26
 # Pillow's other plug-ins include one that runs Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 _SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif")
@@ -26,7 +26,7 @@ def is_named_as_image(path: str) -> bool:
 
 
 def is_image(path: str) -> bool:
-    """By its name, so that a damaged one is reported; or else by its content."""
+    """Judged by name first, so that a damaged image is reported, and then by content."""
     if is_named_as_image(path):
         return True
     try:
@@ -44,8 +44,8 @@ def decode(sample: Sample) -> Image.Image:
         return Image.fromarray(np.resize(pixels, (3, *sample.shape[1:])).transpose(1, 2, 0))
     try:
         image = Image.open(io.BytesIO(sample.content), formats=_FORMATS)
-        if image.width * image.height > MOST_PIXELS:
-            raise ValueError(f"it is over the limit of {MOST_PIXELS // 2**20} megapixels")
+        if image.width * image.height > MAX_PIXELS:
+            raise ValueError(f"it is over the limit of {MAX_PIXELS // 2**20} megapixels")
         image.load()
         return _rgb(_upright(image))
     except UnidentifiedImageError:

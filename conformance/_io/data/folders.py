@@ -7,7 +7,7 @@ from pathlib import Path
 from conformance._core.errors import CannotJudge
 from conformance._io.data.catalogue import Catalogue, Split
 from conformance._io.data.decoding import is_image
-from conformance._io.data.listing import entries, is_litter
+from conformance._io.data.listing import entries, is_system_file
 from conformance._io.data.splits import check_classes
 
 
@@ -45,10 +45,10 @@ def read(folders: dict[Split, Path], catalogue: Catalogue, is_split: bool) -> No
 
 
 def _files(path: str, above: tuple[str, ...]) -> Iterator[str]:
-    """At any depth, and through links."""
+    """The files under `path`, at any depth and following links."""
     if not os.path.isdir(path):
         yield path
     elif (real := os.path.realpath(path)) not in above:
         for name in sorted(os.listdir(path)):
-            if not is_litter(name):
+            if not is_system_file(name):
                 yield from _files(os.path.join(path, name), (*above, real))

@@ -13,7 +13,7 @@ from conformance._io.data.catalogue import Catalogue, Split
 from conformance._io.data.listing import child
 
 _NAME = re.compile(r"(.*)images([-._])idx3-ubyte(\.gz)?", re.IGNORECASE)
-_MOST_SIDE = 4096
+_MAX_SIDE = 4096
 _AGAIN = "Download or copy the file again."
 
 
@@ -53,10 +53,10 @@ def _read_pair(path: Path, labels: Path, split: Split, catalogue: Catalogue) -> 
                 f"{path} has {count} images, but {labels} has {numbers.shape[0]} labels. "
                 "Use two files that belong together."
             )
-        if not (0 < height <= _MOST_SIDE and 0 < width <= _MOST_SIDE):
+        if not (0 < height <= _MAX_SIDE and 0 < width <= _MAX_SIDE):
             raise CannotJudge(
                 f"{path}: images of {height} x {width} are outside the limits of 1 to "
-                f"{_MOST_SIDE} px. {_AGAIN}"
+                f"{_MAX_SIDE} px. {_AGAIN}"
             )
         for _ in range(count):
             place = f"{labels}, offset {numbers.offset}"

@@ -29,7 +29,7 @@ NAMES = ("train.txt", "train_list.txt", "train.csv", "train.tsv")
 
 _LINE = re.compile(r"""(?P<path>.*?[^\s,;])[\s,;]+"?(?P<label>[-+]?[0-9]{1,18})(\.0*)?"?[,;]*""")
 _COMMENT = re.compile(r"\s*#(?!N/A\b|[A-Z/0]+[!?])")
-"""A spreadsheet's ``#N/A`` or ``#REF!`` in a label's place is none."""
+"""A spreadsheet's ``#N/A`` or ``#REF!`` does not start a comment."""
 
 
 def read(path: Path, catalogue: Catalogue) -> None:

@@ -13,7 +13,7 @@ from conformance._core.arrays import Array
 from conformance._core.errors import CannotJudge
 from conformance._io.files import check_size
 
-_MOST_BYTES = 2**26
+_MAX_BYTES = 2**26
 _HEADER = 128
 _MATRIX, _COMPRESSED = 14, 15
 _NUMBERS = {1: "i1", 2: "u1", 3: "i2", 4: "u2", 5: "i4", 6: "u4", 7: "f4", 9: "f8"}
@@ -22,7 +22,7 @@ _NUMBERS |= {12: "i8", 13: "u8"}
 
 def read_vectors(path: Path) -> dict[str, Array]:
     """Each array, flattened."""
-    check_size(path, path.stat().st_size, _MOST_BYTES)
+    check_size(path, path.stat().st_size, _MAX_BYTES)
     content = path.read_bytes()
     if content[_HEADER - 4 : _HEADER] != b"\x00\x01IM":
         raise CannotJudge(f"{path} is no little-endian MATLAB 5 file. Download it again.")
@@ -31,7 +31,7 @@ def read_vectors(path: Path) -> dict[str, Array]:
         for kind, body, end in _elements(content, _HEADER):
             if kind == _COMPRESSED:
                 unpacker = zlib.decompressobj()
-                kind, body, _ = next(_elements(unpacker.decompress(body, _MOST_BYTES), 0))
+                kind, body, _ = next(_elements(unpacker.decompress(body, _MAX_BYTES), 0))
             if kind == _MATRIX:
                 # Flags, dimensions, the name, and the values.
                 _, _, name, *values = _elements(body, 0)

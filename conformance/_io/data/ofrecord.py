@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from conformance._core.errors import CannotJudge
-from conformance._io.data.catalogue import MOST_PICTURE_BYTES, Catalogue, Split
+from conformance._io.data.catalogue import MAX_IMAGE_BYTES, Catalogue, Split
 from conformance._io.protobuf import fields, integers
 
 _BYTES, _INT32, _INT64 = 1, 4, 5
@@ -38,9 +38,9 @@ def _read_part(path: Path, split: Split, catalogue: Catalogue) -> None:
                     f"{place}: the record is truncated: it needs {8 + size} bytes, and "
                     f"{end - start} are left. {_AGAIN}"
                 )
-            if size > MOST_PICTURE_BYTES:
+            if size > MAX_IMAGE_BYTES:
                 raise CannotJudge(
-                    f"{place}: the record is over the limit of {MOST_PICTURE_BYTES // 2**20} MiB."
+                    f"{place}: the record is over the limit of {MAX_IMAGE_BYTES // 2**20} MiB."
                 )
             record = file.read(size)
             image, label = _parse(record, place)

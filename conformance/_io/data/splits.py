@@ -12,7 +12,7 @@ from conformance._io.data.listing import child, entries
 
 TRAINING_WORDS = ("train", "training", "训练")
 EVAL_WORDS = (*EVAL_NAMES[:-1], "验证", "dev", "eval", "evaluation", "test", "testing", "测试")
-"""The best first."""
+"""In order of preference."""
 
 _WORD = "|".join(sorted((*TRAINING_WORDS, *EVAL_WORDS), key=len, reverse=True))
 _FILLER = r"data|set|split|images?|imgs?|pictures?|pics?|photos?|files?|dir|folder|数据|集|[\W\d_]"
@@ -40,7 +40,7 @@ def split_folders(folder: Path) -> dict[Split, Path]:
 
 
 def check_classes(folder: Path, classes: list[Path], catalogue: Catalogue) -> None:
-    """Of a folder in which no training split was found. Splits hold folders of the same names."""
+    """Refuse class folders that look like splits: by name, or by having the same subfolders."""
     first_with: dict[str, Path] = {}
     shared: dict[tuple[Path, Path], list[str]] = {}
     for own in classes:
@@ -49,8 +49,8 @@ def check_classes(folder: Path, classes: list[Path], catalogue: Catalogue) -> No
                 shared.setdefault((other, own), []).append(name)
     pairs = [(a, b, some(names, 3)) for (a, b), names in shared.items() if len(names) > 1]
     roles = {x: role for x in classes if (role := _role(x.name))}
-    twins = ((a, b) for a, b in combinations(roles, 2) if _are_twins(roles[a], roles[b]))
-    for a, b in chain(((a, b) for a, b, _ in pairs if a in roles or b in roles), twins):
+    by_name = ((a, b) for a, b in combinations(roles, 2) if _are_split_pair(roles[a], roles[b]))
+    for a, b in chain(((a, b) for a, b, _ in pairs if a in roles or b in roles), by_name):
         raise CannotJudge(
             f"{a} and {b} look like splits, and not like classes. Call them `train` and `val`, "
             "each with a folder for every class, or name one with --data. If they are classes, "
@@ -69,8 +69,8 @@ def _role(name: str) -> tuple[str, str] | None:
     return (found[2], re.sub(_FILLER, "", f"{found[1] or ''}{found[3]}")) if found else None
 
 
-def _are_twins(one: tuple[str, str], other: tuple[str, str]) -> bool:
-    """Such as ``train_images`` and ``test_images``."""
+def _are_split_pair(one: tuple[str, str], other: tuple[str, str]) -> bool:
+    """Whether two names differ only in the split, as ``train_images`` and ``test_images`` do."""
     return one[0] != other[0] and one[1] == other[1]
 
 
@@ -81,6 +81,6 @@ def _inner(folder: Path) -> Path:
 
 
 def _parts(folder: Path) -> set[str]:
-    """Its folders' names, and a mark if it has OFRecord parts."""
+    """The names of its subfolders, and "/" if it has OFRecord parts."""
     found = entries(_inner(folder))
     return {x.name for x in found if x.is_dir()} | {"/" for x in found if ofrecord.recognises(x)}

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from conformance._core.arrays import Array
-from conformance._io.logs.sheet import Sheet
+from conformance._io.logs.parsed import ParsedLog
 
 _WRAPPED = re.compile(
     r"(?:[\w.]+\()?[\[\s]*([^][(),]+?)[\]\s]*(?:,\s*\w+=.*)?\)|\[\s*([^\s,]+?)\s*\]"
@@ -27,7 +27,7 @@ def is_placeholder(cell: Any) -> bool:
 
 
 def plain(cell: Any) -> str:
-    """In the form that `float` reads, if it is a number at all."""
+    """The cell's text in the form that `float` reads, if it is a number."""
     if isinstance(cell, list) and len(cell) == 1:
         return plain(cell[0])
     text = str(cell).strip().removesuffix("%").strip()
@@ -49,7 +49,7 @@ def is_number(cell: Any) -> bool:
 
 
 def quick_floats(joined: str | bytes, count: int) -> Array | None:
-    """Numbers between commas, if they are as JSON has them: several times faster than `float`."""
+    """Parse `count` comma-separated JSON numbers, several times faster than `float` does."""
     content = joined.encode(errors="replace") if isinstance(joined, str) else joined
     try:
         values = _FLOATS.decode(b"[%b]" % content)
@@ -65,7 +65,7 @@ def quick_cells(cells: Sequence[Any]) -> Array | None:
         return None
 
 
-def to_values(sheet: Sheet, name: str, cells: Sequence[Any], lines: Array) -> tuple[Array, Any]:
+def to_values(log: ParsedLog, name: str, cells: Sequence[Any], lines: Array) -> tuple[Array, Any]:
     """The numbers, and their texts."""
     if (values := quick_cells(cells)) is not None:
         return values, cells
@@ -78,20 +78,20 @@ def to_values(sheet: Sheet, name: str, cells: Sequence[Any], lines: Array) -> tu
         except ValueError:
             index = next(index for index, cell in enumerate(cells) if not is_number(cell))
             problem = f"{str(cells[index])[:40]!r} in {name!r} is not a number."
-            raise sheet.error(lines[index], f"{problem} Correct or remove it.") from None
-    refuse_overflow(sheet, name, values, cells, lines)
+            raise log.error(lines[index], f"{problem} Correct or remove it.") from None
+    refuse_overflow(log, name, values, cells, lines)
     return values, cells
 
 
-def refuse_overflow(sheet: Sheet, name: str, values: Array, texts: Any, lines: Array) -> None:
-    """No trainer prints digits beyond a float's range, so they are damage and not divergence."""
+def refuse_overflow(log: ParsedLog, name: str, values: Array, texts: Any, lines: Array) -> None:
+    """A number beyond a float's range means a damaged file: a trainer would print `inf`."""
     for index in np.flatnonzero(np.isinf(values)):
         if "inf" not in str(texts[index]).lower():
             problem = f"the number in {name!r} is too large for a float. Correct or remove it."
-            raise sheet.error(lines[index], problem)
+            raise log.error(lines[index], problem)
 
 
-def to_counts(sheet: Sheet, name: str, cells: Sequence[Any], lines: Array) -> Array:
+def to_counts(log: ParsedLog, name: str, cells: Sequence[Any], lines: Array) -> Array:
     """Steps or epochs. An empty cell is NaN, and thousands may be grouped."""
     if cells and isinstance(cells[0], str) and "." not in "".join(map(str, cells)):
         values = quick_cells(cells)
@@ -104,4 +104,4 @@ def to_counts(sheet: Sheet, name: str, cells: Sequence[Any], lines: Array) -> Ar
     # "1.000" is a thousand only beside counts that have no decimals.
     if not any(re.search(r"[.,](\d{1,2}|\d{4,})$|^0[.,]", text) for text in texts):
         texts = [re.sub(r"\D", "", x) if _GROUPED.fullmatch(x) else x for x in texts]
-    return to_values(sheet, name, [text.partition("/")[0] for text in texts], lines)[0]
+    return to_values(log, name, [text.partition("/")[0] for text in texts], lines)[0]

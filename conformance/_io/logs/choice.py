@@ -12,44 +12,44 @@ from conformance._io.logs.names import (
     role,
     words,
 )
-from conformance._io.logs.sheet import Column, Kind, Sheet
+from conformance._io.logs.parsed import Column, LineKind, ParsedLog
 
-_MOST_NAMED = 12
+_MAX_NAMED = 12
 _OR_PATTERN = "or give a regular expression with --pattern."
 
 
-def training_loss(sheet: Sheet) -> Column:
+def training_loss(log: ParsedLog) -> Column:
     # A name that only ever has `None` is a setting, unless it comes step after step.
     columns = [
         x
-        for x in sheet.columns.values()
-        if not x.rows().blank.all() or (x.kind is Kind.NUMBERED and x.count > 1)
+        for x in log.columns.values()
+        if not x.rows().blank.all() or (x.kind is LineKind.NUMBERED and x.count > 1)
     ]
     training = [x for x in columns if is_training_loss(x.name)]
-    named = _named(sheet, columns) if sheet.chosen else []
-    found = listed(sheet, columns, *sheet.others)
-    if sheet.chosen and not named and [_bare(x.name) for x in training] != [["loss"]]:
+    named = _named(log, columns) if log.chosen else []
+    found = listed(log, columns, *log.others)
+    if log.chosen and not named and [_bare(x.name) for x in training] != [["loss"]]:
         raise CannotJudge(
-            f"{sheet.path} has no `{sheet.chosen}`. It has {found}. To name each side's loss, "
+            f"{log.path} has no `{log.chosen}`. It has {found}. To name each side's loss, "
             "pass --loss twice."
         )
     if not named and not training:
         held_out = any(role(x.name) == "loss" for x in columns)
         fix = f"It has {found}: choose one with --loss NAME" if found else "Print `loss: 1.23`"
         raise CannotJudge(
-            f"{sheet.path}, read as {sheet.format}, has "
+            f"{log.path}, read as {log.format}, has "
             f"{'only validation losses' if held_out else 'no loss'}. {fix}, {_OR_PATTERN}"
         )
     first, *more = tied = best(named or training)
     if more:
         raise CannotJudge(
-            f"{sheet.path} has several losses: {listed(sheet, tied)}. Choose one with --loss NAME."
+            f"{log.path} has several losses: {listed(log, tied)}. Choose one with --loss NAME."
         )
     return first
 
 
 def best(columns: list[Column]) -> list[Column]:
-    """The longest series, or one about as long with a plainer name. Several, if that is a guess."""
+    """The longest series, or one nearly as long with a simpler name. Several if they tie."""
     counts = {x: x.count for x in columns}
     folder = columns[0].name.rpartition("/")[0]
     folder *= all(x.name.startswith(f"{folder}/") for x in columns)
@@ -60,10 +60,10 @@ def best(columns: list[Column]) -> list[Column]:
         longest = max(counts[x] for x in columns)
         columns = [x for x in columns if test(x, longest)] or columns
 
-    prefer(lambda x, _: x.kind is not Kind.EXTRA and not is_bound(x.name))
-    # A bar is drawn by the clock, so two runs' bars show different steps.
-    prefer(lambda x, _: x.kind is not Kind.BAR and counts[x] > 1)
-    stepped = {x: x.kind is Kind.NUMBERED for x in columns}
+    prefer(lambda x, _: x.kind is not LineKind.EXTRA and not is_bound(x.name))
+    # A progress bar is redrawn on a timer, so two runs show different steps.
+    prefer(lambda x, _: x.kind is not LineKind.BAR and counts[x] > 1)
+    stepped = {x: x.kind is LineKind.NUMBERED for x in columns}
     prefer(lambda x, n: ranks[x] < PART and (counts[x] * 2 >= n or (stepped[x] and counts[x] > 1)))
     prefer(lambda x, n: stepped[x] and counts[x] * 2 >= n)
     prefer(lambda x, n: counts[x] == n or (counts[x] - 1) * 2 > n - 1)
@@ -75,30 +75,30 @@ def best(columns: list[Column]) -> list[Column]:
     return [min(columns, key=lambda x: (-counts[x], x.rows().lines[0]))]
 
 
-def note_others(sheet: Sheet, loss: Column) -> None:
-    others = [x for x in sheet.columns.values() if x is not loss and is_training_loss(x.name)]
+def note_others(log: ParsedLog, loss: Column) -> None:
+    others = [x for x in log.columns.values() if x is not loss and is_training_loss(x.name)]
     if others:
-        some = ", ".join(f"{x.count:,} of `{label(sheet, x)}`" for x in others[:_MOST_NAMED])
-        more = ", ..." * (len(others) > _MOST_NAMED)
-        sheet.notes.append(f"passed over {some}{more}; --loss NAME chooses one")
+        some = ", ".join(f"{x.count:,} of `{label(log, x)}`" for x in others[:_MAX_NAMED])
+        more = ", ..." * (len(others) > _MAX_NAMED)
+        log.notes.append(f"passed over {some}{more}; --loss NAME chooses one")
 
 
-def label(sheet: Sheet, column: Column) -> str:
-    """What --loss takes."""
-    alike = sum(x.name.casefold() == column.name.casefold() for x in sheet.columns.values())
+def label(log: ParsedLog, column: Column) -> str:
+    """The name by which --loss selects the column."""
+    alike = sum(x.name.casefold() == column.name.casefold() for x in log.columns.values())
     return column.full_name if alike > 1 else column.name
 
 
-def listed(sheet: Sheet, columns: list[Column], *others: str) -> str:
-    names = list(dict.fromkeys([*(label(sheet, x) for x in columns[: _MOST_NAMED + 1]), *others]))
-    return ", ".join(f"`{x}`" for x in names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED)
+def listed(log: ParsedLog, columns: list[Column], *others: str) -> str:
+    names = list(dict.fromkeys([*(label(log, x) for x in columns[: _MAX_NAMED + 1]), *others]))
+    return ", ".join(f"`{x}`" for x in names[:_MAX_NAMED]) + ", ..." * (len(names) > _MAX_NAMED)
 
 
-def _named(sheet: Sheet, columns: list[Column]) -> list[Column]:
+def _named(log: ParsedLog, columns: list[Column]) -> list[Column]:
     """`--loss box_loss` finds `train/box_loss` too."""
-    chosen = sheet.chosen.casefold()
+    chosen = log.chosen.casefold()
     exact = [x for x in columns if chosen in (x.name.casefold(), x.full_name.casefold())]
-    loose = [x for x in columns if _bare(x.name) == _bare(sheet.chosen)]
+    loose = [x for x in columns if _bare(x.name) == _bare(log.chosen)]
     # On a console, "train loss" is `loss` too, whatever a summary is called.
     spaced = [x for x in loose if chosen == "loss" and x.per and " " in x.name]
     return exact + spaced or loose

@@ -15,11 +15,11 @@ import numpy as np
 from conformance._core.arrays import Array
 from conformance._io.logs import headings, text
 from conformance._io.logs.cells import plain, quick_floats, refuse_overflow
-from conformance._io.logs.console_lines import Figure, Shape, Span, analyse
+from conformance._io.logs.console_lines import LineFields, Metric, Span, analyse
 from conformance._io.logs.names import is_training_loss, role
 from conformance._io.logs.omissions import CountedLines
+from conformance._io.logs.parsed import Column, LineKind, ParsedLog, Rows, equal_groups, sample
 from conformance._io.logs.passes import split_passes
-from conformance._io.logs.sheet import Column, Kind, Rows, Sheet, equal_groups, sample
 
 _TO_SHAPE = bytes.maketrans(b"123456789", b"0" * 9)
 _LONGEST_LINE = 2**14
@@ -27,126 +27,134 @@ _MANY_SHAPES = 1500
 _HASH = re.compile(rb"(?<![\w.])(?=[0-9e]*[a-df])(?=[a-f]*[0-9])[0-9a-f]{7}[0-9a-f-]*(?![\w.])")
 
 
-def read(sheet: Sheet) -> None:
-    sheet.format, sheet.unit = "a console log", "line"
-    _Reader(sheet).read(text.pieces(sheet.path, mark_redrawn=True))
-    if not any(is_training_loss(x.name) or sheet.is_chosen(x.name) for x in sheet.columns.values()):
-        _Reader(sheet).read(headings.labelled(text.pieces(sheet.path, mark_redrawn=True), sheet))
+def read(log: ParsedLog) -> None:
+    log.format, log.unit = "a console log", "line"
+    _ConsoleReader(log).read(text.chunks(log.path, mark_redrawn=True))
+    if not any(is_training_loss(x.name) or log.is_chosen(x.name) for x in log.columns.values()):
+        _ConsoleReader(log).read(headings.labelled(text.chunks(log.path, mark_redrawn=True), log))
 
 
-class _Reader:
-    def __init__(self, sheet: Sheet) -> None:
-        self._sheet, self._counted = sheet, CountedLines()
-        self._epoch_marks: list[Rows] = []
-        self._validation_marks: list[Array] = [np.zeros(0, int)]
+class _ConsoleReader:
+    def __init__(self, log: ParsedLog) -> None:
+        self._log, self._counted = log, CountedLines()
+        self._epoch_headings: list[Rows] = []
+        self._validation_headings: list[Array] = [np.zeros(0, int)]
 
-    def read(self, pieces: Iterable[bytes]) -> None:
-        sheet, done = self._sheet, 0
-        last_word = "".join(sheet.chosen.lower().partition(" per ")[0].split()[-1:])
+    def read(self, chunks: Iterable[bytes]) -> None:
+        log, done = self._log, 0
+        last_word = "".join(log.chosen.lower().partition(" per ")[0].split()[-1:])
         chosen = re.sub(r"\d", "0", last_word).encode().decode("latin1")
-        for piece in pieces:
-            groups = _by_shape(piece)
+        for chunk in chunks:
+            groups = _by_shape(chunk)
             if len(groups) > _MANY_SHAPES:
-                piece = _without_clutter(piece, list(groups), chosen, sheet)
-                groups = _by_shape(piece)
-            content = np.frombuffer(piece, np.uint8)
+                chunk = _without_unused_fields(chunk, list(groups), chosen, log)
+                groups = _by_shape(chunk)
+            content = np.frombuffer(chunk, np.uint8)
             starts = np.concatenate([[0], np.flatnonzero(content == ord("\n")) + 1])
             for shape, indices in groups.items():
                 for found in analyse(shape[:_LONGEST_LINE].decode("latin1"), chosen):
                     own = np.array(indices)
-                    self._enter(found, _Alike(content, starts[own], shape), own + done + 1)
+                    self._enter(found, _LineGroup(content, starts[own], shape), own + done + 1)
             done += len(starts) - 1
         self._finish(done)
 
-    def _enter(self, found: Shape, alike: _Alike, lines: Array) -> None:
-        redrawn = alike.shape.endswith(text.REDRAWN)
-        if found.kind is Kind.BAR and not found.figures:
+    def _enter(self, found: LineFields, group: _LineGroup, lines: Array) -> None:
+        redrawn = group.shape.endswith(text.REDRAWN)
+        if found.kind is LineKind.BAR and not found.metrics:
             return
-        steps, epochs, totals = map(alike.counts, (found.step, found.epoch, found.total))
+        steps, epochs, totals = map(group.counts, (found.step, found.epoch, found.total))
         rows = Rows(
-            lines, found.nans, steps, epochs, totals, self._sheet.form(found.words), redrawn
+            lines, found.nans, steps, epochs, totals, self._log.template(found.words), redrawn
         )
         seen: Counter[str] = Counter()
-        for figure in found.figures:
-            for key, own in alike.keys(figure.key):
-                name = f"{figure.qualifier} {key}".strip()
-                if self._sheet.wants(name):
+        for metric in found.metrics:
+            for key, own in group.keys(metric.key):
+                name = f"{metric.qualifier} {key}".strip()
+                if self._log.wants(name):
                     seen[name] += 1
                     name += f" ({seen[name]})" * (seen[name] > 1)
-                    self._add(name, found, figure, alike, rows, own)
-        if not redrawn and found.kind is not Kind.BAR and (found.step or found.epoch):
+                    self._add(name, found, metric, group, rows, own)
+        if not redrawn and found.kind is not LineKind.BAR and (found.step or found.epoch):
             self._counted.add(found.per, rows)
-        if found.kind is Kind.UNNUMBERED and found.epoch and not found.step and not seen:
-            self._epoch_marks.append(rows._replace(totals=alike.counts(found.epochs)))
-        if found.phase and not found.figures:
-            self._validation_marks.append(lines)
+        if found.kind is LineKind.UNNUMBERED and found.epoch and not found.step and not seen:
+            self._epoch_headings.append(rows._replace(totals=group.counts(found.epochs)))
+        if found.phase and not found.metrics:
+            self._validation_headings.append(lines)
 
     def _add(
-        self, name: str, found: Shape, figure: Figure, alike: _Alike, rows: Rows, own: Array | None
+        self,
+        name: str,
+        found: LineFields,
+        metric: Metric,
+        group: _LineGroup,
+        rows: Rows,
+        own: Array | None,
     ) -> None:
-        sheet = self._sheet
-        per = found.per if sheet.is_loss(name) else ""
+        log = self._log
+        per = found.per if log.is_loss(name) else ""
         rows = rows if own is None else rows.take(own)
-        if not figure.value:
-            sheet.add(name, rows._replace(values=np.nan, blank=True), found.kind, per)
+        if not metric.value:
+            log.add(name, rows._replace(values=np.nan, blank=True), found.kind, per)
             return
-        texts = alike.texts(figure.value, own)
+        texts = group.texts(metric.value, own)
         if b"," in texts[0]:
             texts = np.array([plain(x.decode()) for x in texts], "S")
         values = _floats(texts)
-        refuse_overflow(sheet, name, values, texts, rows.lines)
-        column = sheet.add(name, rows._replace(values=values * figure.scale), found.kind, per)
+        refuse_overflow(log, name, values, texts, rows.lines)
+        column = log.add(name, rows._replace(values=values * metric.scale), found.kind, per)
         column.digits.see(x.decode() for x in texts[:3])
 
     def _finish(self, whole_lines: int) -> None:
-        sheet = self._sheet
-        if self._epoch_marks:
+        log = self._log
+        if self._epoch_headings:
             # Where "Epoch 2/4" opens each epoch, "best epoch: 2" opens none.
-            marks = Rows.joined(self._epoch_marks)
+            marks = Rows.joined(self._epoch_headings)
             headings = marks.take(~np.isnan(marks.totals))
-            sheet.epoch_marks = headings if len(headings.lines) > 1 else marks
-        for column in sheet.columns.values():
-            if column.kind is Kind.UNNUMBERED:
+            log.epoch_headings = headings if len(headings.lines) > 1 else marks
+        for column in log.columns.values():
+            if column.kind is LineKind.UNNUMBERED:
                 _settle_steps(column)
-        self._counted.add_omissions(sheet, whole_lines)
-        announced = np.sort(np.concatenate(self._validation_marks))
-        for column in [x for x in sheet.columns.values() if is_training_loss(x.name)]:
-            split_passes(sheet, column, announced)
+        self._counted.add_omissions(log, whole_lines)
+        announced = np.sort(np.concatenate(self._validation_headings))
+        for column in [x for x in log.columns.values() if is_training_loss(x.name)]:
+            split_passes(log, column, announced)
 
 
 def _settle_steps(column: Column) -> None:
-    """A bar before every line gives the steps. So does a leading number, if it rises."""
+    """Keep the steps if they come from a progress bar on every line, or are rising numbers."""
     rows = column.rows()
     rising = len(rows.lines) > 1 and (np.diff(rows.steps) > 0).all()
     if rising or (column.per not in ("number", "") and not np.isnan(rows.steps).any()):
-        column.kind = Kind.NUMBERED
+        column.kind = LineKind.NUMBERED
     else:
         column.parts = [rows._replace(steps=np.nan, totals=np.nan)]
 
 
-def _by_shape(piece: bytes) -> dict[bytes, list[int]]:
+def _by_shape(chunk: bytes) -> dict[bytes, list[int]]:
     groups = defaultdict(list)
-    for index, shape in enumerate(piece.translate(_TO_SHAPE).split(b"\n")):
+    for index, shape in enumerate(chunk.translate(_TO_SHAPE).split(b"\n")):
         groups[shape].append(index)
     return groups
 
 
-def _without_clutter(piece: bytes, shapes: list[bytes], chosen: str, sheet: Sheet) -> bytes:
-    """Hashes, and many numbers of changing width, give nearly every line a shape of its own."""
-    idle = set()
+def _without_unused_fields(chunk: bytes, shapes: list[bytes], chosen: str, log: ParsedLog) -> bytes:
+    """Remove hashes and unused numbers, which would give nearly every line its own shape."""
+    unused = set()
     for shape in sample(shapes):
         for found in analyse(shape[:_LONGEST_LINE].decode("latin1"), chosen):
-            idle |= {shape[slice(*x.key)] for x in found.figures}
-    chosen_words = sheet.chosen.lower().encode().split()
-    idle = {
-        x for x in idle if not (b"0" in x or role(x.decode("latin1")) or x.lower() in chosen_words)
+            unused |= {shape[slice(*x.key)] for x in found.metrics}
+    chosen_words = log.chosen.lower().encode().split()
+    unused = {
+        x
+        for x in unused
+        if not (b"0" in x or role(x.decode("latin1")) or x.lower() in chosen_words)
     }
-    idle -= {b"time", b"cost"}  # With a word before them, they are times.
-    for key in idle:
+    unused -= {b"time", b"cost"}  # With a word before them, they are times.
+    for key in unused:
         own = re.escape(key)
         pair = rb"""%b(?<![\w./@-]%b)["']?[:= ] ?-?[0-9]+\.[0-9]+(?:e[-+][0-9]+)?""" % (own, own)
-        piece = re.sub(pair, key + b";", piece)
-    return _HASH.sub(b"x", piece) if any(map(_HASH.search, sample(shapes))) else piece
+        chunk = re.sub(pair, key + b";", chunk)
+    return _HASH.sub(b"x", chunk) if any(map(_HASH.search, sample(shapes))) else chunk
 
 
 def _floats(texts: Array) -> Array:
@@ -154,8 +162,8 @@ def _floats(texts: Array) -> Array:
     return texts.astype(float) if found is None else found
 
 
-class _Alike:
-    """Lines of one shape."""
+class _LineGroup:
+    """Lines of one shape, whose numbers stand at the same offsets."""
 
     def __init__(self, content: Array, starts: Array, shape: bytes) -> None:
         self._content, self._starts, self.shape = content, starts, shape

@@ -1,6 +1,7 @@
-"""Where the step, the epoch and the figures stand in one line of a console log.
+"""Where the step, the epoch and the metrics stand in one line of a console log.
 
-It is given the line's *shape*, in which every digit is 0, so one look serves all lines alike.
+The input is the line's *shape*: its text with every digit replaced by 0. One analysis then serves
+all the lines of that shape.
 """
 
 import re
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 from conformance._io.logs.cells import PLACEHOLDER
 from conformance._io.logs.names import TRAINING, VALIDATION, role, step_rank
-from conformance._io.logs.sheet import Kind
+from conformance._io.logs.parsed import LineKind
 from conformance._io.logs.text import REDRAWN
 
 Span = tuple[int, int]
@@ -31,12 +32,12 @@ _TOKEN = re.compile(
         (?:["']?\s*[:=]\s*|\s+(?:is\s+)?|(?=\[)|(?<=step)|(?<=iter)|(?<=epoch)){_WRAPPER}\s*
         (?:(?P<value>{_NUMBER})(?P<unit>ms\b)?(?:\s*/\s*(?P<total>0+))?|(?:{_PLACEHOLDER})(?!\w))
     |(?:^|[\[(|]|(?<=0):\s)\s*(?P<count>0+)\s*/\s*(?P<of>0+)(?![/0]|\s+00:00)
-    |\[(?P<lap>0+),\s*(?P<within>0+)\]
+    |\[(?P<epoch>0+),\s*(?P<step>0+)\]
     |(?<![\w./\\-])(?P<word>[a-z]+)(?![\w/\\-]|\.\w)
     """,
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
-_TELLING = re.compile(
+_RELEVANT = re.compile(
     "loss|epoch|acc|top|prec|\xe6\x8d\x9f|step|iter|update|val|test|0 ?/ *0|^ *0+ *[|:] ",
     re.IGNORECASE,
 )
@@ -54,7 +55,7 @@ _FILLERS = ("info", "debug", "warning", "the", "with", "and", "current", "s", "m
 
 
 @dataclass(frozen=True)
-class Figure:
+class Metric:
     qualifier: str
     """A word before the key, as in "avg loss"; or "val", from anywhere in the line."""
     key: Span
@@ -64,16 +65,16 @@ class Figure:
 
 
 @dataclass
-class Shape:
-    figures: list[Figure] = field(default_factory=list)
+class LineFields:
+    metrics: list[Metric] = field(default_factory=list)
     step: Span | None = None
     total: Span | None = None
     """The steps of an epoch, or of the run."""
     epoch: Span | None = None
     epochs: Span | None = None
     """The 4 of "Epoch 1/4"."""
-    kind: Kind = Kind.UNNUMBERED
-    """An unnumbered line may have a `step` too, which holds only if all its series bears it out."""
+    kind: LineKind = LineKind.UNNUMBERED
+    """An unnumbered line may have a `step` too. It counts only if the whole series confirms it."""
     per: str = "line"
     phase: str = ""
     words: frozenset[str] = frozenset()
@@ -82,9 +83,9 @@ class Shape:
 
 
 @lru_cache(2**14)
-def analyse(shape: str, chosen: str) -> list[Shape]:
-    """Two, if the line was printed behind a progress bar."""
-    if not _TELLING.search(shape) and not (chosen and chosen in shape.lower()):
+def analyse(shape: str, chosen: str) -> list[LineFields]:
+    """The fields of a line: two sets if it was printed after a progress bar, none if irrelevant."""
+    if not _RELEVANT.search(shape) and not (chosen and chosen in shape.lower()):
         return []
     shape = _PHASE_BEHIND.sub(r"\2 \1 ", shape)  # "Epoch(val)" is "val Epoch ", and as long.
     bar = "%|" in shape and not shape.endswith(REDRAWN.decode()) and _BAR.search(shape)
@@ -92,21 +93,21 @@ def analyse(shape: str, chosen: str) -> list[Shape]:
         return [_analyse(shape, chosen)]
     first = _analyse(shape[: bar.end()], chosen)
     second = _analyse(" " * bar.end() + shape[bar.end() :], chosen, first.phase)
-    if second.figures and not second.step:
+    if second.metrics and not second.step:
         second.step, second.total = first.step, first.total
         second.epoch = second.epoch or first.epoch
     return [first, second]
 
 
-def _analyse(shape: str, chosen: str, phase: str = "") -> Shape:
-    found = Shape()
+def _analyse(shape: str, chosen: str, phase: str = "") -> LineFields:
+    found = LineFields()
     counters: list[_Counter] = []
     phase_used, word, word_end, first_loss = False, "", -1, len(shape)
     for token in _TOKEN.finditer(shape):
         key = (token["key"] or token["word"] or "").lower()
         value, total = (token.span(x) if token[x] else None for x in ("value", "total"))
         if key in (*VALIDATION, *TRAINING) and token["key"] and role(word) == "loss":
-            found.figures.append(Figure(word, token.span("key"), value, 1.0))  # "loss train: 2.5"
+            found.metrics.append(Metric(word, token.span("key"), value, 1.0))  # "loss train: 2.5"
         elif key in (*VALIDATION, *TRAINING):
             phase, phase_used = "val" * (key in VALIDATION), False
             if key in TRAINING and token["word"]:
@@ -120,9 +121,9 @@ def _analyse(shape: str, chosen: str, phase: str = "") -> Shape:
                 last = counters[-1]  # "[3/20][10/390]"
                 found.epoch = counters.pop().step if last.rank == _COUNT else None
             counters.append(_Counter(_COUNT, token.span("count"), token.span("of"), "count"))
-        elif token["lap"]:
-            found.epoch = token.span("lap")
-            counters.append(_Counter(_COUNT, token.span("within"), None, "count"))
+        elif token["epoch"]:
+            found.epoch = token.span("epoch")
+            counters.append(_Counter(_COUNT, token.span("step"), None, "count"))
         elif not value and role(key) != "loss" and key != chosen:
             continue
         elif not value and "***" in shape[: token.start()]:
@@ -139,12 +140,12 @@ def _analyse(shape: str, chosen: str, phase: str = "") -> Shape:
             elif phase and _BEST.search(shape, max(0, token.start() - 20), token.start()):
                 own = "best"
             scale = 1e-3 if token["unit"] else 1.0
-            found.figures.append(Figure(f"{phase} {own}".strip(), token.span("key"), value, scale))
+            found.metrics.append(Metric(f"{phase} {own}".strip(), token.span("key"), value, scale))
             phase_used = phase_used or bool(role(key))
             first_loss = min(first_loss, token.start()) if role(key) == "loss" else first_loss
     # As in "loss=1.2 split=val". In "loss 1.2, next eval in 5" more follows.
     if phase and not phase_used and _ENDS_IN_VALIDATION.search(shape):
-        found.figures = [replace(x, qualifier=f"val {x.qualifier}".strip()) for x in found.figures]
+        found.metrics = [replace(x, qualifier=f"val {x.qualifier}".strip()) for x in found.metrics]
     words = [x or y for x, y in _WORD.findall(shape.lower())]
     found.words, found.phase = frozenset(words) - _NOT_FINITE, phase
     found.nans = sum(word in _NOT_FINITE for word in words)
@@ -159,11 +160,11 @@ class _Counter(NamedTuple):
     name: str
 
 
-def _count(found: Shape, shape: str, counters: list[_Counter], first_loss: int) -> None:
-    """Say what counts the line. Lines that are counted another way are another series."""
+def _count(found: LineFields, shape: str, counters: list[_Counter], first_loss: int) -> None:
+    """Choose the line's step counter. Lines with different counters are different series."""
     if counters:
         best = min(counters, key=lambda counter: counter.rank)
-        found.step, found.total, found.kind = best.step, best.total, Kind.NUMBERED
+        found.step, found.total, found.kind = best.step, best.total, LineKind.NUMBERED
         also = any(x.rank == _COUNT > best.rank and x.step[0] < first_loss for x in counters)
         found.per = best.name + " and count" * also
     elif found.epoch and found.epoch[0] < first_loss:
@@ -173,4 +174,4 @@ def _count(found: Shape, shape: str, counters: list[_Counter], first_loss: int) 
     elif _SUMMARY.search(shape, 0, first_loss):
         found.per = "summary"
     if "%|" in shape:
-        found.kind, found.per = Kind.BAR, "bar"
+        found.kind, found.per = LineKind.BAR, "bar"

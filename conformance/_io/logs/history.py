@@ -1,4 +1,4 @@
-"""One side of a comparison, and how it is chosen from a sheet's columns."""
+"""One side of a comparison, and how it is built from a parsed log."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from conformance._io.logs import choice, not_finite
 from conformance._io.logs.names import is_bound, is_validation, role
-from conformance._io.logs.sheet import Column, Sheet
+from conformance._io.logs.parsed import Column, ParsedLog
 from conformance._io.logs.steps import Series, side_series, steps_before, training_series
 
 FIGURES = ("validation loss", "top-1", "top-5", "training top-1", "training top-5")
@@ -27,48 +27,48 @@ class NotFinite:
 class History:
     name: str
     source: str
-    """What it was read as."""
+    """The format and the column that it was read from."""
     losses: Series
     figures: dict[str, Series] = field(default_factory=dict)
-    """Of `FIGURES`; and "step seconds" and "eval seconds"."""
+    """By the names in `FIGURES`, "step seconds" and "eval seconds"."""
     differences: dict[str, Series] = field(default_factory=dict)
     """The mean parameter difference from each target that it trained in step with."""
     notes: list[str] = field(default_factory=list)
     significant: int = 17
-    """The digits of its losses."""
+    """The significant digits with which its losses were printed."""
     last_digit: float = 0.0
     """If the last loss may have been cut short, the size of its last digit."""
     not_finite: NotFinite | None = None
-    """The first among all its losses, those that are not compared too."""
+    """The first such value in any of its losses, including those that are not compared."""
 
 
-def history_of(sheet: Sheet) -> History:
-    column = choice.training_loss(sheet)
-    not_finite.drop_harmless_blanks(sheet, column)
-    choice.note_others(sheet, column)
-    losses, lines = training_series(sheet, column)
-    source = f"{sheet.format}, `{choice.label(sheet, column)}`"
-    history = History(str(sheet.path), source, losses, notes=sheet.notes)
+def history_of(log: ParsedLog) -> History:
+    column = choice.training_loss(log)
+    not_finite.drop_harmless_blanks(log, column)
+    choice.note_others(log, column)
+    losses, lines = training_series(log, column)
+    source = f"{log.format}, `{choice.label(log, column)}`"
+    history = History(str(log.path), source, losses, notes=log.notes)
     history.significant = column.digits.significant or history.significant
-    decimals = len(sheet.tail.partition(".")[2])
-    if sheet.tail and float(sheet.tail) == losses.values[-1] and decimals < column.digits.decimals:
+    decimals = len(log.tail.partition(".")[2])
+    if log.tail and float(log.tail) == losses.values[-1] and decimals < column.digits.decimals:
         history.last_digit = 10.0**-decimals
-    entered = not_finite.first(sheet, column)
-    if first := entered or sheet.sighted:
+    entered = not_finite.first(log, column)
+    if first := entered or log.first_not_finite:
         line, name = first
         step = int(steps_before(np.array([line]), losses, lines)[0])
-        history.not_finite = NotFinite(name, step, f"{sheet.unit if entered else 'line'} {line}")
-    rivals: dict[str, list[Column]] = {}
-    for other in sheet.columns.values():
+        history.not_finite = NotFinite(name, step, f"{log.unit if entered else 'line'} {line}")
+    candidates: dict[str, list[Column]] = {}
+    for other in log.columns.values():
         if other is not column and (figure := _figure(other.name)):
-            rivals.setdefault(figure, []).append(other)
-    for figure, columns in rivals.items():
+            candidates.setdefault(figure, []).append(other)
+    for figure, columns in candidates.items():
         best, *more = choice.best(columns)
         if more:
-            names = choice.listed(sheet, columns)
-            sheet.notes.append(f"its {figure} could be any of {names}, and is left out")
+            names = choice.listed(log, columns)
+            log.notes.append(f"its {figure} could be any of {names}, and is left out")
         else:
-            history.figures[figure] = side_series(sheet, best, losses, lines)
+            history.figures[figure] = side_series(log, best, losses, lines)
     return history
 
 

@@ -16,7 +16,7 @@ _STEPS += ("batch id", "batch idx", "step id", "iter id", "num updates")  # type
 _OF_A_STEP = {*TRAINING, "trainer", "step", "batch", "iter"}
 _BOUNDS = {"best", "min", "max", "lowest", "prev", "previous", "threshold"}
 PART = 4
-"""The `loss_rank` of a part or a summary."""
+"""The `loss_rank` of a component of the loss, or of a summary."""
 _SECONDS = ("seconds", "step time", "iter time", "batch time", "batch cost")
 _ACCURACY = re.compile(r"\b(acc|accuracy|prec|top)( top)?( ?k)? ?([15])?\b")
 
@@ -27,7 +27,7 @@ def words(name: str) -> list[str]:
 
 
 def _without_unit(name: str) -> list[str]:
-    """The words of "step_time: s", but for the last."""
+    """The words of a name without its unit, such as the "s" of "step_time: s"."""
     return words(re.sub(r": \w{1,2}$", "", name))
 
 
@@ -66,7 +66,7 @@ def loss_rank(name: str) -> int:
 
 
 def is_bound(name: str) -> bool:
-    """Such as the best loss so far, which is infinite or unset at first."""
+    """Whether it is a limit such as the best loss so far, which starts infinite or unset."""
     return not _BOUNDS.isdisjoint(words(name))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from conformance._core.arrays import Array
 from conformance._io.logs import text
 from conformance._io.logs.cells import is_number, is_placeholder, to_values
-from conformance._io.logs.sheet import Rows, Sheet, sample
+from conformance._io.logs.parsed import ParsedLog, Rows, sample
 
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A).*|^```.*", re.MULTILINE)
 _WRAPPING = re.compile(
@@ -16,7 +16,7 @@ _WRAPPING = re.compile(
 )
 _LIST_START = re.compile(r"\s*([A-Za-z_][\w.]*\s*[:=]\s*)?([A-Za-z_][\w.]*\s*)?[\[(]")
 _PUNCTUATION = str.maketrans("[](),;'\"", " " * 8)
-_MOST_TITLE_LINES = 5
+_MAX_TITLE_LINES = 5
 
 
 def is_list(head: list[str]) -> bool:
@@ -31,50 +31,50 @@ def is_list(head: list[str]) -> bool:
 
 
 def opens_list(head: list[str]) -> bool:
-    """A bracket that its own line does not close."""
+    """Whether the first line opens a bracket and does not close it."""
     first = next((line for line in head if _COMMENT.sub("", line).strip()), "")
     return bool(_LIST_START.match(first)) and _has_open_bracket(first)
 
 
 def first_number_line(head: list[str]) -> int | None:
-    """If the lines, after at most a short title, hold a number each."""
+    """Where the numbers start, if the file has one number a line under at most a short title."""
     rows = [(n, x) for n, x in enumerate(head, 1) if _COMMENT.sub("", x).strip()]
     numeric = [is_number(_cell(line)) for _, line in rows]
-    first = numeric.index(True) if True in numeric else len(rows) + _MOST_TITLE_LINES + 1
-    if first > _MOST_TITLE_LINES or sum(numeric) * 2 <= len(rows) - first:
+    first = numeric.index(True) if True in numeric else len(rows) + _MAX_TITLE_LINES + 1
+    if first > _MAX_TITLE_LINES or sum(numeric) * 2 <= len(rows) - first:
         return None
     titled = not all(is_placeholder(_cell(line)) for _, line in rows[:first])
     return rows[first * titled][0]
 
 
-def read_lines(sheet: Sheet, first_line: int) -> None:
-    sheet.format, done = "one number a line", 0
-    for piece in text.pieces(sheet.path):
-        lines = _uncommented(text.decoded(piece)).removesuffix("\n").split("\n")
+def read_lines(log: ParsedLog, first_line: int) -> None:
+    log.format, done = "one number a line", 0
+    for chunk in text.chunks(log.path):
+        lines = _uncommented(text.decoded(chunk)).removesuffix("\n").split("\n")
         kept = [i for i, line in enumerate(lines) if line.strip() and done + i + 1 >= first_line]
-        last = _cell(lines[kept[-1]]) if kept and not piece.endswith(b"\n") else None
+        last = _cell(lines[kept[-1]]) if kept and not chunk.endswith(b"\n") else None
         if last is not None and not is_number(last) and not is_placeholder(last):
-            sheet.note_cut_line(done + kept.pop() + 1)
-        _enter(sheet, [_cell(lines[i]) for i in kept], np.array(kept) + done + 1)
+            log.note_cut_line(done + kept.pop() + 1)
+        _enter(log, [_cell(lines[i]) for i in kept], np.array(kept) + done + 1)
         done += len(lines)
 
 
-def read_list(sheet: Sheet) -> None:
-    sheet.format, sheet.unit = "a list", "item"
-    content = _uncommented(text.decoded(text.whole(sheet.path)))
+def read_list(log: ParsedLog) -> None:
+    log.format, log.unit = "a list", "item"
+    content = _uncommented(text.decoded(text.whole(log.path)))
     if len(re.findall(r"^\s*[A-Za-z_][\w.]*\s*[:=]\s*[\w.]*[\[(]", content[: 2**20], re.M)) > 1:
-        raise sheet.error(1, "the file holds several lists. Keep one, or save them as JSON.")
+        raise log.error(1, "the file holds several lists. Keep one, or save them as JSON.")
     start = _LIST_START.match(content)
     if re.search(r"[\[(]\s*[\d.]+\s*,\s*[\d.]+\s*[\])]\s*,\s*[\[(]", content[:2000]):
-        raise sheet.error(1, "the list holds pairs. Keep the losses alone, or save it as JSON.")
+        raise log.error(1, "the list holds pairs. Keep the losses alone, or save it as JSON.")
     cells = _bare(content[start.end() if start else 0 :]).split()
     if "..." in cells:
-        raise sheet.error(cells.index("...") + 1, "the list was printed in part. Print all of it.")
+        raise log.error(cells.index("...") + 1, "the list was printed in part. Print all of it.")
     if cells and _has_open_bracket(content):
         cut = not content.rstrip().endswith(",")
         cells = cells[: len(cells) - cut]
-        sheet.notes.append("the list is cut off" + ", and its last item was left out" * cut)
-    _enter(sheet, cells, np.arange(len(cells)) + 1)
+        log.notes.append("the list is cut off" + ", and its last item was left out" * cut)
+    _enter(log, cells, np.arange(len(cells)) + 1)
 
 
 def _has_open_bracket(content: str) -> bool:
@@ -94,7 +94,7 @@ def _cell(line: str) -> str:
     return line.strip(' \t,;"')
 
 
-def _enter(sheet: Sheet, cells: list[str], lines: Array) -> None:
+def _enter(log: ParsedLog, cells: list[str], lines: Array) -> None:
     if cells:
-        values, texts = to_values(sheet, "loss", cells, lines)
-        sheet.add("loss", Rows(lines, values)).digits.see(sample(texts))
+        values, texts = to_values(log, "loss", cells, lines)
+        log.add("loss", Rows(lines, values)).digits.see(sample(texts))

@@ -8,7 +8,7 @@ import numpy as np
 
 from conformance._core.arrays import Array
 from conformance._io.logs.names import is_training_loss, loss_rank, role
-from conformance._io.logs.sheet import Column, Rows, Sheet, equal_groups
+from conformance._io.logs.parsed import Column, ParsedLog, Rows, equal_groups
 
 
 class CountedLines:
@@ -20,18 +20,18 @@ class CountedLines:
     def add(self, per: str, rows: Rows) -> None:
         self._parts[per].append(rows)
 
-    def add_omissions(self, sheet: Sheet, whole_lines: int) -> None:
+    def add_omissions(self, log: ParsedLog, whole_lines: int) -> None:
         """Give a NaN to the main loss of each counter, for each line that leaves it out.
 
         A line after the `whole_lines` may only be cut off.
         """
-        forms = list(sheet.forms)
+        templates = list(log.templates)
         for per, parts in self._parts.items():
-            columns = [x for x in sheet.columns.values() if x.per == per]
-            losses = [x for x in columns if sheet.is_chosen(x.name) or is_training_loss(x.name)]
+            columns = [x for x in log.columns.values() if x.per == per]
+            losses = [x for x in columns if log.is_chosen(x.name) or is_training_loss(x.name)]
             if per == "line" or not losses:
                 continue
-            loss = min(losses, key=lambda x: (not sheet.is_chosen(x.name), loss_rank(x.name)))
+            loss = min(losses, key=lambda x: (not log.is_chosen(x.name), loss_rank(x.name)))
             own = loss.rows()
             lines = Rows.joined(parts)
             having = _among(lines.lines, own.lines)
@@ -44,9 +44,9 @@ class CountedLines:
             others = [x.rows().lines for x in columns]
             apart = [x for x in others if not _among(x, own.lines).any()]
             lines = lines.take(lacking & ~np.isin(lines.lines, np.concatenate([[0], *apart])))
-            usual = forms[np.bincount(own.forms).argmax()]
-            for group in equal_groups(lines.forms) if len(lines.lines) else ():
-                words = forms[lines.forms[group[0]]]
+            usual = templates[np.bincount(own.templates).argmax()]
+            for group in equal_groups(lines.templates) if len(lines.lines) else ():
+                words = templates[lines.templates[group[0]]]
                 if words <= usual:
                     loss.parts.append(_omitted(loss, own, lines.take(group), words, usual))
 
@@ -54,7 +54,7 @@ class CountedLines:
 def _omitted(
     loss: Column, own: Rows, lines: Rows, words: frozenset[str], usual: frozenset[str]
 ) -> Rows:
-    """Those of `lines` that should have had a loss. They have some of the `usual` words."""
+    """Those of `lines` that should have had a loss. Their `words` are a subset of `usual`."""
     same = all(role(x) == "loss" or x in loss.name.lower().split() for x in usual - words)
     similar = same or len(words) >= max(3, len(usual) / 2)
     after = np.searchsorted(own.lines, lines.lines)

@@ -1,6 +1,6 @@
-"""An epoch has one pass of training. A count that starts afresh within it is an evaluation's.
+"""Separating evaluation from training where both print alike, as Keras and `paddle.Model` do.
 
-Keras and `paddle.Model` print an evaluation's lines just as they print training's.
+An epoch has one training pass, so a step count that restarts within it belongs to an evaluation.
 """
 
 from __future__ import annotations
@@ -10,16 +10,16 @@ from itertools import pairwise
 import numpy as np
 
 from conformance._core.arrays import Array
-from conformance._io.logs.sheet import Column, Kind, Rows, Sheet
+from conformance._io.logs.parsed import Column, LineKind, ParsedLog, Rows
 
 
-def split_passes(sheet: Sheet, column: Column, announcements: Array) -> None:
-    """Move the extra passes out. They are validation where a line says so, as "Eval begin" does."""
+def split_passes(log: ParsedLog, column: Column, announcements: Array) -> None:
+    """Give extra passes their own columns. After a line like "Eval begin", they are validation."""
     rows = column.rows()
     if np.isnan(rows.totals).any():
         return
     extra, held_out = np.zeros((2, len(rows.lines)), bool)
-    for start, end in _extra_passes(sheet, rows):
+    for start, end in _extra_passes(log, rows):
         above = rows.lines[start - 1] if start else 0
         announced = np.diff(np.searchsorted(announcements, [above, rows.lines[start]]))[0]
         (held_out if announced else extra)[start:end] = True
@@ -27,17 +27,17 @@ def split_passes(sheet: Sheet, column: Column, announcements: Array) -> None:
     if kept.all() or not kept.any():
         return
     column.parts = [rows.take(kept)]
-    # Passes that dwarf the first one may be the training after all.
-    kind = column.kind if extra.sum() > 2 * kept.sum() else Kind.EXTRA
+    # If the extra passes are much longer than the first, they may be the training.
+    kind = column.kind if extra.sum() > 2 * kept.sum() else LineKind.EXTRA
     if extra.any():
-        sheet.add(column.name, rows.take(extra), kind, "extra pass").digits = column.digits
+        log.add(column.name, rows.take(extra), kind, "extra pass").digits = column.digits
     if held_out.any():
-        moved = sheet.add(f"val {column.name}", rows.take(held_out), column.kind, "extra pass")
+        moved = log.add(f"val {column.name}", rows.take(held_out), column.kind, "extra pass")
         moved.digits = column.digits
 
 
-def _extra_passes(sheet: Sheet, rows: Rows) -> list[tuple[int, int]]:
-    steps, totals, marks = rows.steps, rows.totals, sheet.epoch_marks
+def _extra_passes(log: ParsedLog, rows: Rows) -> list[tuple[int, int]]:
+    steps, totals, marks = rows.steps, rows.totals, log.epoch_headings
     epochs, marked = np.nan_to_num(np.floor(rows.epochs)), False
     if marks is not None and len(marks.lines) > 1 and np.isnan(rows.epochs).all():
         epochs, marked = np.searchsorted(marks.lines, rows.lines), True
@@ -48,14 +48,14 @@ def _extra_passes(sheet: Sheet, rows: Rows) -> list[tuple[int, int]]:
     for start, end in pairwise([0, *breaks.tolist(), len(steps)]):
         if epochs[start] != epochs[first]:
             first, over = start, False
-        afresh = start > first and steps[start] <= steps[first]
+        restarted = start > first and steps[start] <= steps[first]
         if marked and epochs[start] == 0:
             extra = totals[start] != usual  # Before the first epoch.
         elif totals[start] != totals[first]:
             # A run that is resumed for longer has another total too, but counts on.
-            extra = afresh or steps[start] == totals[start]
+            extra = restarted or steps[start] == totals[start]
         else:
-            extra = marked and over and afresh
+            extra = marked and over and restarted
             over = over or ended[end - 1]
         if extra:
             found.append((start, end))

@@ -9,18 +9,18 @@ from conformance._core.errors import CannotJudge
 from conformance._io.logs import records, text
 from conformance._io.logs.cells import PLACEHOLDER
 from conformance._io.logs.names import role
-from conformance._io.logs.sheet import Sheet
+from conformance._io.logs.parsed import ParsedLog
 
 FORMAT = "lines that match --pattern"
 _EXAMPLE = r"'(?P<step>\d+): (?P<loss>\S+)'"
 _NO_NUMBER = re.compile(rf"(?<!\w)[-+]?(?:nan|inf(?:inity)?|{PLACEHOLDER})(?!\w)", re.IGNORECASE)
-_STAND_INS = ("9.0909", "9.090909e+09", "90909")
+_DUMMY_NUMBERS = ("9.0909", "9.090909e+09", "90909")
 
 
-def read(sheet: Sheet, pattern: str) -> bool:
-    """False if it matches nothing."""
+def read(log: ParsedLog, pattern: str) -> bool:
+    """False if the pattern matches no line."""
     expression, groups = _compiled(pattern)
-    for lines, line_numbers, _ in text.numbered_lines(sheet.path):
+    for lines, line_numbers, _ in text.numbered_lines(log.path):
         numbers, rows = [], []
         for number, line in enumerate(lines, line_numbers[0]):
             found = [x.groups() for x in expression.finditer(line)]
@@ -28,10 +28,10 @@ def read(sheet: Sheet, pattern: str) -> bool:
                 numbers.append(number)
                 rows.append(row)
         if rows:
-            sheet.format = FORMAT
+            log.format = FORMAT
             cells = {name: [row[group - 1] for row in rows] for name, group in groups.items()}
-            records.enter(sheet, cells, np.array(numbers))
-    return sheet.format == FORMAT
+            records.enter(log, cells, np.array(numbers))
+    return log.format == FORMAT
 
 
 def unmatched(where: Path | str) -> CannotJudge:
@@ -53,8 +53,8 @@ def _compiled(pattern: str) -> tuple[re.Pattern[str], dict[str, int]]:
 
 
 def _not_finite(expression: re.Pattern[str], line: str) -> list[tuple[str | None, ...]]:
-    """A pattern that asks for digits still finds the line that has NaN in their place."""
-    for number in _STAND_INS if _NO_NUMBER.search(line) else ():
+    """Match a line that has NaN or a placeholder where the pattern expects digits."""
+    for number in _DUMMY_NUMBERS if _NO_NUMBER.search(line) else ():
         if found := expression.search(_NO_NUMBER.sub(number, line)):
             return [tuple("nan" if x and x[:4] == number[:4] else x for x in found.groups())]
     return []

@@ -1,4 +1,4 @@
-"""Rows of named cells, as tables and JSON have them, entered into a sheet."""
+"""Adding rows of named cells, from a table or from JSON, to a parsed log."""
 
 from __future__ import annotations
 
@@ -19,26 +19,26 @@ from conformance._io.logs.cells import (
     to_values,
 )
 from conformance._io.logs.names import is_training_loss, is_validation, role, step_rank
-from conformance._io.logs.sheet import Rows, Sheet, equal_groups, sample
+from conformance._io.logs.parsed import ParsedLog, Rows, equal_groups, sample
 
 Cells = Mapping[str, Sequence[Any]]
-"""By name. None is a cell that the row lacks, and "" one that it left empty."""
+"""Columns by name. None is a cell that the row lacks, and "" is an empty cell."""
 
 _PHASES = ("phase", "split", "mode", "stage", "kind", "type", "set", "subset")
 _TAGS = ("tag", "metric", "name", "key")
 _OTHER_KINDS = ("epoch", "summary")
 
 
-def matters(sheet: Sheet, name: str) -> bool:
-    return sheet.wants(name) or bool(role(name)) or name.lower() in (*_PHASES, *_TAGS, "value")
+def matters(log: ParsedLog, name: str) -> bool:
+    return log.wants(name) or bool(role(name)) or name.lower() in (*_PHASES, *_TAGS, "value")
 
 
-def enter(sheet: Sheet, cells: Cells, lines: Array) -> None:
+def enter(log: ParsedLog, cells: Cells, lines: Array) -> None:
     lower = {name.strip().lower(): name for name in cells}
     counters = sorted((name for name in cells if role(name) == "step"), key=step_rank)
     epoch = next((name for name in cells if role(name) == "epoch"), None)
     steps, epochs = (
-        to_counts(sheet, name, cells[name], lines) if name else np.full(len(lines), np.nan)
+        to_counts(log, name, cells[name], lines) if name else np.full(len(lines), np.nan)
         for name in (next(iter(counters), None), epoch)
     )
     prefixes = _prefixes(next((cells[lower[x]] for x in _PHASES if x in lower), ()))
@@ -46,46 +46,46 @@ def enter(sheet: Sheet, cells: Cells, lines: Array) -> None:
     if "value" in lower and not any(role(name) == "loss" for name in cells):
         # One value a row, named by its tag if it has one.
         tags = list(map(str, cells[tag])) if tag else ["loss"] * len(lines)
-        names = list(filter(sheet.wants, dict.fromkeys(tags)))
-        sheet.check_size(len(names))
+        names = list(filter(log.wants, dict.fromkeys(tags)))
+        log.check_size(len(names))
         cells = {name: _only(cells[lower["value"]], tags, name) for name in names}
-    wanted = {name: own for name, own in cells.items() if sheet.wants(name)}
-    gaps = _Gaps(wanted, steps)
-    where = Rows(lines, np.nan, steps, epochs, forms=_forms(sheet, cells, steps))
+    wanted = {name: own for name, own in cells.items() if log.wants(name)}
+    missing = _MissingValues(wanted, steps)
+    where = Rows(lines, np.nan, steps, epochs, templates=_templates(log, cells, steps))
     for name, own in wanted.items():
         blank = np.zeros(len(lines), bool)
-        if not sheet.is_loss(name):
+        if not log.is_loss(name):
             own = _numbers_only(own)
         elif not any(map(is_number, filter(None, own))) and any(own):
             # Such as the loss function's name.
             blank = np.array([bool(cell) and is_placeholder(cell) for cell in own])
             own = [None] * len(own)
         elif "" in own:
-            blank = gaps.of(name)
+            blank = missing.of(name)
         if blank.any():
             own = ["nan" if gap else cell for cell, gap in zip(own, blank.tolist(), strict=True)]
         present = _filled(own)
         for prefix, rows in prefixes.items():
             if (taken := present & rows).any():
                 kept = own if taken.all() else list(compress(own, taken))
-                values, texts = to_values(sheet, name, kept, lines[taken])
+                values, texts = to_values(log, name, kept, lines[taken])
                 found = where.take(taken)._replace(
                     values=values, blank=blank[taken] if blank.any() else False
                 )
-                sheet.add(prefix + name, found).digits.see(map(str, sample(texts)))
+                log.add(prefix + name, found).digits.see(map(str, sample(texts)))
 
 
-def enter_unnamed(sheet: Sheet, columns: Sequence[Sequence[Any]], lines: Array) -> None:
-    """A rising count before one other column is the step. Otherwise the user must choose."""
+def enter_unnamed(log: ParsedLog, columns: Sequence[Sequence[Any]], lines: Array) -> None:
+    """With two columns, a rising first one is the step. With more, the user must choose."""
     names = [str(number) for number in range(1, len(columns) + 1)]
     if len(columns) == 3 and all(is_number(x) and float(plain(x)) > 1e9 for x in columns[0][:9]):
         names = ["wall time", "step", "loss"]  # As TensorBoard exports them.
     elif len(columns) == 1:
         names = ["loss"]
-    elif _counts_up(columns[0]) and not sheet.is_chosen("1"):
+    elif _counts_up(columns[0]) and not log.is_chosen("1"):
         names[0] = "step"
-        names[1] = "loss" if len(columns) == 2 and not sheet.is_chosen("2") else "2"
-    enter(sheet, dict(zip(names, columns, strict=True)), lines)
+        names[1] = "loss" if len(columns) == 2 and not log.is_chosen("2") else "2"
+    enter(log, dict(zip(names, columns, strict=True)), lines)
 
 
 def _counts_up(cells: Sequence[Any]) -> bool:
@@ -98,7 +98,7 @@ def _only(values: Sequence[Any], tags: list[str], wanted: str) -> list[Any]:
 
 
 def _numbers_only(cells: Sequence[Any]) -> Sequence[Any]:
-    """A figure that is only reported need not stop the comparison."""
+    """Blank the cells that are not numbers: a secondary metric must not stop the comparison."""
     if quick_cells(cells) is not None:
         return cells
     try:
@@ -109,7 +109,7 @@ def _numbers_only(cells: Sequence[Any]) -> Sequence[Any]:
 
 
 def _prefixes(phases: Sequence[Any]) -> dict[str, Any]:
-    """What goes before a name, for each group of rows."""
+    """For each name prefix, such as "val ", a mask of the rows that take it."""
     texts = list(map(str, phases))
     meaning = {
         x: "val " if is_validation(x) else f"{x} " if x in _OTHER_KINDS else "" for x in set(texts)
@@ -126,19 +126,22 @@ def _filled(cells: Sequence[Any]) -> Array:
     return np.array([cell is not None and cell != "" for cell in cells])
 
 
-def _forms(sheet: Sheet, cells: Cells, steps: Array) -> Any:
-    """Which cells each row fills. That matters only where a step has several rows."""
+def _templates(log: ParsedLog, cells: Cells, steps: Array) -> Any:
+    """Each row's template: the cells that it fills. Needed only if a step has several rows."""
     if not cells or np.diff(steps).all():
         return 0
     filled = np.array([_filled(own) for own in cells.values()]).T.copy()
-    forms = np.zeros(len(steps), int)
+    templates = np.zeros(len(steps), int)
     for rows in equal_groups(filled.view(f"S{len(cells)}")[:, 0]):
-        forms[rows] = sheet.form(frozenset(compress(cells, filled[rows[0]])))
-    return forms
+        templates[rows] = log.template(frozenset(compress(cells, filled[rows[0]])))
+    return templates
 
 
-class _Gaps:
-    """pandas and JavaScript write NaN as nothing. A row that is about something else is no gap."""
+class _MissingValues:
+    """Finds the empty cells that mean NaN, as pandas and JavaScript write it.
+
+    An empty cell in a row that reports other metrics is not one of them.
+    """
 
     def __init__(self, cells: Cells, steps: Array) -> None:
         self._cells, self._steps = cells, steps
@@ -153,12 +156,12 @@ class _Gaps:
         empty &= ~np.isin(self._steps, self._steps[filled])
         count, rows = filled.sum(), np.flatnonzero(filled)
         if is_validation(name):
-            # Where other rows lack its key, a row with nothing but its `null` has measured it.
+            # If other rows lack the key, a `null` without a training loss is a measurement.
             alone = ~self._all_filled[list(map(is_training_loss, self._cells))].any(axis=0)
             later = empty & (np.arange(len(own)) > filled.argmax())
             full = count >= 4 * later.sum()
             return np.asarray((empty & alone & (None in own)) | (later & full))
-        # It may be full only up to the step from which it is NaN.
+        # Judge how full the column is up to its last value, since the rest may be NaN.
         if count * 2 <= (rows[-1] + 1 if count > 1 else len(own)):
             return np.zeros(len(own), bool)
         others = self._all_filled

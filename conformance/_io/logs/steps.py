@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from conformance._core.arrays import Array
-from conformance._io.logs.sheet import BY_ORDER, MOST_STEP, Column, Kind, Rows, Sheet
+from conformance._io.logs.parsed import BY_ORDER, MAX_STEP, Column, LineKind, ParsedLog, Rows
 
 _SAME_START = 1e-3
-"""A run that starts over has its first loss again, to this share."""
+"""A restarted run repeats its first loss within this relative tolerance."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Series:
 
     @classmethod
     def exact(cls, steps: Array | list[int], values: Array | list[float]) -> Series:
-        if (np.abs(np.asarray(steps, float)) >= MOST_STEP).any():
+        if (np.abs(np.asarray(steps, float)) >= MAX_STEP).any():
             raise OverflowError("a step is too large")
         return cls(np.asarray(steps, np.int64), np.asarray(values, float), np.zeros(len(values)))
 
@@ -40,41 +40,41 @@ class Series:
         return Series(self.steps[rows], self.values[rows], self.rounding[rows], self.numbered)
 
 
-def training_series(sheet: Sheet, column: Column) -> tuple[Series, Array]:
+def training_series(log: ParsedLog, column: Column) -> tuple[Series, Array]:
     """The series, and each step's line."""
     rows = column.rows()
-    if column.kind is Kind.BAR:
+    if column.kind is LineKind.BAR:
         # A bar shows each loss again as it moves on.
         rows = rows.take(np.append(True, np.diff(rows.values) != 0))
     elif rows.redrawn.any():
         rows = rows.take(~np.append(rows.redrawn[:-1] & (np.diff(rows.steps) == 0), False))
-    rows = _checked(sheet, rows._replace(epochs=_with_marks(sheet, rows)))
+    rows = _checked(log, rows._replace(epochs=_epochs_of(log, rows)))
     if np.isnan(rows.steps).all() and (rows.epochs % 1 == 0).all() and np.diff(rows.epochs).all():
         rows = rows._replace(steps=rows.epochs, epochs=np.full(len(rows.lines), np.nan))
-    if sheet.by_order or np.isnan(rows.steps).all():
+    if log.by_order or np.isnan(rows.steps).all():
         return _series(column, np.arange(len(rows.lines)), rows.values, False), rows.lines
     if (unnumbered := np.isnan(rows.steps)).any():
         if not np.isfinite(rows.values[unnumbered]).all():
-            raise sheet.error(rows.lines[unnumbered.argmax()], f"it has no step. {BY_ORDER}")
-        sheet.notes.append(f"passed over {unnumbered.sum():,} of its losses that have no step")
+            raise log.error(rows.lines[unnumbered.argmax()], f"it has no step. {BY_ORDER}")
+        log.notes.append(f"passed over {unnumbered.sum():,} of its losses that have no step")
         rows = rows.take(~unnumbered)
     if (odd := rows.steps != np.floor(rows.steps)).any():
-        raise sheet.error(rows.lines[odd.argmax()], f"the step is not a whole number. {BY_ORDER}")
-    rows = _without_remarks(sheet, rows)
-    rows = _checked(sheet, rows._replace(steps=_across_epochs(sheet, rows)))
-    kept, values = _last_attempt(sheet, rows.lines, rows.steps, rows.values)
+        raise log.error(rows.lines[odd.argmax()], f"the step is not a whole number. {BY_ORDER}")
+    rows = _without_summaries(log, rows)
+    rows = _checked(log, rows._replace(steps=_across_epochs(log, rows)))
+    kept, values = _last_attempt(log, rows.lines, rows.steps, rows.values)
     return _series(column, rows.steps[kept], values[kept], True), rows.lines[kept]
 
 
-def side_series(sheet: Sheet, column: Column, training: Series, training_lines: Array) -> Series:
-    """Any other figure. Without rising steps of its own, it takes the training step before it."""
-    lines, values, steps, *_ = _checked(sheet, column.rows())
-    numbered = bool((np.abs(steps) < MOST_STEP).all() and (np.diff(steps) > 0).all())
+def side_series(log: ParsedLog, column: Column, training: Series, training_lines: Array) -> Series:
+    """Any other metric. If it has no rising steps, each value takes the training step above it."""
+    lines, values, steps, *_ = _checked(log, column.rows())
+    numbered = bool((np.abs(steps) < MAX_STEP).all() and (np.diff(steps) > 0).all())
     if not numbered:
         steps = steps_before(lines, training, training_lines)
         if len(lines) > 1 and lines[0] == 1 and (np.diff(lines) == 1).all():
             steps = np.arange(len(values))  # An array of its own, or a dense column.
-    last = _standing(steps)
+    last = _not_superseded(steps)
     return _series(column, steps[last], values[last], numbered)
 
 
@@ -85,15 +85,15 @@ def steps_before(lines: Array, training: Series, training_lines: Array) -> Array
     return np.asarray(np.where(before < 0, training.steps[0] - 1, training.steps[order][before]))
 
 
-def _checked(sheet: Sheet, rows: Rows) -> Rows:
+def _checked(log: ParsedLog, rows: Rows) -> Rows:
     for what, counts in (("step", rows.steps), ("epoch", rows.epochs), ("total", rows.totals)):
-        if not sheet.by_order and (huge := np.abs(counts) >= MOST_STEP).any():
+        if not log.by_order and (huge := np.abs(counts) >= MAX_STEP).any():
             problem = f"the {what} is too large: the limit is 2**53. Correct it. {BY_ORDER}"
-            raise sheet.error(rows.lines[huge.argmax()], problem)
+            raise log.error(rows.lines[huge.argmax()], problem)
     return rows
 
 
-def _standing(steps: Array) -> Array:
+def _not_superseded(steps: Array) -> Array:
     """Whether each row's step lies below those of all later rows."""
     return np.append(steps[:-1] < np.minimum.accumulate(steps[::-1])[::-1][1:], True)
 
@@ -104,70 +104,72 @@ def _series(column: Column, steps: Array, values: Array, numbered: bool) -> Seri
     return Series(steps.astype(np.int64), values.copy(), rounding, numbered)
 
 
-def _with_marks(sheet: Sheet, rows: Rows) -> Any:
-    """Where lines do not say their epoch, the last line that announced one does."""
-    marks = sheet.epoch_marks
+def _epochs_of(log: ParsedLog, rows: Rows) -> Any:
+    """Each row's epoch. If rows give none, that of the last epoch heading above them."""
+    marks = log.epoch_headings
     if marks is None or not np.isnan(rows.epochs).all():
         return rows.epochs
     before = np.searchsorted(marks.lines, rows.lines) - 1
     return np.where(before < 0, marks.epochs[0] - 1, marks.epochs[before])
 
 
-def _across_epochs(sheet: Sheet, rows: Rows) -> Any:
+def _across_epochs(log: ParsedLog, rows: Rows) -> Any:
     """Steps that count within each epoch become steps of the run."""
     steps, epochs = rows.steps, rows.epochs
     turns = np.diff(epochs) > 0
     if (epochs % 1 != 0).any() or not turns.any() or (np.diff(steps)[turns] > 0).any():
         return steps
     stride = np.nanmax(rows.totals, initial=steps.max() + (steps.min() == 0))
-    sheet.notes.append(f"its steps count within each epoch, and an epoch is taken as {stride:,.0f}")
+    log.notes.append(f"its steps count within each epoch, and an epoch is taken as {stride:,.0f}")
     return steps + (epochs - epochs.min()) * stride
 
 
-def _without_remarks(sheet: Sheet, rows: Rows) -> Rows:
-    """Of two lines for one step, that with the rarer words is an estimate or a summary."""
-    twins = (np.diff(rows.steps) == 0) & (np.diff(rows.forms) != 0) & ~(np.diff(rows.epochs) > 0)
+def _without_summaries(log: ParsedLog, rows: Rows) -> Rows:
+    """Of two lines for one step, drop the one with the rarer template: it is a summary."""
+    repeats = (
+        (np.diff(rows.steps) == 0) & (np.diff(rows.templates) != 0) & ~(np.diff(rows.epochs) > 0)
+    )
     # At its end, a progress line is printed once more, with the final figures.
-    twins &= (rows.steps != rows.totals)[1:]
-    if not twins.any():
+    repeats &= (rows.steps != rows.totals)[1:]
+    if not repeats.any():
         return rows
-    rarer = np.diff(np.bincount(rows.forms)[rows.forms]) * twins
-    remarks = np.append(rarer > 0, False) | np.append(False, rarer < 0)
-    if remarks.any():
-        sheet.notes.append(f"passed over {remarks.sum():,} lines that repeat a step in other words")
-    return rows.take(~remarks)
+    rarer = np.diff(np.bincount(rows.templates)[rows.templates]) * repeats
+    summaries = np.append(rarer > 0, False) | np.append(False, rarer < 0)
+    if summaries.any():
+        log.notes.append(f"passed over {summaries.sum():,} lines that repeat a step in other words")
+    return rows.take(~summaries)
 
 
-def _last_attempt(sheet: Sheet, lines: Array, steps: Array, values: Array) -> tuple[Array, Array]:
-    """Which rows stand once a restart has replaced the steps that it repeats."""
+def _last_attempt(log: ParsedLog, lines: Array, steps: Array, values: Array) -> tuple[Array, Array]:
+    """The rows that remain after restarts replace the steps they repeat, and the values."""
     moves = np.diff(steps)
     if (moves > 0).all():
         return np.arange(len(steps)), values
     if (moves < 0).all():
         return np.arange(len(steps))[::-1], values
-    twins = np.flatnonzero((moves == 0) & (np.diff(values) != 0) & np.isfinite(np.diff(values)))
-    if len(twins) > max(1, len(steps) // 10):
-        raise sheet.error(
-            lines[twins[0] + 1],
-            f"step {steps[twins[0]]:.0f} has a second, different loss, as do {len(twins) - 1} "
+    repeats = np.flatnonzero((moves == 0) & (np.diff(values) != 0) & np.isfinite(np.diff(values)))
+    if len(repeats) > max(1, len(steps) // 10):
+        raise log.error(
+            lines[repeats[0] + 1],
+            f"step {steps[repeats[0]]:.0f} has a second, different loss, as do {len(repeats) - 1} "
             f"others. Keep the lines of one rank and one loss. {BY_ORDER}",
         )
     for index in np.flatnonzero((moves < 0) & (steps[1:] <= steps[0])) + 1:
         if not abs(values[index] - values[0]) <= _SAME_START * abs(values[0]):
-            raise sheet.error(
+            raise log.error(
                 lines[index],
                 f"the steps start again at {steps[index]:.0f}, with another loss. If this is "
                 f"another run, keep only one. If it is a new epoch, print the epoch. {BY_ORDER}",
             )
-    kept = _standing(steps)
-    if (moves < 0).any() or len(twins):
-        line = lines[np.flatnonzero(moves <= 0 if len(twins) else moves < 0)[0] + 1]
-        sheet.notes.append(
-            f"it restarts at {sheet.unit} {line:.0f}, which replaces {(~kept).sum():,} losses"
+    kept = _not_superseded(steps)
+    if (moves < 0).any() or len(repeats):
+        line = lines[np.flatnonzero(moves <= 0 if len(repeats) else moves < 0)[0] + 1]
+        log.notes.append(
+            f"it restarts at {log.unit} {line:.0f}, which replaces {(~kept).sum():,} losses"
         )
-    # A restart does not make up for a NaN.
+    # A NaN is kept even if a restart repeats its step.
     values, rows = values.copy(), np.flatnonzero(kept)
-    spoilt = ~kept & ~np.isfinite(values)
-    again = np.searchsorted(steps[rows], steps[spoilt]).clip(max=len(rows) - 1)
-    values[rows[again]] = values[spoilt]
+    not_finite = ~kept & ~np.isfinite(values)
+    again = np.searchsorted(steps[rows], steps[not_finite]).clip(max=len(rows) - 1)
+    values[rows[again]] = values[not_finite]
     return rows, values

@@ -1,4 +1,4 @@
-"""CSV, TSV and columns set apart by spaces or bars, perhaps under a title."""
+"""CSV, TSV and columns separated by spaces or bars, with or without a title above."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from conformance._core.arrays import Array
 from conformance._io.logs import records, text
 from conformance._io.logs.cells import is_number
 from conformance._io.logs.names import role
-from conformance._io.logs.sheet import Sheet
+from conformance._io.logs.parsed import ParsedLog
 
 _DELIMITERS = ("\t", ";", ",", "|", " ")
 _RULE = re.compile(r"[-=+|:,;\s]*|\s*(#|```).*")
@@ -19,27 +19,27 @@ _ASSIGNS = re.compile(r"[:=]\s*\S")
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     delimiter: str
     names: list[str] | None
     width: int
     first_line: int
-    """Of the rows, counting from 1."""
+    """The line of the first data row, counting from 1."""
 
 
-def find_layout(head: list[str], sheet: Sheet) -> Layout | None:
-    """A header that names a loss, above a row with a number; or else rows of numbers alone."""
+def find_layout(head: list[str], log: ParsedLog) -> TableLayout | None:
+    """Find a header that names a loss above numeric rows, or else rows of numbers alone."""
     rows = [(n, line) for n, line in enumerate(head, 1) if re.search(r"\w", line)]
     for index, (_, line) in enumerate(rows[:-1]):
         for delimiter in _DELIMITERS:
             names = [name.strip() for name in next(_split([line.lstrip("# ")], delimiter), [])]
-            if _is_header(names, sheet):
+            if _is_header(names, log):
                 below = list(_split([x for _, x in rows[index + 1 : index + 21]], delimiter))
-                if not _heads(names, below, delimiter, sheet):
+                if not _is_header_of(names, below, delimiter, log):
                     continue
                 fits = [_fits(cells, names, delimiter) for cells in below]
                 if sum(fits) * 2 >= len(fits) and any(fits[:2]):
-                    return Layout(delimiter, names, len(names), rows[index + 1][0])
+                    return TableLayout(delimiter, names, len(names), rows[index + 1][0])
     rows = [(number, line) for number, line in rows if not _RULE.fullmatch(line)][:20]
     for delimiter in _DELIMITERS:
         split = [_trimmed(x) for x in _split([line for _, line in rows], delimiter)]
@@ -53,26 +53,26 @@ def find_layout(head: list[str], sheet: Sheet) -> Layout | None:
             rising = counted and firsts == sorted(firsts, key=int)
             lone = delimiter == "," and all(x.isdecimal() for row in split for x in row)
             if numeric and (rising or not lone) and not rows[0][1].rstrip().endswith(","):
-                return Layout(delimiter, None, width, rows[0][0])
+                return TableLayout(delimiter, None, width, rows[0][0])
     return None
 
 
-def read(sheet: Sheet, layout: Layout) -> None:
-    sheet.format = "a table"
-    for lines, numbers, piece in text.numbered_lines(sheet.path):
+def read(log: ParsedLog, layout: TableLayout) -> None:
+    log.format = "a table"
+    for lines, numbers, chunk in text.numbered_lines(log.path):
         skip = (numbers < layout.first_line).sum()
         lines, numbers = lines[skip:], numbers[skip:]
         columns = _plain_columns(lines, layout)
         if columns is None:
-            columns, numbers = _columns(sheet, lines, numbers, layout, piece.endswith(b"\n"))
+            columns, numbers = _columns(log, lines, numbers, layout, chunk.endswith(b"\n"))
         if columns and layout.names:
-            records.enter(sheet, dict(zip(_distinct(layout.names), columns, strict=True)), numbers)
+            records.enter(log, dict(zip(_distinct(layout.names), columns, strict=True)), numbers)
         elif columns:
-            records.enter_unnamed(sheet, columns, numbers)
+            records.enter_unnamed(log, columns, numbers)
 
 
-def _plain_columns(lines: list[str], layout: Layout) -> list[Sequence[str]] | None:
-    """The quick way, if each row starts with a digit and has all its cells, without quotes."""
+def _plain_columns(lines: list[str], layout: TableLayout) -> list[Sequence[str]] | None:
+    """The fast path, for rows that start with a digit, have every cell and have no quotes."""
     delimiter, joined = layout.delimiter, layout.delimiter.join(lines)
     whole = {line.count(delimiter) for line in lines} == {layout.width - 1}
     if not whole or delimiter == " " or '"' in joined or " " + delimiter in joined:
@@ -86,14 +86,14 @@ def _plain_columns(lines: list[str], layout: Layout) -> list[Sequence[str]] | No
 
 
 def _columns(
-    sheet: Sheet, lines: list[str], numbers: Array, layout: Layout, ended: bool
+    log: ParsedLog, lines: list[str], numbers: Array, layout: TableLayout, ended: bool
 ) -> tuple[list[Sequence[str]], Array]:
     rows = list(_split(lines, layout.delimiter))
     numbers = numbers[: len(rows)]  # A quoted cell may run over several lines.
     if not ended and rows and len(rows[-1]) < layout.width:
-        sheet.note_cut_line(numbers[-1])
+        log.note_cut_line(numbers[-1])
         rows.pop()
-    kept = [i for i, row in enumerate(rows) if _is_data(row, layout, sheet, numbers[i])]
+    kept = [i for i, row in enumerate(rows) if _is_data(row, layout, log, numbers[i])]
     padded = ([*map(str.strip, rows[i]), *[""] * layout.width][: layout.width] for i in kept)
     return list(zip(*padded, strict=True)), numbers[kept]
 
@@ -108,27 +108,27 @@ def _trimmed(row: list[str]) -> list[str]:
     return row[: max((i + 1 for i, cell in enumerate(row) if cell.strip()), default=0)]
 
 
-def _is_header(names: list[str], sheet: Sheet) -> bool:
-    if any(is_number(name) for name in names if not sheet.is_chosen(name)):
+def _is_header(names: list[str], log: ParsedLog) -> bool:
+    if any(is_number(name) for name in names if not log.is_chosen(name)):
         return False
-    return any(_is_telling(name, sheet) for name in names)
+    return any(_is_key_column(name, log) for name in names)
 
 
-def _is_telling(name: str, sheet: Sheet) -> bool:
-    return role(name) in ("loss", "step") or (sheet.is_chosen(name) and not is_number(name))
+def _is_key_column(name: str, log: ParsedLog) -> bool:
+    return role(name) in ("loss", "step") or (log.is_chosen(name) and not is_number(name))
 
 
-def _heads(names: list[str], below: list[list[str]], delimiter: str, sheet: Sheet) -> bool:
-    """It is no title above the header, and no console line such as "step: 1, loss: 2.5"."""
-    if _is_header(below[0], sheet):
+def _is_header_of(names: list[str], below: list[list[str]], delimiter: str, log: ParsedLog) -> bool:
+    """False for a title above the header, and for a console line such as "step: 1, loss: 2.5"."""
+    if _is_header(below[0], log):
         return False
-    if not any(_ASSIGNS.search(name) for name in names if not sheet.is_chosen(name)):
+    if not any(_ASSIGNS.search(name) for name in names if not log.is_chosen(name)):
         return True
     if delimiter == " " and not {"loss", "step"} <= set(map(role, names)):
         return False
-    telling = [index for index, name in enumerate(names) if _is_telling(name, sheet)]
+    key_columns = [index for index, name in enumerate(names) if _is_key_column(name, log)]
     rows = (row for row in below if list(map(str.strip, row)) != names)
-    cells = [row[index] for row in rows for index in telling if index < len(row)]
+    cells = [row[index] for row in rows for index in key_columns if index < len(row)]
     return not any(map(_ASSIGNS.search, cells)) and any(map(is_number, cells))
 
 
@@ -142,8 +142,8 @@ def _fits(cells: list[str], names: list[str], delimiter: str) -> bool:
     return len(_trimmed(names)) <= len(cells) <= len(names) + 1 and any(numbers) and not prose
 
 
-def _is_data(row: list[str], layout: Layout, sheet: Sheet, line: int) -> bool:
-    """A header that a restart repeats, a rule, a comment and a blank row are none."""
+def _is_data(row: list[str], layout: TableLayout, log: ParsedLog, line: int) -> bool:
+    """False for a repeated header, a horizontal rule, a comment and a blank row."""
     full = len(row) == layout.width
     if full and row[-1][:1].isdecimal() and row[0][:1] != "#" and row != layout.names:
         return True
@@ -152,7 +152,7 @@ def _is_data(row: list[str], layout: Layout, sheet: Sheet, line: int) -> bool:
     if blank or (cells[0].startswith("# ")) or cells == _trimmed(layout.names or []):
         return False
     if len(cells) > layout.width or len(row) < len(_trimmed(layout.names or ["x"] * layout.width)):
-        raise sheet.error(
+        raise log.error(
             line,
             f"it has {len(row)} cells, but the table has {layout.width} columns. Correct or "
             "remove it. With decimal commas, set the cells apart by semicolons.",

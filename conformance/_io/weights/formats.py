@@ -13,7 +13,7 @@ import safetensors
 from conformance._core.arrays import Array
 from conformance._core.errors import CannotJudge
 from conformance._io.files import read_text
-from conformance._io.pickles import Damaged, Inert, as_array, as_text, unpickle
+from conformance._io.pickles import Damaged, Stub, as_array, as_text, unpickle
 
 Tensors = dict[str, "Array"]
 
@@ -22,11 +22,11 @@ _ONEFLOW_MARK = "__oneflow__"
 _SAFETENSORS = {"F16": "<f2", "BF16": "bfloat16", "F32": "<f4", "F64": "<f8"}
 _ONEFLOW = {"kFloat16": "<f2", "kBFloat16": "bfloat16", "kFloat": "<f4", "kDouble": "<f8"}
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-_MOST_DEPTH = 24
+_MAX_DEPTH = 24
 
 
 def floats(content: bytes | bytearray, dtype: str | None) -> Array:
-    """Without a dtype they are not floats, and stand as bytes to be named if they are wanted."""
+    """A flat array. Without `dtype` it holds raw bytes, for a tensor that is not of floats."""
     if dtype != "bfloat16":
         return np.frombuffer(content, dtype or "u1")
     return np.asarray(np.frombuffer(content, "<u2").astype("<u4") << 16).view("<f4")
@@ -40,9 +40,9 @@ def flatten(root: Any, as_tensor: Callable[[Any], Array | None]) -> Tensors:
     def visit(value: Any, at: tuple[str, ...]) -> None:
         if (tensor := as_tensor(value)) is not None:
             found[".".join(at)] = tensor
-        elif isinstance(value, dict) and id(value) not in seen and len(at) < _MOST_DEPTH:
+        elif isinstance(value, dict) and id(value) not in seen and len(at) < _MAX_DEPTH:
             seen.add(id(value))
-            state = value.state if isinstance(value, Inert) else None
+            state = value.state if isinstance(value, Stub) else None
             own = [state.get(key) for key in _MODULE_TABLES] if isinstance(state, dict) else []
             for table in (x for x in (value, *own) if isinstance(x, dict)):
                 for key, item in table.items():
@@ -70,7 +70,7 @@ def read_pickle(path: Path) -> Tensors:
     """Paddle's, or the one file that OneFlow saves after 0.9."""
 
     def as_tensor(value: Any) -> Array | None:
-        state = value.state if isinstance(value, Inert) else None
+        state = value.state if isinstance(value, Stub) else None
         if isinstance(state, dict) and {"data", "dtype"} <= set(state):
             value = state["data"]
         # Outside a plain state dictionary, Paddle saves a tensor as its name and its array.
@@ -106,7 +106,7 @@ def read_oneflow(folder: Path, most_bytes: int) -> Tensors:
         return {out.parent.name: _oneflow_tensor(out.parent) for out in outs}
 
     def as_tensor(value: Any) -> Array | None:
-        state = value.state if isinstance(value, Inert) else None
+        state = value.state if isinstance(value, Stub) else None
         if not isinstance(state, dict) or list(state) != ["path"]:
             return None
         return _oneflow_tensor(folder / Path(state["path"]).name)

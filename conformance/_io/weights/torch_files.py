@@ -85,7 +85,7 @@ def read_legacy(path: Path) -> Tensors:
 
 
 def _storage(identity: Any) -> _Storage | None:
-    """Its class is an `Inert` with a name such as ``torch.FloatStorage``."""
+    """Its class is a `Stub` with a name such as ``torch.FloatStorage``."""
     if as_text(identity[0]) != "storage":
         return identity[1]  # type: ignore[no-any-return]
     kind = identity[1].name.rpartition(".")[2].removesuffix("Storage")

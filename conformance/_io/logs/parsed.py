@@ -1,4 +1,4 @@
-"""What every reader fills: named columns of numbers, each with its line, step and epoch."""
+"""A log as every reader returns it: named columns of numbers, with lines, steps and epochs."""
 
 from __future__ import annotations
 
@@ -16,27 +16,27 @@ from conformance._core.errors import CannotJudge
 from conformance._core.text import one_line
 from conformance._io.logs.names import role
 
-MOST_VALUES = 2 * 10**7
-MOST_STEP = 2**53
+MAX_VALUES = 2 * 10**7
+MAX_STEP = 2**53
 """Up to here, a float holds every whole number."""
 BY_ORDER = "To take the lines as they come, pass --by-order."
-_MOST_COLUMNS = 1000
+_MAX_COLUMNS = 1000
 _SAMPLE = 200
 _NUMBER = re.compile(r"\s*[-+]?0*(\d*)(?:\.(\d*))?(?:[eE]([-+]?\d{1,3}))?\s*")
 
 
-class Kind(IntEnum):
-    """Of a column's lines."""
+class LineKind(IntEnum):
+    """Whether the lines of a column have a step, or come from a progress bar."""
 
     NUMBERED = 0
     UNNUMBERED = 1
     BAR = 2
     EXTRA = 3
-    """Of a second pass within an epoch, such as an evaluation that does not say so."""
+    """From a second pass within an epoch, such as an unlabelled evaluation."""
 
 
 class Rows(NamedTuple):
-    """A column's entries. NaN is unknown. Until they are joined, one value may stand for all."""
+    """A column's entries. NaN is unknown. Before `joined`, a field may be one value for all."""
 
     lines: Any
     values: Any
@@ -44,15 +44,15 @@ class Rows(NamedTuple):
     epochs: Any = np.nan
     totals: Any = np.nan
     """The 100 of "3/100"."""
-    forms: Any = 0
-    """Lines with the same words have the same number."""
+    templates: Any = 0
+    """The index of the line's template, which is its set of words."""
     redrawn: Any = False
     blank: Any = False
-    """The value is NaN since the line gives none: it says `None`, or nothing at all."""
+    """Whether the value is NaN because the line says `None`, or gives no value."""
 
     @classmethod
     def joined(cls, parts: list[Rows]) -> Rows:
-        """In the file's order."""
+        """All the parts' entries, in the file's order."""
         sizes = [len(part.lines) for part in parts]
         rows = cls(*(_joined(cells, sizes) for cells in zip(*parts, strict=True)))
         disordered = (np.diff(rows.lines) < 0).any()
@@ -90,12 +90,12 @@ class Column:
     """One series: the values of one name, in lines that are counted the same way."""
 
     name: str
-    kind: Kind
+    kind: LineKind
     per: str = ""
     """What counts its lines on a console, such as "iter" or "epoch"."""
     digits: Digits = field(default_factory=Digits)
     relative: float = 0.0
-    """The rounding of a binary format."""
+    """The relative rounding error of a binary format."""
     parts: list[Rows] = field(default_factory=list)
     _joined: Rows | None = None
 
@@ -114,27 +114,27 @@ class Column:
         return f"{self.name} per {self.per}" if self.per else self.name
 
 
-class Sheet:
+class ParsedLog:
     def __init__(self, path: Path, chosen: str = "", by_order: bool = False) -> None:
         self.path, self.chosen, self.by_order = path, chosen, by_order
         """`chosen` is the name that the user gave for the loss."""
         self.format = ""
         self.unit = "line"
-        self.columns: dict[tuple[str, Kind, str], Column] = {}
+        self.columns: dict[tuple[str, LineKind, str], Column] = {}
         self.others: dict[str, None] = {}
-        """Some of the names that were passed over."""
+        """Some of the names that were ignored, for messages."""
         self.notes: list[str] = []
-        self.epoch_marks: Rows | None = None
-        """Lines that only announce an epoch."""
-        self.sighted: tuple[int, str] | None = None
+        self.epoch_headings: Rows | None = None
+        """Lines that hold only an epoch number."""
+        self.first_not_finite: tuple[int, str] | None = None
         """The first line whose text has a loss that is not finite, and that loss's name."""
         self.tail = ""
         """The number in which the file ends, if no line ending follows it."""
-        self.forms: dict[frozenset[str], int] = {frozenset(): 0}
+        self.templates: dict[frozenset[str], int] = {frozenset(): 0}
         self._values = 0
 
-    def form(self, words: frozenset[str]) -> int:
-        return self.forms.setdefault(words, len(self.forms))
+    def template(self, words: frozenset[str]) -> int:
+        return self.templates.setdefault(words, len(self.templates))
 
     def wants(self, name: str) -> bool:
         if role(name) in ("loss", "top-1", "top-5", "seconds") or self.is_chosen(name):
@@ -151,7 +151,9 @@ class Sheet:
         """Whether it is any loss, or the name that the user chose."""
         return role(name) == "loss" or self.is_chosen(name)
 
-    def add(self, name: str, rows: Rows, kind: Kind = Kind.NUMBERED, per: str = "") -> Column:
+    def add(
+        self, name: str, rows: Rows, kind: LineKind = LineKind.NUMBERED, per: str = ""
+    ) -> Column:
         name = one_line(name[:120])
         if (key := (name.casefold(), kind, per)) not in self.columns:
             self.columns[key] = Column(name, kind, per)
@@ -161,9 +163,9 @@ class Sheet:
         return self.columns[key]
 
     def check_size(self, names: int) -> None:
-        if self._values > MOST_VALUES or names > _MOST_COLUMNS:
+        if self._values > MAX_VALUES or names > _MAX_COLUMNS:
             raise CannotJudge(
-                f"{self.path} is over the limit of {MOST_VALUES:,} values or {_MOST_COLUMNS} "
+                f"{self.path} is over the limit of {MAX_VALUES:,} values or {_MAX_COLUMNS} "
                 "names. Keep the lines of the loss alone, or pick them with --pattern."
             )
 
@@ -192,5 +194,5 @@ def equal_groups(keys: Array) -> list[Array]:
 
 
 def sample(texts: Any) -> Any:
-    """Enough of a long column to learn its digits from."""
+    """A few hundred evenly spaced items of a long column."""
     return texts[:: max(1, len(texts) // _SAMPLE)]
