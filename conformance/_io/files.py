@@ -40,17 +40,14 @@ def read_text(path: Path, most_bytes: int = MAX_TEXT_BYTES) -> str:
 def read_lines(path: Path) -> Iterator[str]:
     """Like `read_text`, a line at a time and for a file of any size."""
     number = 0
-    with (
-        reading(path),
-        path.open("rb") as raw,
-        io.TextIOWrapper(raw, encoding_of(raw.peek())) as text,
-    ):
+    with reading(path), path.open("rb") as raw:
+        text = io.TextIOWrapper(raw, encoding_of(raw.peek()))
         try:
-            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
+            while line := text.readline(MAX_LINE + 1):
+                number += 1
                 if len(line) > MAX_LINE:
-                    raise CannotJudge(
-                        f"{path}, line {number}, is over the limit of {MAX_LINE:,} characters."
-                    )
+                    limit = f"the limit of {MAX_LINE:,} characters"
+                    raise CannotJudge(f"{path}, line {number}, is over {limit}.")
                 yield line.removesuffix("\n")
         except UnicodeDecodeError as error:
             raise _not_utf8(path, number, error) from None
@@ -77,9 +74,9 @@ def reading(path: Path) -> Iterator[None]:
         raise CannotJudge(f"cannot read {error.filename or path}: {error.strerror}.") from None
 
 
-def check_size(where: Path, size: int, most_bytes: int) -> None:
+def check_size(what: Path | str, size: int, most_bytes: int) -> None:
     if size > most_bytes:
-        raise CannotJudge(f"{where} is over the limit of {most_bytes // 2**20} MiB.")
+        raise CannotJudge(f"{what} is over the limit of {most_bytes // 2**20} MiB.")
 
 
 def read_document(

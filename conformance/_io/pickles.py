@@ -51,12 +51,7 @@ def unpickle(
     persistent: Callable[[Any], Any] | None = None,
 ) -> Any:
     """`readers` replace the functions of those dotted names. Python 2's strings stay bytes."""
-    known: dict[str, Callable[..., Any]] = {"_codecs.encode": _latin1, **(readers or {})}
-    known |= {
-        "collections.OrderedDict": _table,
-        "builtins.tuple": tuple,
-        "__builtin__.tuple": tuple,
-    }
+    known = {**_STANDARD_READERS, **(readers or {})}
 
     # The pure-Python unpickler, since a damaged index makes the compiled one allocate gigabytes.
     class Unpickler(pickle._Unpickler):
@@ -103,12 +98,15 @@ def as_text(value: object) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
-def _latin1(text: str, _: str) -> bytes:
-    """How protocol 2 spells bytes."""
-    return text.encode("latin1")
-
-
 def _table(pairs: Any = ()) -> Stub:
     table = Stub()
     table.update(pairs)
     return table
+
+
+_STANDARD_READERS: dict[str, Callable[..., Any]] = {
+    "_codecs.encode": lambda text, _: text.encode("latin1"),  # How protocol 2 writes bytes.
+    "collections.OrderedDict": _table,
+    "builtins.tuple": tuple,
+    "__builtin__.tuple": tuple,
+}

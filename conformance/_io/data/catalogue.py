@@ -1,7 +1,5 @@
 """Where each image of a data set lies. It is kept on disk, so memory does not grow with it."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import sqlite3
@@ -19,6 +17,8 @@ from conformance._io.guard import protect
 
 Split = Literal["train", "eval"]
 Shape = tuple[int, int, int]
+_Span = tuple[Path | str, int, int]
+"""A file, an offset and a size. "" is the file of raw pixels, and a size of -1 the whole file."""
 
 MAX_IMAGE_BYTES = 2**27
 _MAX_CLASSES_SHOWN = 20
@@ -82,17 +82,17 @@ class Catalogue:
         """`line` says where the file was listed."""
         protect([path])
         name = os.fsencode(os.path.basename(path))
-        self._add(split, label, name, path, 0, -1, f"{line}: {path}" if line else str(path))
+        self._add(split, label, name, (path, 0, -1), f"{line}: {path}" if line else str(path))
 
     def add_span(
         self, split: Split, label: int, path: Path, start: int, size: int, place: str
     ) -> None:
         """An encoded image inside a larger file."""
-        self._add(split, label, os.fsencode(path.name), path, start, size, place)
+        self._add(split, label, os.fsencode(path.name), (path, start, size), place)
 
     def add_pixels(self, split: Split, label: int, pixels: bytes, shape: Shape, place: str) -> None:
         self._shape[split] = shape
-        self._add(split, label, pixels, "", self._pixels.tell(), len(pixels), place)
+        self._add(split, label, pixels, ("", self._pixels.tell(), len(pixels)), place)
         self._pixels.write(pixels)
 
     def sample(self, split: Split, number: int) -> Sample:
@@ -115,23 +115,14 @@ class Catalogue:
             where = one_line(os.fsdecode(place))
             raise CannotJudge(f"cannot read {where}: {error.strerror}.") from None
 
-    def _add(
-        self,
-        split: Split,
-        label: int,
-        identity: bytes,
-        path: Path | str,
-        start: int,
-        size: int,
-        place: str,
-    ) -> None:
+    def _add(self, split: Split, label: int, identity: bytes, span: _Span, place: str) -> None:
         if not 0 <= label < self._classes:
             fix = "Labels count from 0: correct it" + ", or raise --classes" * (label > 0)
             raise CannotJudge(
                 f"{place}: the label {label} is out of range for {self._classes} classes. {fix}."
             )
         self._digests[split].update(b"%d:%d:%b" % (label, len(identity), identity))
-        row = split, self.counts[split], label, os.fsencode(path), start, size, os.fsencode(place)
+        row = split, self.counts[split], label, os.fsencode(span[0]), *span[1:], os.fsencode(place)
         try:
             self._index.execute("INSERT INTO sample VALUES (?, ?, ?, ?, ?, ?, ?)", row)
         except sqlite3.Error as error:

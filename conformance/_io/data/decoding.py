@@ -3,6 +3,7 @@
 import io
 import os
 import warnings
+from contextlib import suppress
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -29,12 +30,10 @@ def is_image(path: str) -> bool:
     """Judged by name first, so that a damaged image is reported, and then by content."""
     if is_named_as_image(path):
         return True
-    try:
+    with suppress(Exception):
         if os.path.isfile(path):
             Image.open(path, formats=_FORMATS).close()
             return True
-    except Exception:
-        pass
     return False
 
 
@@ -43,11 +42,13 @@ def decode(sample: Sample) -> Image.Image:
         pixels = np.frombuffer(sample.content, np.uint8).reshape(sample.shape)
         return Image.fromarray(np.resize(pixels, (3, *sample.shape[1:])).transpose(1, 2, 0))
     try:
-        image = Image.open(io.BytesIO(sample.content), formats=_FORMATS)
+        image: Image.Image = Image.open(io.BytesIO(sample.content), formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise ValueError(f"it is over the limit of {MAX_PIXELS // 2**20} megapixels")
         image.load()
-        return _rgb(_upright(image))
+        with suppress(Exception):
+            image = ImageOps.exif_transpose(image) or image
+        return _rgb(image)
     except UnidentifiedImageError:
         reason = f"it is none of {', '.join(_FORMATS)}" if sample.content else "it is empty"
     # Each of Pillow's decoders has errors of its own.
@@ -55,13 +56,6 @@ def decode(sample: Sample) -> Image.Image:
         reason = str(error)
     place = one_line(sample.place)
     raise CannotJudge(f"{place}: the image is unreadable: {reason}. Replace or remove it.")
-
-
-def _upright(image: Image.Image) -> Image.Image:
-    try:
-        return ImageOps.exif_transpose(image) or image
-    except Exception:
-        return image
 
 
 def _rgb(image: Image.Image) -> Image.Image:

@@ -11,14 +11,7 @@ import numpy as np
 
 from conformance._core.errors import CannotJudge
 from conformance._io.data.catalogue import EVAL_NAMES, Catalogue, Split
-from conformance._io.data.columns import (
-    WHOLE,
-    Columns,
-    IsImage,
-    find_label,
-    find_path,
-    is_heading,
-)
+from conformance._io.data.columns import WHOLE, Columns, IsImage, find_label, find_path, is_heading
 from conformance._io.data.decoding import is_named_as_image
 from conformance._io.data.listing import child
 from conformance._io.files import read_lines

@@ -1,7 +1,5 @@
 """The numeric arrays of a MATLAB 5 file. SciPy's reader crashes the process on a damaged one."""
 
-from __future__ import annotations
-
 import struct
 import zlib
 from collections.abc import Iterator

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from conformance._core.errors import CannotJudge
 from conformance._io.data.catalogue import MAX_IMAGE_BYTES, Catalogue, Split
+from conformance._io.files import check_size
 from conformance._io.protobuf import fields, integers
 
 _BYTES, _INT32, _INT64 = 1, 4, 5
@@ -38,10 +39,7 @@ def _read_part(path: Path, split: Split, catalogue: Catalogue) -> None:
                     f"{place}: the record is truncated: it needs {8 + size} bytes, and "
                     f"{end - start} are left. {_AGAIN}"
                 )
-            if size > MAX_IMAGE_BYTES:
-                raise CannotJudge(
-                    f"{place}: the record is over the limit of {MAX_IMAGE_BYTES // 2**20} MiB."
-                )
+            check_size(f"{place}: the record", size, MAX_IMAGE_BYTES)
             record = file.read(size)
             image, label = _parse(record, place)
             at = start + 8 + record.find(image)

@@ -1,7 +1,5 @@
 """NumPy's ``.npy``: an array of losses, or a dictionary as reprod_log saves it."""
 
-from __future__ import annotations
-
 import math
 import re
 import tokenize

@@ -1,7 +1,5 @@
 """Numbers as people and spreadsheets write them."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -93,10 +91,9 @@ def refuse_overflow(log: ParsedLog, name: str, values: Array, texts: Any, lines:
 
 def to_counts(log: ParsedLog, name: str, cells: Sequence[Any], lines: Array) -> Array:
     """Steps or epochs. An empty cell is NaN, and thousands may be grouped."""
-    if cells and isinstance(cells[0], str) and "." not in "".join(map(str, cells)):
-        values = quick_cells(cells)
-        if values is not None:
-            return values
+    whole = cells and isinstance(cells[0], str) and "." not in "".join(map(str, cells))
+    if whole and (values := quick_cells(cells)) is not None:
+        return values
     try:
         return np.fromiter(map(int, cells), float, len(cells))
     except (TypeError, ValueError, OverflowError):

@@ -3,15 +3,8 @@
 from collections.abc import Callable
 
 from conformance._core.errors import CannotJudge
-from conformance._io.logs.names import (
-    PART,
-    TRAINING,
-    is_bound,
-    is_training_loss,
-    loss_rank,
-    role,
-    words,
-)
+from conformance._io.logs import names
+from conformance._io.logs.names import is_bound, is_training_loss, loss_rank, role
 from conformance._io.logs.parsed import Column, LineKind, ParsedLog
 
 _MAX_NAMED = 12
@@ -64,7 +57,11 @@ def best(columns: list[Column]) -> list[Column]:
     # A progress bar is redrawn on a timer, so two runs show different steps.
     prefer(lambda x, _: x.kind is not LineKind.BAR and counts[x] > 1)
     stepped = {x: x.kind is LineKind.NUMBERED for x in columns}
-    prefer(lambda x, n: ranks[x] < PART and (counts[x] * 2 >= n or (stepped[x] and counts[x] > 1)))
+    prefer(
+        lambda x, n: (
+            ranks[x] < names.PART and (counts[x] * 2 >= n or (stepped[x] and counts[x] > 1))
+        )
+    )
     prefer(lambda x, n: stepped[x] and counts[x] * 2 >= n)
     prefer(lambda x, n: counts[x] == n or (counts[x] - 1) * 2 > n - 1)
     plainest = min(ranks[x] for x in columns)
@@ -90,8 +87,8 @@ def label(log: ParsedLog, column: Column) -> str:
 
 
 def listed(log: ParsedLog, columns: list[Column], *others: str) -> str:
-    names = list(dict.fromkeys([*(label(log, x) for x in columns[: _MAX_NAMED + 1]), *others]))
-    return ", ".join(f"`{x}`" for x in names[:_MAX_NAMED]) + ", ..." * (len(names) > _MAX_NAMED)
+    shown = list(dict.fromkeys([*(label(log, x) for x in columns[: _MAX_NAMED + 1]), *others]))
+    return ", ".join(f"`{x}`" for x in shown[:_MAX_NAMED]) + ", ..." * (len(shown) > _MAX_NAMED)
 
 
 def _named(log: ParsedLog, columns: list[Column]) -> list[Column]:
@@ -105,4 +102,4 @@ def _named(log: ParsedLog, columns: list[Column]) -> list[Column]:
 
 
 def _bare(name: str) -> list[str]:
-    return [word for word in words(name) if word not in TRAINING]
+    return [word for word in names.words(name) if word not in names.TRAINING]

@@ -63,9 +63,8 @@ class _ConsoleReader:
         if found.kind is LineKind.BAR and not found.metrics:
             return
         steps, epochs, totals = map(group.counts, (found.step, found.epoch, found.total))
-        rows = Rows(
-            lines, found.nans, steps, epochs, totals, self._log.template(found.words), redrawn
-        )
+        template = self._log.template(found.words)
+        rows = Rows(lines, found.nans, steps, epochs, totals, template, redrawn)
         seen: Counter[str] = Counter()
         for metric in found.metrics:
             for key, own in group.keys(metric.key):

@@ -1,7 +1,5 @@
 """JSON and JSON Lines. Numbers are kept as text, since their digits matter."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """TensorBoard's event files: protobuf records between checksums, of which the scalars are read."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from conformance._core.arrays import Array

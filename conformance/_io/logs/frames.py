@@ -3,8 +3,6 @@
 Records that differ only in their time, step and value are read together, as one array.
 """
 
-from __future__ import annotations
-
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """One side of a comparison, and how it is built from a parsed log."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 import numpy as np

@@ -72,6 +72,5 @@ def is_bound(name: str) -> bool:
 
 def step_rank(name: str) -> int:
     """Of several counters, the lowest rank is the step."""
-    return next(
-        rank for rank, known in enumerate(_STEPS) if " ".join(_without_unit(name)).endswith(known)
-    )
+    text = " ".join(_without_unit(name))
+    return next(rank for rank, known in enumerate(_STEPS) if text.endswith(known))

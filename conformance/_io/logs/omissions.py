@@ -1,7 +1,5 @@
 """Console lines that report a step and leave its loss out, as Megatron's do once it is NaN."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 import numpy as np

@@ -3,8 +3,6 @@
 An epoch has one training pass, so a step count that restarts within it belongs to an evaluation.
 """
 
-from __future__ import annotations
-
 from itertools import pairwise
 
 import numpy as np
@@ -29,11 +27,10 @@ def split_passes(log: ParsedLog, column: Column, announcements: Array) -> None:
     column.parts = [rows.take(kept)]
     # If the extra passes are much longer than the first, they may be the training.
     kind = column.kind if extra.sum() > 2 * kept.sum() else LineKind.EXTRA
-    if extra.any():
-        log.add(column.name, rows.take(extra), kind, "extra pass").digits = column.digits
-    if held_out.any():
-        moved = log.add(f"val {column.name}", rows.take(held_out), column.kind, "extra pass")
-        moved.digits = column.digits
+    for prefix, moved, own_kind in (("", extra, kind), ("val ", held_out, column.kind)):
+        if moved.any():
+            added = log.add(prefix + column.name, rows.take(moved), own_kind, "extra pass")
+            added.digits = column.digits
 
 
 def _extra_passes(log: ParsedLog, rows: Rows) -> list[tuple[int, int]]:

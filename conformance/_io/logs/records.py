@@ -1,7 +1,5 @@
 """Adding rows of named cells, from a table or from JSON, to a parsed log."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import compress
@@ -48,7 +46,8 @@ def enter(log: ParsedLog, cells: Cells, lines: Array) -> None:
         tags = list(map(str, cells[tag])) if tag else ["loss"] * len(lines)
         names = list(filter(log.wants, dict.fromkeys(tags)))
         log.check_size(len(names))
-        cells = {name: _only(cells[lower["value"]], tags, name) for name in names}
+        tagged = list(zip(tags, cells[lower["value"]], strict=True))
+        cells = {name: [x if own == name else None for own, x in tagged] for name in names}
     wanted = {name: own for name, own in cells.items() if log.wants(name)}
     missing = _MissingValues(wanted, steps)
     where = Rows(lines, np.nan, steps, epochs, templates=_templates(log, cells, steps))
@@ -91,10 +90,6 @@ def enter_unnamed(log: ParsedLog, columns: Sequence[Sequence[Any]], lines: Array
 def _counts_up(cells: Sequence[Any]) -> bool:
     counts = [float(plain(x)) if is_number(x) else np.nan for x in cells[:3]]
     return all(x.is_integer() for x in counts) and counts == sorted(set(counts))
-
-
-def _only(values: Sequence[Any], tags: list[str], wanted: str) -> list[Any]:
-    return [value if tag == wanted else None for value, tag in zip(values, tags, strict=True)]
 
 
 def _numbers_only(cells: Sequence[Any]) -> Sequence[Any]:

@@ -1,7 +1,5 @@
 """CSV, TSV and columns separated by spaces or bars, with or without a title above."""
 
-from __future__ import annotations
-
 import csv
 import re
 from collections.abc import Iterator, Sequence

@@ -42,8 +42,7 @@ def flatten(root: Any, as_tensor: Callable[[Any], Array | None]) -> Tensors:
             found[".".join(at)] = tensor
         elif isinstance(value, dict) and id(value) not in seen and len(at) < _MAX_DEPTH:
             seen.add(id(value))
-            state = value.state if isinstance(value, Stub) else None
-            own = [state.get(key) for key in _MODULE_TABLES] if isinstance(state, dict) else []
+            own = map(_state(value).get, _MODULE_TABLES)
             for table in (x for x in (value, *own) if isinstance(x, dict)):
                 for key, item in table.items():
                     visit(item, (*at, as_text(key)))
@@ -70,8 +69,7 @@ def read_pickle(path: Path) -> Tensors:
     """Paddle's, or the one file that OneFlow saves after 0.9."""
 
     def as_tensor(value: Any) -> Array | None:
-        state = value.state if isinstance(value, Stub) else None
-        if isinstance(state, dict) and {"data", "dtype"} <= set(state):
+        if {"data", "dtype"} <= set(state := _state(value)):
             value = state["data"]
         # Outside a plain state dictionary, Paddle saves a tensor as its name and its array.
         array = as_array(value[1] if isinstance(value, tuple) and len(value) == 2 else value)
@@ -106,8 +104,7 @@ def read_oneflow(folder: Path, most_bytes: int) -> Tensors:
         return {out.parent.name: _oneflow_tensor(out.parent) for out in outs}
 
     def as_tensor(value: Any) -> Array | None:
-        state = value.state if isinstance(value, Stub) else None
-        if not isinstance(state, dict) or list(state) != ["path"]:
+        if list(state := _state(value)) != ["path"]:
             return None
         return _oneflow_tensor(folder / Path(state["path"]).name)
 
@@ -124,6 +121,11 @@ def _oneflow_tensor(folder: Path) -> Array:
         return _shaped((folder / "out").read_bytes(), _ONEFLOW.get(kind[1] if kind else ""), shape)
     except ValueError:
         raise Damaged(f"{folder / 'out'} does not have the size that `meta` gives") from None
+
+
+def _state(value: Any) -> dict[Any, Any]:
+    """The attributes of a pickled object."""
+    return value.state if isinstance(value, Stub) and isinstance(value.state, dict) else {}
 
 
 def _shaped(content: bytes, dtype: str | None, shape: Any) -> Array:

@@ -1,7 +1,5 @@
 """Reading what ``torch.save`` wrote, without torch: its zip format, and the one before 1.6."""
 
-from __future__ import annotations
-
 import math
 import zipfile
 import zlib
