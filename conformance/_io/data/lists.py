@@ -11,14 +11,7 @@ import numpy as np
 
 from conformance._core.errors import CannotJudge
 from conformance._io.data.catalogue import EVAL_NAMES, Catalogue, Split
-from conformance._io.data.columns import (
-    WHOLE,
-    Columns,
-    IsImage,
-    find_label,
-    find_path,
-    is_heading,
-)
+from conformance._io.data.columns import WHOLE, Columns, IsImage, find_label, find_path, is_heading
 from conformance._io.data.decoding import is_named_as_image
 from conformance._io.data.listing import child
 from conformance._io.files import read_lines
@@ -29,7 +22,7 @@ NAMES = ("train.txt", "train_list.txt", "train.csv", "train.tsv")
 
 _LINE = re.compile(r"""(?P<path>.*?[^\s,;])[\s,;]+"?(?P<label>[-+]?[0-9]{1,18})(\.0*)?"?[,;]*""")
 _COMMENT = re.compile(r"\s*#(?!N/A\b|[A-Z/0]+[!?])")
-"""A spreadsheet's ``#N/A`` or ``#REF!`` in a label's place is none."""
+"""A spreadsheet's ``#N/A`` or ``#REF!`` does not start a comment."""
 
 
 def read(path: Path, catalogue: Catalogue) -> None:
@@ -87,12 +80,12 @@ def _read_list(path: Path, split: Split, catalogue: Catalogue) -> None:
 def _rows(path: Path, roots: list[Path]) -> tuple[str, Iterator[tuple[int, str]]]:
     """The heading, and the lines that name an image with their numbers."""
 
-    def names_a_image(line: str) -> bool:
+    def names_an_image(line: str) -> bool:
         return bool((parts := _LINE.fullmatch(line.strip())) and _locate(parts["path"], roots))
 
     lines = enumerate(read_lines(path), start=1)
     filled = ((number, x) for number, x in lines if x.strip().strip(",;"))
-    rows = (x for x in filled if not _COMMENT.match(x[1]) or names_a_image(x[1]))
+    rows = (x for x in filled if not _COMMENT.match(x[1]) or names_an_image(x[1]))
     heading = ""
     for row in rows:
         if not is_heading(row[1]):
