@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import subprocess
@@ -16,7 +17,7 @@ from conformance._engine.workers.settings import make_settings
 from conformance._io.recipes import load_recipe
 from conformance._io.runs.run import Run
 from conformance._io.targets import all_adapters, find_target
-from conformance._io.weights.names import translate
+from conformance._worker.channel import read_message, write_message
 
 CLONE = Path(__file__).resolve().parents[1]
 SMOKE = load_recipe("smoke")
@@ -87,15 +88,21 @@ def resident(target, folder, *pythons):
     return closing(OperatorClient(find_target(target), settings, folder))
 
 
-def wrong_when_alone(target, folder, dtype, cases, tensors):
+def as_sent(message):
+    """What the other end of a channel gets."""
+    write_message(file := io.BytesIO(), message)
+    file.seek(0)
+    return read_message(file)
+
+
+def wrong_when_alone(target, folder, dtype, cases):
     """Run replay's isolated cases as their reproducers would."""
     wrong, where = {}, {"mode": target.partition("_")[2], "device": "cpu"}
     with resident(target, folder) as worker:
         for key, case in cases.items():
-            own = {k.rpartition("/")[2]: x for k, x in tensors.items() if k.startswith(f"{key}/")}
-            _, call, inputs, expected = translate(key, where, dtype, case, own)
-            message, found = worker.ask(call, inputs)
-            wrong[key] = message or compare(expected, found)
+            call = case["call"] | where | {"options": case["call"]["options"] | {"dtype": dtype}}
+            reply = worker.ask(call, case["inputs"])
+            wrong[key] = compare(case["expected"], reply["result"]) if "result" in reply else reply
     return {key: problem for key, problem in wrong.items() if problem}
 
 

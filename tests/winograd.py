@@ -4,11 +4,12 @@ import dataclasses
 
 import numpy as np
 
+from conformance._spec.operators.conv2d import Conv
 from conformance._spec.precision import DROPPED_BITS, shorten
 from conformance._spec.reference import trainer as reference
 
 USUAL, HALVES = (0, 1, -1, 2, -2), (0, 1, -1, 0.5, -0.5)
-DIRECT = ops.Conv
+DIRECT = Conv
 
 
 def matrices(points):
@@ -62,7 +63,7 @@ def convolution(precision="", nearest=True, points=USUAL):
         return y[..., : x.shape[2] + 2 * padding - 2, : x.shape[3] + 2 * padding - 2]
 
     @dataclasses.dataclass(frozen=True)
-    class Conv(DIRECT):
+    class Simulated(DIRECT):
         def fits(self, weight):
             return points and self.stride == 1 and weight.shape[2:] == (3, 3)
 
@@ -78,13 +79,17 @@ def convolution(precision="", nearest=True, points=USUAL):
             left, right = transformed(a, tiles(dy, 0, 4)), transformed(b, tiles(x, self.padding, 6))
             return dx, back(g, left.swapaxes(2, 3) @ right)
 
-    return Conv
+    return Simulated
 
 
 def trainer_with(conv, setup):
     """The reference in float32, with these convolutions."""
-    ops.Conv = conv
-    try:
-        return reference.build(setup)
-    finally:
-        ops.Conv = DIRECT
+
+    def choose(node):
+        own = node.operator
+        return conv(own.stride, own.padding) if isinstance(own, DIRECT) else own
+
+    trainer = reference.build(setup)
+    trainer._training = trainer._training.with_operators(choose)
+    trainer._inference = trainer._inference.with_operators(choose)
+    return trainer

@@ -1,4 +1,4 @@
-"""The built-in models from OneFlow's layers, with torchvision's names. The wheel has no model zoo."""
+"""The built-in models from OneFlow's layers, with torchvision's names. It has no model zoo."""
 
 from collections.abc import Callable
 from typing import Any

@@ -38,31 +38,31 @@ class Judge:
         self.explained: list[TensorCheck] = []
         self.explain = explain
 
-    def enter(self, step: int, claims: Iterable[TensorCheck | list[TensorCheck]]) -> bool:
+    def enter(self, step: int, checks: Iterable[TensorCheck | list[TensorCheck]]) -> bool:
         """Return False if a wrong shape or a NaN makes what follows meaningless."""
         wrong: list[Finding] = []
         count, usable = 0, True
-        for entry in claims:
+        for entry in checks:
             count += 1
             rivals = entry if isinstance(entry, list) else [entry]
-            claim = rivals[0]
-            self.checked[claim.phase] += 1
-            if (excess := claim.excess()) <= 1:
-                self.used = max(self.used, (excess, f"{claim.where}, {claim.what}"))
-                self._note_share(claim, excess)
-                self._note_resolution(claim, excess)
-            elif self._follows_convention(step, claim):
-                self._note_resolution(claim, 1.0)
+            check = rivals[0]
+            self.checked[check.phase] += 1
+            if (excess := check.excess()) <= 1:
+                self.used = max(self.used, (excess, f"{check.where}, {check.what}"))
+                self._note_share(check, excess)
+                self._note_resolution(check, excess)
+            elif self._follows_convention(step, check):
+                self._note_resolution(check, 1.0)
             else:
-                self._note_share(claim, excess)
+                self._note_share(check, excess)
                 if wrong:
-                    wrong.append(_finding(step, claim, "", claim.what))
+                    wrong.append(_finding(step, check, "", check.what))
                 else:
-                    claim, cause = self.explain(rivals)
-                    self.explained.append(claim)
-                    context = f"{claim.what}; {count - 1} before it agree"
-                    wrong.append(_finding(step, claim, cause, context if count > 1 else claim.what))
-                if claim.found.shape != claim.expected.shape or not np.isfinite(claim.found).all():
+                    check, cause = self.explain(rivals)
+                    self.explained.append(check)
+                    context = f"{check.what}; {count - 1} before it agree"
+                    wrong.append(_finding(step, check, cause, context if count > 1 else check.what))
+                if check.found.shape != check.expected.shape or not np.isfinite(check.found).all():
                     usable = False
                     break
         if len(wrong) > 1:
@@ -76,40 +76,40 @@ class Judge:
         keys = ("findings", "conventions", "checked", "used", "layers", "resolutions")
         return {key: getattr(self, key) for key in keys}
 
-    def _note_resolution(self, claim: TensorCheck, excess: float) -> None:
-        own = self.resolutions.setdefault(claim.phase, {})
-        name = f"the {claim.what} of {claim.where}" if "input" in claim.what else claim.where
-        own[name] = min(own.get(name, math.inf), claim.resolution(excess))
+    def _note_resolution(self, check: TensorCheck, excess: float) -> None:
+        own = self.resolutions.setdefault(check.phase, {})
+        name = f"the {check.what} of {check.where}" if "input" in check.what else check.where
+        own[name] = min(own.get(name, math.inf), check.resolution(excess))
 
-    def _note_share(self, claim: TensorCheck, excess: float) -> None:
-        own, layer = self.layers.setdefault(claim.phase, {}), self._layer_of(claim.where)
+    def _note_share(self, check: TensorCheck, excess: float) -> None:
+        own, layer = self.layers.setdefault(check.phase, {}), self._layer_of(check.where)
         own[layer] = max(own.get(layer, 0.0), float(f"{excess:.2g}"))
 
-    def _follows_convention(self, step: int, claim: TensorCheck) -> bool:
-        followed = claim.right_under or _operator_convention(claim)
+    def _follows_convention(self, step: int, check: TensorCheck) -> bool:
+        followed = check.right_under or _operator_convention(check)
         for convention in followed:
             if convention not in self.conventions:
-                self.explained.append(claim)
-                cause = explain([claim])[1]
-                self.conventions[convention] = _finding(step, claim, cause, claim.what)
+                self.explained.append(check)
+                cause = explain([check])[1]
+                self.conventions[convention] = _finding(step, check, cause, check.what)
         return bool(followed)
 
 
-def _operator_convention(claim: TensorCheck) -> tuple[str, ...]:
+def _operator_convention(check: TensorCheck) -> tuple[str, ...]:
     """One under which it is right. A convention may change the equation, or its tolerance."""
-    if not (call := claim.call) or not (spec := spec_of(call.operator)) or not claim.finite:
+    if not (call := check.call) or not (spec := spec_of(call.operator)) or not check.finite:
         return ()
     for name in (x for x in spec.conventions if x in CONVENTIONS):
         variant, exact = call.following(name), PRECISIONS["float64"]
-        if claim.excess(expected := variant()) <= 1:
+        if check.excess(expected := variant()) <= 1:
             return (name,)
         more = variant.bound(exact) - call.bound(exact)
-        if replace(claim, allowed=claim.allowed + np.maximum(more, 0)).excess(expected) <= 1:
+        if replace(check, allowed=check.allowed + np.maximum(more, 0)).excess(expected) <= 1:
             return (name,)
     return ()
 
 
-def _finding(step: int, claim: TensorCheck, cause: str, context: str) -> Finding:
-    error, allowed = claim.worst_element()
-    place: dict[str, Any] = {"step": step, "phase": claim.phase, "where": claim.where}
+def _finding(step: int, check: TensorCheck, cause: str, context: str) -> Finding:
+    error, allowed = check.worst_element()
+    place: dict[str, Any] = {"step": step, "phase": check.phase, "where": check.where}
     return Finding(**place, error=error, allowed=allowed, cause=cause, context=context)

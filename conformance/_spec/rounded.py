@@ -181,11 +181,14 @@ def summed(x: Tensor, add: Callable[[Array], Any], terms: int) -> Tensor:
 
 
 def smooth(x: Tensor, function: Callable[[Array], Any]) -> Tensor:
-    """Apply any elementwise function that rises or falls throughout, such as tanh."""
+    """Apply an elementwise function that rises throughout and stays within 1, such as tanh.
+
+    Vectorised kernels use a polynomial, whose error does not shrink with the value.
+    """
     if not isinstance(x, Rounded):
         return np.asarray(function(x), x.dtype)
     low, value, high = map(function, (x.value - x.error, x.value, x.value + x.error))
-    return _result(value, np.maximum(np.abs(high - value), np.abs(value - low)), x.precision)
+    return _result(value, np.maximum(high - value, value - low) + x.precision.few, x.precision)
 
 
 def with_bias(y: Tensor, bias: Tensor | None, terms: int) -> Tensor:

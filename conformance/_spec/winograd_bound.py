@@ -1,4 +1,4 @@
-"""The tolerance of a convolution that ran as Winograd's F(4x4, 3x3), and how to tell that it did."""
+"""The tolerance of a convolution that ran as Winograd's F(4x4, 3x3), and how to tell."""
 
 from __future__ import annotations
 

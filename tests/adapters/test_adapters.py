@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 
 from conformance._spec.call import Call, TensorCheck
-from conformance._spec.optimizers.check import Update, update_claim
+from conformance._spec.conventions import BIASED_RUNNING_VARIANCE
+from conformance._spec.operators.batch_norm import BatchNorm
+from conformance._spec.optimizers.check import Update, update_check
 from conformance._spec.optimizers.equations import SGD
+from conformance._spec.precision import PRECISIONS
 from conformance._worker.replay.isolate import isolate
 from operator_cases import CASES, RUNNING, X, draw
 from support import TINY, conformance, in_framework, python_for, sabotaged, wrong_when_alone
@@ -14,20 +17,20 @@ FRAMEWORKS = ("torch", "paddle", "oneflow")
 SLOW = pytest.mark.slow
 
 
-def operator_claims(bounds, biased):
+def operator_checks(bounds, biased):
     for name, (operator, *arguments) in CASES.items():
         named = dict(zip("abcde", arguments, strict=False))
         if name == "cross entropy":
             named["labels"] = named.pop("b")
         call = Call(operator, "forward", named)
-        yield name, call, bounds.forward(operator, *arguments)
-        if not isinstance(operator, ops.FrozenBatchNorm):
+        yield name, call, call.bound(bounds)
+        if getattr(operator, "training", True):
             dy = draw(*np.shape(call()), seed=5) if np.ndim(call()) else 1.0
-            for index, allowed in enumerate(bounds.backward(operator, dy, *arguments)):
+            for index, allowed in enumerate(operator.backward_bound(bounds, dy, *arguments)):
                 backward = Call(operator, "backward", {"gradient": dy} | named, index)
                 yield f"{name}, gradient {index}", backward, allowed
-    norm = ops.BatchNorm(1e-5, 0.125, biased)
-    for index, allowed in enumerate(bounds.track(norm, X, *RUNNING)):
+    norm = BatchNorm(1e-5, 0.125, conventions=(BIASED_RUNNING_VARIANCE,) * biased)
+    for index, allowed in enumerate(norm.track_bound(bounds, X, *RUNNING)):
         arguments = {"x": X, "mean": RUNNING[0], "variance": RUNNING[1]}
         yield f"buffer {index}", Call(norm, "track", arguments, index), allowed
 
@@ -43,29 +46,29 @@ def operator_claims(bounds, biased):
     ],
 )
 def test_each_reference_operator_agrees_with_the_frameworks(tmp_path, target, dtype):
-    bounds = Bounds(dtype)
-    claims = [
+    bounds = PRECISIONS[dtype]
+    checks = [
         TensorCheck("", name, "", None, np.asarray(call()), allowed + bounds.tiny, call)
-        for name, call, allowed in operator_claims(bounds, biased="paddle" in target)
+        for name, call, allowed in operator_checks(bounds, biased="paddle" in target)
     ]
     state = [draw(50, seed=seed) for seed in range(3)]
     update = Update(SGD(0.125, 0.5, 0.25), count=2)
-    claims.append(update_claim("sgd", update, bounds, *state, *state[:2]))
-    cases, tensors = isolate(claims, dtype)
-    assert wrong_when_alone(target, tmp_path, dtype, cases, tensors) == {}
+    checks.append(update_check("sgd", update, bounds, *state, *state[:2]))
+    assert wrong_when_alone(target, tmp_path, dtype, isolate(checks)) == {}
 
 
 RESUME = """
 import importlib, numpy as np
 from conformance import Batch, Setup
-from conformance._spec.reference import network, trainer as reference
+from conformance._spec.models.resnet50 import RESNET50
+from conformance._spec.reference import trainer as reference
 framework, mode = sys.argv[1:]
 setup = Setup(mode=mode, dtype="float32", device="cpu", threads=1, classes=10, image_size=33,
     bn_eps=0.5, bn_momentum=0.25, learning_rate=0.125, momentum=0.5, weight_decay=0.25)
 random = np.random.RandomState(0)
 values = {k: (random.rand(*s) + 0.5 if len(s) == 1 else random.randn(*s) / 64).astype("f4")
-    for k, s in network.tensor_shapes(10).items()}
-velocities = {k: -values[k] for k in network.PARAMETERS}
+    for k, s in RESNET50.shapes(10, 33).items()}
+velocities = {k: -values[k] for k in RESNET50.parameters}
 batch = Batch(random.randn(2, 3, 33, 33).astype("f4"), np.array([1, 7]))
 module = importlib.import_module(f"conformance_{framework}").adapter.module
 seen = []

@@ -131,7 +131,7 @@ from conformance_onnx import _files, _nodes
 setup = Setup(mode="", dtype="float32", device="cpu", threads=1, classes=10, image_size=33,
     bn_eps=1e-5, bn_momentum=0.1, learning_rate=1, momentum=0, weight_decay=0)
 random = np.random.RandomState(0)
-weights = {k: random.rand(*x).astype("f4") for k, x in tensor_shapes(10).items()}
+weights = {k: random.rand(*x).astype("f4") for k, x in RESNET50.shapes(10, 1).items()}
 nodes = _nodes.own_nodes(setup)[:-1] + [
     helper.make_node("Reshape", ["avgpool", "shape"], ["flat"]),
     helper.make_node("MatMul", ["flat", "fc.weight"], ["product"]),

@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 from conformance._io.recipes import load_recipe
 from conformance._io.runs.run import load_run
 from conformance._io.targets import all_adapters
+from conformance._spec.models.resnet50 import RESNET50
 from support import SMOKE, TINY, conformance, shell_script
 
 
@@ -22,7 +23,7 @@ def test_export(tmp_path):
     assert json.loads(result.stdout)["recipe_digest"] == SMOKE.digest
     weights = load_file(tmp_path / "out" / "weights.safetensors")
     batches = load_file(tmp_path / "out" / "batches.safetensors")
-    assert {name: x.shape for name, x in weights.items()} == tensor_shapes(1000)
+    assert {name: x.shape for name, x in weights.items()} == RESNET50.shapes(1000, 1)
     assert (batches["images"].shape, batches["labels"].shape) == ((3, 4, 3, 40, 40), (3, 4))
     assert load_recipe(str(tmp_path / "out" / "recipe.toml")) == SMOKE
 

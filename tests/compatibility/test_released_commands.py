@@ -63,9 +63,6 @@ def test_diagnose(diagnosis):
 
 
 @SLOW
-@pytest.mark.xfail(
-    strict=True, raises=AssertionError, reason="`graph` stands between `replay` and `precision`"
-)
 def test_diagnose_keeps_each_verdict_at_its_index(diagnosis):
     old, new = ([x["check"] for x in document["verdicts"]] for document in diagnosis)
     assert new[: len(old)] == old

@@ -16,21 +16,25 @@ from conformance._engine.checker import Checker
 from conformance._engine.goldens import Store
 from conformance._engine.reproduce import finding_reproducer
 from conformance._engine.workers.settings import make_settings
-from conformance._engine.workers.setups import platform_of, setup_for
+from conformance._engine.workers.setups import platform_of, setup_for, training_job
 from conformance._io.goldens.pins import load_pin, save_pin
 from conformance._io.recipes import BUILT_IN, load_recipe
 from conformance._io.results.result import Result
 from conformance._io.targets import REFERENCE, find_target
 from conformance._report.files import Outputs
 from conformance._spec.call import Call, TensorCheck
+from conformance._spec.operators.batch_norm import BatchNorm
+from conformance._spec.operators.losses import CrossEntropy
 from conformance._spec.reference import trainer as reference
 from conformance._worker.machine import describe_driver
 from conformance._worker.replay.axis_causes import explain_on_axes
+from conformance._worker.replay.isolate import isolate
+from conformance._worker.training import TrainingService
 from support import SMOKE, changed, conformance, one_step, python_for, shell_script
 
 TORCH = find_target("torch_dynamic")
 TWO_RANKS = load_recipe("smoke", {"ranks": 2})
-NORM, LOSS = ops.ShardedBatchNorm(1e-5, 0.1, False, 4, 2), ops.CrossEntropy()
+NORM, LOSS = BatchNorm(1e-5, 0.1, True, 4, 2), CrossEntropy()
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -125,13 +129,13 @@ def test_what_a_framework_would_ignore_is_a_skip(target, flag, reason):
     assert reason in result.stdout
 
 
-def test_an_adapter_that_autocasts_must_tell_its_loss_scale():
-    job = {"setup": dataclasses.asdict(setup_for(TORCH, SMOKE, "float16", make_settings()))}
+def test_an_adapter_that_autocasts_must_tell_its_loss_scale(tmp_path):
+    job = training_job(TORCH, SMOKE, setup_for(TORCH, SMOKE, "float16", make_settings()))
     with pytest.raises(Refused, match="needs `loss_scale`"):
-        open_trainer(reference, job | {"static": False})
+        TrainingService(job | {"module": reference.__name__}, tmp_path).introduce()
 
 
-def wrong_claim(operator, what, index, fault):
+def wrong_check(operator, what, index, fault):
     random = np.random.RandomState(0)
     x, dy, weight = random.randn(8, 3, 2, 2), random.randn(8, 3, 2, 2), random.randn(3)
     arguments = {"x": x, "bn.weight": weight, "bn.bias": weight}
@@ -140,11 +144,13 @@ def wrong_claim(operator, what, index, fault):
     call = Call(operator, "forward", arguments)
     if index is not None:
         call = Call(operator, "backward", {"gradient": dy} | arguments, index)
-    return TensorCheck(call.method, "bn", what, fault(call), call(), 1e-9, call)
+    return TensorCheck(
+        call.method, "loss" if operator is LOSS else "bn", what, fault(call), call(), 1e-9, call
+    )
 
 
 def synchronised(call):
-    return NORM.plain.forward(*call.arguments.values())
+    return NORM.unsharded().forward(*call.arguments.values())
 
 
 def without_last_shard(call):
@@ -152,7 +158,7 @@ def without_last_shard(call):
 
 
 @pytest.mark.parametrize(
-    ("claim", "cause"),
+    ("check", "cause"),
     [
         ((NORM, "output", None, synchronised), "over the whole batch"),
         ((LOSS, "input gradient", 0, lambda x: 2 * x()), "micro-batches are summed"),
@@ -161,22 +167,22 @@ def without_last_shard(call):
         ((NORM, "input gradient", 0, without_last_shard), "first rank 1, micro-batch 1"),
     ],
 )
-def test_the_cause_is_named(claim, cause):
+def test_the_cause_is_named(check, cause):
     recipe = load_recipe("standard", {"ranks": 2, "accumulate": 2})
     setup = setup_for(TORCH, recipe, "float16", make_settings())
-    assert cause in explain_on_axes(setup, 512, [wrong_claim(*claim)])[1]
+    assert cause in explain_on_axes(setup, 512, [wrong_check(*check)])[1]
 
 
 @pytest.mark.parametrize(
     ("dtype", "operator", "reason"),
-    [("bfloat16", "Conv", "as it ran under bfloat16"), ("float32", "ShardedBatchNorm", "several")],
+    [("bfloat16", NORM.unsharded(), "as it ran under bfloat16"), ("float32", NORM, "several")],
 )
 def test_no_reproducer_runs_another_computation(run32, dtype, operator, reason):
-    finding = Finding(step=0, phase="backward", where="x", error=1, allowed=0)
-    cases = {"backward:x": {"operator": operator}}
+    finding = Finding(step=0, phase="backward", where="bn", error=1, allowed=0)
+    cases = isolate([wrong_check(operator, "gradient", 1, lambda call: call())])
     replay = msgspec.structs.replace(run32.info.replay, cases=cases)
     with pytest.raises(CannotJudge, match=reason):
-        finding_reproducer(TORCH, changed(run32, dtype=dtype, replay=replay), finding)
+        finding_reproducer(TORCH, changed(run32, dtype=dtype, replay=replay).info, finding)
 
 
 def test_a_precision_selects_its_own_checks():

@@ -214,9 +214,9 @@ def test_an_allowance_for_kinks_excuses_no_scaling_and_is_not_sharp_where_it_is_
     sketch = np.arange(1.0, 9.0)
     expected = TrustedTensor(sketch, 8.0, np.full(8, 0.1))
     assert check_tensor(ITEM, sketch, expected, 1e-6).resolution < 1e-5
-    assert check_tensor(ITEM, 1.001 * sketch, expected, 1e-6).claim.excess() > 1
+    assert check_tensor(ITEM, 1.001 * sketch, expected, 1e-6).check.excess() > 1
     flipped = check_tensor(ITEM, sketch + 0.05 * (-1) ** sketch, expected, 1e-6)
-    assert flipped.claim.excess() <= 1
+    assert flipped.check.excess() <= 1
     assert flipped.resolution > 0.001
 
 

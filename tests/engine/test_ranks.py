@@ -15,6 +15,7 @@ from conformance._core.errors import CannotJudge
 from conformance._engine.workers import launcher, rendezvous
 from conformance._io.inputs import make_inputs, make_setup
 from conformance._io.recipes import load_recipe
+from conformance._spec.models.resnet50 import RESNET50
 from conformance._spec.reference import trainer as reference
 from support import COMMAND, conformance, diagnosed, one_step, python_for, sabotaged, shell_script
 
@@ -50,7 +51,7 @@ def test_the_reference_averages_shards_that_each_have_their_own_statistics(tmp_p
     split, alone = trainer(recipe), trainer(recipe.unsplit)
     loss, losses, gradients, buffers = split.train_step(batch), [], [], []
     for shard in batch.split(4):
-        alone.load({k: x for k, x in inputs.weights.items() if k not in BUFFERS}, {})
+        alone.load({k: x for k, x in inputs.weights.items() if k not in RESNET50.buffers}, {})
         losses.append(alone.train_step(shard))
         gradients.append(alone.read("conv1.weight", "gradient"))
         buffers.append(alone.read("layer4.2.bn3.running_var"))

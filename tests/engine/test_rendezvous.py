@@ -133,9 +133,9 @@ def test_a_given_secret_needs_no_file(launch, threads, tmp_path, monkeypatch):
     "sent",
     [
         b"[" * 2000,
-        json.dumps([{}, {"x": ["<f4", [2**20, 2**20]]}]).encode() + b"\n",
-        json.dumps([{}, {x: ["<f4", [2**31]] for x in "abc"}]).encode() + b"\n",
-        json.dumps([{}, {"x": ["<f4", [2**40]], "y": ["<f4", [-(2**40)]]}]).encode() + b"\n",
+        json.dumps({"<array>": ["<f4", [2**20, 2**20]]}).encode() + b"\n",
+        json.dumps([{"<array>": ["<f4", [2**31]]}] * 3).encode() + b"\n",
+        json.dumps([{"<array>": ["<f4", [size]]} for size in (-(2**40), 2**40)]).encode() + b"\n",
     ],
     ids=["header", "one array", "several", "a negative size"],
 )

@@ -74,7 +74,7 @@ def test_no_worker_outlives_the_suite(tmp_path, monkeypatch, ending):
     assert workers
     assert suite.returncode != 0
     wait_until(lambda: all(map(has_ended, workers)))
-    assert not list(scratch.rglob("outcome.json"))
+    assert not list(scratch.rglob("outcome"))
     assert not (tmp_path / "golden").exists()
     assert ending == signal.SIGKILL or not list(scratch.iterdir())
 

@@ -13,10 +13,11 @@ from conformance._core.errors import CannotJudge
 from conformance._io.inputs import make_weights
 from conformance._io.recipes import load_recipe
 from conformance._io.weights import load_weights
+from conformance._spec.models.resnet50 import RESNET50
 from data_files import put
 from support import in_framework
 
-SHAPES = tensor_shapes(10)
+SHAPES = RESNET50.shapes(10, 1)
 
 # Every element is exact in 16 bits, and depends on its tensor and its place.
 VALUES = """
@@ -24,7 +25,7 @@ import numpy as np
 from conformance._spec.models.network import tensor_shapes
 values = {
     name: np.resize(np.roll(np.arange(251, dtype="f4") / 128, index), shape)
-    for index, (name, shape) in enumerate(tensor_shapes(10).items())
+    for index, (name, shape) in enumerate(RESNET50.shapes(10, 1).items())
 }
 """
 BUILD = """
@@ -83,7 +84,7 @@ def test_a_frameworks_own_files(tmp_path, values, framework):
     whole = [x for x in tmp_path.iterdir() if not x.name.startswith("small")]
     assert len(whole) >= 2
     for path in whole:
-        found = load_weights(str(path), SHAPES)
+        found = load_weights(str(path), RESNET50, SHAPES, False)
         assert [name for name in SHAPES if not np.array_equal(found[name], values[name])] == []
     for small in tmp_path.glob("small*"):
         assert_any_damage_gets_a_message(small)
@@ -99,7 +100,7 @@ def assert_any_damage_gets_a_message(source):
         at, byte = chance.randrange(len(original)), bytes([chance.randrange(256)])
         path.write_bytes(original[:at] + chance.choice([b"", byte + original[at + 1 :]]))
         with pytest.raises(CannotJudge):
-            load_weights(str(source), SHAPES)
+            load_weights(str(source), RESNET50, SHAPES, False)
         path.write_bytes(original)
 
 
@@ -118,7 +119,7 @@ def test_a_mismatch_lists_the_tensors_at_fault(tmp_path, values):
     del spoilt["layer2.0.bn1.running_var"]
     save_file(spoilt, tmp_path / "x.safetensors")
     with pytest.raises(CannotJudge, match="in 5 tensors") as raised:
-        load_weights(str(tmp_path / "x.safetensors"), SHAPES)
+        load_weights(str(tmp_path / "x.safetensors"), RESNET50, SHAPES, False)
     assert str(raised.value).splitlines()[1:-1] == [
         "  conv1.weight is [64, 1, 7, 7], but should be [64, 3, 7, 7]",
         "  bn1.weight does not hold floats of 16, 32 or 64 bits",
@@ -143,10 +144,15 @@ def test_a_pickle_runs_nothing(tmp_path):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     with pytest.raises(CannotJudge, match="holds no tensors"):
-        load_weights(str(put(tmp_path / "x.pdparams", pickle.dumps({"w": Payload()}))), SHAPES)
+        load_weights(
+            str(put(tmp_path / "x.pdparams", pickle.dumps({"w": Payload()}))),
+            RESNET50,
+            SHAPES,
+            False,
+        )
     tensor = {"protocol_version": 1, "__oneflow__": None, "data": {"w": Payload()}}
     with pytest.raises(CannotJudge, match="holds no tensors"):
-        load_weights(str(put(tmp_path / "oneflow", pickle.dumps(tensor))), SHAPES)
+        load_weights(str(put(tmp_path / "oneflow", pickle.dumps(tensor))), RESNET50, SHAPES, False)
     assert not (tmp_path / "ran").exists()
 
 
@@ -165,4 +171,4 @@ def test_what_is_no_checkpoint_is_refused(tmp_path):
         (".", "no OneFlow checkpoint"),
     ):
         with pytest.raises(CannotJudge, match=message):
-            load_weights(str(tmp_path / name), SHAPES)
+            load_weights(str(tmp_path / name), RESNET50, SHAPES, False)

@@ -8,7 +8,9 @@ from conformance._engine.measure import reference_request, relevant_conventions
 from conformance._engine.messages import describe_failure
 from conformance._io.goldens.divergences import load_divergences
 from conformance._judge.checks import check_golden, check_modes
+from conformance._judge.envelope import summary
 from conformance._judge.replay import check_replay
+from conformance._spec.models.resnet50 import RESNET50
 from support import SMOKE, changed
 
 LISTED = load_divergences(SHIPPED_GOLDENS)
@@ -50,9 +52,9 @@ def test_the_reference_conforms_in_both_precisions(run64, run32, golden):
 @pytest.mark.parametrize(
     ("tensor", "index", "expected"),
     [
-        ("gradients", (1, 40), (1, "backward", PARAMETERS[40])),
-        ("buffers", (2, 7), (2, "buffers", BUFFERS[7])),
-        ("parameters", (1, 3), (0, "update", PARAMETERS[3])),
+        ("gradients", (1, 40), (1, "backward", RESNET50.parameters[40])),
+        ("buffers", (2, 7), (2, "buffers", RESNET50.buffers[7])),
+        ("parameters", (1, 3), (0, "update", RESNET50.parameters[3])),
         ("logits", 1, (3, "eval", "logits")),
     ],
 )
@@ -76,7 +78,7 @@ def test_a_nan_fails_even_where_the_bound_proves_nothing(run32, golden):
 
 def test_a_pass_says_which_steps_it_cannot_judge(run64, golden):
     bounds = golden.envelopes["float64"].bounds | {"loss": [1e-9, 0.2, 0.3]}
-    text = coverage(run64.trajectory, golden.trajectories[()], bounds)
+    text = summary(run64.trajectory, golden.trajectories[()], bounds)
     assert "too noisy to judge: steps from 1 on (loss)" in text
 
 

@@ -3,25 +3,29 @@ import pytest
 
 from conformance._spec.call import Call, TensorCheck
 from conformance._spec.causes.explain import explain
-from conformance._spec.optimizers.check import update_claim
+from conformance._spec.operators.batch_norm import BatchNorm, per_channel
+from conformance._spec.operators.conv2d import Conv
+from conformance._spec.operators.pooling import AveragePool
+from conformance._spec.optimizers.check import update_check
 from conformance._spec.optimizers.equations import SGD
+from conformance._spec.precision import PRECISIONS
 from operator_cases import AFFINE, CASES, EPS, RUNNING, X, draw
 
-BOUNDS = Bounds("float32")
+BOUNDS = PRECISIONS["float32"]
 KERNEL = CASES["conv 3x3"][2]
 
 
 def cause(name, found):
     operator, *arguments = CASES[name]
     call = Call(operator, "forward", dict(zip("abcde", arguments, strict=False)))
-    allowed = BOUNDS.forward(operator, *arguments) + BOUNDS.tiny
+    allowed = call.bound(BOUNDS) + BOUNDS.tiny
     found = np.asarray(found, np.float32)
     running = {"it.running_mean": RUNNING[0], "it.running_var": RUNNING[1]}
-    claim = TensorCheck(
+    check = TensorCheck(
         "forward", "it", "output", found, np.asarray(call()), allowed, call, running
     )
-    assert claim.excess() > 1
-    return explain([claim])[1]
+    assert check.excess() > 1
+    return explain([check])[1]
 
 
 def right(name):
@@ -38,20 +42,20 @@ def half(x):
     [
         (
             "batch norm",
-            ops.BatchNorm(0.0025, 0).forward(X, *AFFINE),
+            BatchNorm(0.0025, 0).forward(X, *AFFINE),
             "eps is 2.5e-3; the recipe says 1e-5",
         ),
         ("batch norm", right("frozen batch norm"), "training uses the running statistics"),
         (
             "batch norm",
-            ops.BatchNorm(EPS, 0).forward(X, AFFINE[0], 0 * AFFINE[1]),
+            BatchNorm(EPS, 0).forward(X, AFFINE[0], 0 * AFFINE[1]),
             "input c is left out",
         ),
         ("frozen batch norm", right("batch norm"), "eval uses batch statistics"),
-        ("conv 3x3", ops.Conv(1, 0).forward(X, KERNEL), "padding is 0; the model says 1"),
+        ("conv 3x3", Conv(1, 0).forward(X, KERNEL), "padding is 0; the model says 1"),
         (
             "conv 3x3",
-            ops.Conv(1, 1).forward(X, KERNEL.swapaxes(2, 3)),
+            Conv(1, 1).forward(X, KERNEL.swapaxes(2, 3)),
             "the kernel has height and width swapped",
         ),
         ("conv 3x3", half(right("conv 3x3")), "output rounded to"),
@@ -59,6 +63,9 @@ def half(x):
         ("conv 3x3", right("conv 3x3") + 0.25, "output offset by 0.25"),
         ("conv 3x3", right("conv 3x3") + 0.01 * draw(3, 5, 7, 6), "no known cause fits"),
         ("relu", np.clip(X, 0, 1.5), "output clipped at 1.5"),
+        ("gelu", right("gelu with tanh"), "GELU is tanh's approximation"),
+        ("gelu with tanh", right("gelu"), "GELU is exact"),
+        ("max pool", AveragePool(3, 2, 1).forward(X), "it takes the average"),
         ("add", X + 0.5 * CASES["add"][2], "input b scaled by 0.5"),
         ("average pool", X.max((2, 3), keepdims=True), "it takes the maximum"),
         ("cross entropy", 3 * right("cross entropy"), "the loss is a sum"),
@@ -86,9 +93,9 @@ W, G, V = (draw(500, seed=seed) for seed in range(3))
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_optimizer_causes(velocity, expected):
-    claim = update_claim("w", SGD(0.1, 0.9, 0.01), BOUNDS, W, G, V, W - 0.1 * velocity, velocity)
-    assert claim.excess() > 1
-    assert explain([claim])[1].startswith(expected)
+    check = update_check("w", SGD(0.1, 0.9, 0.01), BOUNDS, W, G, V, W - 0.1 * velocity, velocity)
+    assert check.excess() > 1
+    assert explain([check])[1].startswith(expected)
 
 
 @pytest.mark.parametrize("flat", [False, True])
@@ -101,10 +108,10 @@ def test_the_bounds_hold_for_the_plainest_float32_sums(flat):
     mean, square = (
         np.cumsum(y, axis=1)[:, -1] / np.float32(rows.shape[1]) for y in (rows, rows**2)
     )
-    found = (x - ops.channels(mean)) / ops.channels(np.sqrt(square - mean**2 + np.float32(EPS)))
-    operator, arguments = ops.BatchNorm(EPS, 0.1), (x.astype(float), np.ones(8), np.zeros(8))
+    found = (x - per_channel(mean, x)) / per_channel(np.sqrt(square - mean**2 + np.float32(EPS)), x)
+    operator, arguments = BatchNorm(EPS, 0.1), (x.astype(float), np.ones(8), np.zeros(8))
     assert (
-        np.abs(found - operator.forward(*arguments)) < BOUNDS.forward(operator, *arguments)
+        np.abs(found - operator.forward(*arguments)) < operator.forward_bound(BOUNDS, *arguments)
     ).all()
 
 

@@ -7,10 +7,14 @@ import numpy as np
 import pytest
 
 from conformance import Setup
+from conformance._spec.models.network import Network
+from conformance._spec.models.resnet50 import RESNET50
+from conformance._spec.operators.pooling import MaxPool
+from conformance._spec.operators.relu import ReLU
 from conformance._spec.precision import shorten
 from conformance._spec.reference.trainer import build
 from conformance._worker.graph import step
-from conformance._worker.graph.expected import shared_expected
+from conformance._worker.graph.expected import shared_expected, with_inputs
 from support import conformance, diagnosed, one_step, sabotaged
 
 SETUP = Setup(
@@ -53,12 +57,12 @@ class Changed:
 def check(scratch, name="", which=None, edit=None, setup=SETUP, count=None, **other_setup):
     trainer = build(dataclasses.replace(setup, **other_setup))
     trainer.load(shared_expected(setup, SIZE, SEED, scratch).values, {})
-    for layers in (trainer._training, trainer._inference):
-        for i, layer in enumerate(layers):
-            if layer.name == name:
-                layers[i] = dataclasses.replace(
-                    layer, operator=Changed(layer.operator, which, edit)
-                )
+
+    def choose(node):
+        return Changed(node.operator, which, edit) if node.name == name else node.operator
+
+    trainer._training = trainer._training.with_operators(choose)
+    trainer._inference = trainer._inference.with_operators(choose)
     if setup.precision:
         trainer._hook = lambda _, __, x: shorten(x, 16, nearest=True).astype(np.float32)
     with np.errstate(all="ignore"):
@@ -66,21 +70,18 @@ def check(scratch, name="", which=None, edit=None, setup=SETUP, count=None, **ot
 
 
 def first(report):
-    return tuple(report["findings"][0][key] for key in ("phase", "where", "cause"))
+    return tuple(getattr(report["findings"][0], key) for key in ("phase", "where", "cause"))
 
 
 def test_no_relu_and_no_pool_is_near_a_tie_yet_each_has_a_choice_to_make(scratch):
     expected = shared_expected(SETUP, SIZE, SEED, scratch)
-    layers, tensors = (
-        resnet50(SETUP, training=True),
-        with_images(expected.values, expected.batch, "float64"),
-    )
-    passes.forward(layers, tensors, passes.unchanged)
-    for layer in (x for x in layers if isinstance(x.operator, ops.ReLU)):
+    network = Network.of(SETUP, training=True)
+    network.forward(tensors := with_inputs(RESNET50, expected.values, expected.batch, "float64"))
+    for layer in (x for x in network.nodes if isinstance(x.operator, ReLU)):
         x = tensors[layer.inputs[0]]
         assert np.abs(x).min() > 4e-4 * np.sqrt(np.square(x).mean())
         assert 0.05 < (x > 0).mean() < 0.95
-    windows = np.sort(ops.MaxPool(3, 2, 1).windows(tensors["conv1"]), axis=1)
+    windows = np.sort(MaxPool(3, 2, 1).unfold(tensors["conv1"]), axis=1)
     assert (windows[:, -1] - windows[:, -2]).min() > 9e-5
 
 
@@ -125,8 +126,7 @@ def test_a_nan_is_a_finding(scratch, setup):
 
 def test_the_loss_the_eval_and_the_update_are_judged(scratch):
     places = {
-        (x["phase"], x["where"])
-        for x in check(scratch, "fc", "output", lambda x: x * 1.1)["findings"]
+        (x.phase, x.where) for x in check(scratch, "fc", "output", lambda x: x * 1.1)["findings"]
     }
     assert places >= {("forward", "loss"), ("eval", "logits"), ("eval", "loss")}
     phase, _, cause = first(check(scratch, count=0, weight_decay=0.0))

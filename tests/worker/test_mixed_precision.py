@@ -12,11 +12,12 @@ from axis_faults import (
 )
 from conformance import Batch
 from conformance._io.inputs import make_inputs, make_setup
+from conformance._spec.operators.conv2d import Conv
 from conformance._spec.precision import shorten
-from conformance._spec.reference import trainer as reference
 from conformance._worker.replay.replayer import Replayer
 from conformance._worker.trainers.monitored import MonitoredTrainer
 from support import SMOKE, conformance, diagnosed, one_step, python_for
+from winograd import trainer_with
 
 slow = pytest.mark.slow
 
@@ -107,38 +108,36 @@ def test_paddles_autocast_is_refused_where_paddle_turns_it_off(tmp_path, target)
     assert "a convolution gives float32" in document["error"]
 
 
-def replayed_with_short_operands(monkeypatch, dropped, nearest):
+def replayed_with_short_operands(dropped, nearest):
     """Replay's findings under TF32's bounds, on a trainer whose convolutions round so."""
 
     def short(function):
         return lambda *own: function(*(np.float32(shorten(x, dropped, nearest)) for x in own))
 
     @dataclasses.dataclass(frozen=True)
-    class ShortConv(ops.Conv):
-        forward = property(lambda self: short(ops.Conv(self.stride, self.padding).forward))
-        backward = property(lambda self: short(ops.Conv(self.stride, self.padding).backward))
+    class ShortConv(Conv):
+        forward = property(lambda self: short(Conv(self.stride, self.padding).forward))
+        backward = property(lambda self: short(Conv(self.stride, self.padding).backward))
 
     setup = make_setup(SMOKE, mode="", dtype="tf32", device="cpu", threads=1)
-    with monkeypatch.context() as patch:
-        patch.setattr(ops, "Conv", ShortConv)
-        trainer = reference.build(setup)
+    trainer = trainer_with(ShortConv, setup)
     inputs = make_inputs(SMOKE)
     trainer.load(inputs.weights, {})
-    replayer = Replayer(trainer, setup, False, [0], lambda _: None)
-    replayer.train_step(Batch(inputs.batches["images"][0, :2], inputs.batches["labels"][0, :2]))
-    return replayer.ledger.findings
+    replayer = Replayer(trainer, setup, False, lambda _: None)
+    replayer.replay_step(Batch(inputs.batches["images"][0, :2], inputs.batches["labels"][0, :2]), 0)
+    return replayer.judge.findings
 
 
 @pytest.mark.parametrize("nearest", [pytest.param(True, marks=slow), False])
-def test_tf32s_bounds_hold_both_ways_of_rounding(monkeypatch, nearest):
-    assert not replayed_with_short_operands(monkeypatch, 13, nearest)
+def test_tf32s_bounds_hold_both_ways_of_rounding(nearest):
+    assert not replayed_with_short_operands(13, nearest)
 
 
 @slow
-def test_tf32s_bounds_do_not_hold_bfloat16(monkeypatch):
-    first = replayed_with_short_operands(monkeypatch, 16, True)[0]
-    assert first["where"] == "conv1"
-    assert "bfloat16" in first["cause"]
+def test_tf32s_bounds_do_not_hold_bfloat16():
+    first = replayed_with_short_operands(16, True)[0]
+    assert first.where == "conv1"
+    assert "bfloat16" in first.cause
 
 
 @dataclasses.dataclass
@@ -194,4 +193,4 @@ def test_a_batch_that_overflows_is_taken_again_and_counts_once():
 )
 def test_a_mishandled_overflow_is_a_finding(scaler, cause):
     [breach] = supervised_step(scaler).breaches
-    assert cause in breach["cause"]
+    assert cause in breach.cause

@@ -9,15 +9,16 @@ from conformance import Batch
 from conformance._io.inputs import make_inputs, make_setup
 from conformance._spec.causes.explain import explain
 from conformance._spec.judge import Judge
-from conformance._spec.optimizers.check import Update, update_claim
+from conformance._spec.optimizers.check import Update, update_check
 from conformance._spec.optimizers.equations import SGD, Adam
 from conformance._spec.optimizers.update import NormClipping, ValueClipping
+from conformance._spec.precision import PRECISIONS
 from conformance._spec.reference.trainer import build
 from conformance._worker.replay.update import UpdateReplay
 from operator_cases import draw
 from optimizer_cases import SETTINGS, make_recipe
 
-BOUNDS = Bounds("float32")
+BOUNDS = PRECISIONS["float32"]
 W, G, M = (np.float32(draw(500, seed=seed) / 30) for seed in range(3))
 G *= np.logspace(-6, 0, 500, dtype=np.float32)
 M, S = M * abs(G), G**2 / 300
@@ -38,14 +39,14 @@ def stepped(update, gradient=None, count=None, **settings):
         gradient = update.clipping(G) if update.clipping else G
     optimizer = dataclasses.replace(update.optimizer, **settings)
     after = optimizer.step(update.count if count is None else count, W, gradient, *state)
-    return update_claim("w", update, BOUNDS, W, G, *state, *after)
+    return update_check("w", update, BOUNDS, W, G, *state, *after)
 
 
 def adamw_dividing_by(denominator):
     _, mean, square = stepped(ADAMW).found
     first, second = (1 - beta**3 for beta in BETAS)
     weight = W * (1 - 2**-13) - RATES[2] / first * mean / denominator(square, second)
-    return update_claim("w", ADAMW, BOUNDS, W, G, M, S, weight, mean, square)
+    return update_check("w", ADAMW, BOUNDS, W, G, M, S, weight, mean, square)
 
 
 @pytest.mark.parametrize("update", [ADAM, ADAMW, NESTEROV, DAMPED, BY_NORM, BY_VALUE])
@@ -57,9 +58,9 @@ def test_adams_bounds_hold_where_decay_cancels_the_gradient():
     update, zero = Update(Adam(0.125, *BETAS, 1e-12, float(np.float32(0.01)))), 0 * W
     gradient = -update.optimizer.weight_decay * W
     after = update.optimizer.step(0, W, gradient, zero, zero)
-    claim = update_claim("w", update, BOUNDS, W, gradient, zero, zero, *after)
-    assert abs(claim.found - claim.expected).max() > 0.01
-    assert claim.excess() <= 1
+    check = update_check("w", update, BOUNDS, W, gradient, zero, zero, *after)
+    assert abs(check.found - check.expected).max() > 0.01
+    assert check.excess() <= 1
 
 
 @pytest.mark.parametrize("count", [0, 1, 9, 999])
@@ -68,7 +69,7 @@ def test_adams_bounds_hold_for_powers_that_are_running_products(count):
     _, mean, square = stepped(update).found
     first, second = (1 - np.cumprod(np.full(count + 1, beta, "f4"))[-1] for beta in BETAS)
     weight = W * (1 - 2**-13) - RATES[2] / first * mean / (np.sqrt(square / second) + 1e-8)
-    assert update_claim("w", update, BOUNDS, W, G, M, S, weight, mean, square).excess() <= 1
+    assert update_check("w", update, BOUNDS, W, G, M, S, weight, mean, square).excess() <= 1
 
 
 FAULTS = {
@@ -111,14 +112,14 @@ def test_a_fault_is_found_and_named(cause):
 def replay_first_update(tmp_path, name, conventions, spoil=lambda _: None, **changes):
     recipe = make_recipe(tmp_path, SETTINGS[name])
     setup = make_setup(recipe, mode="", dtype="float32", device="cpu", threads=1)
-    inputs, ledger = make_inputs(recipe), Judge()
+    inputs, judge = make_inputs(recipe), Judge()
     trainer = build(dataclasses.replace(setup, **changes), conventions)
     trainer.load(inputs.weights, {})
-    replay = UpdateReplay(trainer, setup, BOUNDS, 0)
+    replay = UpdateReplay(trainer, setup, 0)
     trainer.train_step(Batch(inputs.batches["images"][0], inputs.batches["labels"][0]))
     spoil(trainer)
-    ledger.enter(0, replay.claims(inputs.weights))
-    return list(ledger.conventions), [(x["where"], x["cause"]) for x in ledger.findings]
+    judge.enter(0, replay.checks(inputs.weights))
+    return list(judge.conventions), [(x.where, x.cause) for x in judge.findings]
 
 
 def test_a_convention_hides_no_fault_however_small(tmp_path):

@@ -12,6 +12,11 @@ from conformance._io.runs.run import Gap, Untapped
 from conformance._judge.replay import check_replay
 from conformance._spec.call import Call, TensorCheck
 from conformance._spec.judge import Judge
+from conformance._spec.models.network import Network
+from conformance._spec.operators.conv2d import Conv
+from conformance._spec.operators.losses import CrossEntropy
+from conformance._spec.operators.pooling import MaxPool
+from conformance._spec.precision import PRECISIONS
 from conformance._spec.reference.trainer import build
 from conformance._worker.replay.layers import NetworkReplay
 from conformance._worker.replay.replayer import Replayer
@@ -37,14 +42,14 @@ def replay(step, outputs=None, gradients=None, hidden=(), backward=True):
             for own, edits in ((taps.outputs, outputs or {}), (taps.gradients, gradients or {}))
         )
     )
-    ledger = Judge()
+    judge = Judge()
     network = NetworkReplay(
-        resnet50(SETUP, training=True), Bounds("float32"), weights, batch, tapped
+        Network.of(SETUP, training=True), PRECISIONS["float32"], weights, batch, tapped
     )
-    if ledger.enter(0, network.forward("forward")) and backward:
-        ledger.enter(0, network.buffers(trainer.read))
-        ledger.enter(0, network.backward(lambda name: trainer.read(name, "gradient"), {}))
-    return [(x["phase"], x["where"], x["cause"]) for x in ledger.findings]
+    if judge.enter(0, network.forward("forward")) and backward:
+        judge.enter(0, network.buffers(trainer.read))
+        judge.enter(0, network.backward(lambda name: trainer.read(name, "gradient"), {}))
+    return [(x.phase, x.where, x.cause) for x in judge.findings]
 
 
 def with_element(index, change):
@@ -96,9 +101,9 @@ def test_a_lost_shortcut_gradient_is_blamed_on_the_addition(step):
 
 def test_a_pool_may_settle_ties_any_way_but_not_count_them_twice(step):
     taps = step[3]
-    x, dy, pool = taps.outputs["relu"], taps.gradients["maxpool"], ops.MaxPool(3, 2, 1)
+    x, dy, pool = taps.outputs["relu"], taps.gradients["maxpool"], MaxPool(3, 2, 1)
     padded = np.pad(x, [(0, 0), (0, 0), (1, 0), (1, 0)], constant_values=-1)
-    mirrored = ops.MaxPool(3, 2, 0).backward(dy[..., ::-1, ::-1], padded[..., ::-1, ::-1])[0]
+    mirrored = MaxPool(3, 2, 0).backward(dy[..., ::-1, ::-1], padded[..., ::-1, ::-1])[0]
     last_of_equals = mirrored[..., ::-1, ::-1][..., 1:, 1:]
     first_of_equals = pool.backward(dy, x)[0]
     assert not np.allclose(first_of_equals, last_of_equals, rtol=1e-3, atol=0)
@@ -128,12 +133,10 @@ def test_an_eval_that_changes_buffers_is_found(step):
         return result
 
     trainer.evaluate = leaking
-    replayer = Replayer(trainer, SETUP, False, (), lambda _: None)
-    replayer.train_step(batch)
-    replayer.evaluate(batch)
-    assert [(x["phase"], x["where"]) for x in replayer.ledger.findings] == [
-        ("eval", "bn1.running_var")
-    ]
+    replayer = Replayer(trainer, SETUP, False, lambda _: None)
+    trainer.train_step(batch)
+    replayer.replay_eval(batch, 1)
+    assert [(x.phase, x.where) for x in replayer.judge.findings] == [("eval", "bn1.running_var")]
 
 
 def test_plain_sgd_without_momentum_replays(step):
@@ -141,9 +144,9 @@ def test_plain_sgd_without_momentum_replays(step):
     setup = dataclasses.replace(SETUP, momentum=0.0, weight_decay=0.0)
     trainer = build(setup)
     trainer.load(weights, {})
-    replayer = Replayer(trainer, setup, False, (0,), lambda _: None)
-    replayer.train_step(batch)
-    assert (replayer.ledger.findings, replayer.ledger.checked["update"]) == ([], 161)
+    replayer = Replayer(trainer, setup, False, lambda _: None)
+    replayer.replay_step(batch, 0)
+    assert (replayer.judge.findings, replayer.judge.checked["update"]) == ([], 161)
 
 
 @pytest.mark.parametrize(
@@ -162,14 +165,14 @@ def test_the_untapped_graph_is_judged(run32, golden, forward_gaps, error, confor
 
 
 def replay_loss(logits, labels, found):
-    call = Call(ops.CrossEntropy(), "forward", {"fc": logits, "labels": labels})
-    allowed = Bounds("float32").forward(call.operator, logits, labels)
-    ledger = Judge()
-    claim = TensorCheck(
+    call = Call(CrossEntropy(), "forward", {"fc": logits, "labels": labels})
+    allowed = call.bound(PRECISIONS["float32"])
+    judge = Judge()
+    check = TensorCheck(
         "forward", "loss", "value", np.asarray(found), np.asarray(call()), allowed, call
     )
-    ledger.enter(0, [claim])
-    return list(ledger.conventions), len(ledger.findings)
+    judge.enter(0, [check])
+    return list(judge.conventions), len(judge.findings)
 
 
 def test_conventions_of_the_loss_excuse_themselves_and_no_more():
@@ -181,9 +184,9 @@ def test_conventions_of_the_loss_excuse_themselves_and_no_more():
 
 
 def test_a_running_sum_over_a_flat_background_is_rounding():
-    conv, x, weight = ops.Conv(1, 0), np.ones((8, 1, 64, 64)), np.ones((1, 1, 1, 1))
+    conv, x, weight = Conv(1, 0), np.ones((8, 1, 64, 64)), np.ones((1, 1, 1, 1))
     dy = np.full(x.shape, np.float32(0.1), float)
     error = abs(np.cumsum(dy, dtype=np.float32)[-1] - dy.sum())
-    bounds = Bounds("float32")
+    bounds = PRECISIONS["float32"]
     assert bounds.of_sum(dy.size) * 2 * dy.sum() < error
-    assert error < bounds.backward(conv, dy, x, weight)[1].item() < 0.002 * dy.sum()
+    assert error < conv.backward_bound(bounds, dy, x, weight)[1].item() < 0.002 * dy.sum()

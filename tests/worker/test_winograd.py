@@ -1,6 +1,5 @@
 """Convolutions that run as Winograd's F(4x4, 3x3), simulated on the reference's own tensors."""
 
-import json
 from functools import cache
 
 import msgspec
@@ -15,12 +14,14 @@ from conformance._io.inputs import make_inputs, make_setup
 from conformance._io.recipes import load_recipe
 from conformance._io.runs.run import ReplayReport
 from conformance._judge.replay import check_replay
+from conformance._spec.models.network import Network
 from conformance._spec.operators import all_operators
+from conformance._spec.precision import precision_of
 from conformance._spec.winograd_bound import winograd_allowance
 from conformance._worker.graph.step import check_graph
 from conformance._worker.replay.layers import NetworkReplay
 from conformance._worker.replay.replayer import Replayer
-from support import SMOKE, changed
+from support import SMOKE, as_sent, changed
 from winograd import DIRECT, HALVES, USUAL, convolution, trainer_with
 
 slow = pytest.mark.slow
@@ -47,8 +48,8 @@ def tapped(precision, kind):
 def claim_about(layer, precision, kind, device="cuda", spoil=np.asarray):
     setup, batch, taps = tapped(precision, kind)
     own = Taps(taps.outputs | {layer: spoil(taps.outputs[layer])})
-    layers, weights = resnet50(setup, training=True), inputs_of("smoke").weights
-    replay = NetworkReplay(layers, bounds_for(setup), weights, batch, own, device)
+    layers, weights = Network.of(setup, training=True), inputs_of("smoke").weights
+    replay = NetworkReplay(layers, precision_of(setup), weights, batch, own, device)
     return next(x for x in replay.forward("forward") if x.where == layer)
 
 
@@ -65,9 +66,9 @@ def claim_about(layer, precision, kind, device="cuda", spoil=np.asarray):
 )
 def test_a_right_run_passes_replay_sharply(run32, recipe, size, precision, kind):
     setup, trainer, batch = started(precision, kind, recipe, size)
-    replayer = Replayer(trainer, setup, False, [0], lambda _: None)
-    replayer.train_step(batch)
-    replay = msgspec.json.decode(json.dumps(replayer.report()[0]), type=ReplayReport)
+    replayer = Replayer(trainer, setup, False, lambda _: None)
+    replayer.replay_step(batch, 0)
+    replay = msgspec.convert(as_sent(replayer.report()), ReplayReport)
     verdict = check_replay(changed(run32, dtype=precision, replay=replay).info, None, [])
     own = [x for phase in replay.resolutions.values() for k, x in phase.items() if "conv2" in k]
     shares = [
@@ -113,14 +114,14 @@ def test_one_wrong_element_does_not_earn_the_wider_bound():
 def test_the_bound_holds_in_the_other_precisions(precision, points):
     """float16's gradients are small here, so that the transformed operands underflow."""
     setup = make_setup(SMOKE, mode="", dtype=precision, device="cuda", threads=1)
-    taps, bounds = tapped("tf32", "direct")[2], bounds_for(setup)
+    taps, bounds = tapped("tf32", "direct")[2], precision_of(setup)
     x, dy = taps.outputs["layer2.1.relu1"], taps.gradients["layer2.1.conv2"]
     weight = inputs_of("smoke").weights["layer2.1.conv2.weight"]
     fast, direct = convolution(setup.precision, True, points)(1, 1), DIRECT(1, 1)
     found = fast.forward(x, weight), *fast.backward(dy, x, weight)
     x, weight, dy = map(np.float64, (x, weight, dy))
     exact = direct.forward(x, weight), *direct.backward(dy, x, weight)
-    allowed = bounds.forward(direct, x, weight), *bounds.backward(direct, dy, x, weight)
+    allowed = direct.forward_bound(bounds, x, weight), *direct.backward_bound(bounds, dy, x, weight)
     operands = {"y": (x, weight), "dx": (dy, weight), "dweight": (dy, x)}
     for (name, pair), mine, true, own in zip(operands.items(), found, exact, allowed, strict=True):
         assert (abs(mine - true) <= own + winograd_allowance(bounds, name, *pair, 1)).all(), name
@@ -158,7 +159,7 @@ def test_the_graph_check_allows_for_winograd_only_where_it_shows(scratch):
     assert (noisy["findings"], len(noisy["winograd"])) == ([], 13)
     fault = {("layer2.1.conv2.weight", "gradient"): 1.05}
     direct = graph_report(scratch, "tf32", "direct", fault=fault)
-    assert [x["where"] for x in direct["findings"]] == ["layer2.1.conv2.weight"]
+    assert [x.where for x in direct["findings"]] == ["layer2.1.conv2.weight"]
     assert not direct["winograd"]
 
 

@@ -52,7 +52,7 @@ class PortReplay:
         for item in items(self._pairing, self.cuts):
             if not (held := self._hold(item, results, verdict.dtype)):
                 continue
-            shares = {suffix: x.claim.excess() for suffix, x in held.items()}
+            shares = {suffix: x.check.excess() for suffix, x in held.items()}
             share, own = max(shares.values()), verdict.layers.setdefault(item.phase, {})
             pair = item.cut.pair if item.cut else item.pair
             layer = pair.mine.layer.replace(MODEL, "the output") if pair else item.where
@@ -61,12 +61,12 @@ class PortReplay:
                 used = max(used, (share, f"{item.where}, {item.what}"))
             else:
                 part = next(suffix for suffix, x in shares.items() if x > 1)
-                claim = held[part].claim
-                self.not_finite |= part == INFINITE or not np.isfinite(claim.found).all()
+                check = held[part].check
+                self.not_finite |= part == INFINITE or not np.isfinite(check.found).all()
                 self.suspects |= {item.theirs} if item.cut and item.phase != "eval" else set()
                 earlier = sum(x.phase == item.phase for x in findings)
                 if earlier < _MOST_PER_PHASE:
-                    finding = self._finding(item, claim, counts[item.phase], not earlier)
+                    finding = self._finding(item, check, counts[item.phase], not earlier)
                     cause = _MASK_CAUSES.get(part, finding.cause)
                     if item.phase != "backward" and f"{item.phase}:{item.mine}" not in results:
                         cause = "your model gave no such tensor"
@@ -149,11 +149,11 @@ class PortReplay:
         own = theirs.layers.get(pair.theirs.layer, {}).values() if pair else ()
         return max([1, *rows, *(math.prod(theirs.tensors[name].shape[1:]) for name in own)])
 
-    def _finding(self, item: Item, claim: TensorCheck, before: int, first: bool) -> Finding:
+    def _finding(self, item: Item, check: TensorCheck, before: int, first: bool) -> Finding:
         where, pair, cause = item.where, item.pair, ""
         context = item.what + f"; {before} before it agree" * (first and before > 0)
         if first:
-            cause = explain([claim])[1]
+            cause = explain([check])[1]
             cause = NO_CAUSE if cause.startswith(NO_CAUSE) and self._replay.condensed else cause
         if item.cut and item.phase == "forward" and (misfit := self._misfit_before(item.cut)):
             pair, (mine, theirs) = misfit.pair, misfit.shapes
@@ -172,7 +172,7 @@ class PortReplay:
             context += f"; its call number {pair.mine.number + 1}"
         if pair and pair.how == "order":
             context += f"; paired by order with {pair.theirs.layer}"
-        error, allowed = claim.worst_element()
+        error, allowed = check.worst_element()
         step = int(item.phase == "eval")
         return Finding(
             step=step,

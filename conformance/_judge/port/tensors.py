@@ -25,7 +25,7 @@ _CLEARLY = 4
 
 
 class PortCheck(NamedTuple):
-    claim: TensorCheck
+    check: TensorCheck
     resolution: float
     """Scaling the port's tensor by so much would fail."""
     why: str
@@ -35,26 +35,26 @@ class PortCheck(NamedTuple):
 def check_tensor(item: Item, found: Array, expected: TrustedTensor, rounding: float) -> PortCheck:
     """A tensor that needs its allowance for kinks is judged only as sharply as that is."""
     smooth = MARGIN * rounding * expected.scale + FLOAT32.tiny
-    claim = TensorCheck(item.phase, item.where, item.what, found, expected.value, smooth)
+    check = TensorCheck(item.phase, item.where, item.what, found, expected.value, smooth)
     if found.shape != expected.value.shape:
-        return PortCheck(claim, 0.0, "")
-    if np.any(expected.jumps) and claim.excess() > 1 and not _is_scaled(claim):
-        claim = replace(claim, allowed=smooth + MARGIN * expected.jumps)
-        return PortCheck(claim, _resolution(claim), _LEAPS)
-    return PortCheck(claim, _resolution(claim), _CANCELS)
+        return PortCheck(check, 0.0, "")
+    if np.any(expected.jumps) and check.excess() > 1 and not _is_scaled(check):
+        check = replace(check, allowed=smooth + MARGIN * expected.jumps)
+        return PortCheck(check, _resolution(check), _LEAPS)
+    return PortCheck(check, _resolution(check), _CANCELS)
 
 
-def _is_scaled(claim: TensorCheck) -> bool:
+def _is_scaled(check: TensorCheck) -> bool:
     """No kink makes many elements wrong by one factor."""
-    found, expected = claim.found, claim.expected
+    found, expected = check.found, check.expected
     with np.errstate(all="ignore"):
-        wrong = np.abs(found - expected) > _CLEARLY * claim.allowed
+        wrong = np.abs(found - expected) > _CLEARLY * check.allowed
         factor = best_factor(found, expected)
-        return wrong.sum() >= _FEWEST_SCALED and factor > 0 and claim.excess(factor * expected) <= 1
+        return wrong.sum() >= _FEWEST_SCALED and factor > 0 and check.excess(factor * expected) <= 1
 
 
-def _resolution(claim: TensorCheck) -> float:
-    found, expected, allowed = claim.found, claim.expected, claim.allowed
+def _resolution(check: TensorCheck) -> float:
+    found, expected, allowed = check.found, check.expected, check.allowed
     if not expected.any():
         # It is held to zero. That is exact unless noise moves it.
         return 0.0 if np.max(allowed) <= FLOAT32.tiny else math.inf

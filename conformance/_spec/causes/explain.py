@@ -12,42 +12,42 @@ NO_CAUSE = "no known cause fits"
 
 
 def explain(rivals: list[TensorCheck]) -> tuple[TensorCheck, str]:
-    """Of the claims that may be at fault, return the one that is, and the cause."""
+    """Of the checks that may be at fault, return the one that is, and the cause."""
     first = rivals[0]
     if not np.isfinite(first.found).all():
         return first, _not_finite(first)
-    for claim in rivals:
-        own = claim.call.operator.causes(claim, claim.call) if claim.call else ()
-        for hypothesis in chain(own, () if claim.phase == "update" else general_hypotheses(claim)):
+    for check in rivals:
+        own = check.call.operator.causes(check, check.call) if check.call else ()
+        for hypothesis in chain(own, () if check.phase == "update" else general_hypotheses(check)):
             # A hypothesis whose shapes do not work out is a wrong one.
             with contextlib.suppress(ValueError), np.errstate(all="ignore"):
-                if cause := hypothesis.confirm(claim):
-                    return claim, cause
-    places = (claim.where for claim in rivals[1:] if claim.phase != "update")
+                if cause := hypothesis.confirm(check):
+                    return check, cause
+    places = (check.where for check in rivals[1:] if check.phase != "update")
     others = "".join(f"; {place} adds to the same gradient" for place in places)
     return first, f"{NO_CAUSE}: {_extent(first)}{others}"
 
 
-def _not_finite(claim: TensorCheck) -> str:
-    kind = "NaN" if np.isnan(claim.found).any() else "infinity"
-    arguments = claim.call.arguments if claim.call else {}
+def _not_finite(check: TensorCheck) -> str:
+    kind = "NaN" if np.isnan(check.found).any() else "infinity"
+    arguments = check.call.arguments if check.call else {}
     if spoilt := [
         name for name, x in arguments.items() if x is not None and not np.isfinite(x).all()
     ]:
         return f"it holds {kind}, and {spoilt[0]} was already not finite"
-    overflows = np.abs(claim.expected).max() > np.finfo(claim.found.dtype).max
+    overflows = np.abs(check.expected).max() > np.finfo(check.found.dtype).max
     reason = (
-        f"the exact result overflows {claim.found.dtype}" if overflows else "from finite inputs"
+        f"the exact result overflows {check.found.dtype}" if overflows else "from finite inputs"
     )
     return f"the first to produce {kind}: {reason}"
 
 
-def _extent(claim: TensorCheck) -> str:
-    if claim.found.shape != claim.expected.shape:
-        return f"its shape is {claim.found.shape}, but should be {claim.expected.shape}"
-    wrong = np.abs(claim.found - claim.expected) > claim.allowed
+def _extent(check: TensorCheck) -> str:
+    if check.found.shape != check.expected.shape:
+        return f"its shape is {check.found.shape}, but should be {check.expected.shape}"
+    wrong = np.abs(check.found - check.expected) > check.allowed
     text = f"{wrong.sum()} of {wrong.size} elements are wrong"
-    if claim.phase == "update" or wrong.ndim == 0:
+    if check.phase == "update" or wrong.ndim == 0:
         return text
     spans = []
     for indices, size in zip(np.nonzero(wrong), wrong.shape, strict=True):

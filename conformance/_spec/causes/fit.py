@@ -20,8 +20,8 @@ class Guess:
     text: str
     predict: Callable[[], Any]
 
-    def confirm(self, claim: TensorCheck) -> str | None:
-        return self.text if _fits(claim, self.predict()) else None
+    def confirm(self, check: TensorCheck) -> str | None:
+        return self.text if _fits(check, self.predict()) else None
 
 
 @dataclass(frozen=True)
@@ -32,26 +32,26 @@ class Fit:
     predict: Callable[[float], Any]
     start: float
 
-    def confirm(self, claim: TensorCheck) -> str | None:
+    def confirm(self, check: TensorCheck) -> str | None:
         """Gauss-Newton, weighted by the bounds; then the shortest decimal that still fits."""
         value = self.start
         for _ in range(_ITERATIONS):
             now = np.asarray(self.predict(value))
-            if now.shape != claim.found.shape:
+            if now.shape != check.found.shape:
                 return None
             step = 1e-4 * (abs(value) or 1e-2)
-            slope = (self.predict(value + step) - now) / (step * claim.allowed)
-            move = float(np.sum(slope * (claim.found - now) / claim.allowed) / np.sum(slope**2))
+            slope = (self.predict(value + step) - now) / (step * check.allowed)
+            move = float(np.sum(slope * (check.found - now) / check.allowed) / np.sum(slope**2))
             if not np.isfinite(move):
                 return None
             value += move
             if abs(move) <= 1e-6 * abs(value):
                 break
-        if not _fits(claim, best := self.predict(value)):
+        if not _fits(check, best := self.predict(value)):
             return None
-        enough = max(1.0, 2 * claim.excess(best))
+        enough = max(1.0, 2 * check.excess(best))
         shortest = (0.0, *(float(f"{value:.{digits}g}") for digits in range(1, 10)))
-        value = next((x for x in shortest if claim.excess(self.predict(x)) <= enough), value)
+        value = next((x for x in shortest if check.excess(self.predict(x)) <= enough), value)
         return self.text.format(number(value, 9))
 
 
@@ -62,8 +62,8 @@ class Factor:
     text: str
     factor: float
 
-    def confirm(self, claim: TensorCheck) -> str | None:
-        return self.text if replace(claim, found=claim.found / self.factor).excess() <= 1 else None
+    def confirm(self, check: TensorCheck) -> str | None:
+        return self.text if replace(check, found=check.found / self.factor).excess() <= 1 else None
 
 
 Hypothesis = Guess | Fit | Factor
@@ -77,15 +77,15 @@ def number(value: float, digits: int = 6) -> str:
     return f"{mantissa.rstrip('0').rstrip('.')}e{int(exponent)}"
 
 
-def _fits(claim: TensorCheck, predicted: Any) -> bool:
+def _fits(check: TensorCheck, predicted: Any) -> bool:
     """The bounds were made for the right computation, and the guessed one rounds differently.
 
     So a guess also fits if it comes close to them and leaves under a thousandth of the gap.
     """
-    if np.shape(predicted) != claim.found.shape:
+    if np.shape(predicted) != check.found.shape:
         return False
-    left, widest = np.abs(claim.found - predicted).max(), np.max(claim.allowed)
-    if claim.found.shape != claim.expected.shape:
+    left, widest = np.abs(check.found - predicted).max(), np.max(check.allowed)
+    if check.found.shape != check.expected.shape:
         return bool(left <= widest)
-    gap = np.abs(claim.found - claim.expected).max()
-    return claim.excess(predicted) <= 1 or bool(left <= min(gap / 1000, 100 * widest))
+    gap = np.abs(check.found - check.expected).max()
+    return check.excess(predicted) <= 1 or bool(left <= min(gap / 1000, 100 * widest))

@@ -28,11 +28,11 @@ ROUNDINGS: tuple[tuple[str, Callable[[Any], Any]], ...] = (
 )
 
 
-def general_hypotheses(claim: TensorCheck) -> Iterator[Hypothesis]:
+def general_hypotheses(check: TensorCheck) -> Iterator[Hypothesis]:
 
-    expected, what = claim.expected, claim.what
+    expected, what = check.expected, check.what
     yield Guess(f"{what} is zero", lambda: 0 * expected)
-    if (previous := claim.neighbours.get("previous")) is not None:
+    if (previous := check.neighbours.get("previous")) is not None:
         yield Guess(
             "gradient not cleared: the previous step's is added", lambda: expected + previous
         )
@@ -40,9 +40,9 @@ def general_hypotheses(claim: TensorCheck) -> Iterator[Hypothesis]:
     if expected.size > 1:
         yield Fit(f"{what} scaled by {{}}", lambda a: a * expected, 1.0)
         yield Fit(f"{what} offset by {{}}", lambda a: expected + a, 0.0)
-        limit = float(np.abs(claim.found).max())
+        limit = float(np.abs(check.found).max())
         yield Guess(f"{what} clipped at {number(limit)}", lambda: np.clip(expected, -limit, limit))
-    if (weight := claim.neighbours.get("parameter")) is not None:
+    if (weight := check.neighbours.get("parameter")) is not None:
         yield Fit(
             "gradient holds a decay term, {} times the weight", lambda a: expected + a * weight, 0
         )
@@ -50,33 +50,33 @@ def general_hypotheses(claim: TensorCheck) -> Iterator[Hypothesis]:
         yield Guess(f"{what} is flipped in height and width", lambda: expected[..., ::-1, ::-1])
         yield Guess(f"{what} has height and width swapped", lambda: expected.swapaxes(2, 3))
     # Float32's own rounding explains nothing in float32, or in a tensor that holds more digits.
-    narrowed = claim.found.dtype == np.float64 and (claim.found == np.float32(claim.found)).all()
+    narrowed = check.found.dtype == np.float64 and (check.found == np.float32(check.found)).all()
     # The guesses below may move a value by its bound, so they would fit any error near that.
-    for name, rounding in ROUNDINGS[0 if narrowed else 1 :] if claim.excess() > 3 else ():
+    for name, rounding in ROUNDINGS[0 if narrowed else 1 :] if check.excess() > 3 else ():
         # A value near a tie may go either way, so the target's own is taken if it is a neighbour.
-        yield Guess(f"{what} {name}", partial(_rounded_result, claim, rounding))
-    if claim.call:
-        yield from _about_arguments(claim, claim.call)
+        yield Guess(f"{what} {name}", partial(_rounded_result, check, rounding))
+    if check.call:
+        yield from _about_arguments(check, check.call)
 
 
-def _rounded_result(claim: TensorCheck, rounding: Callable[[Any], Any]) -> Any:
-    low, high = (rounding(claim.expected + sign * claim.allowed) for sign in (-1, 1))
-    return rounding(np.clip(claim.found, low, high))
+def _rounded_result(check: TensorCheck, rounding: Callable[[Any], Any]) -> Any:
+    low, high = (rounding(check.expected + sign * check.allowed) for sign in (-1, 1))
+    return rounding(np.clip(check.found, low, high))
 
 
-def _about_arguments(claim: TensorCheck, call: Call) -> Iterator[Hypothesis]:
+def _about_arguments(check: TensorCheck, call: Call) -> Iterator[Hypothesis]:
     tensors = {k: x for k, x in call.arguments.items() if np.ndim(x) and x.dtype.kind == "f"}
     groups = {"inputs": list(tensors), **{f"input {name}": [name] for name in tensors}}
     for text, rounding in ROUNDINGS:
         for label, names in groups.items():
             rounded = {name: rounding(tensors[name]) for name in names}
             yield Guess(f"{label} {text}", call.given(rounded))
-    if claim.expected.size == 1:
+    if check.expected.size == 1:
         return
     for name, x in tensors.items():
         yield Guess(f"input {name} is left out", call.given({name: 0 * x}))
         yield Fit(f"input {name} scaled by {{}}", partial(_scaled, call, name), 1.0)
-        for other, y in claim.neighbours.items():
+        for other, y in check.neighbours.items():
             if y.shape == x.shape and other != name:
                 text = f"wiring: it is fed {other} instead of {name}"
                 yield Guess(text, call.given({name: y.astype(np.float64)}))

@@ -18,12 +18,12 @@ from conformance._spec.optimizers.update import Float32ScalarAdam, NormClipping
 
 
 class _Step:
-    """The update behind a claim, to be run again with something changed."""
+    """The update behind a check, to be run again with something changed."""
 
-    def __init__(self, claim: TensorCheck) -> None:
-        assert claim.call is not None
-        self.update = claim.call.operator
-        arguments = claim.call.arguments.values()
+    def __init__(self, check: TensorCheck) -> None:
+        assert check.call is not None
+        self.update = check.call.operator
+        arguments = check.call.arguments.values()
         self.weight, self.gradient, *self.state = (np.asarray(x, np.float64) for x in arguments)
 
     def __call__(self, gradient: Any = None, shrink: float = 0.0, **settings: Any) -> Any:
@@ -43,10 +43,10 @@ class _Step:
         )
 
 
-def optimizer_hypotheses(claim: TensorCheck) -> Iterator[Hypothesis]:
-    step = _Step(claim)
+def optimizer_hypotheses(check: TensorCheck) -> Iterator[Hypothesis]:
+    step = _Step(check)
     optimizer, w, g = step.update.optimizer, step.weight, step.gradient
-    rows = len(claim.found)
+    rows = len(check.found)
     yield Guess("the parameter is not updated", lambda: np.array([w, *step.state][:rows]))
     yield from _about_schedule(step)
     yield Guess("the parameter is not updated", lambda: step(learning_rate=0))
@@ -56,7 +56,7 @@ def optimizer_hypotheses(claim: TensorCheck) -> Iterator[Hypothesis]:
     )
     yield from own
     yield Guess("the step goes up the gradient", lambda: step(-g))
-    yield from _about_clipping(step, claim)
+    yield from _about_clipping(step, check)
     yield step.fit("the learning rate", "learning_rate")
     yield step.fit("weight decay", "weight_decay")
     yield from _about_settings(step)
@@ -152,10 +152,10 @@ def _about_settings(step: _Step) -> Iterator[Hypothesis]:
         yield Fit("momentum has a dampening of {}", lambda x: damped(dampening=x), 0.0)
 
 
-def _about_clipping(step: _Step, claim: TensorCheck) -> Iterator[Hypothesis]:
+def _about_clipping(step: _Step, check: TensorCheck) -> Iterator[Hypothesis]:
     if (clipping := step.update.clipping) is None:
         return
-    raw, limit = claim.neighbours["unclipped"].astype(np.float64), clipping.limit
+    raw, limit = check.neighbours["unclipped"].astype(np.float64), clipping.limit
     yield Guess("clipping is dropped", lambda: step(raw))
     optimizer = step.update.optimizer
     if not (isinstance(optimizer, Adam) and optimizer.decoupled):
@@ -164,10 +164,10 @@ def _about_clipping(step: _Step, claim: TensorCheck) -> Iterator[Hypothesis]:
     if isinstance(clipping, NormClipping):
         exact = replace(clipping, exact=True)
         yield Guess("clipping adds no 1e-6 to the norm", lambda: step(exact(raw)))
-        alone = replace(clipping, norm=float(claim.neighbours.get("own norm", np.nan)))
+        alone = replace(clipping, norm=float(check.neighbours.get("own norm", np.nan)))
         yield Guess("each gradient is clipped by its own norm", lambda: step(alone(raw)))
         yield Guess("clipping is by value", lambda: step(np.clip(raw, -limit, limit)))
-        least = float(claim.neighbours.get("least norm", clipping.norm))
+        least = float(check.neighbours.get("least norm", clipping.norm))
         yield Fit(
             f"clipping takes the norm as {{}}, not {number(clipping.norm)}: one running sum over "
             "all gradients can lose that much; or the limit is too high",

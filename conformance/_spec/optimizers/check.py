@@ -44,7 +44,7 @@ class Update:
         return optimizer_hypotheses(check)
 
 
-def update_claim(
+def update_check(
     name: str, update: Update | Optimizer, precision: Precision, *arrays: Array, doubt: float = 0.0
 ) -> TensorCheck:
     """`arrays` are the weight, the unclipped gradient and the state; then the target's results."""

@@ -24,40 +24,40 @@ _MOST_LEFT = 0.75
 
 
 class Causes:
-    """Stands in for `explain`. `found` and `claims` have every buffer and gradient, by name."""
+    """Stands in for `explain`. `found` and `checks` have every buffer and gradient, by name."""
 
     def __init__(
         self,
         setup: Setup,
         expected: StableStep,
         found: Mapping[str, Array],
-        claims: Mapping[str, TensorCheck],
+        checks: Mapping[str, TensorCheck],
     ) -> None:
         self._network = Network.of(setup, training=True)
         self._layers = {x.name: x for x in self._network.nodes}
-        self._expected, self._found, self._claims = expected, found, claims
+        self._expected, self._found, self._claims = expected, found, checks
 
     def __call__(self, rivals: list[TensorCheck]) -> tuple[TensorCheck, str]:
-        claim, name = rivals[0], rivals[0].where
-        if name not in self._found or not np.isfinite(claim.excess()):
+        check, name = rivals[0], rivals[0].where
+        if name not in self._found or not np.isfinite(check.excess()):
             return explain(rivals)
         layer, true = self._layers[owner(name)], self._expected.results[name]
         others = (x for x in self._claims.values() if owner(x.where) != layer.name)
         spreads = any(
-            x.phase == claim.phase and x.excess() > 1 and not x.right_under for x in others
+            x.phase == check.phase and x.excess() > 1 and not x.right_under for x in others
         )
-        if claim.phase == "buffers":
+        if check.phase == "buffers":
             cause = NO_CAUSE if spreads else explain(rivals)[1]
             earlier = f"the forward pass is wrong at or before {layer.inputs[0]}"
             if cause.startswith(NO_CAUSE):
                 cause = earlier if spreads else f"the statistics are updated wrongly, or {earlier}"
-            return claim, cause
+            return check, cause
         if spreads:
-            return claim, self._upstream(name, layer)
-        if claim.found.ndim:
+            return check, self._upstream(name, layer)
+        if check.found.ndim:
             return explain(rivals)
         factor, left = _fit(self._found[name] - true, true)
-        return claim, f"{claim.what} scaled by {factor}" if left < _MOST_LEFT else NO_CAUSE
+        return check, f"{check.what} scaled by {factor}" if left < _MOST_LEFT else NO_CAUSE
 
     def _upstream(self, name: str, layer: Node) -> str:
         """The layers before this one are wrong too, so the gradient that reached it was."""

@@ -58,13 +58,13 @@ def check_graph(
         progress("working out the stable state")
         expected = shared_expected(setup, sizes[0], seed, Path(scratch))
         progress("a step from the stable state")
-        winograd = _enter_claims(judge, trainer, setup, count, sizes[1], expected)
+        winograd = _enter_checks(judge, trainer, setup, count, sizes[1], expected)
         trainer.evidence()
     unused: dict[str, Any] = {"steps": [], "derived": [], "untapped": []}
     return judge.report() | unused | {"omitted": omitted, "winograd": winograd}
 
 
-def _enter_claims(
+def _enter_checks(
     judge: Judge,
     trainer: Trainer,
     setup: Setup,
@@ -84,37 +84,37 @@ def _enter_claims(
     logits = np.array(evaluation.logits)
     loss = trainer.train_step(batch)
 
-    claim = partial(_claim, bool(setup.precision))
+    check = partial(_check, bool(setup.precision))
     found = {name: trainer.read(name) for name in model.buffers}
     found |= {name: trainer.read(name, "gradient") for name in reversed(model.parameters)}
     winograd = winograd_layers(setup) if _shows_winograd(expected, found) else []
     results, noise = expected.results, expected.winograd_noise if winograd else expected.noise
-    claims = {}
+    checks = {}
     for name, x in found.items():
         phase, what = (
             ("buffers", "new value") if name in model.buffers else ("backward", "gradient")
         )
-        claims[name] = own = claim(phase, name, what, x, results[name], noise[name])
+        checks[name] = own = check(phase, name, what, x, results[name], noise[name])
         if name in expected.biased:
-            biased = claim(phase, name, what, x, expected.biased[name], noise[name])
+            biased = check(phase, name, what, x, expected.biased[name], noise[name])
             if biased.excess() <= 1 < own.excess():
-                claims[name] = replace(own, right_under=(BIASED_RUNNING_VARIANCE,))
+                checks[name] = replace(own, right_under=(BIASED_RUNNING_VARIANCE,))
             elif biased.excess() < own.excess() <= 1:
                 # Over many values the two agree within the bound, and that gap is no rounding.
-                claims[name] = biased
-    judge.explain = Causes(setup, expected, found, claims)
+                checks[name] = biased
+    judge.explain = Causes(setup, expected, found, checks)
     true = network.loss_of(results[model.output].astype(np.float64), batch)
     # The running statistics come first: they show where a forward pass went wrong.
-    judge.enter(0, (claims[name] for name in model.buffers))
-    judge.enter(0, [_loss_claim("forward", loss, true, noise[model.output])])
-    judge.enter(0, (claims[name] for name in reversed(model.parameters)))
+    judge.enter(0, (checks[name] for name in model.buffers))
+    judge.enter(0, [_loss_check("forward", loss, true, noise[model.output])])
+    judge.enter(0, (checks[name] for name in reversed(model.parameters)))
     judge.explain = explain
-    judge.enter(0, update.claims(expected.values) if update else ())
+    judge.enter(0, update.checks(expected.values) if update else ())
     judge.findings += [replace(x, step=0) for x in breaches(trainer)[earlier:]]
     theirs, spread = results[EVAL_LOGITS][rows], noise[EVAL_LOGITS]
-    judge.enter(0, [claim("eval", "logits", "output", logits, theirs, spread)])
+    judge.enter(0, [check("eval", "logits", "output", logits, theirs, spread)])
     true = network.loss_of(theirs.astype(np.float64), held_out)
-    judge.enter(0, [_loss_claim("eval", evaluation.loss, true, spread)])
+    judge.enter(0, [_loss_check("eval", evaluation.loss, true, spread)])
     return winograd
 
 
@@ -138,13 +138,13 @@ def _shows_winograd(expected: StableStep, found: Mapping[str, Array]) -> bool:
     return bool(np.median(ratios) > _WINOGRAD_FROM)
 
 
-def _loss_claim(phase: str, found: float, loss: float, noise: Array) -> TensorCheck:
+def _loss_check(phase: str, found: float, loss: float, noise: Array) -> TensorCheck:
     """A loss moves by about as much as one logit."""
     allowed = max(_FLOOR * float(loss), _NOISE_FACTOR * float(noise[1]))
     return TensorCheck(phase, "loss", "value", np.asarray(found), np.asarray(loss), allowed)
 
 
-def _claim(
+def _check(
     short: bool, phase: str, where: str, what: str, found: Array, expected: Array, noise: Array
 ) -> TensorCheck:
     """In float32, about each element. In a short format those are too noisy, so about the whole."""

@@ -33,27 +33,27 @@ def explain_on_axes(
     if shards == 1 or first.what not in _BY_SAMPLE:
         return explain(rivals)
     wrong = [x for x in range(shards) if _shard(first, x, shards).excess() > 1]
-    claim, cause = explain([_shard(rival, wrong[0], shards) for rival in rivals])
+    check, cause = explain([_shard(rival, wrong[0], shards) for rival in rivals])
     if len(wrong) < shards:
         cause += f"; {len(wrong)} of {shards} shards are wrong, first {_name(wrong[0], setup)}"
-    return claim, cause
+    return check, cause
 
 
-def _hypotheses(claim: TensorCheck, setup: Setup, scale: float) -> Iterator[Hypothesis]:
-    call, shards = claim.call, setup.ranks * setup.accumulation
+def _hypotheses(check: TensorCheck, setup: Setup, scale: float) -> Iterator[Hypothesis]:
+    call, shards = check.call, setup.ranks * setup.accumulation
     if call is None:
         return
     inputs = set(find_model(setup.model).inputs)
-    if claim.phase != "update" and (whole := call.operator.unsharded()) != call.operator:
+    if check.phase != "update" and (whole := call.operator.unsharded()) != call.operator:
         text = "batch norm takes its statistics over the whole batch, not over each shard"
         yield Guess(text, replace(call, operator=whole))
     if call.method == "forward" and setup.ranks > 1 and inputs & set(call.arguments):
-        for rank, own in enumerate(np.split(claim.expected, setup.ranks)):
+        for rank, own in enumerate(np.split(check.expected, setup.ranks)):
             text = f"every rank is given the same shard, rank {rank}'s"
             yield Guess(text, partial(np.concatenate, [own] * setup.ranks))
     if call.method != "backward":
         return
-    of_loss, of_parameter = claim.where == "loss", claim.what == "gradient"
+    of_loss, of_parameter = check.where == "loss", check.what == "gradient"
     if scale > 1 and of_parameter:
         yield Factor(f"the gradient is not unscaled: it holds the loss scale, {scale:g}", scale)
         yield Factor(f"the gradient is divided twice by the loss scale, {scale:g}", 1 / scale)
@@ -71,13 +71,13 @@ def _hypotheses(claim: TensorCheck, setup: Setup, scale: float) -> Iterator[Hypo
         last = range(setup.accumulation - 1, shards, setup.accumulation)
         text = "it is the last micro-batch's alone: gradients are cleared between them"
         yield Guess(text, partial(_from_shards, call, last, shards))
-    if setup.precision and (best := _best_factor(claim)):
-        yield Factor(f"{claim.what} scaled by {number(best)}", best)
+    if setup.precision and (best := _best_factor(check)):
+        yield Factor(f"{check.what} scaled by {number(best)}", best)
 
 
-def _best_factor(claim: TensorCheck) -> float:
+def _best_factor(check: TensorCheck) -> float:
     """A short format's rounding grows with the result, so the usual fit misses a large factor."""
-    factor = best_factor(claim.found, claim.expected)
+    factor = best_factor(check.found, check.expected)
     return float(f"{factor:.3g}") if np.isfinite(factor) else 0.0
 
 
@@ -88,8 +88,8 @@ def _from_shards(call: Call, kept: range, shards: int) -> Any:
     return call.given({"gradient": dy})()
 
 
-def _shard(claim: TensorCheck, index: int, shards: int) -> TensorCheck:
-    """The claim about one shard's images. The loss's gradient cannot be cut like that."""
+def _shard(check: TensorCheck, index: int, shards: int) -> TensorCheck:
+    """The check about one shard's images. The loss's gradient cannot be cut like that."""
 
     def cut(x: Any) -> Any:
         return np.split(x, shards)[index]
@@ -97,20 +97,20 @@ def _shard(claim: TensorCheck, index: int, shards: int) -> TensorCheck:
     def cut_activations(arrays: Any, parameters: set[str]) -> dict[str, Any]:
         return {name: x if name in parameters else cut(x) for name, x in arrays.items()}
 
-    call = claim.call
+    call = check.call
     assert call is not None
-    if claim.where == "loss":
-        return claim
-    names = [*call.arguments, *claim.neighbours]
+    if check.where == "loss":
+        return check
+    names = [*call.arguments, *check.neighbours]
     owned = {x for x in names if owner(x) != x}
     operator = call.operator.unsharded()
     return replace(
-        claim,
-        found=cut(claim.found),
-        expected=cut(claim.expected),
-        allowed=cut(np.broadcast_to(claim.allowed, claim.expected.shape)),
+        check,
+        found=cut(check.found),
+        expected=cut(check.expected),
+        allowed=cut(np.broadcast_to(check.allowed, check.expected.shape)),
         call=replace(call, operator=operator, arguments=cut_activations(call.arguments, owned)),
-        neighbours=cut_activations(claim.neighbours, owned),
+        neighbours=cut_activations(check.neighbours, owned),
     )
 
 

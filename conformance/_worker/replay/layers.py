@@ -23,7 +23,7 @@ _RECENT = 24
 
 
 class NetworkReplay:
-    """`forward` comes first. Each method yields claims, or rival claims about one tensor."""
+    """`forward` comes first. Each method yields checks, or rival checks about one tensor."""
 
     def __init__(
         self,

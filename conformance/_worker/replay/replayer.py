@@ -82,7 +82,7 @@ class Replayer:
         weights = self._copy(self._model.parameters)
         update = UpdateReplay(self._trainer, self._setup, step)
         loss = self._trainer.train_step(batch)
-        self.judge.enter(step, update.claims(weights))
+        self.judge.enter(step, update.checks(weights))
         return loss
 
     def replay_step(self, batch: Batch, step: int) -> float:
@@ -132,7 +132,7 @@ class Replayer:
             self._compare(step, "loss", {"loss": rehearsed[0]}, lambda _: loss)
             self._compare(step, "gradients", rehearsed[2], gradient)
         if usable:
-            self.judge.enter(step, update.claims(state))
+            self.judge.enter(step, update.checks(state))
         return loss
 
     def _copy(self, names: Iterable[str], part: Part = "value") -> dict[str, Array]:

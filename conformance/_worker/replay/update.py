@@ -20,7 +20,7 @@ from conformance._spec.conventions import (
 )
 from conformance._spec.models import find_model
 from conformance._spec.optimizers import bounds as update_bounds
-from conformance._spec.optimizers.check import Update, update_claim
+from conformance._spec.optimizers.check import Update, update_check
 from conformance._spec.optimizers.update import (
     choose_clipping,
     optimizer_at,
@@ -31,7 +31,7 @@ from conformance._spec.precision import PRECISIONS
 
 
 class UpdateReplay:
-    """Made before a step, whose optimizer state it copies, and asked for its claims after it."""
+    """Made before a step, whose optimizer state it copies, and asked for its checks after it."""
 
     def __init__(self, trainer: Trainer, setup: Setup, count: int) -> None:
         precision = PRECISIONS[setup.dtype]
@@ -50,8 +50,8 @@ class UpdateReplay:
         self._squares: dict[str, float] = {}
         self._doubt = self._least_norm = 0.0
 
-    def claims(self, weights: Mapping[str, Array]) -> Iterator[list[TensorCheck]]:
-        """For each parameter, the claim about its worst block; if wrong, under each convention."""
+    def checks(self, weights: Mapping[str, Array]) -> Iterator[list[TensorCheck]]:
+        """For each parameter, the check about its worst block; if wrong, under each convention."""
         if self._setup.clip_norm:
             self._measure_norm()
         variants = subsets(of_update(self._setup))[::-1]
@@ -86,11 +86,11 @@ class UpdateReplay:
         doubt = self._doubt if norm * (1 + self._doubt) + 1e-6 > (setup.clip_norm or 0) else 0.0
         before = (weight, self._read(name, "gradient"), *self._state[name])
         after = [self._read(name), *(self._read(name, part) for part in update.kept)]
-        claims = (
-            update_claim(name, update, self._precision, *block, doubt=doubt)
+        checks = (
+            update_check(name, update, self._precision, *block, doubt=doubt)
             for block in blocks(*before, *after)
         )
-        worst = max(claims, key=TensorCheck.excess)
+        worst = max(checks, key=TensorCheck.excess)
         norms = {"own norm": self._squares.get(name, 0) ** 0.5, "least norm": self._least_norm}
         neighbours = {key: np.array(x) for key, x in norms.items()}
         return replace(worst, neighbours={**worst.neighbours, **neighbours})

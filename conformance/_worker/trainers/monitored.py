@@ -108,7 +108,8 @@ class MonitoredTrainer:
                 phase, arrays = "backward", gradients
                 cause = "has another gradient, so the all-reduce did not reach it"
             error = relative_gap(arrays[rank], arrays[0])
-            context = f"{len(differing)} of {len(self._model.parameters)} parameters differ between the replicas"
+            count = f"{len(differing)} of {len(self._model.parameters)}"
+            context = f"{count} parameters differ between the replicas"
             self._note(phase, name, error, f"rank {rank} {cause}", context)
 
     def _note(self, phase: str, where: str, error: float, cause: str, context: str = "") -> None:
