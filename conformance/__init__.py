@@ -13,6 +13,7 @@ from conformance._core.contract import (
     Batch,
     Environment,
     Evaluation,
+    Layer,
     Part,
     Refused,
     Resumable,
@@ -23,7 +24,6 @@ from conformance._core.contract import (
     Unavailable,
 )
 from conformance._core.errors import CannotJudge
-from conformance._core.layers import Layer
 from conformance._core.phases import begin_phase
 from conformance._core.user_model import UserModel
 

@@ -12,7 +12,7 @@ from conformance_oneflow._libraries import cuda_versions, flow
 from conformance_oneflow._optimizer import lacking
 from conformance_oneflow._precision import allow_tf32, confirm_products
 from conformance_oneflow._profiler import profile, synchronise
-from conformance_oneflow._user_model import UserModel
+from conformance_oneflow._user_model import OneFlowModel
 
 __all__ = ["build", "environment", "open_model", "profile", "synchronise"]
 
@@ -39,7 +39,7 @@ def build(setup: Setup) -> Trainer:
     return GraphTrainer(setup) if setup.mode == "static" else EagerTrainer(setup)
 
 
-def open_model(factory: Callable[[], Any], setup: Setup, seed: int) -> UserModel:
+def open_model(factory: Callable[[], Any], setup: Setup, seed: int) -> OneFlowModel:
     _select(setup.device)
     flow.set_num_threads(setup.threads)
     choose_kernels(setup.device, setup.repeatable)
@@ -47,7 +47,7 @@ def open_model(factory: Callable[[], Any], setup: Setup, seed: int) -> UserModel
     flow.manual_seed(seed)
     if not isinstance(model := factory(), flow.nn.Module):
         raise TypeError(flow.nn.Module)
-    return UserModel(model, setup)
+    return OneFlowModel(model, setup)
 
 
 def _select(device: str) -> None:

@@ -65,7 +65,7 @@ class _Graph(nn.Graph):
         return scalar, *(dict(zip(*pair, strict=True)) for pair in pairs)
 
 
-class UserModel:
+class OneFlowModel:
     def __init__(self, model: Any, setup: Setup) -> None:
         if setup.mode == "static" and setup.dtype == "float64":
             raise lacking("cannot build a float64 training graph")

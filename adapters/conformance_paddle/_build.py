@@ -13,7 +13,7 @@ from conformance_paddle._kernels import choose_kernels
 from conformance_paddle._precision import confirm_products, require_tf32
 from conformance_paddle._profiler import peak_memory, profile, synchronise
 from conformance_paddle._program import ProgramTrainer
-from conformance_paddle._user_model import UserModel
+from conformance_paddle._user_model import PaddleModel
 
 __all__ = ["build", "environment", "open_model", "peak_memory", "profile", "synchronise"]
 
@@ -45,7 +45,7 @@ def build(setup: Setup) -> Trainer:
     return ProgramTrainer(setup) if setup.mode == "program" else DygraphTrainer(setup)
 
 
-def open_model(factory: Callable[[], Any], setup: Setup, seed: int) -> UserModel:
+def open_model(factory: Callable[[], Any], setup: Setup, seed: int) -> PaddleModel:
     if setup.mode == "program":
         raise Unavailable("a Program is built by hand, not from a factory. Use paddle_static.")
     _prepare(setup)
@@ -54,7 +54,7 @@ def open_model(factory: Callable[[], Any], setup: Setup, seed: int) -> UserModel
     if not isinstance(model := factory(), paddle.nn.Layer):
         raise TypeError(paddle.nn.Layer)
     paddle.set_default_dtype(setup.dtype)
-    return UserModel(model, setup)
+    return PaddleModel(model, setup)
 
 
 def _prepare(setup: Setup) -> None:

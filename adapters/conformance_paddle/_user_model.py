@@ -30,7 +30,7 @@ class _Pass(paddle.nn.Layer):
         return paddle.in_dynamic_mode(), self.run(given)
 
 
-class UserModel:
+class PaddleModel:
     def __init__(self, model: Any, setup: Setup) -> None:
         self._model, self._setup = model, setup
         model.to(dtype=setup.dtype)

@@ -13,17 +13,17 @@ from conformance_torch._modes import Compiler
 Arrays = dict[str, NDArray[Any]]
 
 
-def open_model(factory: Callable[[], Any], setup: Setup, seed: int) -> "UserModel":
+def open_model(factory: Callable[[], Any], setup: Setup, seed: int) -> "TorchModel":
     torch.set_num_threads(setup.threads)
     torch.set_default_dtype(torch.float32)
     torch.manual_seed(seed)
     if not isinstance(model := factory(), torch.nn.Module):
         raise TypeError(torch.nn.Module)
     torch.set_default_dtype(getattr(torch, setup.dtype))
-    return UserModel(model, setup)
+    return TorchModel(model, setup)
 
 
-class UserModel:
+class TorchModel:
     def __init__(self, model: Any, setup: Setup) -> None:
         self._device = select(setup.device)
         self._model = model.to(self._device, getattr(torch, setup.dtype))

@@ -12,7 +12,7 @@ from benchmarks.detection.faults import FAULTS
 from benchmarks.detection.trial import Outcome, Trial, run_trial
 from conformance._core.errors import CannotJudge
 from conformance._core.locations import SHIPPED_GOLDENS
-from conformance._engine.goldens import Store
+from conformance._engine.goldens import GoldenStore
 from conformance._engine.pool import Pool
 from conformance._engine.progress import Progress
 from conformance._engine.workers.settings import make_settings
@@ -74,7 +74,7 @@ def _trials(target: KnownTarget, only: tuple[str, ...], pool: Pool) -> Iterator[
         if wanted("controls", name, name in (PLAIN, FUSED))
         and target.adapter.name in control.frameworks
     ]
-    smoke, store = load_recipe("smoke"), Store(pool.scratch / "golden", pool)
+    smoke, store = load_recipe("smoke"), GoldenStore(pool.scratch / "golden", pool)
     yield from (Trial(target, smoke, name, SHIPPED_GOLDENS) for name in controls)
     for seed in OTHER_SEEDS if not only or "controls" in only else ():
         recipe = msgspec.structs.replace(smoke, name=f"seed{seed}", seed=seed)

@@ -13,7 +13,7 @@ from benchmarks.detection.tampered import make_interpreter
 from conformance._core.errors import CannotJudge
 from conformance._core.verdict import Finding, demand_sharpness, word_of
 from conformance._engine.checker import Checker, chosen_steps
-from conformance._engine.goldens import Store
+from conformance._engine.goldens import GoldenStore
 from conformance._engine.pool import Pool, RunRequest
 from conformance._engine.progress import Progress
 from conformance._io.recipes import Recipe
@@ -61,7 +61,7 @@ def run_trial(trial: Trial, clean: Pool) -> Outcome:
         clean.settings, pythons={adapter.name: str(python)}, threads=threads
     )
     with Pool(settings, Progress(None), clean.scratch) as pool:
-        checker = Checker(pool, Store(trial.golden_root, pool), {(target, recipe)})
+        checker = Checker(pool, GoldenStore(trial.golden_root, pool), {(target, recipe)})
         verdicts = checker.examine(chosen_steps(target, recipe, "float32"))[::-1]
         verdicts.append(checker.golden(target, recipe, "float32"))
         run = checker.run(target, recipe, "float32").info

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from conformance._cli.options import (
-    channels_last_option,
     dtype_option,
-    golden_dir_option,
     json_option,
     load_golden_part,
     open_checker,
+    shared,
     with_outputs,
     with_pool,
     with_recipe_flags,
@@ -77,11 +76,11 @@ _MOST_SUBGRAPH_BATCH = 256
     help="on a device, time the repeatable kernels of the suite, not the framework's own choice",
 )
 @dtype_option("float32")
-@channels_last_option
+@shared("--channels-last")
 @with_recipe_flags
 @with_trace("trace one call for every N that were timed (default: up to 3 in all)")
 @with_outputs
-@golden_dir_option
+@shared("--golden-dir")
 @with_pool
 @json_option
 def bench(

@@ -8,13 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from conformance._cli.options import (
-    golden_dir_option,
-    inconclusive_option,
-    json_option,
-    open_checker,
-    with_outputs,
-)
+from conformance._cli.options import json_option, open_checker, shared, with_outputs
 from conformance._cli.output import print_json
 from conformance._core.axes import PRECISIONS
 from conformance._io.flags import DEFAULT_TIMEOUT
@@ -75,8 +69,7 @@ def _shift(_: click.Context, __: click.Parameter, value: int) -> int:
     help="a folder for check_report.txt and the series as CSV",
 )
 @with_outputs
-@golden_dir_option
-@inconclusive_option
+@shared("--golden-dir", "--allow-inconclusive")
 @json_option
 def compare(
     shift_a: int,

@@ -9,14 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 from conformance._cli.options import (
-    channels_last_option,
     dtype_option,
-    dump_graph_option,
-    golden_dir_option,
-    inconclusive_option,
     json_option,
     load_golden_part,
     open_checker,
+    shared,
     with_outputs,
     with_pool,
     with_recipe_flags,
@@ -38,7 +35,7 @@ if TYPE_CHECKING:
 @click.argument("source", metavar="RECIPE")
 @click.option("--target", "name", required=True, help="the target to examine")
 @dtype_option("float32, then float64 if that finds nothing")
-@channels_last_option
+@shared("--channels-last")
 @click.option(
     "--reproducer",
     metavar="DIR",
@@ -59,10 +56,9 @@ if TYPE_CHECKING:
 @click.option("--update-golden", is_flag=True, help="store the trusted model's golden")
 @with_recipe_flags
 @with_outputs
-@golden_dir_option
-@dump_graph_option
+@shared("--golden-dir", "--dump-graph")
 @with_pool
-@inconclusive_option
+@shared("--allow-inconclusive")
 @json_option
 def diagnose(
     pool: Pool,
@@ -123,7 +119,7 @@ def _of_recipe(
     checker: Checker, recipe: Recipe, target: KnownTarget, dtype: str | None, folder: Path | None
 ) -> _Found:
     from conformance._engine import diagnose as _diagnose
-    from conformance._engine.reproduce import finding_reproducer
+    from conformance._engine.diagnose import finding_reproducer
 
     diagnosis, more = _diagnose.diagnose(checker, target, recipe, dtype), {}
     if folder and (findings := diagnosis.verdicts[-1].findings):

@@ -14,7 +14,7 @@ from conformance._core.errors import CONFORMS, COULD_NOT_JUDGE, CannotJudge
 if TYPE_CHECKING:
     from conformance._engine.workers.settings import Settings
 
-Line = tuple[dict[str, Any], str]
+_Row = tuple[dict[str, Any], str]
 """A row of the JSON document, and its text."""
 
 
@@ -35,7 +35,7 @@ def doctor(settings: Settings, quick: bool, as_json: bool) -> int:
     return CONFORMS if any(found) else COULD_NOT_JUDGE
 
 
-def _frameworks(settings: Settings) -> Iterator[Line]:
+def _frameworks(settings: Settings) -> Iterator[_Row]:
     from conformance._engine.workers.probe import locate
     from conformance._io.targets import all_adapters
 
@@ -51,7 +51,7 @@ def _frameworks(settings: Settings) -> Iterator[Line]:
             yield row, f"{adapter.name:<9} installed  {folder}"
 
 
-def _targets(settings: Settings) -> Iterator[Line]:
+def _targets(settings: Settings) -> Iterator[_Row]:
     from conformance._engine.workers.probe import probe
     from conformance._io.targets import all_targets
 

@@ -13,8 +13,7 @@ import click
 from conformance._cli.output import unescaped
 from conformance._core.axes import PRECISIONS
 from conformance._io.flags import (
-    DEFAULT_TIMEOUT,
-    HELP,
+    FLAGS,
     LONGEST_TIMEOUT,
     RECIPE_FLAGS,
     flag_of,
@@ -33,12 +32,20 @@ Command = Callable[..., int]
 _FILE: dict[str, Any] = {"type": click.Path(dir_okay=False, path_type=Path), "metavar": "FILE"}
 
 json_option = click.option("--json", "as_json", is_flag=True, help="print one JSON document")
-inconclusive_option = click.option(
-    "--allow-inconclusive", is_flag=True, help=HELP["--allow-inconclusive"]
-)
-golden_dir_option = click.option("--golden-dir", metavar="DIR", help=HELP["--golden-dir"])
-channels_last_option = click.option("--channels-last", is_flag=True, help=HELP["--channels-last"])
-dump_graph_option = click.option("--dump-graph", metavar="DIR", help=HELP["--dump-graph"])
+
+
+def shared(*names: str) -> Callable[[Command], Command]:
+    """Add these of the flags that the suite has too."""
+
+    def decorate(command: Command) -> Command:
+        for name in reversed(names):
+            flag = FLAGS[name]
+            kind = flag._asdict() | {"multiple": flag.default == ()}
+            own: dict[str, Any] = kind if flag.metavar else {"is_flag": True, "help": flag.help}
+            command = click.option(name, **own)(command)
+        return command
+
+    return decorate
 
 
 def dtype_option(default: str) -> Callable[[Command], Command]:
@@ -65,8 +72,8 @@ def with_recipe_flags(command: Command) -> Command:
 def with_outputs(command: Command) -> Command:
     """Add the flags for a report's forms, and pass them as `outputs`."""
 
-    @click.option("--html", "--report", "html", help=HELP["--report"], **_FILE)
-    @click.option("--markdown", help=HELP["--markdown"], **_FILE)
+    @click.option("--html", "--report", "html", help=FLAGS["--report"].help, **_FILE)
+    @click.option("--markdown", help=FLAGS["--markdown"].help, **_FILE)
     @click.option("--junit", help="write JUnit XML, with the figures", **_FILE)
     @functools.wraps(command)
     def wrapper(html: Path | None, markdown: Path | None, junit: Path | None, **own: Any) -> int:
@@ -100,11 +107,11 @@ def with_trace(every_help: str) -> Callable[[Command], Command]:
 def open_checker(pool: Pool, golden_dir: str | None, flags: dict[str, Any]) -> Checker:
     """No shipped golden is for a recipe that flags have changed."""
     from conformance._engine.checker import Checker
-    from conformance._engine.goldens import Store, golden_root
+    from conformance._engine.goldens import GoldenStore, golden_root
 
     lacking = needs_own_golden(flags) and not golden_dir
     root = pool.scratch / "no-goldens" if lacking else golden_root(golden_dir)
-    return Checker(pool, Store(root, pool))
+    return Checker(pool, GoldenStore(root, pool))
 
 
 def load_golden_part(source: str, flags: dict[str, Any]) -> Recipe:
@@ -120,16 +127,7 @@ def load_golden_part(source: str, flags: dict[str, Any]) -> Recipe:
 def with_settings(command: Command) -> Command:
     """Add the workers' options, and pass them as `settings`."""
 
-    @click.option("--python", multiple=True, metavar="FRAMEWORK=PATH", help=HELP["--python"])
-    @click.option("--device", default="cpu", metavar="DEVICE", help=HELP["--device"])
-    @click.option("--threads", type=int, metavar="N", help=HELP["--threads"])
-    @click.option(
-        "--worker-timeout",
-        default=DEFAULT_TIMEOUT,
-        metavar="SECONDS",
-        help=HELP["--worker-timeout"],
-    )
-    @click.option("--option", multiple=True, metavar="ADAPTER.NAME=VALUE", help=HELP["--option"])
+    @shared("--python", "--device", "--threads", "--worker-timeout", "--option")
     @functools.wraps(command)
     def wrapper(**own: Any) -> int:
         from conformance._engine.workers.settings import make_settings

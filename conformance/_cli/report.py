@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from conformance._cli.options import inconclusive_option, json_option, with_outputs
+from conformance._cli.options import json_option, shared, with_outputs
 from conformance._cli.output import print_json
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     "sources", nargs=-1, required=True, metavar="DIR...", type=click.Path(path_type=Path)
 )
 @with_outputs
-@inconclusive_option
+@shared("--allow-inconclusive")
 @json_option
 def report(
     sources: tuple[Path, ...], outputs: Outputs, allow_inconclusive: bool, as_json: bool

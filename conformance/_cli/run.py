@@ -9,13 +9,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from conformance._cli.options import (
-    channels_last_option,
     dtype_option,
-    dump_graph_option,
-    golden_dir_option,
-    inconclusive_option,
     json_option,
     open_checker,
+    shared,
     with_pool,
     with_recipe_flags,
     with_trace,
@@ -36,7 +33,7 @@ _interval = partial(click.option, type=click.IntRange(min=1), metavar="N")
 @click.option("--target", "names", multiple=True, required=True, help="a target (repeatable)")
 @click.option("--out", required=True, type=click.Path(file_okay=False, path_type=Path))
 @dtype_option("float32, and float64 for the reference")
-@channels_last_option
+@shared("--channels-last")
 @with_recipe_flags
 @_interval("--print-every", help="steps between lines (default: 10 on a data set, else 1)")
 @_interval("--replay-every", help="judge every Nth step, and each eval, by replay")
@@ -51,10 +48,9 @@ _interval = partial(click.option, type=click.IntRange(min=1), metavar="N")
 @click.option("--overwrite", is_flag=True, help="start again although OUT holds checkpoints")
 @click.option("--eval-only", is_flag=True, help="evaluate the weights, and do not train")
 @with_trace("trace every Nth step (default: about ten steps in all)")
-@golden_dir_option
-@dump_graph_option
+@shared("--golden-dir", "--dump-graph")
 @with_pool
-@inconclusive_option
+@shared("--allow-inconclusive")
 @json_option
 def run(
     pool: Pool,

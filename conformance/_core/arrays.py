@@ -1,17 +1,11 @@
-"""Tensors as they pass between layers, and simple measures of their differences."""
+"""Simple measures of tensors, and of their differences."""
 
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from conformance._core.contract import Batch
-
-Array = NDArray[Any]
-Arrays = dict[str, Array]
-
+from conformance._core.contract import Array, Arrays, Batch
 
 _CACHED_ELEMENTS = 2**14
 

@@ -1,7 +1,7 @@
 """The seam between the suite and a framework. An adapter translates and never judges.
 
 Tensors cross it as NumPy arrays with torchvision's names and layouts. This module is imported
-in the framework's interpreter, so it needs only the standard library.
+to list targets, so it needs only the standard library.
 """
 
 from __future__ import annotations
@@ -14,7 +14,10 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     Array = NDArray[Any]
+else:
+    Array = Any
 
+Arrays = dict[str, Array]
 Part = Literal["value", "gradient", "velocity", "mean", "square"]
 """SGD keeps a velocity. Adam keeps running averages of the gradient and of its square."""
 
@@ -228,3 +231,35 @@ class Resumable(Trainer, Protocol):
         `count` is at least 1. `state` has what `read` gave for each part and parameter, and is
         empty for SGD without momentum.
         """
+
+
+IMAGES = "images"
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One layer, with torchvision's names and layouts. Its name is also its tap's."""
+
+    name: str
+    kind: str
+    """ResNet-50 has "conv", "batch_norm", "relu", "add", "max_pool", "average_pool" and "linear".
+    The average pool is global and gives [N, C, 1, 1]. A linear layer flattens its input."""
+    inputs: tuple[str, ...]
+    """Earlier layers, or "images"."""
+    parameters: Shapes = field(default_factory=dict)
+    """The weight, then any bias."""
+    buffers: Shapes = field(default_factory=dict)
+    """The running mean, then the running variance."""
+    kernel: int = 1
+    stride: int = 1
+    padding: int = 0
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Any others, by their names in the operator search."""
+
+
+def owner(name: str) -> str:
+    """The layer that a parameter or a buffer belongs to. Any other name stays as it is."""
+    layer, _, last = name.rpartition(".")
+    return layer if last in ("weight", "bias", "running_mean", "running_var") else name

@@ -4,13 +4,10 @@ The adapter's `module` has ``open_model(factory, setup, seed) -> Model``. It see
 calls the factory, and raises `TypeError` with the class that it wants if it gets anything else.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from conformance._core.arrays import Array
+from conformance._core.contract import Array
 
 Tensors = dict[str, Any]
 """The framework's own."""

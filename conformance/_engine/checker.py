@@ -7,7 +7,7 @@ from conformance._core.axes import FULL
 from conformance._core.coverage import blunt_phases, sharp_error
 from conformance._core.errors import CannotJudge, Skipped
 from conformance._core.verdict import Curves, Finding, Verdict, demand_sharpness
-from conformance._engine.goldens import Store
+from conformance._engine.goldens import GoldenStore
 from conformance._engine.measure import relevant_conventions
 from conformance._engine.messages import describe_failure
 from conformance._engine.pool import Pool, RunRequest
@@ -21,7 +21,7 @@ from conformance._judge.checks import check_golden, check_modes, new_verdict
 from conformance._judge.replay import check_graph, check_replay
 from conformance._judge.untapped import ONLY_UNTAPPED
 
-Pairs = Container[tuple[KnownTarget, Recipe]]
+Selection = Container[tuple[KnownTarget, Recipe]]
 
 
 def every_step(target: KnownTarget, recipe: Recipe, dtype: str) -> RunRequest:
@@ -47,7 +47,9 @@ class Checker:
     That of a `replayed` pair carries its replay and its graph check; a `graphed` one's, the latter.
     """
 
-    def __init__(self, pool: Pool, store: Store, replayed: Pairs = (), graphed: Pairs = ()) -> None:
+    def __init__(
+        self, pool: Pool, store: GoldenStore, replayed: Selection = (), graphed: Selection = ()
+    ) -> None:
         self.pool = pool
         self.store = store
         self._replayed, self._graphed = replayed, graphed

@@ -10,7 +10,7 @@ from conformance._core.coverage import blunt_phases
 from conformance._core.errors import Skipped
 from conformance._engine.checker import Checker, every_step
 from conformance._engine.messages import describe_failure
-from conformance._engine.workers.clients import Client
+from conformance._engine.workers.clients import TargetClient
 from conformance._io.recipes import Recipe
 from conformance._io.targets import KnownTarget
 from conformance._worker import clauses as trainer
@@ -64,7 +64,9 @@ def _try_trainer(checker: Checker, target: KnownTarget) -> Any:
 
     def try_all() -> Any:
         with pool.occupy(1):
-            client = Client(ClauseService, target, recipe, "float32", settings, pool.scratch, **job)
+            client = TargetClient(
+                ClauseService, target, recipe, "float32", settings, pool.scratch, **job
+            )
             with pool.watching(client, f"{target.name} / contract"):
                 client.wait()
                 return client.call("", "try_all")

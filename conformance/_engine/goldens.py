@@ -58,7 +58,7 @@ def _golden_folder(root: Path, recipe: Recipe) -> Path:
     return split_folder(root / recipe.name, recipe.parallel.choices())
 
 
-class Store:
+class GoldenStore:
     def __init__(self, root: Path, pool: Pool) -> None:
         self.root = root
         self.divergences = load_divergences(root)

@@ -15,14 +15,13 @@ import msgspec
 import numpy as np
 
 from conformance._core import errors
-from conformance._core.arrays import Arrays
+from conformance._core.contract import Arrays
 from conformance._core.errors import CannotJudge
 from conformance._engine.loop import TargetRun, TrainingLoop
 from conformance._engine.progress import Progress
-from conformance._engine.workers.clients import TrainingClient
+from conformance._engine.workers.clients import TrainingClient, processes, setup_for
 from conformance._engine.workers.connection import Connection
 from conformance._engine.workers.settings import Settings
-from conformance._engine.workers.setups import processes, setup_for
 from conformance._engine.workers.slots import occupy
 from conformance._io.files import locked
 from conformance._io.inputs import make_inputs
@@ -107,12 +106,9 @@ class Pool:
         return self._tasks[key]
 
     def result(self, task: Future[T]) -> T:
-        try:
-            while wait([task], timeout=0.25).not_done:
-                stages = {name: x.stage for x, name in self._connections.copy().items()}
-                self.progress.show("; ".join(f"{name}: {x}" for name, x in stages.items()))
-        finally:
-            self.progress.clear()
+        self.progress.wait(
+            [task], lambda: {k: x.stage for x, k in self._connections.copy().items()}
+        )
         return task.result()
 
     def wait(self) -> None:

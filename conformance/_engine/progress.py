@@ -1,7 +1,9 @@
 """Shows what the workers are doing while a caller waits for them."""
 
 import time
-from typing import TextIO
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future, wait
+from typing import Any, TextIO
 
 from conformance._core.text import one_line
 
@@ -30,6 +32,15 @@ class Progress:
             print(f"[{text}]", file=self._stream, flush=True)
             self._logged = time.monotonic()
             self._interval = min(2 * self._interval, _LONGEST_INTERVAL_SECONDS)
+
+    def wait(
+        self, futures: Collection[Future[Any]], stages: Callable[[], Mapping[str, str]]
+    ) -> None:
+        try:
+            while wait(futures, timeout=0.25).not_done:
+                self.show("; ".join(f"{label}: {x}" for label, x in stages().items() if x))
+        finally:
+            self.clear()
 
     def clear(self) -> None:
         if self._drawn:

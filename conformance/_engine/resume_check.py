@@ -1,18 +1,17 @@
 """The resume check: a target goes on from a checkpoint that another target wrote."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from conformance._core.arrays import relative_gap
 from conformance._core.verdict import Finding, Verdict
+from conformance._engine.checker import Checker
 from conformance._engine.pool import Pool, RunRequest
 from conformance._io.files import locked
 from conformance._io.inputs import make_weights, open_feed, scheduled_rates
@@ -22,9 +21,6 @@ from conformance._io.runs.run import ReplayReport
 from conformance._io.runs.state import RunState
 from conformance._io.targets import REFERENCE, KnownTarget
 from conformance._judge.replay import check_replay
-
-if TYPE_CHECKING:
-    from conformance._engine.checker import Checker
 
 
 class _Resumed(NamedTuple):

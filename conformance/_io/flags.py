@@ -12,18 +12,41 @@ LONGEST_TIMEOUT = 2e6
 _LARGEST = {"--seed": 2**32 - 1, "--ops-seed": 2**64 - 1, "--threads": 4096}
 _LARGEST_OTHER = 10**9
 
-HELP = {
-    "--allow-inconclusive": "exit with 0 if the verdict is inconclusive",
-    "--python": "the interpreter that has a framework (repeatable)",
-    "--device": "cpu (the default), cuda, cuda:N, or a vendor's name such as xpu:0",
-    "--channels-last": "keep the framework's tensors in NHWC order",
-    "--threads": "threads for each worker (default: OMP_NUM_THREADS, else half the cores, up to 4)",
-    "--worker-timeout": "seconds without progress after which a worker counts as hung",
-    "--option": "a setting that an adapter offers (repeatable)",
-    "--dump-graph": "write each static target's graphs to DIR/<target>",
-    "--golden-dir": "the folder of goldens and pins",
-    "--report": "write one self-contained HTML page",
-    "--markdown": "write a summary for a pull request",
+
+class Flag(NamedTuple):
+    help: str
+    metavar: str = ""
+    """Empty for a switch."""
+    type: type = str
+    default: Any = None
+    """A tuple, if the flag is repeatable."""
+
+
+FLAGS = {
+    "--allow-inconclusive": Flag("exit with 0 if the verdict is inconclusive"),
+    "--python": Flag(
+        "the interpreter that has a framework (repeatable)", "FRAMEWORK=PATH", str, ()
+    ),
+    "--device": Flag(
+        "cpu (the default), cuda, cuda:N, or a vendor's name such as xpu:0", "DEVICE", str, "cpu"
+    ),
+    "--channels-last": Flag("keep the framework's tensors in NHWC order"),
+    "--threads": Flag(
+        "threads for each worker (default: OMP_NUM_THREADS, else half the cores, up to 4)", "N", int
+    ),
+    "--worker-timeout": Flag(
+        "seconds without progress after which a worker counts as hung",
+        "SECONDS",
+        float,
+        DEFAULT_TIMEOUT,
+    ),
+    "--option": Flag(
+        "a setting that an adapter offers (repeatable)", "ADAPTER.NAME=VALUE", str, ()
+    ),
+    "--dump-graph": Flag("write each static target's graphs to DIR/<target>", "DIR"),
+    "--golden-dir": Flag("the folder of goldens and pins", "DIR"),
+    "--report": Flag("write one self-contained HTML page", "FILE"),
+    "--markdown": Flag("write a summary for a pull request", "FILE"),
 }
 
 

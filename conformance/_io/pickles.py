@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 
 MALFORMED = (AttributeError, LookupError, SyntaxError, TypeError, ValueError)
 """What Python and NumPy raise when loaded data does not have the expected structure."""

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from conformance._io.goldens.golden import Envelope
 from conformance._io.runs.run import QUANTITIES, Trajectory
-from conformance._judge.distance import relative_errors
+from conformance._judge.envelope import relative_errors
 
 _WIDEST = 1e6
 

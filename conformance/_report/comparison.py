@@ -1,14 +1,12 @@
 """A comparison as JSON and as CSV series."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 from conformance._io.files import write_atomically
 from conformance._judge.compare.figures import Figures
 from conformance._judge.compare.outcome import Comparison

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array, blocks
+from conformance._core.arrays import blocks
+from conformance._core.contract import Array
 from conformance._core.expectation import excess
 from conformance._spec.precision import Precision
 

@@ -8,13 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.layers import owner
+from conformance._core.contract import owner
 from conformance._core.verdict import Finding
 from conformance._spec.call import TensorCheck
 from conformance._spec.causes.explain import explain
-from conformance._spec.conventions import (
-    CONVENTIONS,
-)
+from conformance._spec.conventions import CONVENTIONS
 from conformance._spec.operators import spec_of
 from conformance._spec.precision import PRECISIONS
 

@@ -8,9 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from conformance._core.arrays import Array, Arrays
-from conformance._core.contract import Setup
-from conformance._core.layers import Layer
+from conformance._core.contract import Array, Arrays, Layer, Setup
 from conformance._spec.call import Call, TensorCheck
 from conformance._spec.causes.fit import Hypothesis
 from conformance._spec.conventions import Conventions

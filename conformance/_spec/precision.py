@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
-from conformance._core.contract import Setup
+from conformance._core.contract import Array, Setup
 
 DROPPED_BITS = {"tf32": 13, "float16": 13, "bfloat16": 16}
 SIGMAS = 3.5

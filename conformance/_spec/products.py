@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 from conformance._spec.operator import Operator
+from conformance._spec.operator_spec import representable
 from conformance._spec.precision import DROPPED_BITS, SIGMAS, Precision, shorten
-from conformance._spec.values import representable
 
 _SPREAD = 6
 """Six standard deviations of terms with three roundings: two operands, and a partial sum."""
 
 
-class Product(Operator):
+class SumOfProducts(Operator):
     arguments = ("x", "weight", "bias")
 
     def forward_bound(self, precision: Precision, *arguments: Any) -> Any:

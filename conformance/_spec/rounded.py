@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 from conformance._spec.precision import PRECISIONS, Precision
 
 Tensor = Any

@@ -5,14 +5,12 @@ linear and keeps lengths on average, so the distance between two sketches estima
 between the tensors. Unlike a mean or a norm, it changes under a permutation or a sign flip.
 """
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 
 WIDTH = 8
 

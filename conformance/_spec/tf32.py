@@ -3,16 +3,14 @@
 A framework's switches cannot tell: each release has others, and NVIDIA_TF32_OVERRIDE beats them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
-from conformance._core.contract import Refused
+from conformance._core.contract import Array, Refused
 from conformance._spec.operators.conv2d import Conv
+from conformance._spec.operators.linear import Linear
 from conformance._spec.precision import DROPPED_BITS, shorten
 
 Multiply = Callable[[Array, Array, Array, int], Sequence[Array]]
@@ -63,7 +61,5 @@ def _distances(multiply: Multiply, *sizes: Any) -> Iterator[tuple[float, float]]
 
 def _compute(stride: int, *arrays: Array) -> Sequence[Array]:
     x, weight, dy = (np.asarray(array, np.float64) for array in arrays)
-    if x.ndim == 2:
-        return x @ weight.T, dy @ weight, dy.T @ x
-    conv = Conv(stride)
-    return conv.forward(x, weight), *conv.backward(dy, x, weight)
+    operator = Linear() if x.ndim == 2 else Conv(stride)
+    return operator.forward(x, weight), *operator.backward(dy, x, weight)

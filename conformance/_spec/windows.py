@@ -1,14 +1,12 @@
 """Windows over [N, C, H, W], and the adjoint that adds them back."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 
 OUTSIDE = -1
 Pair = int | tuple[int, ...]

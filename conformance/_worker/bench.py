@@ -1,7 +1,5 @@
 """A worker that keeps its workloads ready, and times them."""
 
-from __future__ import annotations
-
 import importlib
 import itertools
 import math
@@ -11,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from conformance._core.arrays import Arrays, in_dtype
-from conformance._core.contract import Batch, Unavailable
-from conformance._worker import memory
+from conformance._core.arrays import in_dtype
+from conformance._core.contract import Arrays, Batch, Unavailable
 from conformance._worker.inputs import StoredBatches, stored_weights
+from conformance._worker.instruments import peak_bytes, release_free_memory, reset_peak
 from conformance._worker.service import Job
 from conformance._worker.training import ModelService
 
@@ -39,8 +37,7 @@ class BenchService(ModelService):
         self._workloads = {
             "train": _Workload(trainer.train_step, endless(batches.training())),
             "eval": _Workload(
-                lambda batch: trainer.evaluate(batch).loss,
-                endless([batches.held_out()]),
+                lambda batch: trainer.evaluate(batch).loss, endless([batches.held_out()])
             ),
         }
         return {"seconds": time.perf_counter() - start}
@@ -72,18 +69,18 @@ class BenchService(ModelService):
     def time(self, workload: str, count: int, seconds: float) -> Job:
         """`count` calls, or fewer if `seconds` pass, but at least one."""
         samples, finite, end = list[float](), True, time.perf_counter() + seconds
-        memory.reset_peak()
+        reset_peak()
         self._instruments.device_memory()
         while len(samples) < count and (not samples or time.perf_counter() < end):
             value, taken = self._instruments.timed(*self._workloads[workload])
             finite = finite and (not isinstance(value, float) or math.isfinite(value))
             samples.append(taken)
             del value
-        peaks = {"host": memory.peak_bytes(), "device": self._instruments.device_memory()}
+        peaks = {"host": peak_bytes(), "device": self._instruments.device_memory()}
         return {"samples": samples, "finite": finite, **peaks}
 
     def tidy(self) -> None:
-        memory.release_free_memory()
+        release_free_memory()
 
     def trace(self, workload: str) -> Job:
         return {"traced": self._instruments.traced(*self._workloads[workload])[2]}

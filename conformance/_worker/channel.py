@@ -14,8 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
-from conformance._core.contract import Refused
+from conformance._core.contract import Array, Refused
 
 _ARRAY = "<array>"
 _MOST_HEADER_BYTES, _MOST_ARRAY_BYTES = 2**27, 2**34

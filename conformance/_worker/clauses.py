@@ -3,8 +3,6 @@
 Each returns what it saw. It raises `Broken` for a fault, and `Unavailable` for a lack.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import importlib
 import sys
@@ -16,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
 from conformance._core.contract import (
+    Array,
     Batch,
     Environment,
     Evaluation,

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from conformance._core.arrays import Arrays
-from conformance._core.contract import Batch
+from conformance._core.contract import Arrays, Batch
 
 
 def stored_weights(folder: str | Path) -> Arrays:

@@ -1,8 +1,14 @@
-"""Timing and tracing one call, with whichever of the optional functions an adapter has."""
+"""Measuring a call's time and memory, with whichever of the optional functions an adapter has."""
 
+import ctypes
+import gc
+import re
+import resource
+import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 from conformance._core.contract import Unavailable
@@ -57,3 +63,24 @@ class Instruments:
             return stack.enter_context(self._adapter.profile(self._device)), ""
         except Unavailable as lack:
             return [], str(lack)
+
+
+def release_free_memory() -> None:
+    """So that what earlier work left in the heap does not count."""
+    gc.collect()
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def reset_peak() -> None:
+    """Only Linux can. Elsewhere the peak is that of the process's whole life."""
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_bytes() -> int:
+    with suppress(OSError):
+        if found := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()):
+            return int(found[1]) * 1024
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from conformance._core.arrays import Arrays
+from conformance._core.contract import Arrays
 from conformance._worker.service import Job, Service
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array, Arrays, checksum, in_dtype
+from conformance._core.arrays import checksum, in_dtype
 from conformance._core.axes import AUTOCAST
-from conformance._core.contract import Batch, Part, Refused, Trainer
+from conformance._core.contract import Array, Arrays, Batch, Part, Refused, Trainer
 from conformance._spec.models import find_model
 from conformance._spec.models.model import Model
 from conformance._spec.operators.accuracy import accuracy_range
@@ -20,7 +20,7 @@ from conformance._worker.instruments import Instruments
 from conformance._worker.replay.isolate import isolate
 from conformance._worker.replay.replayer import Replayer
 from conformance._worker.service import Job, Service
-from conformance._worker.trainers.monitored import MonitoredTrainer, breaches, resume
+from conformance._worker.trainers.monitored import MonitoredTrainer, breaches
 from conformance._worker.trainers.parallel import ParallelTrainer
 from conformance._worker.trainers.strict import StrictTrainer
 
@@ -58,9 +58,7 @@ class TrainingService(ModelService):
     def introduce(self) -> Job:
         environment, setup = super().introduce(), self._setup
         self.stage("building")
-        self._trainer = self._open_trainer()
-        if self._job.get("others") or setup.precision in AUTOCAST:
-            self._trainer = MonitoredTrainer(self._trainer, setup, self._job["static"])
+        self._trainer: Any = MonitoredTrainer(self._open_trainer(), setup, self._job["static"])
         self._replayer = self._new_replayer()
         return environment
 
@@ -69,15 +67,14 @@ class TrainingService(ModelService):
         parts = {"value": stored_weights(state)} if isinstance(state, str) else state
         self._load_weights(self._trainer, parts.pop("value"))
         if count:
-            resume(self._trainer, count, parts)
+            self._trainer.resume(count, parts)
         self._count = count
 
     def scaling(self) -> Job:
-        return self._trainer.scaling() if isinstance(self._trainer, MonitoredTrainer) else {}
+        return dict(self._trainer.scaling())
 
     def resume_scaling(self, state: Job) -> None:
-        if isinstance(self._trainer, MonitoredTrainer):
-            self._trainer.resume_scaling(**state)
+        self._trainer.resume_scaling(**state)
 
     def train(self, batch: Sequence[Array], replay: str, sketch: bool, trace: bool) -> Job:
         """`replay` is "step", "update" or nothing. After a finding, nothing more is replayed."""

@@ -1,4 +1,4 @@
-"""Turns a check's verdict into a pytest outcome."""
+"""Turns a check's verdict, or a clause of the adapter contract, into a pytest outcome."""
 
 import shlex
 from collections.abc import Callable
@@ -9,12 +9,13 @@ import pytest
 from conformance._core.axes import MIXED, as_platform, describe_axes
 from conformance._core.verdict import Verdict
 from conformance._engine.checker import Checker
+from conformance._engine.clauses import try_clause
 from conformance._engine.messages import describe_failure
 from conformance._engine.results.build import fill
 from conformance._io.recipes import Recipe
 from conformance._io.results.result import Result
 from conformance._io.targets import KnownTarget
-from conformance.suite._matrix import Cell
+from conformance.suite._matrix import Cell, NamedCell
 from conformance.suite._options import Options
 from conformance.suite._summary import conclude
 
@@ -81,3 +82,23 @@ class TrainingCase:
     @property
     def _flags(self) -> str:
         return f"--precision {self.dtype} " * (self.dtype in MIXED) + self.options.flags
+
+
+@dataclass
+class ClauseCase:
+    cell: NamedCell
+    options: Options
+    item: pytest.Item
+    open_checker: Callable[[], Checker]
+
+    def hold(self) -> None:
+        __tracebackhide__ = True
+        row = Result(self.cell.target.name, self.cell.name, "contract", "")
+        label = f"{row.target} / contract / {row.recipe}"
+
+        def judge() -> str:
+            kept, text = try_clause(self.open_checker(), self.cell.target, self.cell.name)
+            row.text = text.splitlines()[0]
+            return "" if kept else f"{label}: {text}"
+
+        conclude(self.item, row, label, judge, self.options)

@@ -10,7 +10,6 @@ from conformance._core.text import suggest
 from conformance._engine.clauses import CLAUSES
 from conformance._io.recipes import BUILT_IN, Recipe
 from conformance._io.targets import REFERENCE, KnownTarget, all_adapters, all_targets
-from conformance._spec.operator_spec import OperatorSpec
 from conformance._spec.operators import all_operators
 
 OPT_IN = {
@@ -53,38 +52,23 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class OperatorCell:
-    """One test: the search of an operator on a target."""
+class NamedCell:
+    """One test without a recipe: the search of an operator, or a clause of the adapter contract."""
 
+    marker: str
     target: KnownTarget
-    operator: OperatorSpec
+    name: str
 
     @property
     def id(self) -> str:
-        return f"{self.target.name}-{self.operator.name}"
+        return f"{self.target.name}-{self.name}"
 
     @property
     def markers(self) -> list[str]:
-        return [*_target_markers(self.target), "ops"]
+        return [*_target_markers(self.target), self.marker]
 
 
-@dataclass(frozen=True)
-class ClauseCell:
-    """One test: a clause of the adapter contract on a target."""
-
-    target: KnownTarget
-    clause: str
-
-    @property
-    def id(self) -> str:
-        return f"{self.target.name}-{self.clause}"
-
-    @property
-    def markers(self) -> list[str]:
-        return [*_target_markers(self.target), "contract"]
-
-
-AnyCell = Cell | OperatorCell | ClauseCell
+AnyCell = Cell | NamedCell
 
 
 def group_of(cell: AnyCell) -> str:
@@ -98,14 +82,10 @@ def _target_markers(target: KnownTarget) -> list[str]:
     return [target.name, target.adapter.name, "static" if target.spec.static else "dynamic"]
 
 
-def operator_cells() -> Iterator[OperatorCell]:
+def named_cells(check: str) -> Iterator[NamedCell]:
+    marker, names = ("ops", all_operators()) if check == "operator" else ("contract", CLAUSES)
     for target in (x for x in all_targets() if x is not REFERENCE):
-        yield from (OperatorCell(target, operator) for operator in all_operators().values())
-
-
-def clause_cells() -> Iterator[ClauseCell]:
-    for target in (x for x in all_targets() if x is not REFERENCE):
-        yield from (ClauseCell(target, clause) for clause in CLAUSES)
+        yield from (NamedCell(marker, target, name) for name in names)
 
 
 def cells(

@@ -19,8 +19,9 @@ from conformance._engine.search.example import Example
 from conformance._engine.search.trial import Trials
 from conformance._io.goldens.divergences import Divergence
 from conformance._io.results.result import Result
+from conformance._spec.operators import all_operators
 from conformance._worker.machine import describe_platform
-from conformance.suite._matrix import OperatorCell
+from conformance.suite._matrix import NamedCell
 from conformance.suite._options import Options
 from conformance.suite._summary import conclude
 
@@ -32,7 +33,7 @@ _REDRAW_SECONDS = 0.25
 
 @dataclass
 class OperatorCase:
-    cell: OperatorCell
+    cell: NamedCell
     options: Options
     item: pytest.Item
     open_worker: Callable[[], OperatorClient]
@@ -43,14 +44,18 @@ class OperatorCase:
     def hold(self) -> None:
         """Pass only if some examples were judged, and none is wrong."""
         __tracebackhide__ = True
-        row = Result(self.cell.target.name, self.cell.operator.name, "ops", "")
+        row = Result(self.cell.target.name, self.cell.name, "ops", "")
         label = f"{row.target} / {row.recipe}"
         conclude(self.item, row, label, lambda: self._judge(row), self.options)
 
     def _judge(self, row: Result) -> str:
         from conformance._engine.search.messages import describe_failures, describe_search
 
-        listed, worker, operator = self.read_list(), self.open_worker(), self.cell.operator
+        listed, worker, operator = (
+            self.read_list(),
+            self.open_worker(),
+            all_operators()[self.cell.name],
+        )
         framework = worker.target.adapter.name
         version = worker.versions[framework]
         device = worker.settings.device
@@ -91,13 +96,13 @@ class OperatorCase:
 
     def _show(self, stage: str) -> None:
         if time.monotonic() - self._drawn > _REDRAW_SECONDS:
-            self.progress.show(f"{self.cell.target.name} / {self.cell.operator.name}: {stage}")
+            self.progress.show(f"{self.cell.target.name} / {self.cell.name}: {stage}")
             self._drawn = time.monotonic()
 
     def _write(self, failure: Failure, number: int, ran_as: str) -> Path | str:
         from conformance._io.reproducers.folder import Reproducer
 
-        target, example = self.cell.target, Example(self.cell.operator, failure.case)
+        target, example = self.cell.target, Example(all_operators()[self.cell.name], failure.case)
         reproducer = Reproducer(
             f"{self.cell.id}, {ran_as}",
             example.call(target.spec.mode, self.options.settings.device),

@@ -16,8 +16,7 @@ from conformance._engine.goldens import check_writable, golden_root
 from conformance._engine.search.profiles import Profile, make_profile
 from conformance._engine.workers.settings import Settings, make_settings
 from conformance._io.flags import (
-    DEFAULT_TIMEOUT,
-    HELP,
+    FLAGS,
     LONGEST_TIMEOUT,
     RECIPE_FLAGS,
     check_argument,
@@ -36,6 +35,8 @@ from conformance._report.files import Outputs
 SEED = "conformance_seed"
 """Under this key pytest-xdist's workers are told the controller's seed."""
 _PREFIX = "conformance_recipe_"
+_OWN_NAMES = {x: f"conformance_{x[2:]}" for x in ("--report", "--markdown", "--option")}
+"""Other pytest plugins use the plain ones."""
 
 
 @dataclass(frozen=True)
@@ -76,43 +77,24 @@ def add_options(parser: pytest.Parser) -> None:
         kind: dict[str, Any] = {"type": flag.type, "metavar": flag.metavar}
         kind = {"action": "store_true"} if flag.type is bool else kind
         add(flag_of(name), *flag.aliases, dest=_PREFIX + name, help=flag.help, **kind)
+    for name, (help, metavar, convert, default) in FLAGS.items():
+        kind = {"type": convert, "metavar": metavar, "default": default}
+        kind |= {"action": "append", "default": []} if default == () else {}
+        kind |= {"dest": _OWN_NAMES[name]} if name in _OWN_NAMES else {}
+        add(name, help=help, **kind if metavar else {"action": "store_true"})
     add("--update-golden", action="store_true", help="rewrite the selected goldens and pins")
-    add("--golden-dir", metavar="DIR", help=HELP["--golden-dir"])
-    add("--report", dest="conformance_report", metavar="FILE", help=HELP["--report"])
-    add("--markdown", dest="conformance_markdown", metavar="FILE", help=HELP["--markdown"])
     add("--require-pin", action="store_true", help="fail on a missing pin or on any move")
     add("--strict-divergences", action="store_true", help="fail if a divergence no longer shows")
-    add("--allow-inconclusive", action="store_true", help=HELP["--allow-inconclusive"])
     add("--ops-profile", choices=("quick", "deep"), default="quick", help="how far `ops` searches")
     add("--ops-seed", type=int, metavar="N", help="default: 0 if quick, and a new one if deep")
     add("--ops-seconds", type=float, metavar="S", help="of random search for each operator")
     add("--reproducers", default="reproducers", metavar="DIR", help="for the failures of `ops`")
-    add("--python", action="append", default=[], metavar="FRAMEWORK=PATH", help=HELP["--python"])
-    add(
-        "--option",
-        action="append",
-        default=[],
-        dest="conformance_options",
-        metavar="ADAPTER.NAME=VALUE",
-        help=HELP["--option"],
-    )
-    add("--dump-graph", metavar="DIR", help=HELP["--dump-graph"])
-    add("--device", default="cpu", help=HELP["--device"])
     add(
         "--precision",
         action="append",
         default=[],
         choices=PRECISIONS,
         help="run the checks of this precision (repeatable; default: float64 and float32)",
-    )
-    add("--channels-last", action="store_true", help=HELP["--channels-last"])
-    add("--threads", type=int, metavar="N", help=HELP["--threads"])
-    add(
-        "--worker-timeout",
-        type=float,
-        default=DEFAULT_TIMEOUT,
-        metavar="SECONDS",
-        help=HELP["--worker-timeout"],
     )
 
 
@@ -132,7 +114,7 @@ def read_options(config: pytest.Config) -> Options:
     for text in config.args:
         check_argument("the path of the tests", text, is_number=False)
     with guarding(_outputs(given)):
-        protect(setting_inputs([*given.python, *given.conformance_options]))
+        protect(setting_inputs([*given.python, *given.conformance_option]))
         protect(golden_inputs(given.golden_dir))
         return _read_options(config)
 
@@ -171,7 +153,7 @@ def _read_options(config: pytest.Config) -> Options:
         check_writable(root)
     seed = getattr(config, "workerinput", {}).get(SEED, given.ops_seed)
     flags = [word for python in given.python for word in ("--python", python)]
-    flags += [word for option in given.conformance_options for word in ("--option", option)]
+    flags += [word for option in given.conformance_option for word in ("--option", option)]
     flags += flag_words(changes) + ["--channels-last"] * given.channels_last
     for flag, value in (
         ("--device", given.device != "cpu" and given.device),
@@ -186,7 +168,7 @@ def _read_options(config: pytest.Config) -> Options:
             given.device,
             given.threads,
             min(given.worker_timeout, LONGEST_TIMEOUT),
-            given.conformance_options,
+            given.conformance_option,
             given.dump_graph,
             given.channels_last,
         ),

@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,7 +14,7 @@ import pytest
 from conformance._core.errors import CannotJudge, Skipped
 from conformance._core.text import printable
 from conformance._engine.checker import Checker
-from conformance._engine.goldens import Store
+from conformance._engine.goldens import GoldenStore
 from conformance._engine.pool import Pool, RunRequest
 from conformance._engine.progress import Progress
 from conformance._engine.resume_check import start_resume
@@ -24,19 +24,13 @@ from conformance._io.leftovers import scratch_folder
 from conformance._io.targets import REFERENCE, KnownTarget
 from conformance._judge.divergences import check_entries
 from conformance.suite import _matrix
-from conformance.suite._case import TrainingCase
-from conformance.suite._clause_case import ClauseCase
+from conformance.suite._case import ClauseCase, TrainingCase
 from conformance.suite._operator_case import OperatorCase
 from conformance.suite._options import SEED, Options, read_options
 from conformance.suite._summary import Summary
 
 _SCRATCH = "conformance_scratch"
 _PLACE = Path(__file__).parent
-_SPECIAL: dict[str, Callable[[], Iterator[_matrix.AnyCell]]] = {
-    "operator": _matrix.operator_cells,
-    "clause": _matrix.clause_cells,
-}
-"""The tests that take no recipe."""
 
 
 def register(config: pytest.Config) -> None:
@@ -79,9 +73,11 @@ class Suite:
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if metafunc.module.__name__.startswith(f"{__package__}."):
             check = metafunc.function.__name__.removeprefix("test_")
-            special = _SPECIAL.get(check)
+            special = check in ("operator", "clause")
             recipes, precisions = self._options.recipes, self._options.precisions
-            cells = special() if special else _matrix.cells(check, recipes, precisions)
+            cells = (
+                _matrix.named_cells(check) if special else _matrix.cells(check, recipes, precisions)
+            )
             parameters = [pytest.param(x, id=x.id, marks=self._marks(x)) for x in cells]
             metafunc.parametrize(f"{check}_case" if special else "case", parameters, indirect=True)
 
@@ -182,7 +178,7 @@ class Suite:
 
     @cached_property
     def _checker(self) -> Checker:
-        store = Store(self._options.golden_root, self._pool)
+        store = GoldenStore(self._options.golden_root, self._pool)
         replayed, graphed = (
             {(x.target, x.recipe) for x in self._selected if x.check == check}
             for check in ("replay", "graph")

@@ -1,6 +1,6 @@
 """What it means for an adapter to keep the contract."""
 
-from conformance.suite._clause_case import ClauseCase
+from conformance.suite._case import ClauseCase
 
 
 def test_clause(clause_case: ClauseCase) -> None:

@@ -12,8 +12,8 @@ import pytest
 
 from conformance import Refused
 from conformance._core.locations import SHIPPED_GOLDENS
+from conformance._engine.workers.clients import platform_of, setup_for
 from conformance._engine.workers.settings import make_settings
-from conformance._engine.workers.setups import platform_of, setup_for
 from conformance._io.goldens.divergences import load_divergences
 from conformance._io.targets import find_target
 from conformance._spec.operators.conv2d import Conv

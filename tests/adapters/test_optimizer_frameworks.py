@@ -6,7 +6,7 @@ import pytest
 
 from conformance._core.errors import Skipped
 from conformance._engine.checker import Checker, every_step
-from conformance._engine.goldens import Store
+from conformance._engine.goldens import GoldenStore
 from conformance._engine.measure import measure_golden
 from conformance._engine.pool import Pool, RunRequest
 from conformance._engine.progress import Progress
@@ -30,7 +30,7 @@ RECIPES = SETTINGS | {
 def prepare(tmp_path, pool, target, settings, implementation="default", steps=3):
     python_for(target.split("_")[0])
     recipe = make_recipe(tmp_path, f'implementation = "{implementation}"; {settings}', steps)
-    return Checker(pool, Store(tmp_path, pool)), find_target(target), recipe
+    return Checker(pool, GoldenStore(tmp_path, pool)), find_target(target), recipe
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_a_late_schedule_is_found_though_the_first_and_last_steps_are_right(tmp_
     recipe = make_recipe(tmp_path, f'{SGD}; [schedule]; name = "step"; period = 2', steps=4)
     with Pool(dataclasses.replace(pool.settings, pythons=pythons), Progress(None)) as own:
         target = find_target("paddle_dynamic")
-        checker = Checker(own, Store(tmp_path, own), {(target, recipe)})
+        checker = Checker(own, GoldenStore(tmp_path, own), {(target, recipe)})
         verdict = checker.judge_replay(checker.request(target, recipe, "float32"))
     first = verdict.findings[0]
     assert (first.step, first.phase) == (2, "update")

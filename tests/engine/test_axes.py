@@ -13,10 +13,10 @@ from conformance._core.errors import CannotJudge, Skipped
 from conformance._core.locations import SHIPPED_GOLDENS
 from conformance._core.verdict import Finding
 from conformance._engine.checker import Checker
-from conformance._engine.goldens import Store
-from conformance._engine.reproduce import finding_reproducer
+from conformance._engine.diagnose import finding_reproducer
+from conformance._engine.goldens import GoldenStore
+from conformance._engine.workers.clients import platform_of, setup_for, training_job
 from conformance._engine.workers.settings import make_settings
-from conformance._engine.workers.setups import platform_of, setup_for, training_job
 from conformance._io.goldens.pins import load_pin, save_pin
 from conformance._io.recipes import BUILT_IN, load_recipe
 from conformance._io.results.result import Result
@@ -56,9 +56,9 @@ def test_what_a_golden_lacks_is_measured_and_stored_only_on_request(pool, tmp_pa
     whole = load_recipe(str(one_step(tmp_path)))
     split, root = load_recipe(str(one_step(tmp_path)), {"accumulate": 2}), tmp_path / "golden"
     with pytest.raises(CannotJudge, match="is missing"):
-        Store(root, pool).golden(split)
-    Store(root, pool).update_golden(whole, True)
-    checker = Checker(pool, store := Store(root, pool))
+        GoldenStore(root, pool).golden(split)
+    GoldenStore(root, pool).update_golden(whole, True)
+    checker = Checker(pool, store := GoldenStore(root, pool))
     verdict = checker.golden(REFERENCE, split, "float64")
     assert verdict.conforms
     assert "measured for this run" in verdict.summary
@@ -67,9 +67,9 @@ def test_what_a_golden_lacks_is_measured_and_stored_only_on_request(pool, tmp_pa
     live = store.bounds(split, "bfloat16")
 
     shutil.rmtree(pool.scratch / "update-short")
-    said = Store(root, pool).update_golden(split, False, ["float32", "bfloat16"])
+    said = GoldenStore(root, pool).update_golden(split, False, ["float32", "bfloat16"])
     assert said == f"{root}/short/accumulation-2/reference.json: new; added the bounds for bfloat16"
-    store = Store(root, pool)
+    store = GoldenStore(root, pool)
     assert store.bounds(split, "bfloat16") == live
     assert not store.is_live(split, "bfloat16")
 

@@ -6,7 +6,7 @@ import pytest
 
 from conformance._core.errors import CannotJudge
 from conformance._core.locations import SHIPPED_GOLDENS
-from conformance._engine.goldens import Store, check_writable
+from conformance._engine.goldens import GoldenStore, check_writable
 from conformance._io.files import write_atomically
 from conformance._io.goldens.divergences import load_divergences
 from conformance._io.goldens.golden import load_golden, save_golden
@@ -61,7 +61,7 @@ def test_a_golden_survives_saving(tmp_path, golden):
 def test_a_variant_that_the_golden_lacks_is_run_live(golden_dir, golden, pool):
     edit_json(golden_dir / "smoke", variants=[])
     biased = ("biased_running_variance",)
-    live = Store(golden_dir, pool).expected(SMOKE, biased)
+    live = GoldenStore(golden_dir, pool).expected(SMOKE, biased)
     assert live.eval_losses == pytest.approx(golden.trajectories[biased].eval_losses, rel=1e-9)
 
 

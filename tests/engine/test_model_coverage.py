@@ -9,8 +9,8 @@ import pytest
 
 from conformance import CannotJudge, assert_conforms
 from conformance._engine.port.measure import split_moves
-from conformance._io.port.trusted import TrustedTensor
-from conformance._judge.port.places import Item
+from conformance._io.port.golden import TrustedTensor
+from conformance._judge.port.cuts import Item
 from conformance._judge.port.tensors import check_tensor
 from conformance._worker.port.masks import find_cutoff
 from conformance._worker.port.modes import distances

@@ -5,7 +5,7 @@ import pytest
 
 from conformance._core.errors import CannotJudge, Skipped
 from conformance._engine.checker import Checker
-from conformance._engine.goldens import Store
+from conformance._engine.goldens import GoldenStore
 from conformance._io.goldens.pins import save_pin
 from conformance._io.targets import REFERENCE
 from support import SMOKE, changed, snapshot
@@ -36,7 +36,7 @@ def recorded(pool, run32, run64):
 def checker(recorded, golden_dir, run32):
     # Under its own name, its pin would be the golden's file.
     recorded.runs["float32"] = changed(run32, target="numpy_dynamic")
-    return Checker(recorded, Store(golden_dir, recorded))
+    return Checker(recorded, GoldenStore(golden_dir, recorded))
 
 
 def pin(checker, required=False):

@@ -4,7 +4,7 @@ import pytest
 
 from conformance._core.errors import Skipped
 from conformance._engine.checker import Checker
-from conformance._engine.goldens import Store
+from conformance._engine.goldens import GoldenStore
 from conformance._engine.pool import Pool
 from conformance._engine.progress import Progress
 from conformance._engine.resume_check import check_resume
@@ -22,7 +22,7 @@ PLANT += "from conformance_torch._trainer import TorchTrainer as T\n"
 def resume(tmp_path, text, target, *pythons):
     (tmp_path / "own.toml").write_text(text)
     with Pool(make_settings(pythons, threads=1), Progress(None)) as pool:
-        checker = Checker(pool, Store(tmp_path, pool))
+        checker = Checker(pool, GoldenStore(tmp_path, pool))
         return check_resume(checker, find_target(target), load_recipe(str(tmp_path / "own.toml")))
 
 

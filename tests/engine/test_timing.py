@@ -10,13 +10,12 @@ import pytest
 from conformance import Unavailable, begin_phase
 from conformance._core.errors import CannotJudge
 from conformance._core.spans import Span, Traced, self_times
-from conformance._engine.bench.measurement import Measurement
-from conformance._engine.bench.timing import Budget, profile, time_in_turns
+from conformance._engine.bench.measurement import Budget, Measurement, profile, time_in_turns
 from conformance._io import trace as trace_file
 from conformance._io.results.result import Result
 from conformance._io.trace import Trace
-from conformance._worker import instruments, memory
-from conformance._worker.instruments import Instruments
+from conformance._worker import instruments
+from conformance._worker.instruments import Instruments, peak_bytes, reset_peak
 
 STEP = Traced([Span("prepare", 0, 10), Span("run", 10, 90)], [Span("conv", 20, 50, "thread 1")])
 
@@ -79,9 +78,9 @@ def test_a_profiler_that_cannot_start_leaves_the_step_and_its_reason():
 
 def test_peak_memory_forgets_what_came_before():
     np.ones(2**28, "u1")
-    before = memory.peak_bytes()
-    memory.reset_peak()
-    assert memory.peak_bytes() < before - 2**27
+    before = peak_bytes()
+    reset_peak()
+    assert peak_bytes() < before - 2**27
 
 
 def test_an_operator_is_not_charged_for_those_inside_it():

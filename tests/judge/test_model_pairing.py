@@ -5,7 +5,7 @@ import pytest
 
 from conformance._core.errors import CannotJudge
 from conformance._engine.port.measure import split_moves
-from conformance._io.port.survey import LayerCall, Module, Survey, Tensor
+from conformance._io.port.survey import LayerCall, ModuleInfo, Survey, TensorInfo
 from conformance._judge.port.cuts import facing_points
 from conformance._judge.port.declared import declared_findings, unmatched_weights
 from conformance._judge.port.pairing import pair
@@ -13,13 +13,13 @@ from conformance._judge.port.pairing import pair
 
 def model(*layers, shape=(2, 4, 5, 5), **settings):
     """Each is "name:Kind", or "name:width" for one with a weight."""
-    calls, modules, tensors = [], {"": Module("Net", {})}, {}
+    calls, modules, tensors = [], {"": ModuleInfo("Net", {})}, {}
     for name, _, kind in (x.partition(":") for x in layers):
         calls.append(LayerCall(name, [list(shape)], [list(shape)]))
-        modules[name.partition(".")[0]] = Module("Block", {})
-        modules[name] = Module("Conv" if kind.isdecimal() else kind, settings)
+        modules[name.partition(".")[0]] = ModuleInfo("Block", {})
+        modules[name] = ModuleInfo("Conv" if kind.isdecimal() else kind, settings)
         if kind.isdecimal():
-            tensors[f"{name}.weight"] = Tensor([int(kind), 4], "trained", True)
+            tensors[f"{name}.weight"] = TensorInfo([int(kind), 4], "trained", True)
     return Survey(calls, [[2, 3]], modules, tensors, [], [])
 
 

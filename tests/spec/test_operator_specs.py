@@ -7,10 +7,9 @@ import pytest
 
 from conformance._core.expectation import Expectation, compare
 from conformance._engine.search.example import Example
-from conformance._spec.operator_spec import Case
+from conformance._spec.operator_spec import VALUES, Case, Draw, representable
 from conformance._spec.operators import all_operators
 from conformance._spec.rounded import Rounded, products
-from conformance._spec.values import VALUES, Draw, representable
 
 OPERATORS = all_operators()
 WITH_GRADIENTS = [k for k, x in OPERATORS.items() if x.differentiable and "subgraph" not in k]

@@ -17,7 +17,7 @@ from conformance._judge.replay import check_replay
 from conformance._spec.models.network import Network
 from conformance._spec.operators import all_operators
 from conformance._spec.precision import precision_of
-from conformance._spec.winograd_bound import winograd_allowance
+from conformance._spec.winograd import winograd_allowance
 from conformance._worker.graph.step import check_graph
 from conformance._worker.replay.layers import NetworkReplay
 from conformance._worker.replay.replayer import Replayer

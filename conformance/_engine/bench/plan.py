@@ -4,11 +4,10 @@ from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
-from conformance._engine.bench.measurement import Measurement, attempt
-from conformance._engine.bench.timing import Budget
+from conformance._engine.bench.measurement import Budget, Measurement, attempt
 from conformance._engine.checker import Checker
 from conformance._engine.results.build import describe_environment
-from conformance._engine.workers.clients import Client
+from conformance._engine.workers.clients import TargetClient
 from conformance._io.recipes import Recipe
 from conformance._io.results.result import Result
 from conformance._io.targets import KnownTarget
@@ -52,7 +51,7 @@ class BenchPlan:
         for target, entries in groups:
             given = target, recipe, self.dtype, pool.settings, pool.scratch
             with attempt(*entries):
-                client = Client(BenchService, *given, operators=target.adapter.operators)
+                client = TargetClient(BenchService, *given, operators=target.adapter.operators)
                 starting.append((stack.enter_context(closing(client)), target, entries))
         for client, target, entries in starting:
             pool.progress.show(f"{target.name}: starting")

@@ -5,9 +5,8 @@ from contextlib import ExitStack
 
 from conformance._core.axes import as_platform, describe_axes, with_axes
 from conformance._core.verdict import coverage_of
-from conformance._engine.bench.measurement import Measurement, attempt
+from conformance._engine.bench.measurement import Measurement, attempt, profile, time_in_turns
 from conformance._engine.bench.plan import BenchPlan
-from conformance._engine.bench.timing import profile, time_in_turns
 from conformance._engine.checker import chosen_steps
 from conformance._engine.messages import describe_briefly, describe_failure
 from conformance._io.results.result import STATUSES

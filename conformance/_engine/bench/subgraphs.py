@@ -7,11 +7,10 @@ from functools import cache
 from conformance._core.axes import with_axes
 from conformance._core.errors import Skipped
 from conformance._core.expectation import Expectation
-from conformance._engine.bench.measurement import Measurement, attempt
+from conformance._engine.bench.measurement import Measurement, attempt, profile, time_in_turns
 from conformance._engine.bench.plan import BenchPlan
-from conformance._engine.bench.timing import profile, time_in_turns
 from conformance._engine.search.example import Example
-from conformance._engine.workers.clients import Client
+from conformance._engine.workers.clients import TargetClient
 from conformance._io.targets import KnownTarget
 from conformance._judge.divergences import applying
 from conformance._spec.conventions import Conventions
@@ -85,7 +84,7 @@ def _stage(
     expected: Callable[[Conventions], dict[str, Expectation]],
 ) -> bool:
     """False if the target has no such variant."""
-    client: Client | None = entry.client
+    client: TargetClient | None = entry.client
     assert client is not None
     result, device = entry.result, client.setup.device
     own = Example(example.operator, example.case.but(fused=entry.variant == "fused"))

@@ -1,7 +1,5 @@
 """`conformance compare`: two sides, their steps matched, and their losses judged."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from conformance._core.coverage import Coverage, Covered, best, worst
@@ -18,8 +16,7 @@ from conformance._io.logs import patterns
 from conformance._io.logs.history import FIGURES
 from conformance._judge.compare.align import align, align_figure, onto_recipe, shifted
 from conformance._judge.compare.bounds import within_envelope, within_tolerance, without_cut_line
-from conformance._judge.compare.outcome import Comparison, SeriesPair, Tolerance
-from conformance._judge.compare.sides import GoldenLosses, Side
+from conformance._judge.compare.outcome import Comparison, GoldenLosses, SeriesPair, Side, Tolerance
 
 RTOL, ATOL = 1e-5, 1e-8
 _FEWEST_DIGITS = 3

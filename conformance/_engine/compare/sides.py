@@ -1,7 +1,5 @@
 """Opening a side of a comparison: a run, a recipe's golden, or a loss log."""
 
-from __future__ import annotations
-
 import zipfile
 from pathlib import Path
 
@@ -22,7 +20,7 @@ from conformance._io.logs.steps import Series
 from conformance._io.recipes import BUILT_IN, FOR_DATA, load_recipe
 from conformance._io.runs import checkpoint
 from conformance._io.runs.run import load_info, load_run
-from conformance._judge.compare.sides import GoldenLosses, Side
+from conformance._judge.compare.outcome import GoldenLosses, Side
 from conformance._spec.models import find_model
 
 

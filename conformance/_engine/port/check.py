@@ -1,7 +1,5 @@
 """Checking a port from end to end: replay in float32, its own training, then replay in float64."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -20,9 +18,13 @@ from conformance._engine.port.request import PortRequest
 from conformance._engine.port.trusted import LiveModel, StoredModel, graph_name
 from conformance._io.goldens.divergences import Divergence, load_divergences
 from conformance._io.inputs import inputs_digest, open_feed
-from conformance._io.port.golden import golden_folder, load_port_golden, save_port_golden
+from conformance._io.port.golden import (
+    TrustedReplay,
+    golden_folder,
+    load_port_golden,
+    save_port_golden,
+)
 from conformance._io.port.tape import stretches
-from conformance._io.port.trusted import TrustedReplay
 from conformance._io.recipes import Recipe
 from conformance._io.runs.run import RunInfo
 from conformance._io.targets import find_target

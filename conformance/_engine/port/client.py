@@ -1,7 +1,5 @@
 """A model in a worker, as its parent drives it."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 import sys
@@ -11,11 +9,10 @@ from typing import Any
 
 import msgspec
 
-from conformance._core.arrays import Arrays
-from conformance._core.contract import Batch
+from conformance._core.contract import Arrays, Batch
 from conformance._core.errors import CannotJudge
 from conformance._engine.pool import Pool
-from conformance._engine.workers.clients import Client
+from conformance._engine.workers.clients import TargetClient
 from conformance._io.goldens.divergences import Divergence
 from conformance._io.port.survey import Shape, Survey
 from conformance._io.recipes import Recipe
@@ -28,7 +25,7 @@ from conformance._worker.service import Job
 MOST_NUMBERS = 2**28
 
 
-class PortClient(Client):
+class PortClient(TargetClient):
     """Its worker starts at once, and `open` comes first."""
 
     def __init__(

@@ -1,19 +1,17 @@
 """What the trusted model gives in float64, and how far rounding can move it."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array, Arrays
+from conformance._core.contract import Array, Arrays
 from conformance._core.errors import CannotJudge
 from conformance._engine.port.client import PortClient
+from conformance._io.port.golden import TrustedReplay, TrustedTensor, TrustedTraining
 from conformance._io.port.survey import Survey
 from conformance._io.port.tape import stretches
-from conformance._io.port.trusted import TrustedReplay, TrustedTensor, TrustedTraining
 from conformance._judge.noise import METHODS, running_bounds
 from conformance._judge.port.precision import sketch_errors
 from conformance._judge.port.tensors import parts

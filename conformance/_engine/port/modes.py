@@ -5,8 +5,6 @@ may flip a ReLU, which moves all gradients before it. That happens on some batch
 shows on all. So each tensor is judged by the closest of several tries.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,20 +1,16 @@
 """Where expectations come from: the trusted model itself, or its golden."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np
 
-from conformance._core.arrays import Array
-from conformance._core.contract import Batch
+from conformance._core.contract import Array, Batch
 from conformance._core.errors import CannotJudge, Skipped
 from conformance._engine.port.client import PortClient
 from conformance._engine.port.measure import measure_replay, measure_training
 from conformance._io.goldens.divergences import Divergence
 from conformance._io.port import tape
-from conformance._io.port.golden import PortGolden, PortGoldenHeader
-from conformance._io.port.trusted import TrustedReplay, TrustedTraining
+from conformance._io.port.golden import PortGolden, PortGoldenHeader, TrustedReplay, TrustedTraining
 from conformance._worker.port.groups import group
 from conformance._worker.port.points import MODEL
 

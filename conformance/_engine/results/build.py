@@ -1,7 +1,5 @@
 """Results from verdicts and from saved runs."""
 
-from __future__ import annotations
-
 import math
 import shlex
 import sys

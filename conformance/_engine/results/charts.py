@@ -1,22 +1,18 @@
 """What to draw of a verdict, a run or a comparison. Long series are thinned, keeping extremes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from conformance._core.contract import owner
 from conformance._core.coverage import PHASES
-from conformance._core.layers import owner
 from conformance._core.verdict import Finding, Verdict
 from conformance._io.logs.history import History
+from conformance._io.logs.steps import Series
 from conformance._io.results.result import Chart, Line
+from conformance._judge.compare.outcome import SeriesPair
 from conformance._spec.models.model import Model
-
-if TYPE_CHECKING:
-    from conformance._io.logs.steps import Series
-    from conformance._judge.compare.outcome import SeriesPair
 
 _BUCKETS = 400
 _LOSS_ERROR = "Relative loss error, and what is allowed"

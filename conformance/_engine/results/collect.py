@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 from conformance._core.errors import CannotJudge
 from conformance._core.text import one_line
 from conformance._engine.results.build import of_run
-from conformance._io.files import read_text
+from conformance._io.files import read_start, read_text
 from conformance._io.guard import protect
 from conformance._io.logs.runs import run_folder
 from conformance._io.results.result import PROPERTY, Result, decode, encode, escaped
@@ -19,11 +19,11 @@ _EMBEDDED = re.compile(
     r'<script type="application/json" id="conformance-results">(.*?)</script>', re.S
 )
 _MERGED = re.compile(r'(<pre id="command">|<testsuites name=")conformance report ')
-_PAGE = b'<!DOCTYPE html><html lang="en"><head><meta charset="utf-8"><meta '
-_SIGN = b'name="generator" content="train-conformance"'
-_XML = b'<?xml version="1.0" encoding="utf-8"?><testsuite'
+_PAGE = '<!DOCTYPE html><html lang="en"><head><meta charset="utf-8"><meta '
+_SIGN = 'name="generator" content="train-conformance"'
+_XML = '<?xml version="1.0" encoding="utf-8"?><testsuite'
 _RUN_FILES = ("run.json", "log.jsonl", "tensors.npz", "checkpoint.safetensors")
-_RUN_STARTS = {"run.json": b'{"format":', "log.jsonl": b'{"kind": "start"'}
+_RUN_STARTS = {"run.json": '{"format":', "log.jsonl": '{"kind": "start"'}
 
 
 def collect(sources: list[Path], outputs: list[Path]) -> list[Result]:
@@ -102,15 +102,15 @@ def _unreadable(error: OSError) -> None:
     raise CannotJudge(f"cannot search {error.filename}: {error.strerror}. Name the folders in it.")
 
 
-def _start(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(2048).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xfe\xff")
+def _start(path: Path) -> str:
+    """A crash may leave zeros, or half a character."""
+    return read_start(path).replace("\0", "").strip("\ufffd")
 
 
-def _require_more_than(path: Path, *starts: bytes) -> None:
+def _require_more_than(path: Path, *starts: str) -> None:
     """A file that ends before it can say what it is may have held a failure."""
-    found = b"".join(_start(path).split())
-    if any(b"".join(start.split()).startswith(found) for start in starts):
+    found = "".join(_start(path).split())
+    if any("".join(start.split()).startswith(found) for start in starts):
         problem = "is cut off" if found else "is empty"
         raise CannotJudge(f"{path} {problem}. Write it again, or remove it.")
 
@@ -120,7 +120,7 @@ def _read(path: Path) -> list[Result]:
 
 
 def _from_file(path: Path) -> list[Result]:
-    if b"<testsuite" in (start := _start(path)):
+    if "<testsuite" in (start := _start(path)):
         return _from_junit(path)
     if _SIGN not in start:
         _require_more_than(path, _PAGE + _SIGN, _XML)

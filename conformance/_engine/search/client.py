@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from conformance._core.arrays import Arrays
+from conformance._core.contract import Arrays
 from conformance._core.errors import CannotJudge, Skipped
 from conformance._engine.workers.connection import Connection, tail, worker_folder
 from conformance._engine.workers.settings import Settings

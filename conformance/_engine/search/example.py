@@ -1,7 +1,5 @@
 """One example: its inputs, the call that an adapter gets, and what the reference expects."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array, Arrays
+from conformance._core.contract import Array, Arrays
 from conformance._core.expectation import Expectation, describe, viewed
 from conformance._spec.call import Call, TensorCheck
 from conformance._spec.causes.explain import NO_CAUSE, explain
 from conformance._spec.conventions import Conventions
 from conformance._spec.judge import Explain, Judge
-from conformance._spec.operator_spec import Case, OperatorSpec
+from conformance._spec.operator_spec import Case, Draw, OperatorSpec
 from conformance._spec.rounded import Rounded
-from conformance._spec.values import Draw
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from conformance._spec.operator_spec import Case, OperatorSpec
 
-Pair = tuple[tuple[str, Any], tuple[str, Any]]
+OptionPair = tuple[tuple[str, Any], tuple[str, Any]]
 
 _DRAWS = 400
 _CANDIDATES = 12
@@ -43,7 +43,7 @@ class Pairs:
         """Valid, but not offered by the target, or listed as failing there."""
 
     def cases(self, allowed: Callable[[Case], bool]) -> Iterator[Case]:
-        attempts: Counter[Pair] = Counter()
+        attempts: Counter[OptionPair] = Counter()
         while self.missing:
             pair = next(iter(self.missing))
             valid = self._completions(pair)
@@ -64,11 +64,11 @@ class Pairs:
             del self.missing[pair]
             self.covered += 1
 
-    def _fresh(self, case: Case) -> list[Pair]:
+    def _fresh(self, case: Case) -> list[OptionPair]:
         own = [(name, case[name]) for name in self._operator.options]
         return [pair for pair in combinations(own, 2) if pair in self.missing]
 
-    def _completions(self, pair: Pair) -> Iterator[Case]:
+    def _completions(self, pair: OptionPair) -> Iterator[Case]:
         """Half of them stay near the simplest options, which every target offers."""
         operator, random = self._operator, self._random
         for draw in range(_DRAWS):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from conformance._core.arrays import Arrays
+from conformance._core.contract import Arrays
 from conformance._core.errors import CannotJudge
 from conformance._engine.search.client import OperatorClient
 from conformance._engine.search.example import Example

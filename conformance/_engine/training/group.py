@@ -1,7 +1,7 @@
 """The runs that are still training, and doing one thing with all of them at once."""
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from conformance._core.errors import CannotJudge
@@ -27,12 +27,10 @@ class RunGroup:
 
     def each(self, runs: Iterable[SavedRun], action: Callable[[SavedRun], T]) -> dict[SavedRun, T]:
         futures = {x: self._threads.submit(action, x) for x in runs if x in self.runs}
-        try:
-            while wait(futures.values(), timeout=0.25).not_done:
-                busy = (x for x, future in futures.items() if future.running() and x.stage)
-                self._progress.show("; ".join(f"{x.label}: {x.stage}" for x in busy))
-        finally:
-            self._progress.clear()
+        busy = futures.items()
+        self._progress.wait(
+            futures.values(), lambda: {x.label: x.stage for x, y in busy if y.running()}
+        )
         results = {}
         for run, future in futures.items():
             try:

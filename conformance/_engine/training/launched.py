@@ -8,7 +8,7 @@ import msgspec
 
 from conformance._core.errors import CannotJudge
 from conformance._engine.pool import Pool
-from conformance._engine.workers.clients import Client
+from conformance._engine.workers.clients import TargetClient
 from conformance._engine.workers.launcher import device_of, launched, read_launch
 from conformance._io.recipes import Recipe
 from conformance._io.recipes.schema import ScheduleTable
@@ -36,6 +36,6 @@ def take_launched_rank(pool: Pool, recipe: Recipe, dtypes: Mapping[KnownTarget, 
         # The schedule depends on the data, and comes from rank 0 with the other settings.
         unscheduled = msgspec.structs.replace(recipe, schedule=ScheduleTable())
         given = target, unscheduled, dtype, pool.settings, pool.scratch
-        with closing(Client(ReplicaService, *given)) as client:
+        with closing(TargetClient(ReplicaService, *given)) as client:
             client.wait()
     return launch.rank

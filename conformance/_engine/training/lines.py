@@ -1,16 +1,11 @@
 """The lines that `conformance run` prints while it trains, and at its end."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from conformance._engine.training.plan import Plan
+from conformance._engine.training.saved_run import SavedRun
 from conformance._io.runs.run import RunInfo, Scores
-
-if TYPE_CHECKING:
-    from conformance._engine.training.plan import Plan
-    from conformance._engine.training.saved_run import SavedRun
-    from conformance._io.runs.state import Totals
+from conformance._io.runs.state import Totals
 
 _MOST_LOSSES = 20
 

@@ -1,7 +1,5 @@
 """One target's run with a folder: its log, its checkpoints and its results."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -11,8 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from conformance._core.arrays import Array, Arrays
-from conformance._core.contract import Batch
+from conformance._core.contract import Array, Arrays, Batch
 from conformance._core.coverage import Covered
 from conformance._core.spans import Traced
 from conformance._core.verdict import Verdict
@@ -22,15 +19,7 @@ from conformance._engine.training.resume_point import ResumePoint
 from conformance._engine.workers.clients import TrainingClient
 from conformance._engine.workers.settings import Settings
 from conformance._io.runs import checkpoint, log
-from conformance._io.runs.run import (
-    FILES,
-    Run,
-    RunInfo,
-    Scores,
-    Usage,
-    remove_run,
-    save_run,
-)
+from conformance._io.runs.run import FILES, Run, RunInfo, Scores, Usage, remove_run, save_run
 from conformance._io.runs.state import RunState, Totals
 from conformance._io.targets import KnownTarget
 from conformance._judge.checks import new_verdict

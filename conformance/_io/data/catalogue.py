@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 from conformance._core.errors import CannotJudge
 from conformance._core.text import one_line, some
 from conformance._io.guard import protect
 
 Split = Literal["train", "eval"]
-Shape = tuple[int, int, int]
+ImageShape = tuple[int, int, int]
 _Span = tuple[Path | str, int, int]
 """A file, an offset and a size. "" is the file of raw pixels, and a size of -1 the whole file."""
 
@@ -32,7 +32,7 @@ class Sample:
     """For messages: a file, and a line or an offset."""
     label: int
     content: bytes
-    shape: Shape | None
+    shape: ImageShape | None
     """The shape of raw pixels, channels first. None if `content` is an encoded image."""
 
 
@@ -49,7 +49,7 @@ class Catalogue:
         """A mean image, [3, 256, 256]."""
         self._classes = classes
         self._digests = {"train": hashlib.sha256(), "eval": hashlib.sha256()}
-        self._shape: dict[Split, Shape] = {}
+        self._shape: dict[Split, ImageShape] = {}
         # Both files are nameless, so even a killed process leaves neither behind.
         self._pixels = tempfile.TemporaryFile()  # noqa: SIM115
         self._index = sqlite3.connect("", check_same_thread=False)
@@ -90,7 +90,9 @@ class Catalogue:
         """An encoded image inside a larger file."""
         self._add(split, label, os.fsencode(path.name), (path, start, size), place)
 
-    def add_pixels(self, split: Split, label: int, pixels: bytes, shape: Shape, place: str) -> None:
+    def add_pixels(
+        self, split: Split, label: int, pixels: bytes, shape: ImageShape, place: str
+    ) -> None:
         self._shape[split] = shape
         self._add(split, label, pixels, ("", self._pixels.tell(), len(pixels)), place)
         self._pixels.write(pixels)

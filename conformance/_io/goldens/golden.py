@@ -1,7 +1,5 @@
 """The golden: ``reference.json``, and beside it the sketches that it names."""
 
-from __future__ import annotations
-
 import dataclasses
 import hashlib
 import io

@@ -4,8 +4,6 @@ Only `RandomState`'s frozen integer and uniform streams and exactly rounded arit
 no `log` or `exp`, whose last bit depends on the C library.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 from conformance._core.errors import CannotJudge
 from conformance._io.data import open_data
 from conformance._io.guard import protect

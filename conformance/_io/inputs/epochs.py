@@ -1,20 +1,17 @@
 """Batches from a user's data set, shuffled anew each epoch and prepared in the background."""
 
-from __future__ import annotations
-
+import hashlib
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from conformance._core.arrays import Array
-from conformance._core.contract import Batch
+from conformance._core.contract import Array, Batch
 from conformance._core.errors import CannotJudge
 from conformance._io.data.catalogue import Catalogue, Split
 from conformance._io.data.decoding import decode
 from conformance._io.inputs.feed import Batches
-from conformance._io.inputs.shuffle import shuffled
 from conformance._io.inputs.views import view, view_less_mean
 from conformance._io.recipes import Recipe
 from conformance._spec.models import find_model
@@ -122,3 +119,24 @@ def _prefetched(make: Callable[[int], Batch], numbers: range) -> Batches:
             yield pending.popleft().result()
     finally:
         threads.shutdown(cancel_futures=True)
+
+
+_ROUNDS = 8
+
+
+def shuffled(position: int, count: int, key: str) -> int:
+    """The number at `position` in the permutation of ``range(count)`` that `key` selects.
+
+    A Feistel network permutes the next power of four. A number that lands beyond `count` goes
+    through it again.
+    """
+    half = max(2, ((count - 1).bit_length() + 1) // 2)
+    number = position
+    while True:
+        left, right = divmod(number, 1 << half)
+        for turn in range(_ROUNDS):
+            digest = hashlib.blake2s(f"{key} {turn} {right}".encode(), digest_size=8).digest()
+            left, right = right, (left + int.from_bytes(digest, "little")) % (1 << half)
+        number = left << half | right
+        if number < count:
+            return number

@@ -1,7 +1,5 @@
 """Batches of seeded crops from the shipped photographs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -9,8 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from conformance._core.arrays import Array
-from conformance._core.contract import Batch
+from conformance._core.contract import Array, Batch
 from conformance._io.inputs.feed import Batches
 from conformance._io.inputs.views import normalised
 from conformance._io.recipes import Recipe

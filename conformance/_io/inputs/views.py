@@ -1,13 +1,11 @@
 """From an image to the model's input: cropping, scaling, augmenting and normalising."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
 from PIL import Image
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 from conformance._io.recipes.schema import DataTable
 
 _CROP_ATTEMPTS = 10

@@ -1,11 +1,9 @@
 """The weights that training starts from: drawn from the seed, or the user's."""
 
-from __future__ import annotations
-
 import msgspec
 import numpy as np
 
-from conformance._core.arrays import Arrays
+from conformance._core.contract import Arrays
 from conformance._io.recipes import Recipe
 from conformance._io.weights import load_weights
 from conformance._spec.models import find_model

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 from conformance._core.errors import CannotJudge
 from conformance._io.files import check_size
 from conformance._io.logs import records

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 from conformance._io.logs.parsed import ParsedLog
 
 _WRAPPED = re.compile(

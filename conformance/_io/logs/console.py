@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 from conformance._io.logs import headings, text
 from conformance._io.logs.cells import plain, quick_floats, refuse_overflow
-from conformance._io.logs.console_lines import LineFields, Metric, Span, analyse
+from conformance._io.logs.console_lines import Extent, LineFields, Metric, analyse
 from conformance._io.logs.names import is_training_loss, role
 from conformance._io.logs.omissions import CountedLines
 from conformance._io.logs.parsed import Column, LineKind, ParsedLog, Rows, equal_groups, sample
@@ -167,12 +167,12 @@ class _LineGroup:
     def __init__(self, content: Array, starts: Array, shape: bytes) -> None:
         self._content, self._starts, self.shape = content, starts, shape
 
-    def texts(self, span: Span, rows: Array | None = None) -> Array:
+    def texts(self, span: Extent, rows: Array | None = None) -> Array:
         starts = self._starts if rows is None else self._starts[rows]
         letters = self._content[starts[:, None] + np.arange(*span)]
         return letters.view(f"S{span[1] - span[0]}")[:, 0]
 
-    def counts(self, span: Span | None) -> Any:
+    def counts(self, span: Extent | None) -> Any:
         if span is None:
             return np.nan
         texts = self.texts(span)
@@ -181,7 +181,7 @@ class _LineGroup:
             texts = np.array([x.replace(b",", b"") if grouped else x.split(b",")[0] for x in texts])
         return _floats(texts)
 
-    def keys(self, span: Span) -> list[tuple[str, Array | None]]:
+    def keys(self, span: Extent) -> list[tuple[str, Array | None]]:
         """Keys such as top1 and top5 share a shape. Each comes with its rows, or None for all."""
         key = self.shape[slice(*span)]
         if b"0" not in key:

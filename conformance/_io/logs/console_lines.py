@@ -14,7 +14,7 @@ from conformance._io.logs.names import TRAINING, VALIDATION, role, step_rank
 from conformance._io.logs.parsed import LineKind
 from conformance._io.logs.text import REDRAWN
 
-Span = tuple[int, int]
+Extent = tuple[int, int]
 
 _NUMBER = (
     r"[-+]?(?:0{1,3}(?:,000)+(?:\.0+)?|0+,0+(?!\.0|,0)|"
@@ -58,8 +58,8 @@ _FILLERS = ("info", "debug", "warning", "the", "with", "and", "current", "s", "m
 class Metric:
     qualifier: str
     """A word before the key, as in "avg loss"; or "val", from anywhere in the line."""
-    key: Span
-    value: Span | None
+    key: Extent
+    value: Extent | None
     """None stands for a placeholder."""
     scale: float
 
@@ -67,11 +67,11 @@ class Metric:
 @dataclass
 class LineFields:
     metrics: list[Metric] = field(default_factory=list)
-    step: Span | None = None
-    total: Span | None = None
+    step: Extent | None = None
+    total: Extent | None = None
     """The steps of an epoch, or of the run."""
-    epoch: Span | None = None
-    epochs: Span | None = None
+    epoch: Extent | None = None
+    epochs: Extent | None = None
     """The 4 of "Epoch 1/4"."""
     kind: LineKind = LineKind.UNNUMBERED
     """An unnumbered line may have a `step` too. It counts only if the whole series confirms it."""
@@ -155,8 +155,8 @@ def _analyse(shape: str, chosen: str, phase: str = "") -> LineFields:
 
 class _Counter(NamedTuple):
     rank: int
-    step: Span
-    total: Span | None
+    step: Extent
+    total: Extent | None
     name: str
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 from conformance._core.errors import CannotJudge
 from conformance._io.logs import records, text
 from conformance._io.logs.names import PART, is_training_loss, is_validation, loss_rank, role

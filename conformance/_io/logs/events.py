@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 from conformance._io.logs.frames import RecordFormat, RecordLayout
 from conformance._io.protobuf import integers, slices, spans
 

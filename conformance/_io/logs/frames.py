@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 from conformance._core.errors import CannotJudge
 from conformance._io.logs.parsed import ParsedLog, Rows, equal_groups
 

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 from conformance._io.logs import text
 from conformance._io.logs.cells import is_number, is_placeholder, to_values
 from conformance._io.logs.parsed import ParsedLog, Rows, sample

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 from conformance._io.logs.names import is_training_loss, loss_rank, role
 from conformance._io.logs.parsed import Column, ParsedLog, Rows, equal_groups
 

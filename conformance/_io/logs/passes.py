@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 from conformance._io.logs.parsed import Column, LineKind, ParsedLog, Rows
 
 

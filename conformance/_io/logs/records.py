@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 from conformance._io.logs.cells import (
     is_number,
     is_placeholder,

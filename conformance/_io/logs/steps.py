@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 from conformance._io.logs.parsed import BY_ORDER, MAX_STEP, Column, LineKind, ParsedLog, Rows
 
 _SAME_START = 1e-3

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 from conformance._io.logs import records, text
 from conformance._io.logs.cells import is_number
 from conformance._io.logs.names import role

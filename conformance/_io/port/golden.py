@@ -1,24 +1,62 @@
 """A trusted model's golden: all that its port is held to, so that it need not run again."""
 
-from __future__ import annotations
-
 import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
 import safetensors.numpy
 
-from conformance._core.arrays import Arrays
+from conformance._core.contract import Array, Arrays
 from conformance._core.errors import CannotJudge
 from conformance._io.files import NewerFormat, locked, read_json, write_atomically, write_json
 from conformance._io.port.survey import Survey
 from conformance._io.port.tape import drawn
-from conformance._io.port.trusted import TrustedReplay, TrustedTensor, TrustedTraining
 from conformance._worker.port.groups import group, named
 from conformance._worker.port.masks import find_cutoff
+
+
+@dataclass(frozen=True)
+class TrustedTensor:
+    value: Array
+    scale: float
+    """How far it moves for each unit of relative noise, plus its own size."""
+    jumps: Any
+    """How far each element leaps if rounding crosses a kink, such as a ReLU's."""
+
+
+@dataclass(frozen=True)
+class TrustedReplay:
+    tape: Arrays
+    """The groups `value` and `gradient`, by port."""
+    moved: Arrays
+    """The buffers after a step, on which the eval runs."""
+    expected: dict[str, TrustedTensor]
+    """By ``<phase>:<port or tensor>``, and the suffix of a mask's part."""
+    condensed: bool
+    """The values are sketches."""
+    cutoffs: dict[str, float] = field(default_factory=dict)
+    """For each result that holds a mask, the size at which it is split."""
+    undefined: list[str] = field(default_factory=list)
+    """The results in which the trusted model has NaN."""
+    drowned: list[str] = field(default_factory=list)
+    """The results whose sketches show only their masks."""
+
+    @property
+    def points(self) -> list[str]:
+        return list(group(self.tape, "value"))
+
+
+@dataclass(frozen=True)
+class TrustedTraining:
+    names: dict[str, list[str]]
+    """The tensors behind "gradients" and "buffers"."""
+    trajectory: Arrays
+    bounds: dict[str, list[float]]
+
 
 FORMAT = 1
 FILE_NAME = "model.json"

@@ -15,12 +15,12 @@ def squeezed(shape: Shape) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)
 
 
-class Module(msgspec.Struct, frozen=True):
+class ModuleInfo(msgspec.Struct, frozen=True):
     kind: str
     settings: dict[str, str | float | list[float]]
 
 
-class Tensor(msgspec.Struct, frozen=True):
+class TensorInfo(msgspec.Struct, frozen=True):
     shape: Shape
     treatment: str
     used: bool
@@ -49,8 +49,8 @@ class LayerCall(msgspec.Struct):
 class Survey(msgspec.Struct, dict=True):
     calls: list[LayerCall]
     outputs: list[Shape]
-    modules: dict[str, Module]
-    tensors: dict[str, Tensor]
+    modules: dict[str, ModuleInfo]
+    tensors: dict[str, TensorInfo]
     random: list[str]
     biased: list[str]
     """The running variances that are."""

@@ -1,12 +1,10 @@
 """What both models are given: their first weights, and a value and a gradient at each port."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import numpy as np
 
-from conformance._core.arrays import Array, Arrays
+from conformance._core.contract import Array, Arrays
 from conformance._io.port.survey import Shape, Survey
 from conformance._worker.port.groups import group
 from conformance._worker.port.masks import unmasked

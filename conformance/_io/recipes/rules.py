@@ -1,7 +1,5 @@
 """Which settings go together, and the limits. Each one that is given must have an effect."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """``checkpoint.safetensors``: weights, optimizer state and position, in no framework's form."""
 
-from __future__ import annotations
-
 import json
 import os
 import shutil
@@ -14,8 +12,8 @@ import msgspec
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from conformance._core.arrays import Array, checksum
-from conformance._core.contract import Part
+from conformance._core.arrays import checksum
+from conformance._core.contract import Array, Part
 from conformance._core.errors import CannotJudge
 from conformance._io.files import check_format, write_failure
 from conformance._io.recipes import Recipe

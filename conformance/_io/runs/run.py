@@ -1,7 +1,5 @@
 """The run folder: ``run.json`` and ``tensors.npz``."""
 
-from __future__ import annotations
-
 import io
 import math
 from collections.abc import Mapping
@@ -12,7 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 from conformance._core.verdict import Finding, Verdict
 from conformance._io.files import read_json, write_atomically, write_json
 from conformance._spec.sketch import sketch
@@ -55,13 +53,13 @@ class Untapped(msgspec.Struct, frozen=True):
 class ReplayReport(msgspec.Struct, frozen=True):
     """What the worker measured while it replayed, or on the stable state; see `Ledger`."""
 
-    steps: list[int]
     findings: list[Finding]
     conventions: dict[str, Finding]
     checked: dict[str, int]
     used: tuple[float, str]
-    derived: list[str]
-    untapped: list[Untapped]
+    steps: list[int] = []
+    derived: list[str] = []
+    untapped: list[Untapped] = []
     cases: dict[str, dict[str, Any]] = {}
     """For reproducers, with their tensors: see `isolate`."""
     layers: dict[str, dict[str, float]] = {}

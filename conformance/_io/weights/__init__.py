@@ -1,14 +1,11 @@
 """Users' weights: finding them, telling their format, and bringing them to torchvision's form."""
 
-from __future__ import annotations
-
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array, Arrays, Shapes
 from conformance._core.errors import CannotJudge
-from conformance._core.layers import Shapes
 from conformance._io.guard import protect
 from conformance._io.pickles import Damaged
 from conformance._io.recipes import is_hub_name
@@ -53,7 +50,7 @@ def _file_in(folder: Path) -> Path | None:
     return next((folder / name for name in _IN_A_FOLDER if (folder / name).exists()), None)
 
 
-def _read(path: Path) -> formats.Tensors:
+def _read(path: Path) -> Arrays:
     if path.is_dir():
         inside = _file_in(path)
         return _read(inside) if inside else formats.read_oneflow(path, MOST_BYTES)

@@ -1,7 +1,5 @@
 """Reading named tensors from safetensors, Paddle's and OneFlow's pickles, and OneFlow's folders."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -10,12 +8,10 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array, Arrays
 from conformance._core.errors import CannotJudge
 from conformance._io.files import read_text
 from conformance._io.pickles import Damaged, Stub, as_array, as_text, unpickle
-
-Tensors = dict[str, "Array"]
 
 ONEFLOW_PICKLE = "pickled_data"
 _ONEFLOW_MARK = "__oneflow__"
@@ -32,9 +28,9 @@ def floats(content: bytes | bytearray, dtype: str | None) -> Array:
     return np.asarray(np.frombuffer(content, "<u2").astype("<u4") << 16).view("<f4")
 
 
-def flatten(root: Any, as_tensor: Callable[[Any], Array | None]) -> Tensors:
+def flatten(root: Any, as_tensor: Callable[[Any], Array | None]) -> Arrays:
     """The tensors in nested tables, or in a pickled module, under dotted names."""
-    found: Tensors = {}
+    found: Arrays = {}
     seen = set()
 
     def visit(value: Any, at: tuple[str, ...]) -> None:
@@ -54,7 +50,7 @@ def flatten(root: Any, as_tensor: Callable[[Any], Array | None]) -> Tensors:
     return found
 
 
-def read_safetensors(path: Path) -> Tensors:
+def read_safetensors(path: Path) -> Arrays:
     try:
         views = safetensors.deserialize(path.read_bytes())  # type: ignore[no-untyped-call,unused-ignore]
     except safetensors.SafetensorError as error:
@@ -65,7 +61,7 @@ def read_safetensors(path: Path) -> Tensors:
     }
 
 
-def read_pickle(path: Path) -> Tensors:
+def read_pickle(path: Path) -> Arrays:
     """Paddle's, or the one file that OneFlow saves after 0.9."""
 
     def as_tensor(value: Any) -> Array | None:
@@ -88,7 +84,7 @@ def read_pickle(path: Path) -> Tensors:
     return flatten(root, as_tensor)
 
 
-def read_oneflow(folder: Path, most_bytes: int) -> Tensors:
+def read_oneflow(folder: Path, most_bytes: int) -> Arrays:
     """Before 0.6 there was no pickle, and each tensor's folder had the tensor's name."""
     outs = list(folder.glob("*/out"))
     if not outs:

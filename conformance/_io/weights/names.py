@@ -1,23 +1,19 @@
 """Translating a checkpoint's names and layouts to torchvision's, and saying what does not fit."""
 
-from __future__ import annotations
-
 import re
 
 import numpy as np
 
-from conformance._core.arrays import Array, Arrays
+from conformance._core.contract import Array, Arrays, Shapes, owner
 from conformance._core.errors import CannotJudge
-from conformance._core.layers import Shapes, owner
 from conformance._core.text import one_line
-from conformance._io.weights.formats import Tensors
 from conformance._spec.models.model import Model
 
 _MOST_LISTED = 12
 _PADDLE = {"._mean": ".running_mean", "._variance": ".running_var"}
 
 
-def translate(found: Tensors, model: Model, shapes: Shapes, new_head: bool, source: str) -> Arrays:
+def translate(found: Arrays, model: Model, shapes: Shapes, new_head: bool, source: str) -> Arrays:
     head = f"{model.output}.weight"
     width = shapes[head][1]
     shapes = {k: x for k, x in shapes.items() if not new_head or owner(k) != model.output}
@@ -46,7 +42,7 @@ def _rename(name: str, model: Model) -> str:
     return stem + _PADDLE.get(dot + last, dot + last)
 
 
-def _prefix(tensors: Tensors, shapes: Shapes, source: str) -> str:
+def _prefix(tensors: Arrays, shapes: Shapes, source: str) -> str:
     """Such as ``module.`` or ``state_dict.model.``: the one under which most names are found."""
     first = next(iter(shapes))
     prefixes = {"", *(name.removesuffix(first) for name in tensors if name.endswith(first))}

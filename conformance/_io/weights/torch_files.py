@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array, Arrays
 from conformance._core.errors import CannotJudge
 from conformance._io.pickles import Damaged, as_text, unpickle
-from conformance._io.weights.formats import Tensors, flatten, floats
+from conformance._io.weights.formats import flatten, floats
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 _FLOATS = {"Half": "<f2", "BFloat16": "bfloat16", "Float": "<f4", "Double": "<f8"}
@@ -43,7 +43,7 @@ _READERS: dict[str, Callable[..., Any]] = {
 }
 
 
-def read_zip(path: Path, most_bytes: int) -> Tensors:
+def read_zip(path: Path, most_bytes: int) -> Arrays:
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > most_bytes:
@@ -62,7 +62,7 @@ def read_zip(path: Path, most_bytes: int) -> Tensors:
         raise Damaged(error) from None
 
 
-def read_legacy(path: Path) -> Tensors:
+def read_legacy(path: Path) -> Arrays:
     """Three small pickles, the object, its storages' keys, and then each storage's bytes."""
     widths: dict[str, int] = {}
 
@@ -90,7 +90,7 @@ def _storage(identity: Any) -> _Storage | None:
     return _Storage(as_text(identity[2]), kind)
 
 
-def _tensors(saved: Any, read: Callable[[str], bytes]) -> Tensors:
+def _tensors(saved: Any, read: Callable[[str], bytes]) -> Arrays:
     storages: dict[_Storage, Array] = {}
 
     def as_tensor(view: Any) -> Array | None:

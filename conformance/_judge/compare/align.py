@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from conformance._core.errors import CannotJudge
 from conformance._io.logs.history import History
 from conformance._io.logs.steps import Series
-from conformance._judge.compare.sides import GoldenLosses
+from conformance._judge.compare.outcome import GoldenLosses
 
 
 def shifted(history: History, shift: int) -> None:

@@ -4,8 +4,7 @@ import numpy as np
 
 from conformance._core.errors import CannotJudge
 from conformance._io.logs.steps import Series
-from conformance._judge.compare.outcome import SeriesPair, Tolerance
-from conformance._judge.compare.sides import GoldenLosses, Side
+from conformance._judge.compare.outcome import GoldenLosses, SeriesPair, Side, Tolerance
 from conformance._judge.envelope import MEANINGFUL_LOSS_BOUND
 from conformance._judge.noise import METHODS
 

@@ -1,11 +1,9 @@
 """The figures of a comparison. They describe it, and never decide its verdict."""
 
-from __future__ import annotations
-
 import msgspec
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 from conformance._judge.compare.outcome import Comparison, SeriesPair
 
 

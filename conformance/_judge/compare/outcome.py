@@ -1,21 +1,56 @@
-"""What a comparison found."""
+"""The two sides of a comparison, and what it found."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 import msgspec
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 from conformance._core.coverage import Coverage, Phase
 from conformance._core.verdict import Finding, Verdict, Word, worst_word
 from conformance._io.logs.history import History, NotFinite
 from conformance._io.logs.names import is_validation
 from conformance._io.logs.steps import Series
+from conformance._io.recipes.schema import Recipe
 from conformance._io.runs.run import RunInfo
 from conformance._judge.envelope import NOT_FINITE
+from conformance._spec.conventions import Conventions
+
+
+@dataclass(frozen=True)
+class GoldenLosses:
+    """A golden's losses and their envelopes."""
+
+    name: str
+    digests: tuple[str, str]
+    losses: dict[Conventions, list[float]]
+    bounds: dict[str, list[float]]
+    recipe: Recipe | None
+
+    def expected(self, conventions: Conventions) -> Array:
+        return np.array(self.losses.get(conventions, self.losses[()]))
+
+
+@dataclass
+class Side:
+    history: History
+    folder: Path | None = None
+    info: RunInfo | None = None
+    golden_losses: GoldenLosses | None = None
+    verdicts: list[Verdict] = field(default_factory=list)
+
+    @property
+    def judged(self) -> bool:
+        """Whether its tensors were."""
+        return bool(self.verdicts)
+
+    @property
+    def conventions(self) -> Conventions:
+        return max((verdict.conventions for verdict in self.verdicts), key=len, default=())
 
 
 class Tolerance(msgspec.Struct, kw_only=True, omit_defaults=True):

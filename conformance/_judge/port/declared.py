@@ -9,7 +9,7 @@ from conformance._core.text import some
 from conformance._core.verdict import Finding
 from conformance._io.port.survey import Survey
 from conformance._judge.port.coverage import Tally
-from conformance._judge.port.pairing import Pair, Pairing, kind
+from conformance._judge.port.pairing import CallPair, Pairing, kind
 from conformance._spec.causes.fit import number
 
 _DECISIVE: dict[str, Phase] = {"p": "forward", "eps": "forward", "momentum": "buffers"}
@@ -97,7 +97,7 @@ def count_treatments(pairing: Pairing, tally: Tally) -> None:
         tally.judged("update", name, _RATE_RESOLUTION)
 
 
-def difference(pairing: Pairing, pair: Pair) -> str:
+def difference(pairing: Pairing, pair: CallPair) -> str:
     """What may explain a gap between two layers, if anything."""
     mine, theirs = pairing.mine, pairing.theirs
     if kind(mine, pair.mine.layer) != kind(theirs, pair.theirs.layer):
@@ -144,7 +144,7 @@ def _paired_layers(pairing: Pairing, side: Survey) -> set[str]:
     return set(side.layers) - set(pairing.unpaired(side)[0])
 
 
-def _setting_difference(pairing: Pairing, pair: Pair, name: str) -> str:
+def _setting_difference(pairing: Pairing, pair: CallPair, name: str) -> str:
     a = pairing.mine.modules[pair.mine.layer].settings.get(name)
     b = pairing.theirs.modules[pair.theirs.layer].settings.get(name)
     if a is None or b is None or a == b:

@@ -15,7 +15,7 @@ How = Literal["map", "name", "order"]
 
 
 @dataclass(frozen=True)
-class Pair:
+class CallPair:
     mine: LayerCall
     theirs: LayerCall
     how: How
@@ -25,7 +25,7 @@ class Pair:
 class Pairing:
     mine: Survey
     theirs: Survey
-    calls: list[Pair] = field(default_factory=list)
+    calls: list[CallPair] = field(default_factory=list)
     """In the port's order."""
     tensors: dict[str, str] = field(default_factory=dict)
     """Theirs, by mine."""
@@ -156,7 +156,7 @@ def _pair_tensors(pairing: Pairing, mine: Mapping[str, str], theirs: Mapping[str
 
 def _pair_calls(
     mine: Survey, theirs: Survey, layers: Mapping[str, tuple[str, How]]
-) -> Iterator[Pair]:
+) -> Iterator[CallPair]:
     """Layers without weights that have no pair yet are matched call by call, between the others."""
     by_theirs = {(call.layer, call.number): call for call in theirs.calls}
     taken = {other for other, _ in layers.values()}
@@ -175,9 +175,9 @@ def _pair_calls(
     for index, call in enumerate(mine.calls):
         if call.layer in layers:
             if other := by_theirs.get((layers[call.layer][0], call.number)):
-                yield Pair(call, other, layers[call.layer][1])
+                yield CallPair(call, other, layers[call.layer][1])
         elif (other := beside.get(index)) and other.layer not in taken:
             bare = not (mine.layers[call.layer] or theirs.layers[other.layer])
             sizes = {tuple(map(math.prod, x.outputs)) for x in (call, other)}
             if bare and (len(sizes) == 1 or kind(mine, call.layer) == kind(theirs, other.layer)):
-                yield Pair(call, other, "order")
+                yield CallPair(call, other, "order")

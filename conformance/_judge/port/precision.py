@@ -1,21 +1,15 @@
 """Judging the port's own training, uncut, against the trusted model's and its measured noise."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array, Arrays
+from conformance._core.contract import Array, Arrays
 from conformance._core.coverage import Coverage
 from conformance._core.verdict import Curves, Verdict
-from conformance._io.port.trusted import TrustedTraining
-from conformance._judge.envelope import (
-    PHASE_OF,
-    describe_use,
-    first_wrong,
-)
+from conformance._io.port.golden import TrustedTraining
+from conformance._judge.envelope import PHASE_OF, describe_use, first_wrong
 from conformance._judge.port.coverage import Tally
 
 _FLOOR = 0.01

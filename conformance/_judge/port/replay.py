@@ -1,21 +1,18 @@
 """Judging each paired layer, and the code between layers, on the trusted model's tensors."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 
 import numpy as np
 
-from conformance._core.arrays import Arrays
+from conformance._core.contract import Arrays
 from conformance._core.coverage import PHASES
 from conformance._core.verdict import Finding, Verdict
-from conformance._io.port.trusted import TrustedReplay, TrustedTensor
+from conformance._io.port.golden import TrustedReplay, TrustedTensor
 from conformance._judge.port.coverage import Tally
-from conformance._judge.port.cuts import Cut
+from conformance._judge.port.cuts import Cut, Item, items
 from conformance._judge.port.declared import count_treatments, declared_findings, difference
-from conformance._judge.port.pairing import Pair, Pairing
-from conformance._judge.port.places import Item, items
+from conformance._judge.port.pairing import CallPair, Pairing
 from conformance._judge.port.tensors import FLOAT32, PortCheck, check_tensor, parts
 from conformance._spec.call import TensorCheck
 from conformance._spec.causes.explain import NO_CAUSE, explain
@@ -133,7 +130,7 @@ class PortReplay:
             resolution, why = math.inf, f"this golden gives its layer a gradient of zero; {_AGAIN}"
         self.tally.judged(item.phase, item.mine, resolution, why)
 
-    def _is_starved(self, pair: Pair) -> bool:
+    def _is_starved(self, pair: CallPair) -> bool:
         """Whether a golden gives its calls only gradients of zero. A live tape has none such."""
         own = (x for x in self.cuts if x.pair.mine.layer == pair.mine.layer and x.side == "output")
         given = [self._replay.tape[f"gradient:{cut.theirs}"] for cut in own]

@@ -1,16 +1,15 @@
 """Holding one of the port's tensors to the trusted one's, and measuring how sharp that is."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from conformance._core.arrays import Array, Arrays, best_factor
-from conformance._io.port.trusted import TrustedTensor
-from conformance._judge.port.places import Item
+from conformance._core.arrays import best_factor
+from conformance._core.contract import Array, Arrays
+from conformance._io.port.golden import TrustedTensor
+from conformance._judge.port.cuts import Item
 from conformance._spec.call import TensorCheck
 from conformance._spec.precision import PRECISIONS
 from conformance._worker.port.masks import split

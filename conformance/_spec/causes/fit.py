@@ -1,7 +1,5 @@
 """Testing hypotheses. One is accepted only if it explains every element."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any

@@ -2,9 +2,8 @@
 
 from functools import cache
 
-from conformance._core.contract import Setup
+from conformance._core.contract import Layer, Setup
 from conformance._core.errors import CannotJudge
-from conformance._core.layers import Layer
 from conformance._core.text import suggest
 from conformance._spec.discovery import entries
 from conformance._spec.models.model import Model

@@ -4,9 +4,7 @@ import math
 
 import numpy as np
 
-from conformance._core.arrays import Arrays
-from conformance._core.contract import Batch, Setup
-from conformance._core.layers import IMAGES, Layer, Shapes, owner
+from conformance._core.contract import IMAGES, Arrays, Batch, Layer, Setup, Shapes, owner
 from conformance._spec.models.model import Model, uniform
 
 _WIDTH = 64

@@ -8,9 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array, Arrays
-from conformance._core.contract import Batch, Setup
-from conformance._core.layers import IMAGES, Layer, Shapes, owner
+from conformance._core.contract import IMAGES, Array, Arrays, Batch, Layer, Setup, Shapes, owner
 
 Rename = Callable[[re.Match[str]], str]
 

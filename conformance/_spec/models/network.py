@@ -6,9 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from conformance._core.arrays import Array, Arrays
-from conformance._core.contract import Batch, Setup
-from conformance._core.layers import Shapes
+from conformance._core.contract import Array, Arrays, Batch, Setup, Shapes
 from conformance._spec.conventions import Conventions
 from conformance._spec.models import find_model, model_layers
 from conformance._spec.models.model import Model

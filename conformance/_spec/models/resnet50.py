@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Arrays
-from conformance._core.contract import Setup
-from conformance._core.layers import IMAGES, Layer, Shapes
+from conformance._core.contract import IMAGES, Arrays, Layer, Setup, Shapes
 from conformance._spec.conventions import BIASED_RUNNING_VARIANCE, FLOAT32_POOL_GRADIENT
 from conformance._spec.models.model import Model, uniform
 from conformance._spec.models.stable_state import stable_state

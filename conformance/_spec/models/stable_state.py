@@ -1,15 +1,11 @@
 """ResNet-50's stable state: weights and images with which no ReLU and no max pool is near a tie."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
-from conformance._core.contract import Batch, Setup
-from conformance._core.layers import IMAGES
+from conformance._core.contract import IMAGES, Array, Batch, Setup
 from conformance._spec.models.network import Network, Node, winograd_layers
 from conformance._spec.operators.batch_norm import per_channel
 from conformance._spec.operators.conv2d import Conv

@@ -4,10 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
-from conformance._spec.operator_spec import CHANNELS, DTYPES, Case, OperatorSpec, Results
+from conformance._core.contract import Array
+from conformance._spec.operator_spec import (
+    CHANNELS,
+    DTYPES,
+    VALUES,
+    Case,
+    Draw,
+    OperatorSpec,
+    Results,
+)
 from conformance._spec.rounded import Rounded
-from conformance._spec.values import VALUES, Draw
 
 
 def accuracy_range(logits: Array, labels: Array, k: int) -> tuple[float, float]:

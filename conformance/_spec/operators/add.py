@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 
 from conformance._spec.operator import Operator, passed_on
-from conformance._spec.operator_spec import DTYPES, LAYOUTS, Case, OperatorSpec
+from conformance._spec.operator_spec import DTYPES, LAYOUTS, Case, Draw, OperatorSpec
 from conformance._spec.precision import Precision
 from conformance._spec.rounded import Tensor
-from conformance._spec.values import Draw
 
 # The axes along which `x` and `other` have length 1.
 _REPEATED: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = {

@@ -14,9 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array, Arrays
-from conformance._core.contract import Setup
-from conformance._core.layers import Layer
+from conformance._core.contract import Array, Arrays, Layer, Setup
 from conformance._spec.call import Call, TensorCheck
 from conformance._spec.causes.fit import Fit, Guess, Hypothesis, number
 from conformance._spec.conventions import BIASED_RUNNING_VARIANCE
@@ -26,13 +24,14 @@ from conformance._spec.operator_spec import (
     DTYPES,
     LAYOUTS,
     Case,
+    Draw,
     OperatorSpec,
     Results,
     results_of,
+    scalar,
 )
 from conformance._spec.precision import SIGMAS, Precision
 from conformance._spec.rounded import Rounded, Tensor, value_of
-from conformance._spec.values import Draw, scalar
 
 ONE_PASS_VARIANCE = "one_pass_variance"
 """The variance is mean(x^2) - mean(x)^2, and only as exact as that difference."""

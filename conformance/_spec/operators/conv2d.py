@@ -10,9 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array, Arrays
-from conformance._core.contract import Setup
-from conformance._core.layers import Layer
+from conformance._core.contract import Array, Arrays, Layer, Setup
 from conformance._spec.call import Call, TensorCheck
 from conformance._spec.causes.fit import Guess, Hypothesis
 from conformance._spec.causes.windows import window_causes
@@ -24,20 +22,20 @@ from conformance._spec.operator_spec import (
     LAYOUTS,
     LENGTH,
     Case,
+    Draw,
     OperatorSpec,
     Results,
     results_of,
 )
 from conformance._spec.precision import PRECISIONS, Precision
-from conformance._spec.products import Product
+from conformance._spec.products import SumOfProducts
 from conformance._spec.rounded import Rounded, Tensor, products, with_bias
-from conformance._spec.values import Draw
 from conformance._spec.windows import OUTSIDE, Axis, Pair, Windows, pair
-from conformance._spec.winograd_bound import winograd_allowance
+from conformance._spec.winograd import winograd_allowance
 
 
 @dataclass(frozen=True)
-class Conv(Product):
+class Conv(SumOfProducts):
     """Each group is one matrix product: [outputs, inputs area] by [inputs area, N H' W']."""
 
     stride: Pair = 1

@@ -9,9 +9,8 @@ import numpy as np
 from conformance._spec.call import Call, TensorCheck
 from conformance._spec.causes.fit import Guess, Hypothesis
 from conformance._spec.operator import Operator
-from conformance._spec.operator_spec import DTYPES, LAYOUTS, OperatorSpec
+from conformance._spec.operator_spec import DTYPES, FINITE, LAYOUTS, OperatorSpec
 from conformance._spec.rounded import Tensor, smooth
-from conformance._spec.values import FINITE
 
 _CUBIC = 0.044715
 _erf = np.vectorize(math.erf, otypes=[float])

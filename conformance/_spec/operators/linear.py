@@ -5,9 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Arrays
-from conformance._core.contract import Setup
-from conformance._core.layers import Layer
+from conformance._core.contract import Arrays, Layer, Setup
 from conformance._spec.operator import Operator
 from conformance._spec.operator_spec import (
     BATCH,
@@ -15,15 +13,15 @@ from conformance._spec.operator_spec import (
     CHANNELS,
     DTYPES,
     Case,
+    Draw,
     OperatorSpec,
 )
-from conformance._spec.products import Product
+from conformance._spec.products import SumOfProducts
 from conformance._spec.rounded import Tensor, products, with_bias
-from conformance._spec.values import Draw
 
 
 @dataclass(frozen=True)
-class Linear(Product):
+class Linear(SumOfProducts):
     flatten: bool = False
     """All axes but the first count as the last."""
 

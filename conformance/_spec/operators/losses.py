@@ -8,11 +8,12 @@ with probabilities it divides by the number of rows.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 from conformance._spec.call import Call, TensorCheck
 from conformance._spec.causes.fit import Fit, Guess, Hypothesis
 from conformance._spec.conventions import (
@@ -28,13 +29,13 @@ from conformance._spec.operator_spec import (
     DTYPES,
     LAYOUTS,
     Case,
+    Draw,
     OperatorSpec,
 )
 from conformance._spec.operators.batch_norm import per_channel
 from conformance._spec.operators.softmax import LogSoftmax, Softmax
 from conformance._spec.precision import Precision
 from conformance._spec.rounded import Tensor, constant, only, undefined, value_of, widened
-from conformance._spec.values import Draw
 
 MEAN_COUNTS_IGNORED = "mean_counts_ignored"
 """The mean divides by the number of rows, ignored or not."""
@@ -187,23 +188,13 @@ _SIZES = {
     "width": (1, 2, 5),
 }
 
-NLL_LOSS = OperatorSpec(
-    name="nll_loss",
-    equations=NLLLoss,
-    options=_OPTIONS,
-    sizes=_SIZES,
-    inputs=_inputs,
-    valid=_valid,
-    facts=_facts,
-)
-CROSS_ENTROPY = OperatorSpec(
+_loss = partial(OperatorSpec, sizes=_SIZES, inputs=_inputs, valid=_valid, facts=_facts)
+
+NLL_LOSS = _loss(name="nll_loss", equations=NLLLoss, options=_OPTIONS)
+CROSS_ENTROPY = _loss(
     name="cross_entropy",
     equations=CrossEntropy,
     options=_OPTIONS | {"labels": ("index", "one_hot", "soft"), "smoothing": (0.0, 0.125)},
-    sizes=_SIZES,
-    inputs=_inputs,
-    valid=_valid,
-    facts=_facts,
     conventions=(
         MEAN_COUNTS_IGNORED,
         FLOAT32_SMOOTHING,

@@ -5,15 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from conformance._spec.conventions import (
-    DAMPED_FIRST_STEP,
-    EXACT_CLIP_NORM,
-    FLOAT32_ADAM_SCALARS,
+from conformance._spec.conventions import DAMPED_FIRST_STEP, EXACT_CLIP_NORM, FLOAT32_ADAM_SCALARS
+from conformance._spec.operator_spec import (
+    BOOLEAN,
+    DTYPES,
+    Case,
+    Draw,
+    OperatorSpec,
+    Results,
+    scalar,
 )
-from conformance._spec.operator_spec import BOOLEAN, DTYPES, Case, OperatorSpec, Results
 from conformance._spec.optimizers.equations import SGD, Adam, clip_factor, clip_value
 from conformance._spec.rounded import Rounded
-from conformance._spec.values import Draw, scalar
 
 FLOAT32_STEP_COUNT = "float32_step_count"
 """Adam's bias corrections are worked out from a float32 tensor. Training never meets this."""

@@ -7,19 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
-from conformance._core.contract import Setup
+from conformance._core.contract import Array, Layer, Setup
 from conformance._core.expectation import Expectation
-from conformance._core.layers import Layer
 from conformance._spec.call import Call, TensorCheck
 from conformance._spec.causes.fit import Guess, Hypothesis
 from conformance._spec.causes.windows import window_causes
 from conformance._spec.conventions import FLOAT32_POOL_GRADIENT
 from conformance._spec.operator import Operator, passed_on
-from conformance._spec.operator_spec import BOOLEAN, DTYPES, LAYOUTS, Case, OperatorSpec, Results
+from conformance._spec.operator_spec import (
+    BOOLEAN,
+    DTYPES,
+    LAYOUTS,
+    Case,
+    Draw,
+    OperatorSpec,
+    Results,
+)
 from conformance._spec.precision import Precision
 from conformance._spec.rounded import Rounded, Tensor, constant, moved, summed, value_of
-from conformance._spec.values import Draw
 from conformance._spec.windows import OUTSIDE, AdaptiveWindows, Axis, Pair, Windows, pair
 
 TIES_ALL_GET_GRADIENT = "ties_all_get_gradient"
@@ -126,8 +131,9 @@ class AveragePool(_Pool):
             yield Guess("1 / area is rounded to float32", call.following(FLOAT32_POOL_GRADIENT))
 
 
+@dataclass(frozen=True)
 class AdaptiveMaxPool(MaxPool):
-    pass
+    output: Pair | None = 1
 
 
 @dataclass(frozen=True)
@@ -139,9 +145,9 @@ def _by_window(dy: Tensor) -> Tensor:
     return moved(dy, lambda x: x.swapaxes(0, 1)[:, None])
 
 
-def _accepted(kind: type[MaxPool], case: Case, x: Rounded, dy: Rounded) -> Results:
+def _accepted(case: Case, x: Rounded, dy: Rounded) -> Results:
     """Tied elements may share a window's gradient in any way, but it is handed on exactly once."""
-    pool = kind.for_case(case)
+    pool = MaxPool.for_case(case)
     windows, values, y = pool.windows(x.shape), pool.unfold(x.value), pool.forward(x.value)
     winners = windows.inside & ((values == _by_window(y)) | np.isnan(values))
     # Where the gradient of a window with NaN goes is not defined.
@@ -216,47 +222,34 @@ _SLIDING = _COMMON | {
 _ADAPTIVE = _COMMON | {"output": ((1, 1), (2, 2), (1, 3), (5, 4), (7, 7))}
 
 
-MAX_POOL = OperatorSpec(
+_sliding = partial(OperatorSpec, inputs=_inputs, valid=_valid, facts=_sliding_facts)
+_adaptive = partial(OperatorSpec, inputs=_inputs, facts=_adaptive_facts)
+
+MAX_POOL = _sliding(
     name="max_pool",
     equations=MaxPool,
-    inputs=_inputs,
     options=_SLIDING | {"dilation": ((1, 1), (2, 2), (1, 3)), "indices": BOOLEAN},
-    expect=partial(_accepted, MaxPool),
-    valid=_valid,
-    facts=_sliding_facts,
+    expect=_accepted,
     conventions=(TIES_ALL_GET_GRADIENT,),
     exact_infinities=True,
 )
-
-
-AVG_POOL = OperatorSpec(
+AVG_POOL = _sliding(
     name="avg_pool",
     equations=AveragePool,
-    inputs=_inputs,
     options=_SLIDING | {"count_padding": BOOLEAN, "divisor": (0, 3)},
-    valid=_valid,
     conventions=(FLOAT32_POOL_GRADIENT,),
-    facts=_sliding_facts,
 )
-
-
-ADAPTIVE_MAX_POOL = OperatorSpec(
+ADAPTIVE_MAX_POOL = _adaptive(
     name="adaptive_max_pool",
     equations=AdaptiveMaxPool,
-    inputs=_inputs,
     options=_ADAPTIVE | {"indices": BOOLEAN},
-    expect=partial(_accepted, AdaptiveMaxPool),
-    facts=_adaptive_facts,
+    expect=_accepted,
     exact_infinities=True,
 )
-
-
-ADAPTIVE_AVG_POOL = OperatorSpec(
+ADAPTIVE_AVG_POOL = _adaptive(
     name="adaptive_avg_pool",
     equations=AdaptiveAveragePool,
     layer_kind="average_pool",
-    inputs=_inputs,
     options=_ADAPTIVE,
-    facts=_adaptive_facts,
     conventions=(FLOAT32_POOL_GRADIENT,),
 )

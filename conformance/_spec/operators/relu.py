@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 from conformance._spec.call import Call, TensorCheck
 from conformance._spec.causes.fit import Fit, Guess, Hypothesis
 from conformance._spec.operator import Operator, passed_on

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from conformance._spec.operator_spec import Case, OperatorSpec, Results
+from conformance._spec.operator_spec import Case, Draw, OperatorSpec, Results
 from conformance._spec.optimizers.schedule import Schedule
 from conformance._spec.rounded import Rounded
-from conformance._spec.values import Draw
 
 
 def _inputs(case: Case, draw: Draw) -> dict[str, Any]:

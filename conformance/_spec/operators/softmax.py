@@ -15,9 +15,8 @@ from conformance._spec.conventions import (
     LOGIT_FLOOR,
 )
 from conformance._spec.operator import Operator
-from conformance._spec.operator_spec import DTYPES, LAYOUTS, Case, OperatorSpec
+from conformance._spec.operator_spec import DTYPES, LAYOUTS, Case, Draw, OperatorSpec
 from conformance._spec.rounded import Rounded, Tensor, undefined, value_of, widened
-from conformance._spec.values import Draw
 
 
 @dataclass(frozen=True)

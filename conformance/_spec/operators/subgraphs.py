@@ -9,19 +9,21 @@ from conformance._spec.operator_spec import (
     BOOLEAN,
     CHANNELS,
     DTYPES,
+    FINITE,
     IMAGE,
     LAYOUTS,
     Case,
     Choices,
+    Draw,
     OperatorSpec,
     Results,
     results_of,
+    scalar,
 )
 from conformance._spec.operators.batch_norm import BATCH_NORM, EPS, ONE_PASS_VARIANCE, BatchNorm
 from conformance._spec.operators.conv2d import Conv
 from conformance._spec.operators.relu import accepted_gradient
 from conformance._spec.rounded import Rounded
-from conformance._spec.values import FINITE, Draw, scalar
 
 
 def _conv_inputs(case: Case, draw: Draw, kernel: int = 1, stride: int = 1) -> dict[str, Any]:

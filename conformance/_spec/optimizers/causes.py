@@ -1,7 +1,5 @@
 """Known ways to get an update wrong: its optimizer, its clipping and its schedule."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -9,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 from conformance._spec.call import TensorCheck
+from conformance._spec.causes.explain import ROUNDINGS
 from conformance._spec.causes.fit import Fit, Guess, Hypothesis, number
-from conformance._spec.causes.general import ROUNDINGS
 from conformance._spec.optimizers.equations import SGD, Adam
 from conformance._spec.optimizers.update import Float32ScalarAdam, NormClipping
 

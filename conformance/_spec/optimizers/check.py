@@ -1,18 +1,17 @@
-"""An update as an operator call, so that it is judged and explained like any other."""
+"""An update as an operator call, with how far rounding can move each element of it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
-from conformance._core.contract import Part
+from conformance._core.arrays import blocks
+from conformance._core.contract import Array, Part
 from conformance._spec.call import Call, TensorCheck
 from conformance._spec.causes.fit import Hypothesis
-from conformance._spec.optimizers import bounds as update_bounds
 from conformance._spec.optimizers.causes import optimizer_hypotheses
-from conformance._spec.optimizers.equations import SGD
+from conformance._spec.optimizers.equations import SGD, Adam
 from conformance._spec.optimizers.update import Clipping, Optimizer, state_parts
 from conformance._spec.precision import Precision
 
@@ -57,9 +56,9 @@ def update_check(
     call = Call(update, "apply", dict(zip(names, before, strict=True)))
     expected = call()
     if isinstance(optimizer, SGD):
-        allowed = update_bounds.of_sgd(precision, optimizer, update.count, doubt, *before)
+        allowed = of_sgd(precision, optimizer, update.count, doubt, *before)
     else:
-        allowed = update_bounds.of_adam(precision, optimizer, update.count, doubt, before, expected)
+        allowed = of_adam(precision, optimizer, update.count, doubt, before, expected)
     what = ", ".join(("new value", *update.kept))
     return TensorCheck(
         "update",
@@ -71,3 +70,73 @@ def update_check(
         call,
         {"unclipped": arrays[1]},
     )
+
+
+def of_norm(
+    precision: Precision, squares: dict[str, float], gradient: Callable[[str], Array]
+) -> float:
+    """The relative error of the gradients' joint norm, if each one's squares are summed apart."""
+    error = sum(
+        precision.of_sum(gradient(name).size) * total + droppable(precision, gradient(name), total)
+        for name, total in squares.items()
+    )
+    return error / 2 / (sum(squares.values()) or 1) + precision.of_sum(len(squares))
+
+
+def droppable(precision: Precision, gradient: Array, total: float) -> float:
+    """A running sum that reaches `total` may drop each square that is below its last digit."""
+    squares = (np.square(block, dtype=np.float64) for (block,) in blocks(gradient))
+    return sum(float(x @ (x < precision.unit * total)) for x in squares)
+
+
+def of_sgd(
+    precision: Precision, sgd: SGD, count: int, doubt: float, w: Array, g: Array, v: Array
+) -> list[Any]:
+    """For the new weight and velocity. `doubt` is the relative error of the gradient."""
+    size = np.abs(w)
+    fresh = (precision.few + doubt) * np.abs(g) + precision.few * sgd.weight_decay * size
+    if count and sgd.dampening:
+        fresh *= 1 - sgd.dampening
+    velocity = fresh + precision.few * sgd.momentum * np.abs(v) + precision.tiny
+    direction = fresh + sgd.momentum * velocity if sgd.nesterov else velocity
+    return [
+        3 * precision.unit * size + 2 * sgd.learning_rate * direction + precision.tiny,
+        velocity,
+    ]
+
+
+def of_adam(
+    precision: Precision, adam: Adam, count: int, doubt: float, before: list[Array], after: Array
+) -> list[Any]:
+    """For the new weight, mean and square, whose exact values are the rows of `after`."""
+    w, g, old_mean = (np.abs(x, dtype=np.float64) for x in before[:3])
+    _, new_mean, new_square = after
+    coupled = 0.0 if adam.decoupled else adam.weight_decay
+    # Where the decay cancels the gradient, their rounding is all that is left, and Adam divides
+    # by it.
+    fresh = (precision.few + doubt) * g + precision.few * coupled * w
+    taken = np.abs(before[1] + coupled * before[0].astype(np.float64)) if coupled else g
+    mean = precision.few * adam.beta1 * old_mean + (1 - adam.beta1) * fresh + precision.tiny
+    square = (
+        precision.few * new_square + (1 - adam.beta2) * fresh * (2 * taken + fresh) + precision.tiny
+    )
+
+    (first, of_first), (second, of_second) = (
+        _bias_correction(precision, beta, count) for beta in (adam.beta1, adam.beta2)
+    )
+    root = np.sqrt(new_square / second)
+    of_root = square / np.sqrt(second * np.maximum(new_square, square)) + of_second / 2 * root
+    direction = np.abs(new_mean) / (root + adam.eps)
+    step = (mean + direction * of_root) / (np.maximum(root - of_root, 0) + adam.eps)
+    step += (precision.few + of_first) * direction
+    shrink = adam.learning_rate * (adam.weight_decay - coupled)
+    # Decoupled decay rounds the weight twice, in the target and in a float64 reference alike.
+    own = (6 if adam.decoupled else 3) * precision.unit + precision.few * shrink
+    weight = own * w + adam.learning_rate / first * step
+    return [weight + precision.tiny, mean, square]
+
+
+def _bias_correction(precision: Precision, beta: float, count: int) -> tuple[float, float]:
+    """1 - beta^t and its relative error. The power may be a running product, and is close to 1."""
+    power = beta ** (count + 1)
+    return 1 - power, (count + 2) * precision.unit * power / (1 - power)

@@ -4,8 +4,6 @@ Each equation is a pure function of plain arithmetic, so it applies to arrays an
 carry their rounding error alike. `count` is the number of steps taken before this one.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

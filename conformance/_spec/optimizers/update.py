@@ -1,7 +1,5 @@
 """What a setup asks of each step's update: which equations, at what rate, after what clipping."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array, blocks
-from conformance._core.contract import Part, Setup
+from conformance._core.arrays import blocks
+from conformance._core.contract import Array, Part, Setup
 from conformance._spec.conventions import (
     DAMPED_FIRST_STEP,
     EXACT_CLIP_NORM,

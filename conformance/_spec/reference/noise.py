@@ -1,12 +1,10 @@
 """Artificial rounding error, from which a golden's bounds are measured."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 
 _WEIGHT_ULPS = 4
 

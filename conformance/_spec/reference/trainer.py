@@ -7,16 +7,11 @@ from functools import partial
 
 import numpy as np
 
-from conformance._core.arrays import Array
-from conformance._core.contract import Batch, Environment, Evaluation, Part, Setup, Taps
+from conformance._core.contract import Array, Batch, Environment, Evaluation, Part, Setup, Taps
 from conformance._core.phases import begin_phase
 from conformance._spec.models.network import Network, Node
 from conformance._spec.operators.accuracy import accuracy_range
-from conformance._spec.optimizers.update import (
-    optimizer_at,
-    state_parts,
-    update_in_place,
-)
+from conformance._spec.optimizers.update import optimizer_at, state_parts, update_in_place
 from conformance._spec.reference.noise import Noise
 
 

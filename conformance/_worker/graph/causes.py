@@ -1,7 +1,5 @@
 """From the first wrong tensor of a whole step to the layer that made it wrong."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array, Arrays, best_factor
-from conformance._core.contract import Setup
-from conformance._core.layers import owner
+from conformance._core.arrays import best_factor
+from conformance._core.contract import Array, Arrays, Setup, owner
 from conformance._spec.call import TensorCheck
 from conformance._spec.causes.explain import NO_CAUSE, explain
 from conformance._spec.causes.fit import number

@@ -1,7 +1,5 @@
 """What a step and an eval from the stable state must give, and how far rounding moves that."""
 
-from __future__ import annotations
-
 import fcntl
 import hashlib
 from collections.abc import Callable, Sequence
@@ -11,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array, Arrays
-from conformance._core.contract import Batch, Setup
+from conformance._core.contract import Array, Arrays, Batch, Setup
 from conformance._spec import winograd
 from conformance._spec.conventions import BIASED_RUNNING_VARIANCE
 from conformance._spec.models import find_model

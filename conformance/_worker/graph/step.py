@@ -1,7 +1,5 @@
 """An untapped eval and step from the stable state, with each result held to the reference's."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -10,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array, best_factor, in_dtype
-from conformance._core.contract import Batch, Setup, Trainer
+from conformance._core.arrays import best_factor, in_dtype
+from conformance._core.contract import Array, Batch, Setup, Trainer
 from conformance._spec.call import TensorCheck
 from conformance._spec.causes.explain import explain
 from conformance._spec.conventions import BIASED_RUNNING_VARIANCE
@@ -60,8 +58,7 @@ def check_graph(
         progress("a step from the stable state")
         winograd = _enter_checks(judge, trainer, setup, count, sizes[1], expected)
         trainer.evidence()
-    unused: dict[str, Any] = {"steps": [], "derived": [], "untapped": []}
-    return judge.report() | unused | {"omitted": omitted, "winograd": winograd}
+    return judge.report() | {"omitted": omitted, "winograd": winograd}
 
 
 def _enter_checks(

@@ -1,10 +1,8 @@
 """Setting a mask's elements apart, so that their size does not become the others' tolerance."""
 
-from __future__ import annotations
-
 import numpy as np
 
-from conformance._core.arrays import Array
+from conformance._core.contract import Array
 
 HUGE, INFINITE = "#huge", "#infinite"
 """The suffixes of those parts' names."""

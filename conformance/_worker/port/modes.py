@@ -1,13 +1,10 @@
 """Measuring how far the uncut, compiled model lies from the same model run eagerly."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import numpy as np
 
-from conformance._core.arrays import Array, Arrays
-from conformance._core.contract import Batch
+from conformance._core.contract import Array, Arrays, Batch
 from conformance._core.user_model import UserModel
 from conformance._worker.port.groups import group, named
 from conformance._worker.port.masks import find_cutoff, split

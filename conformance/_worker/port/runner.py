@@ -1,15 +1,12 @@
 """Running a model whole, tapped, or cut open at its ports."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from conformance._core.arrays import Arrays
-from conformance._core.contract import Batch
+from conformance._core.contract import Arrays, Batch
 from conformance._core.user_model import Pass, Tensors, UserModel
 from conformance._worker.port.points import MODEL, floats, point, replaced
 

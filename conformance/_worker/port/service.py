@@ -1,7 +1,5 @@
 """A worker that keeps a user's model, and runs it as it is told."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 import random
@@ -12,8 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from conformance._core.arrays import Array, Arrays
-from conformance._core.contract import Batch
+from conformance._core.contract import Array, Arrays, Batch
 from conformance._core.user_model import IN_WORKER
 from conformance._worker.port.factory import blaming, open_model
 from conformance._worker.port.groups import group, named

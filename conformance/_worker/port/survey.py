@@ -1,7 +1,5 @@
 """Finding a model's layers, by watching it run, and stilling those that draw random numbers."""
 
-from __future__ import annotations
-
 import math
 import pickle
 import random

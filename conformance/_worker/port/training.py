@@ -1,19 +1,12 @@
 """Training a whole model through a recipe. The update is the reference's, on both sides."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array, Arrays
-from conformance._core.contract import Batch, Setup
-from conformance._spec.optimizers.update import (
-    optimizer_at,
-    state_parts,
-    update_in_place,
-)
+from conformance._core.contract import Array, Arrays, Batch, Setup
+from conformance._spec.optimizers.update import optimizer_at, state_parts, update_in_place
 from conformance._spec.sketch import WIDTH, sketch
 from conformance._worker.port.groups import group, named
 from conformance._worker.port.masks import INFINITE, find_cutoff, split

@@ -1,7 +1,5 @@
 """Telling which layers keep a biased running variance, and converting theirs to the unbiased."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass

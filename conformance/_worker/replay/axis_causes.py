@@ -1,7 +1,5 @@
 """Ways to get ranks, accumulation and loss scaling wrong."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -10,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from conformance._core.arrays import best_factor
-from conformance._core.contract import Setup
-from conformance._core.layers import owner
+from conformance._core.contract import Setup, owner
 from conformance._spec.call import Call, TensorCheck
 from conformance._spec.causes.explain import explain
 from conformance._spec.causes.fit import Factor, Guess, Hypothesis, number

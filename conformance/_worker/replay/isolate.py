@@ -4,22 +4,21 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array, Arrays
+from conformance._core.contract import Array, Arrays
 from conformance._core.expectation import Expectation
 from conformance._spec.call import Call, TensorCheck
 from conformance._spec.operator_spec import OperatorSpec
 from conformance._spec.operators import all_operators, spec_of
 from conformance._spec.optimizers.equations import Adam
 from conformance._spec.windows import pair
-
-Table = dict[str, Any]
+from conformance._worker.service import Job
 
 
 def case_key(phase: str, where: str) -> str:
     return f"{phase}:{where}"
 
 
-def isolate(checks: list[TensorCheck]) -> dict[str, Table]:
+def isolate(checks: list[TensorCheck]) -> dict[str, Job]:
     """For each, the `call`, its `inputs` and what is `expected`; or why it cannot be cut out."""
     cases = {}
     for check in checks:
@@ -30,7 +29,7 @@ def isolate(checks: list[TensorCheck]) -> dict[str, Table]:
     return cases
 
 
-def _layer(call: Call, expected: Expectation) -> Table:
+def _layer(call: Call, expected: Expectation) -> Job:
     operator, spec = call.operator, spec_of(call.operator)
     if spec is None or operator.unsharded() != operator:
         return {"obstacle": "is the work of several calls, one for each shard"}
@@ -50,7 +49,7 @@ def _layer(call: Call, expected: Expectation) -> Table:
     return _case(spec, options, gradients, inputs, {result: expected})
 
 
-def _update(call: Call, expected: Expectation) -> Table:
+def _update(call: Call, expected: Expectation) -> Job:
     """Idle steps bring the optimizer's count up. Then the recorded state replaces its own."""
     update, (weight, gradient, *state) = call.operator, map(_wide, call.arguments.values())
     name, options = "sgd", vars(update.optimizer) | {"steps": update.count + 1}
@@ -66,8 +65,8 @@ def _update(call: Call, expected: Expectation) -> Table:
 
 
 def _case(
-    spec: OperatorSpec, options: Table, gradients: list[str], inputs: Arrays, expected: Table
-) -> Table:
+    spec: OperatorSpec, options: Job, gradients: list[str], inputs: Arrays, expected: Job
+) -> Job:
     call = {"operator": spec.name, "options": spec.simplest | options, "gradients": gradients}
     return {"call": call | {"buffers": spec.buffers}, "inputs": inputs, "expected": expected}
 

@@ -4,20 +4,17 @@ Each layer is fed what the *reference's* graph says it should be fed, so wrong w
 A tensor that the target hides is derived, and its uncertainty joins the next layer's bound.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array
-from conformance._core.contract import Batch, Taps
+from conformance._core.contract import Array, Batch, Taps
 from conformance._spec.call import Call, TensorCheck
 from conformance._spec.models.network import Network, Node, may_use_winograd
 from conformance._spec.precision import Precision
-from conformance._spec.winograd_bound import shows_winograd
+from conformance._spec.winograd import shows_winograd
 
 _RECENT = 24
 

@@ -1,15 +1,22 @@
 """Makes a step or an eval with taps, and has every tensor of it judged."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array, best_factor
-from conformance._core.contract import Batch, Evaluation, Part, Setup, Taps, Trainer, Unavailable
+from conformance._core.arrays import best_factor
+from conformance._core.contract import (
+    Array,
+    Batch,
+    Evaluation,
+    Part,
+    Setup,
+    Taps,
+    Trainer,
+    Unavailable,
+)
 from conformance._core.phases import begin_phase
 from conformance._spec.call import TensorCheck
 from conformance._spec.causes.explain import explain

@@ -1,7 +1,5 @@
 """Replaying the optimizer from the target's own weights, gradients and optimizer state."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -9,18 +7,12 @@ from functools import partial
 
 import numpy as np
 
-from conformance._core.arrays import Array, blocks
-from conformance._core.contract import Setup, Trainer
+from conformance._core.arrays import blocks
+from conformance._core.contract import Array, Setup, Trainer
 from conformance._spec.call import TensorCheck
-from conformance._spec.conventions import (
-    EXACT_CLIP_NORM,
-    Conventions,
-    of_update,
-    subsets,
-)
+from conformance._spec.conventions import EXACT_CLIP_NORM, Conventions, of_update, subsets
 from conformance._spec.models import find_model
-from conformance._spec.optimizers import bounds as update_bounds
-from conformance._spec.optimizers.check import Update, update_check
+from conformance._spec.optimizers.check import Update, droppable, of_norm, update_check
 from conformance._spec.optimizers.update import (
     choose_clipping,
     optimizer_at,
@@ -70,11 +62,9 @@ class UpdateReplay:
     def _measure_norm(self) -> None:
         gradient, precision = partial(self._read, part="gradient"), self._precision
         self._squares = {name: sum_of_squares(gradient(name)) for name in self._names}
-        self._doubt = update_bounds.of_norm(precision, self._squares, gradient)
+        self._doubt = of_norm(precision, self._squares, gradient)
         total = sum(self._squares.values())
-        lost = sum(
-            update_bounds.droppable(precision, gradient(name), total) for name in self._names
-        )
+        lost = sum(droppable(precision, gradient(name), total) for name in self._names)
         self._least_norm = math.sqrt(max(total - lost, 0))
 
     def _worst_block(self, name: str, weight: Array, conventions: Conventions) -> TensorCheck:

@@ -1,25 +1,17 @@
 """What must hold at every step, replayed or not: replicas agree, and overflows are handled."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array, relative_gap
+from conformance._core.arrays import relative_gap
 from conformance._core.axes import AUTOCAST
-from conformance._core.contract import Batch, Part, Setup, Taps, Trainer, Unavailable
+from conformance._core.contract import Array, Batch, Part, Setup, Taps, Trainer, Unavailable
 from conformance._core.verdict import Finding
 from conformance._spec.models import find_model
 from conformance._worker.trainers.parallel import ParallelTrainer
-
-
-def resume(trainer: Any, count: int, state: Mapping[Any, Mapping[str, Array]]) -> None:
-    if not hasattr(trainer, "resume"):
-        raise Unavailable("its adapter's trainer has no `resume`.")
-    trainer.resume(count, state)
 
 
 class MonitoredTrainer:
@@ -38,7 +30,9 @@ class MonitoredTrainer:
         return getattr(self._trainer, name)
 
     def resume(self, count: int, state: Mapping[Part, Mapping[str, Array]]) -> None:
-        resume(self._trainer, count, state)
+        if not hasattr(self._trainer, "resume"):
+            raise Unavailable("its adapter's trainer has no `resume`.")
+        self._trainer.resume(count, state)
         self._count = count
 
     def scaling(self) -> dict[str, float]:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import Array, Arrays, checksum
-from conformance._core.contract import Batch, Evaluation, Setup, Taps
+from conformance._core.arrays import checksum
+from conformance._core.contract import Array, Arrays, Batch, Evaluation, Setup, Taps
 from conformance._spec.models import find_model
 from conformance._worker.channel import Channel
 from conformance._worker.service import Job, perform
