@@ -48,6 +48,8 @@ class GraphTrainer(EagerTrainer):
         """The graph that made the last update."""
         self._variables: dict[str, Any] = {}
         """The optimizer's state, which that graph keeps."""
+        self._failure: Exception | None = None
+        """Once a graph's plan has failed, OneFlow aborts at the next one."""
 
     def evidence(self) -> str:
         compiled = [graph for graph in self._graphs.values() if graph._is_compiled]
@@ -55,6 +57,8 @@ class GraphTrainer(EagerTrainer):
         return f"graphs of {sizes} operators"
 
     def _execute(self, images: Any, labels: Any, training: bool, tapped: bool) -> Results:
+        if self._failure:
+            raise self._failure
         graph = self._graph(training, tapped, labels.shape[0])
         if new := not graph._is_compiled:
             # Another graph's gradients would be added to this one's.
@@ -67,7 +71,8 @@ class GraphTrainer(EagerTrainer):
         except RuntimeError as error:
             if self._setup.dtype != "float64" or "kDouble" not in str(error):
                 raise
-            raise lacking("cannot build a float64 training graph") from None
+            self._failure = lacking("cannot build a float64 training graph")
+            raise self._failure from None
         if not graph._is_compiled:
             raise Refused("nn.Graph fell back silently: the graph was never compiled.")
         if new and self._setup.graph_folder:
