@@ -197,7 +197,9 @@ def test_a_users_model_takes_no_axis(flag):
     models = ("--model", "a:b", "--against", "torch_dynamic", "--against-model", "a:b")
     result = conformance("diagnose", "smoke", "--target", "torch_dynamic", *models, flag)
     assert result.returncode == 2
-    assert "--model takes whole batches" in result.stderr or "is for ResNet-50" in result.stderr
+    assert (
+        "--model takes whole batches" in result.stderr or "is for built-in models" in result.stderr
+    )
 
 
 def test_a_vendors_device_reaches_the_framework_which_may_refuse_it():

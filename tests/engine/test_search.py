@@ -1,5 +1,6 @@
 """The operator search on the real frameworks: planted faults, and the frameworks' own."""
 
+import dataclasses
 import re
 import subprocess
 
@@ -161,7 +162,7 @@ def test_a_worker_that_hangs_is_replaced(tmp_path):
     relu = all_operators()["relu"]
     with resident("paddle_dynamic", tmp_path, f"paddle={python}") as worker:
         trials = Trials(worker, relu, [])
-        worker._link._channel._connection.settimeout(1)
+        worker._connection._settings = dataclasses.replace(worker.settings, timeout=1)
         assert "crash" in trials.run(relu.simplest.but(in_place=True)).faults
         assert trials.run(relu.simplest).judged
         assert trials.run(relu.simplest.but(values="nan")).faults == {

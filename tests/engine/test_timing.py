@@ -26,14 +26,14 @@ class Scripted:
     def __init__(self, name, log, seconds, finite=True):
         self.name, self.log, self.seconds, self.finite = name, log, seconds, finite
 
-    def ask(self, stage, action, arrays, count=0, seconds=0, **_):
+    def call(self, stage, action, count=0, seconds=0, **_):
         if action == "trace":
             raise CannotJudge("the worker crashed\nwith a long log")
         if action != "time":
-            return {}, {}
+            return {}
         self.log.append(self.name)
         samples = [self.seconds] * max(1, min(count, int(seconds / self.seconds)))
-        return {"samples": samples, "finite": self.finite, "host": 1, "device": None}, {}
+        return {"samples": samples, "finite": self.finite, "host": 1, "device": None}
 
 
 def entry(name, log, seconds=0.001, **more):

@@ -10,6 +10,7 @@ from conformance._io.inputs import make_inputs, make_setup
 from conformance._io.recipes import BUILT_IN, load_recipe
 from conformance._io.targets import REFERENCE
 from conformance._judge.envelope import findings_outside
+from conformance._spec.models.resnet50 import RESNET50
 from support import SMOKE, TINY
 
 
@@ -134,5 +135,5 @@ def test_one_percent_of_each_setting_matters(pool, name, table, key):
         RunRequest(REFERENCE, msgspec.structs.replace(recipe, **{table: settings}), "float64")
     )
     assert findings_outside(
-        run.trajectory, golden.trajectories[()], golden.envelopes["float64"].bounds
+        RESNET50, run.trajectory, golden.trajectories[()], golden.envelopes["float64"].bounds
     )

@@ -22,7 +22,7 @@ SHAPES = RESNET50.shapes(10, 1)
 # Every element is exact in 16 bits, and depends on its tensor and its place.
 VALUES = """
 import numpy as np
-from conformance._spec.models.network import tensor_shapes
+from conformance._spec.models.resnet50 import RESNET50
 values = {
     name: np.resize(np.roll(np.arange(251, dtype="f4") / 128, index), shape)
     for index, (name, shape) in enumerate(RESNET50.shapes(10, 1).items())

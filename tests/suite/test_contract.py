@@ -125,8 +125,8 @@ def test_a_broken_clause_is_named(pool, clause, fault, message):
 def clauses(pool, fault=lambda *x: x[-1], static=False, folder="", **module):
     recipe = _recipe("contract")
     setup = make_setup(recipe, mode="x", dtype="float32", device="cpu", threads=1)
-    job = {"setup": dataclasses.asdict(setup) | {"graph_folder": folder}, "name": "x"}
-    found = Clauses(job | {"inputs": pool.inputs_folder(recipe), "static": static})
+    job = {"name": "x", "inputs": pool.inputs_folder(recipe), "static": static}
+    found = Clauses(job, dataclasses.replace(setup, graph_folder=folder))
     found._module = SimpleNamespace(**{"build": lambda _: Faulty(setup, fault)} | module)
     found.build()
     return found

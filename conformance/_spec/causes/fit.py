@@ -82,7 +82,8 @@ def _fits(check: TensorCheck, predicted: Any) -> bool:
     """
     if np.shape(predicted) != check.found.shape:
         return False
-    left, widest = np.abs(check.found - predicted).max(), np.max(check.allowed)
+    left = np.abs(check.found - predicted).max()
+    widest = max(np.max(check.allowed), np.spacing(np.abs(check.found).max()))
     if check.found.shape != check.expected.shape:
         return bool(left <= widest)
     gap = np.abs(check.found - check.expected).max()
