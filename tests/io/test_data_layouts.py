@@ -48,6 +48,7 @@ def test_splits_under_other_names(tmp_path, train, held_out):
         ("train1/cat", "train1/dog", "train2/cat", "train2/dog"),
         ("learning/cat", "learning/dog", "test_set/cat", "test_set/dog"),
         ("train_images", "test_images"),
+        ("train_pictures", "test_pictures"),
     ],
 )
 def test_splits_never_pass_for_classes(tmp_path, folders):
