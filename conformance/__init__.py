@@ -1,4 +1,4 @@
-"""Tells whether frameworks train ResNet-50 the same way.
+"""Tells whether frameworks train the same way.
 
 The public API is the adapter contract, and `assert_conforms` for models. Everything else is
 reached through pytest and the ``conformance`` command.
@@ -20,6 +20,7 @@ from conformance._core.contract import (
     Setup,
     Taps,
     Target,
+    TokenBatch,
     Trainer,
     Unavailable,
 )
@@ -51,6 +52,7 @@ __all__ = [
     "Setup",
     "Taps",
     "Target",
+    "TokenBatch",
     "Trainer",
     "Unavailable",
     "UserModel",

@@ -1,4 +1,4 @@
-"""OneFlow: a ResNet-50 of its own layers, eager and as an `nn.Graph`."""
+"""OneFlow: the built-in models from its own layers, eager and as an `nn.Graph`."""
 
 from conformance import Adapter, Target
 
@@ -11,7 +11,7 @@ adapter = Adapter(
         "conformance_oneflow._ops_optimizers",
         "conformance_oneflow._ops_initialisers",
     ),
-    models=("resnet50", "mlp"),
+    models=("resnet50", "mlp", "gpt2", "llama"),
     axes=("ranks", "accumulation", "channels_last", "tf32"),
     requires="oneflow",
     install=(

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from conformance import Batch, Evaluation, Part, Refused, Setup, Taps, begin_phase
+from conformance import Batch, Evaluation, Part, Refused, Setup, Taps, TokenBatch, begin_phase
 from conformance_oneflow._libraries import flow
 from conformance_oneflow._model import make_model
+from conformance_oneflow._ops_transformer import next_token_loss
 from conformance_oneflow._optimizer import lacking, make_optimizer, make_scheduler
 
 Results = dict[str, dict[str, Any]]
@@ -17,9 +18,12 @@ _STATE = {"velocity": "momentum_buf", "mean": "exp_avg", "square": "exp_avg_sq"}
 
 
 def run_pass(
-    model: Any, images: Any, labels: Any, training: bool, tapped: bool, parts: int = 1
+    model: Any, inputs: list[Any], training: bool, tapped: bool, parts: int = 1
 ) -> Results:
-    """Forward, then backward or the accuracies. The same code runs in a graph's `build`."""
+    """Forward, then backward or the accuracies. The same code runs in a graph's `build`.
+
+    `inputs` are a batch's fields, and for text what its sums are divided by.
+    """
     seen = {}
 
     def tap(name: str, output: Any) -> Any:
@@ -29,15 +33,24 @@ def run_pass(
                 output.retain_grad()
         return output
 
-    logits = model(images, tap)
-    loss = flow.nn.functional.cross_entropy(logits, labels)
+    if inputs[2:]:
+        ids, mask, labels, counted = inputs
+        logits = model(ids, tap, mask)
+        loss = next_token_loss(logits, labels, counted)
+    else:
+        (images, labels), counted = inputs, inputs[1].shape[0]
+        logits = model(images, tap)
+        loss = flow.nn.functional.cross_entropy(logits, labels)
     if training:
         (loss if parts == 1 else loss / parts).backward()
         gradients = {name: x.grad for name, x in seen.items() if x.grad is not None}
         return {"main": {"loss": loss}, "outputs": seen, "output_gradients": gradients}
-    best = flow.topk(logits, min(5, logits.shape[1]), dim=1)[1]
-    hits = (best == labels.unsqueeze(1)).to(flow.float32)
-    top = {f"top{k}": hits[:, :k].sum(dim=1).mean() for k in (1, 5)}
+    rows = logits
+    if inputs[2:]:
+        rows, labels = logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
+    best = flow.topk(rows, min(5, rows.shape[1]), dim=1)[1]
+    hits = (best == labels.unsqueeze(1)).to(logits.dtype)
+    top = {f"top{k}": hits[:, :k].sum() / counted for k in (1, 5)}
     return {"main": {"loss": loss, "logits": logits, **top}, "outputs": seen}
 
 
@@ -72,37 +85,45 @@ class EagerTrainer:
             found = self._gradients.get(name) if part == "gradient" else self._state(name, part)
         return self._array(flow.zeros_like(tensor) if found is None else found)
 
-    def train_step(self, batch: Batch, taps: Taps | None = None) -> float:
-        return float(self._pass(batch.split(self._setup.ranks)[self._rank], True, taps)["loss"])
+    def train_step(self, batch: Batch | TokenBatch, taps: Taps | None = None) -> float:
+        setup = self._setup
+        parts = batch.split(setup.ranks)[self._rank].split(setup.accumulation)
+        return float(self._pass([self._inputs(x, batch) for x in parts], True, taps)["loss"])
 
-    def evaluate(self, batch: Batch, taps: Taps | None = None) -> Evaluation:
-        main = self._pass(batch, False, taps)
+    def evaluate(self, batch: Batch | TokenBatch, taps: Taps | None = None) -> Evaluation:
+        main = self._pass([self._inputs(batch, batch)], False, taps)
         return Evaluation(
             float(main["loss"]), main["logits"], float(main["top1"]), float(main["top5"])
         )
 
     def evidence(self) -> str:
-        return "eager"
+        return "eager" + self._fused_kernels()
 
-    def _pass(self, batch: Batch, training: bool, taps: Taps | None) -> dict[str, Any]:
+    def _fused_kernels(self) -> str:
+        """Its LayerNorm is a kernel only on a GPU."""
+        fused = self._setup.device.startswith("cuda") and self._setup.model == "gpt2"
+        return f"; fused kernels: {'layer_norm' if fused else 'none'}" * bool(self._setup.config)
+
+    def _inputs(self, part: Batch | TokenBatch, whole: Batch | TokenBatch) -> list[Any]:
+        share = np.array(whole.counted * len(part.labels) / len(whole.labels), self._setup.dtype)
+        return [self._tensor(x) for x in (part if isinstance(part, Batch) else (*part, share))]
+
+    def _pass(self, parts: list[list[Any]], training: bool, taps: Taps | None) -> dict[str, Any]:
         self._model.train(training)
-        images, labels = (self._tensor(x) for x in batch)
         begin_phase("run")
-        results = self._execute(images, labels, training, taps is not None)
+        results = self._execute(parts, training, taps is not None)
         begin_phase("sync")
         if taps is not None:
             taps.outputs = self._arrays(results["outputs"])
             taps.gradients = self._arrays(results.get("output_gradients", {}))
         return self._arrays(results["main"])
 
-    def _execute(self, images: Any, labels: Any, training: bool, tapped: bool) -> Results:
+    def _execute(self, parts: list[list[Any]], training: bool, tapped: bool) -> Results:
         if not training:
             with flow.no_grad():
-                return run_pass(self._model, images, labels, training, tapped)
+                return run_pass(self._model, parts[0], training, tapped)
         self._optimizer.zero_grad()
-        count = self._setup.accumulation
-        parts = zip(images.chunk(count), labels.chunk(count), strict=True)
-        passes = [run_pass(self._model, *part, training, tapped, count) for part in parts]
+        passes = [run_pass(self._model, part, training, tapped, len(parts)) for part in parts]
         self._update()
         return _joined(passes) if passes[1:] else passes[0]
 
@@ -114,7 +135,7 @@ class EagerTrainer:
             # Clipping works in place.
             self._gradients = {name: x.detach().clone() for name, x in self._gradients.items()}
         if setup.clip_norm:
-            self._optimizer.clip_grad()
+            flow.nn.utils.clip_grad_norm_(parameters.values(), setup.clip_norm)
         if setup.clip_value:
             flow.nn.utils.clip_grad_value_(parameters.values(), setup.clip_value)
         self._optimizer.step()

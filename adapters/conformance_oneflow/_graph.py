@@ -25,8 +25,8 @@ class _Graph(nn.Graph):
         if self.trains:
             self.add_optimizer(optimizer, lr_sch=scheduler)
 
-    def build(self, images: Any, labels: Any) -> Results:
-        results = run_pass(self.model, images, labels, self.trains, self.tapped)
+    def build(self, *inputs: Any) -> Results:
+        results = run_pass(self.model, list(inputs), self.trains, self.tapped)
         if not results["main"]["loss"].is_lazy:
             raise Refused("nn.Graph fell back silently to eager.")
         if self.trains:
@@ -54,12 +54,12 @@ class GraphTrainer(EagerTrainer):
     def evidence(self) -> str:
         compiled = [graph for graph in self._graphs.values() if graph._is_compiled]
         sizes = ", ".join(str(len(graph._full_graph_proto.net.op)) for graph in compiled)
-        return f"graphs of {sizes} operators"
+        return f"graphs of {sizes} operators{self._fused_kernels()}"
 
-    def _execute(self, images: Any, labels: Any, training: bool, tapped: bool) -> Results:
+    def _execute(self, parts: list[list[Any]], training: bool, tapped: bool) -> Results:
         if self._failure:
             raise self._failure
-        graph = self._graph(training, tapped, labels.shape[0])
+        graph = self._graph(training, tapped, size := parts[0][0].shape[0])
         if new := not graph._is_compiled:
             # Another graph's gradients would be added to this one's.
             self._model.zero_grad(set_to_none=True)
@@ -67,7 +67,7 @@ class GraphTrainer(EagerTrainer):
         if takes_over:
             self._hand_over(graph)
         try:
-            results: Results = graph(images, labels)
+            results: Results = graph(*parts[0])
         except RuntimeError as error:
             if self._setup.dtype != "float64" or "kDouble" not in str(error):
                 raise
@@ -76,7 +76,7 @@ class GraphTrainer(EagerTrainer):
         if not graph._is_compiled:
             raise Refused("nn.Graph fell back silently: the graph was never compiled.")
         if new and self._setup.graph_folder:
-            name = f"{'train' if training else 'eval'}{'-tapped' * tapped}-{len(labels)}.prototxt"
+            name = f"{'train' if training else 'eval'}{'-tapped' * tapped}-{size}.prototxt"
             Path(self._setup.graph_folder, name).write_text(str(graph._full_graph_proto), "utf-8")
         if takes_over:
             self._updating, self._variables = graph, _optimizer_variables(graph)

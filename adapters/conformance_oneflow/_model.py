@@ -1,10 +1,11 @@
-"""The built-in models from OneFlow's layers, with torchvision's names. It has no model zoo."""
+"""ResNet-50 from OneFlow's layers, with torchvision's names. It has no model zoo."""
 
 from collections.abc import Callable
 from typing import Any
 
-from conformance import Layer, Setup, model_layers
+from conformance import Setup
 from conformance_oneflow._libraries import flow
+from conformance_oneflow._network import Network
 
 nn: Any = flow.nn
 Tap = Callable[[str, Any], Any]
@@ -79,24 +80,5 @@ class ResNet50(nn.Module):
         return tap("fc", self.fc(flow.flatten(tap("avgpool", self.avgpool(x)), 1)))
 
 
-_MODULES: dict[str, Callable[[Layer], Any]] = {
-    "linear": lambda x: nn.Linear(*x.parameters[f"{x.name}.weight"][::-1]),
-    "gelu": lambda x: nn.GELU(**x.options),
-}
-
-
-class Chain(nn.Module):
-    def __init__(self, setup: Setup) -> None:
-        super().__init__()
-        layers = model_layers(setup)
-        self.names, self.channels_last = tuple(x.name for x in layers), setup.channels_last
-        for layer in layers:
-            self.add_module(layer.name, _MODULES[layer.kind](layer))
-
-    def forward(self, x: Any, tap: Tap) -> Any:
-        x = x.permute(0, 3, 1, 2) if self.channels_last else x
-        return _through(self, "", self.names, flow.flatten(x, 1), tap)
-
-
 def make_model(setup: Setup) -> Any:
-    return ResNet50(setup) if setup.model == "resnet50" else Chain(setup)
+    return ResNet50(setup) if setup.model == "resnet50" else Network(setup)

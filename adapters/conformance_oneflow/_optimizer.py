@@ -1,6 +1,7 @@
 """OneFlow's optimizers, and the setup's learning rates in a form that a graph takes too."""
 
 import math
+import re
 from typing import Any
 
 from conformance import Setup, Unavailable
@@ -14,9 +15,31 @@ def lacking(what: str) -> Unavailable:
 
 
 def make_optimizer(setup: Setup, model: Any) -> Any:
-    group: dict[str, Any] = {"params": list(model.parameters())}
+    named = dict(model.named_parameters())
+    exempt = [named[name] for name in setup.no_decay]
+    if setup.mode == "dynamic":
+        decayed = {"params": [x for name, x in named.items() if name not in setup.no_decay]}
+        return _make(setup, [decayed, *[{"params": exempt, "weight_decay": 0.0}] * bool(exempt)])
+    # A graph would clip each group by its own norm, so it gets one, with exceptions.
+    group: dict[str, Any] = {"params": list(named.values())}
     if setup.clip_norm:
         group |= {"clip_grad_max_norm": setup.clip_norm, "clip_grad_norm_type": 2.0}
+    optimizer = _make(setup, [group])
+    describe = optimizer._generate_conf_for_graph
+
+    def with_exceptions(training: Any, variables: Any) -> Any:
+        [own] = describe(training, variables)
+        for variable in map(variables.__getitem__, exempt):
+            variable.l2 = 0.0
+            if setup.optimizer == "adamw":
+                own.weight_decay_conf.excludes.pattern.append(f"^{re.escape(variable.name)}$")
+        return [own]
+
+    optimizer._generate_conf_for_graph = with_exceptions
+    return optimizer
+
+
+def _make(setup: Setup, groups: list[dict[str, Any]]) -> Any:
     shared = {"lr": _base_rate(setup), "weight_decay": setup.weight_decay}
     # A graph ignores the optimizer's flag, and has switches of its own.
     if setup.mode == "dynamic" and setup.implementation == "multi_tensor":
@@ -27,9 +50,9 @@ def make_optimizer(setup: Setup, model: Any) -> Any:
         shared["fused"] = True
     if setup.optimizer == "sgd":
         shared |= {"dampening": setup.dampening, "nesterov": setup.nesterov}
-        return flow.optim.SGD([group], momentum=setup.momentum, **shared)
+        return flow.optim.SGD(groups, momentum=setup.momentum, **shared)
     adam = flow.optim.AdamW if setup.optimizer == "adamw" else flow.optim.Adam
-    return adam([group], betas=(setup.beta1, setup.beta2), eps=setup.eps, **shared)
+    return adam(groups, betas=(setup.beta1, setup.beta2), eps=setup.eps, **shared)
 
 
 def make_scheduler(setup: Setup, optimizer: Any) -> Any:

@@ -1,4 +1,4 @@
-"""PaddlePaddle: `paddle.vision`'s ResNet-50 in dygraph, `to_static` and `Program` modes."""
+"""PaddlePaddle: the built-in models in dygraph, `to_static` and `Program` modes."""
 
 import os
 
@@ -28,7 +28,7 @@ adapter = Adapter(
         "conformance_paddle._ops_optimizers",
         "conformance_paddle._ops_initialisers",
     ),
-    models=("resnet50", "mlp"),
+    models=("resnet50", "mlp", "gpt2", "llama"),
     axes=("ranks", "accumulation", "channels_last", "tf32", "bfloat16", "float16"),
     requires="paddle",
     install=(

@@ -7,14 +7,16 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 
-from conformance import Batch, Evaluation, Part, Setup, Taps, begin_phase
+from conformance import Batch, Evaluation, Part, Setup, Taps, TokenBatch, begin_phase, model_layers
 from conformance_paddle._model import (
+    Layouts,
     from_own_layout,
+    fused_kernels,
     loss_and_accuracy,
     make_model,
     named_tensors,
-    relayout,
-    to_own_layout,
+    own_arrays,
+    split_inputs,
 )
 from conformance_paddle._optimizer import Optimizer
 from conformance_paddle._precision import Precision, widened
@@ -31,13 +33,13 @@ class _Pass(paddle.nn.Layer):
         self.model = model
         self.run_tapped = paddle.jit.not_to_static(lambda *arguments: tapper.run(*arguments))
 
-    def forward(self, images: Any, labels: Any, probes: Tensors | None) -> Any:
+    def forward(self, inputs: list[Any], labels: Any, counted: Any, probes: Tensors | None) -> Any:
         if probes is None:
-            logits = self.model(images)
+            logits = self.model(*inputs)
             seen = {}
         else:
-            logits, seen = self.run_tapped(images, probes)
-        loss, top = loss_and_accuracy(logits, labels, self.training)
+            logits, seen = self.run_tapped(inputs, probes)
+        loss, top = loss_and_accuracy(logits, labels, counted, self.training)
         return paddle.in_dynamic_mode(), (loss, logits, top, seen)
 
 
@@ -46,7 +48,9 @@ class DygraphTrainer:
         self._setup = setup
         self._precision = Precision(setup)
         self._model = make_model(setup)
-        self._precision.watch(next(self._model.children()))
+        self._layouts = Layouts(setup)
+        first = next(x for x in model_layers(setup) if x.kind in ("conv", "linear", "addmm"))
+        self._precision.watch(dict(self._model.named_sublayers())[first.name])
         self._tensors = named_tensors(self._model)
         self._optimizer = Optimizer(setup, self._model)
         self._clips_in_place = setup.clip_norm is not None
@@ -72,21 +76,21 @@ class DygraphTrainer:
     def read(self, name: str, part: Part = "value") -> NDArray[Any]:
         found = self._find(name, part)
         found = paddle.zeros_like(self._tensors[name]) if found is None else found
-        return relayout(found.numpy())
+        return self._layouts.convert(name, found.numpy())
 
-    def train_step(self, batch: Batch, taps: Taps | None = None) -> float:
+    def train_step(self, batch: Batch | TokenBatch, taps: Taps | None = None) -> float:
         parts = batch.split(self._setup.ranks)[self._replica.rank].split(self._setup.accumulation)
         self._unclipped = {}
         self._optimizer.own.clear_grad(set_to_zero=False)
         losses, outputs, gradients = [], [], []
         for part in parts:
-            images, labels = self._inputs(part)
+            inputs, *targets = self._inputs(part, batch)
             begin_phase("run")
             with self._replica.averaging(part is parts[-1]):
                 with self._precision.autocast():
-                    probes = None if taps is None else self._probes(images)
+                    probes = None if taps is None else self._probes(inputs)
                     self._pass.train()
-                    _, (loss, logits, _, seen) = self._replica.forward(images, labels, probes)
+                    _, (loss, logits, _, seen) = self._replica.forward(inputs, *targets, probes)
                 self._precision.confirm(logits)
                 self._precision.scale(loss / len(parts) if parts[1:] else loss).backward()
             losses.append(float(loss))
@@ -113,23 +117,38 @@ class DygraphTrainer:
             # `load_state_dict` would change the scale's shape.
             scaler._scale, scaler._incr_count = paddle.full_like(scaler._scale, scale), steps
 
-    def evaluate(self, batch: Batch, taps: Taps | None = None) -> Evaluation:
-        images, labels = self._inputs(batch)
+    def evaluate(self, batch: Batch | TokenBatch, taps: Taps | None = None) -> Evaluation:
+        given = self._inputs(batch, batch)
         begin_phase("run")
         self._pass.eval()
         with paddle.no_grad(), self._precision.autocast():
             probes: Tensors | None = None if taps is None else {}
-            _, (loss, logits, top, seen) = self._forward(images, labels, probes)
+            _, (loss, logits, top, seen) = self._forward(*given, probes)
         self._precision.confirm(logits)
         if taps is not None:
             taps.outputs = self._joined([seen])
         return Evaluation(float(loss), widened(logits).numpy(), float(top[0]), float(top[1]))
 
     def evidence(self) -> str:
-        return self._static.evidence() if self._static else "eager"
+        if self._static:
+            return self._static.evidence() + fused_kernels(self._setup, self._static.operators)
+        return "eager" + fused_kernels(self._setup, self._eager_operators())
 
-    def _inputs(self, batch: Batch) -> list[Any]:
-        return [paddle.to_tensor(x) for x in to_own_layout(batch, self._setup)]
+    def _eager_operators(self) -> list[str]:
+        """Paddle counts them only on request, so the last inputs of a language model run again."""
+        if not self._setup.config:
+            return []
+        paddle.set_flags({"FLAGS_low_precision_op_list": 3})
+        with paddle.no_grad(), self._precision.autocast():
+            self._model(*self._last_inputs)
+        paddle.set_flags({"FLAGS_low_precision_op_list": 0})
+        return list(paddle.base.core.get_low_precision_op_list())
+
+    def _inputs(self, part: Batch | TokenBatch, whole: Batch | TokenBatch) -> tuple[Any, ...]:
+        arrays = own_arrays(part, whole, self._setup)
+        given = split_inputs({name: paddle.to_tensor(x) for name, x in arrays.items()})
+        self._last_inputs = given[0]
+        return given
 
     def _joined(self, parts: list[Tensors], scale: float = 1.0) -> dict[str, NDArray[Any]]:
         def join(name: str) -> NDArray[Any]:
@@ -159,12 +178,14 @@ class DygraphTrainer:
         return tensor if part == "value" else self._optimizer.state(tensor, part)
 
     def _set(self, name: str, part: str, value: NDArray[Any]) -> None:
-        self._find(name, part).set_value(np.ascontiguousarray(relayout(value), self._setup.dtype))
+        self._find(name, part).set_value(
+            np.ascontiguousarray(self._layouts.convert(name, value), self._setup.dtype)
+        )
 
-    def _probes(self, images: Any) -> Tensors:
+    def _probes(self, inputs: list[Any]) -> Tensors:
         self._pass.eval()
         with paddle.no_grad():
-            probes = {k: paddle.zeros_like(x) for k, x in self._tapper.run(images, {})[1].items()}
+            probes = {k: paddle.zeros_like(x) for k, x in self._tapper.run(inputs, {})[1].items()}
         for probe in probes.values():
             probe.stop_gradient = False
         return probes

@@ -35,8 +35,10 @@ class Optimizer:
         self._multi_tensor = setup.implementation == "multi_tensor"
         self._rates = _Rates(setup) if setup.schedule else None
         self.parts = ("velocity",) if setup.optimizer == "sgd" else ("mean", "square", *_BETAS)
+        named = dict(model.named_parameters())
         self.own = _make(
             setup,
+            [named[name] for name in setup.no_decay],
             learning_rate=self._rates or setup.learning_rate,
             parameters=[p for p in model.parameters() if not p.stop_gradient],
             grad_clip=_clipping(setup),
@@ -102,8 +104,12 @@ def _clipping(setup: Setup) -> Any:
     return paddle.nn.ClipGradByValue(setup.clip_value) if setup.clip_value else None
 
 
-def _make(setup: Setup, **shared: Any) -> Any:
+def _make(setup: Setup, no_decay: list[Any], **shared: Any) -> Any:
     decay = paddle.regularizer.L2Decay(setup.weight_decay)
+    if setup.optimizer == "adamw" and (exempt := {x.name for x in no_decay}):
+        shared["apply_decay_param_fun"] = lambda name: name not in exempt
+    for parameter in no_decay if setup.optimizer != "adamw" else ():
+        parameter.regularizer = paddle.regularizer.L2Decay(0.0)
     if setup.optimizer == "sgd":
         return paddle.optimizer.Momentum(
             momentum=setup.momentum, use_nesterov=setup.nesterov, weight_decay=decay, **shared

@@ -62,7 +62,7 @@ class Precision:
     def autocast(self) -> Any:
         return paddle.amp.auto_cast(dtype=self._dtype) if self._dtype else nullcontext()
 
-    def watch(self, convolution: Any) -> None:
+    def watch(self, layer: Any) -> None:
         """Note its output's dtype, in each eager call and in each program as it is traced."""
 
         def note(layer: Any, inputs: Any, output: Any) -> None:
@@ -71,7 +71,7 @@ class Precision:
                 self._watched.add(_name(output.dtype))
 
         if self._dtype:
-            convolution.register_forward_post_hook(note)
+            layer.register_forward_post_hook(note)
 
     def confirm(self, logits: Any) -> None:
         """The logits may be float32 in a right run: before 3.3.1, a bias is added in float32."""
@@ -79,7 +79,7 @@ class Precision:
             return
         for other in self._watched - {self._dtype}:
             raise Refused(
-                f"auto_cast fell back silently: a convolution gives {other}. Paddle turns it off "
+                f"auto_cast fell back silently: a layer gives {other}. Paddle turns it off "
                 f"on a device without {self._dtype}: use another --precision or --device."
             )
         if not self._watched and _name(logits.dtype) != self._dtype:

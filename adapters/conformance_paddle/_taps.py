@@ -1,4 +1,4 @@
-"""Getting each layer's output and gradient out of `paddle.vision`'s model, in any mode."""
+"""Getting each layer's output and gradient out of a model, in any mode."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,11 +16,11 @@ class Tapper:
         self._seen: Tensors = {}
         self._probes: Tensors = {}
 
-    def run(self, images: Any, probes: Tensors) -> tuple[Any, Tensors]:
+    def run(self, inputs: list[Any], probes: Tensors) -> tuple[Any, Tensors]:
         seen: Tensors = {}
         self._seen, self._probes = seen, probes
         with self._hooks():
-            logits = self._model(images)
+            logits = self._model(*inputs)
         self._seen, self._probes = {}, {}
         return logits, seen
 

@@ -7,6 +7,8 @@ import paddle
 
 from conformance import Refused
 
+_COMPOSITES = ("batch_norm", "layer_norm", "swiglu")
+
 
 class StaticLayer:
     """`layer` returns `paddle.in_dynamic_mode()` and its results."""
@@ -34,17 +36,22 @@ class StaticLayer:
                 Path(self._folder, f"{self._name or own}.txt").write_text(
                     "\n".join(map(str, programs)), "utf-8"
                 )
-            self._operators[id(converted)] = self._confirm(_operator_names(programs))
+            self._operators[id(converted)] = self._confirm(operator_names(programs))
         return False, results
+
+    @property
+    def operators(self) -> set[str]:
+        return {name for names in self._operators.values() for name in names}
 
     def evidence(self) -> str:
         sizes = ", ".join(str(len(names)) for names in self._operators.values())
-        applied = [", batch norm decomposed"] * self._prim + [", with CINN kernels"] * self._cinn
+        applied = [", decomposed"] * self._prim + [", with CINN kernels"] * self._cinn
         return f"programs of {sizes} operators{''.join(applied)}"
 
     def _confirm(self, names: list[str]) -> list[str]:
-        if self._prim and any("batch_norm" in name for name in names):
-            raise Refused("prim was not applied: the program still holds batch_norm.")
+        for composite in _COMPOSITES if self._prim else ():
+            if any(composite in name for name in names):
+                raise Refused(f"prim was not applied: the program still holds {composite}.")
         if self._cinn and not any("cinn" in name for name in names):
             raise Refused("CINN was not applied: the program holds no CINN kernel.")
         return names
@@ -57,6 +64,6 @@ def _programs(converted: Any) -> list[Any]:
     return [program.forward_program, *([program.backward_program] if converted.training else [])]
 
 
-def _operator_names(programs: list[Any]) -> list[str]:
+def operator_names(programs: list[Any]) -> list[str]:
     operators = (x for program in programs for x in program.global_block().ops)
     return [x.type if hasattr(x, "type") else x.name() for x in operators]

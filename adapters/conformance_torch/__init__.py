@@ -1,4 +1,4 @@
-"""PyTorch: torchvision's ResNet-50, eager and under ``torch.compile``."""
+"""PyTorch: the built-in models, eager and under ``torch.compile``."""
 
 from conformance import Adapter, Target
 
@@ -15,7 +15,7 @@ adapter = Adapter(
         "conformance_torch._ops_optimizers",
         "conformance_torch._ops_initialisers",
     ),
-    models=("resnet50", "mlp"),
+    models=("resnet50", "mlp", "gpt2", "llama"),
     axes=("ranks", "accumulation", "channels_last", "tf32", "bfloat16", "float16"),
     requires="torch",
     install='Run `pip install ".[torch]"` in a clone, or `pip install torch torchvision`.',

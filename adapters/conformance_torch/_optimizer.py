@@ -20,7 +20,7 @@ _IMPLEMENTATIONS = {
 class Optimizer:
     def __init__(self, setup: Setup, parameters: Tensors, scaler: Any) -> None:
         self._setup, self._parameters, self._scaler = setup, parameters, scaler
-        self._own = _make(setup, list(parameters.values()))
+        self._own = _make(setup, parameters)
         self._count = 0
 
     def clear_gradients(self) -> None:
@@ -43,8 +43,8 @@ class Optimizer:
             torch.nn.utils.clip_grad_norm_(parameters, setup.clip_norm)
         if setup.clip_value:
             torch.nn.utils.clip_grad_value_(parameters, setup.clip_value)
-        if setup.schedule:
-            self._own.param_groups[0]["lr"] = setup.rate(self._count)
+        for group in self._own.param_groups if setup.schedule else ():
+            group["lr"] = setup.rate(self._count)
         scale = self._scaler.get_scale()
         self._scaler.step(self._own)
         self._scaler.update()
@@ -70,7 +70,12 @@ class Optimizer:
                 state["step"] = torch.tensor(count, dtype=torch.float32, device=device)
 
 
-def _make(setup: Setup, parameters: list[torch.Tensor]) -> Any:
+def _make(setup: Setup, named: Tensors) -> Any:
+    parameters: list[dict[str, Any]] = [
+        {"params": [x for k, x in named.items() if k not in setup.no_decay]}
+    ]
+    if setup.no_decay:
+        parameters.append({"params": [named[k] for k in setup.no_decay], "weight_decay": 0.0})
     shared = {"lr": setup.learning_rate, "weight_decay": setup.weight_decay}
     shared |= _IMPLEMENTATIONS[setup.implementation]
     if setup.optimizer == "sgd":

@@ -1,4 +1,4 @@
-"""Getting each layer's output and gradient out of torchvision's model, compiled or not."""
+"""Getting each layer's output and gradient out of a model, compiled or not."""
 
 from functools import partial
 from typing import Any
@@ -24,18 +24,18 @@ class Tapper:
             elif not any(module.children()):
                 module.register_forward_hook(partial(self._after, name))
 
-    def run(self, images: torch.Tensor, probes: Tensors) -> tuple[torch.Tensor, Tensors]:
+    def run(self, inputs: tuple[Any, ...], probes: Tensors) -> tuple[torch.Tensor, Tensors]:
         """A probe is a zero added to a layer's output: its gradient is that output's."""
         seen: Tensors = {}
         self._seen, self._probes = seen, probes
-        logits = self._model(images)
+        logits = self._model(*inputs)
         self._seen, self._probes = None, {}
         return logits, seen
 
-    def probes(self, images: torch.Tensor) -> Tensors:
+    def probes(self, inputs: tuple[Any, ...]) -> Tensors:
         self._model.eval()
         with torch.no_grad():
-            seen = self.run(images, {})[1]
+            seen = self.run(inputs, {})[1]
         self._model.train()
         return {name: torch.zeros_like(x, requires_grad=True) for name, x in seen.items()}
 

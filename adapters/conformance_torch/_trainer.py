@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from conformance import Batch, Evaluation, Part, Setup, Taps, begin_phase
+from conformance import Batch, Evaluation, Part, Setup, Taps, TokenBatch, begin_phase
 from conformance_torch._device import environment, select
-from conformance_torch._model import make_model
+from conformance_torch._model import fused_kernels, loss_and_accuracy, make_model
 from conformance_torch._modes import Compiler
 from conformance_torch._optimizer import Optimizer
 from conformance_torch._precision import Precision
@@ -35,7 +35,6 @@ class TorchTrainer:
             self._device, getattr(torch, setup.dtype), memory_format=self._layout
         )
         self._tensors = self._model.state_dict(keep_vars=True)
-        self._criterion = torch.nn.CrossEntropyLoss()
         self._optimizer = Optimizer(setup, dict(model.named_parameters()), self._precision.scaler)
         self._tapper = Tapper(self._model)
         self._compiler = Compiler(setup.mode, setup.graph_folder)
@@ -59,18 +58,18 @@ class TorchTrainer:
             found = tensor.grad if part == "gradient" else self._optimizer.state(name, part)
         return _numpy(torch.zeros_like(tensor) if found is None else found)
 
-    def train_step(self, batch: Batch, taps: Taps | None = None) -> float:
+    def train_step(self, batch: Batch | TokenBatch, taps: Taps | None = None) -> float:
         parts = batch.split(self._setup.ranks)[self._replica.rank].split(self._setup.accumulation)
         self._optimizer.clear_gradients()
         losses, outputs, gradients = [], [], []
         for part in parts:
-            images, labels = self._inputs(part)
+            inputs, *targets = self._inputs(part, batch)
             begin_phase("run")
             with self._replica.averaging(part is parts[-1]):
                 with self._precision.autocast():
-                    probes = None if taps is None else self._tapper.probes(images)
+                    probes = None if taps is None else self._tapper.probes(inputs)
                     self._model.train()
-                    loss, logits, _, seen = self._replica.forward(images, labels, probes)
+                    loss, logits, _, seen = self._replica.forward(inputs, *targets, probes)
                 self._precision.confirm(logits)
                 self._precision.scaler.scale(loss / len(parts)).backward()
             losses.append(float(loss.detach()))
@@ -96,36 +95,45 @@ class TorchTrainer:
         scaler = self._precision.scaler
         scaler.load_state_dict(scaler.state_dict() | {"scale": scale, "_growth_tracker": steps})
 
-    def evaluate(self, batch: Batch, taps: Taps | None = None) -> Evaluation:
-        images, labels = self._inputs(batch)
+    def evaluate(self, batch: Batch | TokenBatch, taps: Taps | None = None) -> Evaluation:
+        given = self._inputs(batch, batch)
         begin_phase("run")
         self._model.eval()
         with torch.no_grad(), self._precision.autocast():
-            loss, logits, top, seen = self._forward(images, labels, None if taps is None else {})
+            loss, logits, top, seen = self._forward(*given, None if taps is None else {})
         self._precision.confirm(logits)
         if taps is not None:
             taps.outputs = _joined([seen])
         return Evaluation(float(loss), _numpy(logits), float(top[0]), float(top[1]))
 
     def evidence(self) -> str:
-        return self._compiler.evidence()
+        proof = self._compiler.evidence()
+        if not self._setup.config:
+            return proof
+        with self._precision.autocast():
+            kernels = ", ".join(fused_kernels(self._model, self._last_inputs)) or "none"
+        return (
+            f"{proof}; fused kernels{' before compiling' * bool(self._compiler.backend)}: {kernels}"
+        )
 
-    def _inputs(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-        images, labels = (torch.from_numpy(x).to(self._device) for x in batch)
-        return images.to(memory_format=self._layout), labels
+    def _inputs(self, part: Batch | TokenBatch, whole: Batch | TokenBatch) -> tuple[Any, ...]:
+        """The model's inputs, the labels, and for text this part's share of those that count."""
+        *inputs, labels = (torch.from_numpy(x).to(self._device) for x in part)
+        if isinstance(part, Batch):
+            return (inputs[0].to(memory_format=self._layout),), labels, None
+        share = whole.counted * len(labels) / len(whole.labels)
+        dtype, self._last_inputs = getattr(torch, self._setup.dtype), tuple(inputs)
+        return self._last_inputs, labels, torch.tensor(share, dtype=dtype, device=self._device)
 
     def _loss_and_accuracy(
-        self, images: torch.Tensor, labels: torch.Tensor, probes: Tensors | None
+        self, inputs: tuple[Any, ...], labels: torch.Tensor, counted: Any, probes: Tensors | None
     ) -> tuple[Any, ...]:
         tapped = probes is not None
         logits, seen = (
-            self._tapper.run(images, probes or {}) if tapped else (self._model(images), {})
+            self._tapper.run(inputs, probes or {}) if tapped else (self._model(*inputs), {})
         )
-        top = []
-        if not self._model.training:
-            hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
-            top = [hits[:, :k].any(dim=1).float().mean() for k in (1, 5)]
-        return torch.compiler.is_compiling(), self._criterion(logits, labels), logits, top, seen
+        loss, top = loss_and_accuracy(logits, labels, counted, self._model.training)
+        return torch.compiler.is_compiling(), loss, logits, top, seen
 
 
 def _numpy(tensor: torch.Tensor) -> NDArray[Any]:

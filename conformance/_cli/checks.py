@@ -18,7 +18,6 @@ from conformance._io.guard import Output, guarding, protect
 from conformance._io.leftovers import remove_abandoned_folders
 from conformance._io.protected import golden_inputs, graph_outputs, setting_inputs
 
-_EXPORTED = ("weights.safetensors", "batches.safetensors")
 _FOR_EACH_SIDE = ("--loss", "--pattern")
 """Given twice, an empty one leaves its side to the default."""
 _NO_LOGS = (".html", ".htm", ".md", ".xml")
@@ -82,11 +81,10 @@ def _in_out(command: str, out: Path, given: Mapping[str, Any]) -> list[Path]:
 
         return [path for target in given["names"] for path in own_files(out / target)]
     if command == "export":
-        from conformance._cli.export import writes_recipe
+        from conformance._cli.export import exported_files
         from conformance._io.flags import given_flags
 
-        recipe = ["recipe.toml"] * writes_recipe(given["source"], given_flags(given), out)
-        return [out / name for name in (*_EXPORTED, *recipe)]
+        return exported_files(given["source"], given_flags(given), out)
     return [out / name for name in _compared()]
 
 

@@ -1,5 +1,6 @@
 """``conformance export``."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,15 @@ def writes_recipe(source: str, flags: dict[str, Any], out: Path) -> bool:
     return bool(flags) or os.path.realpath(source) != os.path.realpath(out / "recipe.toml")
 
 
+def exported_files(source: str, flags: dict[str, Any], out: Path) -> list[Path]:
+    from conformance._io.recipes import load_recipe
+
+    language = load_recipe(source, flags).config
+    names = ["config.json", "model.safetensors"] if language else ["weights.safetensors"]
+    names += ["batches.safetensors", *["recipe.toml"] * writes_recipe(source, flags, out)]
+    return [out / name for name in names]
+
+
 @click.command()
 @click.argument("source", metavar="RECIPE")
 @click.option("--out", required=True, type=click.Path(file_okay=False, path_type=Path))
@@ -25,15 +35,21 @@ def export(source: str, flags: dict[str, Any], out: Path, as_json: bool) -> int:
     """Write a recipe's weights, batches and settings for any trainer."""
     from safetensors.numpy import save
 
+    from conformance._io import hub
     from conformance._io.files import write_atomically
     from conformance._io.inputs import make_inputs
+    from conformance._spec.models.language import LanguageModel
 
     recipe = load_golden_part(source, flags)
     inputs = make_inputs(recipe)
-    files = {
-        out / "weights.safetensors": save(inputs.weights),
-        out / "batches.safetensors": save(inputs.batches),
-    }
+    if isinstance(model := recipe.architecture, LanguageModel):
+        files = {
+            out / hub.CONFIG: json.dumps(hub.config_of(model), indent=2).encode() + b"\n",
+            out / hub.FILES[0]: save(inputs.weights, {"format": "pt"}),
+        }
+    else:
+        files = {out / "weights.safetensors": save(inputs.weights)}
+    files[out / "batches.safetensors"] = save(inputs.batches)
     if writes_recipe(source, flags, out):
         files[out / "recipe.toml"] = recipe.to_toml()
     for path, content in files.items():

@@ -2,10 +2,11 @@
 
 import zlib
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
-from conformance._core.contract import Array, Arrays, Batch
+from conformance._core.contract import IMAGES, AnyBatch, Array, Arrays, Batch, TokenBatch
 
 _CACHED_ELEMENTS = 2**14
 
@@ -54,6 +55,17 @@ def checksum(arrays: Iterable[Array]) -> int:
     return total
 
 
-def in_dtype(batch: Batch, dtype: str) -> Batch:
+def in_dtype(batch: AnyBatch, dtype: str) -> AnyBatch:
     """A copy, with its floats in that dtype."""
-    return Batch(*(np.array(x, dtype if x.dtype.kind == "f" else None) for x in batch))
+    return type(batch)(*(np.array(x, dtype if x.dtype.kind == "f" else None) for x in batch))
+
+
+def wide(x: Any) -> Array:
+    """Floats in float64. Integers stay as they are."""
+    return np.asarray(x, np.float64 if np.asarray(x).dtype.kind == "f" else None)
+
+
+def batch_of(arrays: Arrays) -> AnyBatch:
+    """Of the kind whose fields are among them."""
+    kind = Batch if IMAGES in arrays else TokenBatch
+    return kind(*(arrays[name] for name in kind._fields))

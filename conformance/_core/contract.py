@@ -37,7 +37,7 @@ class Target:
     mode: str
     static: bool = False
     slow: bool = False
-    """Compiling takes minutes, so every built-in recipe but ``smoke`` is marked ``slow``."""
+    """Compiling takes minutes, so the recipes ``standard`` and ``classic`` are marked ``slow``."""
     agrees_with: str = ""
     """The mode that a static one is compared with. By default, the adapter's first eager one."""
     known_defect: str = ""
@@ -114,7 +114,7 @@ class Setup:
     learning_rate: float
     momentum: float
     weight_decay: float
-    """On every parameter: added to the clipped gradient, or decoupled for "adamw"."""
+    """On all but `no_decay`: added to the clipped gradient, or decoupled for "adamw"."""
     optimizer: str = "sgd"
     """Or "adam" or "adamw", which take `beta1`, `beta2` and `eps` in place of momentum."""
     dampening: float = 0.0
@@ -152,6 +152,12 @@ class Setup:
     """On a device, only deterministic kernels. If not, those that the framework picks by itself."""
     model: str = "resnet50"
     """One of the adapter's `models`. `model_layers` gives its layers."""
+    config: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """A language model's sizes, by their keys in a recipe. `classes` is its vocabulary's."""
+    sequence_length: int = 0
+    """A language model's. It trains on `TokenBatch`es, and has no `image_size`."""
+    no_decay: tuple[str, ...] = ()
+    """A language model's parameters that get no weight decay."""
 
     def rate(self, count: int) -> float:
         """The learning rate after `count` updates. A schedule's last rate holds from then on."""
@@ -167,13 +173,46 @@ class Batch(NamedTuple):
 
     def split(self, count: int) -> list[Batch]:
         """Into consecutive parts of one size."""
-        size = len(self.labels) // count
-        parts = (slice(x * size, (x + 1) * size) for x in range(count))
-        return [Batch(self.images[part], self.labels[part]) for part in parts]
+        return [Batch(*part) for part in _parts(self, count)]
+
+    @property
+    def counted(self) -> int:
+        """What the loss is the mean over."""
+        return len(self.labels)
+
+
+IGNORED = -100
+
+
+class TokenBatch(NamedTuple):
+    """Each is int64 [N, T]. The mask is 0 at padding; the first token of a row is never padding.
+
+    The logits at t predict the label at t + 1, unless that is -100. The loss is the mean over all
+    such labels of the whole batch, so a shard's is its sum times shards / `counted`.
+    """
+
+    input_ids: Array
+    attention_mask: Array
+    labels: Array
+
+    def split(self, count: int) -> list[TokenBatch]:
+        return [TokenBatch(*part) for part in _parts(self, count)]
+
+    @property
+    def counted(self) -> int:
+        return int((self.labels[:, 1:] != IGNORED).sum())
+
+
+AnyBatch = Batch | TokenBatch
+
+
+def _parts(batch: AnyBatch, count: int) -> list[list[Array]]:
+    size = len(batch.labels) // count
+    return [[x[part * size : (part + 1) * size] for x in batch] for part in range(count)]
 
 
 class Evaluation(NamedTuple):
-    """The mean loss, the logits [N, classes], and accuracies from 0 to 1."""
+    """The mean loss, the logits [N, classes] or [N, T, classes], and accuracies from 0 to 1."""
 
     loss: float
     logits: Array
@@ -190,7 +229,10 @@ class Taps:
 
 
 class Trainer(Protocol):
-    """A model, its loss and its optimizer, running in one mode."""
+    """A model, its loss and its optimizer, running in one mode.
+
+    Its batches are `Batch`es, or for a language model `TokenBatch`es.
+    """
 
     def load(self, values: Mapping[str, Array], velocities: Mapping[str, Array]) -> None:
         """Overwrite the named parameters and buffers, and the named parameters' velocities."""
@@ -202,7 +244,7 @@ class Trainer(Protocol):
         setup's optimizer keeps are asked for. A later step may overwrite the array.
         """
 
-    def train_step(self, batch: Batch, taps: Taps | None = None) -> float:
+    def train_step(self, batch: Any, taps: Taps | None = None) -> float:
         """Run forward, backward and the update; return the loss. Fill ``taps`` if given.
 
         In a static mode a tapped step is a rehearsal in a second graph: it leaves gradients
@@ -210,7 +252,7 @@ class Trainer(Protocol):
         does not count as a step for the schedule or for Adam.
         """
 
-    def evaluate(self, batch: Batch, taps: Taps | None = None) -> Evaluation:
+    def evaluate(self, batch: Any, taps: Taps | None = None) -> Evaluation:
         """Run forward on the running statistics, in the target's own mode."""
 
     def evidence(self) -> str:
@@ -247,9 +289,9 @@ class Layer:
     """ResNet-50 has "conv", "batch_norm", "relu", "add", "max_pool", "average_pool" and "linear".
     The average pool is global and gives [N, C, 1, 1]. A linear layer flattens its input."""
     inputs: tuple[str, ...]
-    """Earlier layers, or "images"."""
+    """Earlier layers, fields of the batch, or "position_ids": 0 to T - 1 in each row."""
     parameters: Shapes = field(default_factory=dict)
-    """The weight, then any bias."""
+    """The weight, then any bias. A tied head names the embedding's weight."""
     buffers: Shapes = field(default_factory=dict)
     """The running mean, then the running variance."""
     kernel: int = 1

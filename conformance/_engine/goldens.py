@@ -30,7 +30,6 @@ from conformance._io.recipes import BUILT_IN, Recipe, load_recipe
 from conformance._io.runs.run import Trajectory
 from conformance._judge.envelope import findings_outside
 from conformance._spec.conventions import Conventions
-from conformance._spec.models import find_model
 
 
 def check_writable(root: Path) -> None:
@@ -164,7 +163,7 @@ class GoldenStore:
 
     def _movement(self, old: Golden, recipe: Recipe) -> str:
         """Empty if the reference still follows `old` within float64 noise."""
-        requests, model = variant_requests(recipe, old.floored), find_model(recipe.model.name)
+        requests, model = variant_requests(recipe, old.floored), recipe.architecture
         self._pool.start(*requests.values())
         for conventions, request in requests.items():
             if conventions not in old.trajectories:

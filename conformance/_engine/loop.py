@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from msgspec.structs import replace
 
-from conformance._core.contract import Array, Batch
+from conformance._core.contract import AnyBatch, Array
 from conformance._engine.workers.clients import TrainingClient
 from conformance._io.inputs.feed import Batches, Feed
 from conformance._io.runs.checkpoint import State
@@ -81,16 +81,16 @@ class TargetRun:
         if not self.state.step:
             self.recording.add_sketches(client.call("reading its tensors", "sketch"))
 
-    def train(self, batch: Batch) -> None:
+    def train(self, batch: AnyBatch) -> None:
         self.losses.append(self._step(batch, self.state.step in self._replayed)["value"])
         self.state.step += 1
 
-    def evaluate_held_out(self, batch: Batch) -> None:
+    def evaluate_held_out(self, batch: AnyBatch) -> None:
         # Before training, the running statistics are 0 and 1, and would hide most faults.
         replay = bool(self._replayed and self.state.step)
         self.recording.add_held_out(*self.client.evaluate(batch, replay)[:2])
 
-    def _step(self, batch: Batch, replay: bool, trace: bool = False) -> Job:
+    def _step(self, batch: AnyBatch, replay: bool, trace: bool = False) -> Job:
         numbers = self.client.train(batch, "step" * replay, self.recording.wants_sketches, trace)
         self.recording.add_sketches(numbers["sketches"])
         self.state.breaches = self.state.breaches or numbers["breaches"]
@@ -122,7 +122,7 @@ class TrainingLoop(Generic[R]):
         if lacking := [x for x in self._due() if x.recording.wants_held_out]:
             self._each(lacking, methodcaller("evaluate_held_out", self._feed.held_out()))
 
-    def _next(self, batches: Batches) -> Batch:
+    def _next(self, batches: Batches) -> AnyBatch:
         return next(batches)
 
     def _each(self, runs: list[R], action: Callable[[R], Any]) -> object:

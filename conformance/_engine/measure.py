@@ -24,7 +24,7 @@ from conformance._spec.conventions import (
     of_update,
     subsets,
 )
-from conformance._spec.models import find_model
+from conformance._spec.models import model_of
 
 
 def reference_request(recipe: Recipe, conventions: Conventions = ()) -> RunRequest:
@@ -34,7 +34,7 @@ def reference_request(recipe: Recipe, conventions: Conventions = ()) -> RunReque
 def relevant_conventions(recipe: Recipe, floored: bool = False) -> Conventions:
     """`floored` says that the recipe's losses reach the floor on logits."""
     setup = make_setup(recipe, mode="", dtype="float64", device="cpu", threads=1)
-    of_model = find_model(setup.model).conventions(setup)
+    of_model = model_of(setup).conventions(setup)
     return tuple(sorted([*of_model, *of_update(setup), *[FLOORED_LOGITS] * floored]))
 
 
@@ -45,6 +45,7 @@ def reaches_floor(recipe: Recipe, pool: Pool) -> bool:
 
     # It takes one image whose own loss is beyond the floor.
     images = max(recipe.data.batch_size + 1, recipe.data.eval_batch_size or 0)
+    images *= recipe.data.sequence_length or 1
     return any(
         losses(*others).max() * images > LOGIT_FLOOR
         and not np.allclose(losses(*others), losses(*sorted([*others, FLOORED_LOGITS])), 1e-12, 0)

@@ -144,7 +144,9 @@ class Pool:
 
     def inputs_folder(self, recipe: Recipe) -> Path:
         """It holds the recipe's inputs, which are made once."""
-        sources = repr((recipe.digest, recipe.data.path, recipe.init.weights))
+        sources = repr(
+            (recipe.digest, recipe.data.path, recipe.data.tokenizer, recipe.init.weights)
+        )
         folder = self.scratch / hashlib.sha256(sources.encode()).hexdigest()[:16]
         with locked(folder):
             if not (folder / "digest").exists():
@@ -188,6 +190,7 @@ class Pool:
             "inputs_digest": self.inputs_digest(recipe),
             "dtype": request.dtype,
             "model": recipe.model.name,
+            "config": recipe.config,
         }
         setup = setup_for(target, recipe, request.dtype, self.settings)
         asked = request.variation, request.replay, request.attempt, request.graph

@@ -61,16 +61,18 @@ class RecipeFlag(NamedTuple):
 
 
 RECIPE_FLAGS = {
-    "data": RecipeFlag("data.path", str, "PATH", "a data set: a folder, an archive or a list"),
+    "data": RecipeFlag("data.path", str, "PATH", "a folder, archive or list of images; or a text"),
     "weights": RecipeFlag("init.weights", str, "SOURCE", "a checkpoint, or a Hugging Face name"),
     "new_head": RecipeFlag("init.new_head", bool, "", "take all of --weights but the last layer"),
     "classes": RecipeFlag("model.classes", int, "N", "the last layer's outputs"),
     "epochs": RecipeFlag("epochs", int, "N", "stop after this many passes over the data"),
     "steps": RecipeFlag("steps", int, "N", "stop after this many batches"),
-    "batch_size": RecipeFlag("data.batch_size", int, "N", "images in a training batch"),
-    "eval_batch_size": RecipeFlag("data.eval_batch_size", int, "N", "images in an eval batch"),
+    "batch_size": RecipeFlag("data.batch_size", int, "N", "samples in a training batch"),
+    "eval_batch_size": RecipeFlag("data.eval_batch_size", int, "N", "samples in an eval batch"),
     "image_size": RecipeFlag("data.image_size", int, "PX", "the side of the model's input"),
-    "limit": RecipeFlag("data.limit", int, "N", "train on a seeded sample of this many images"),
+    "sequence_length": RecipeFlag("data.sequence_length", int, "N", "tokens in a row of a batch"),
+    "tokenizer": RecipeFlag("data.tokenizer", str, "SOURCE", "if it is not that of --weights"),
+    "limit": RecipeFlag("data.limit", int, "N", "train on a seeded sample of this many"),
     "eval_limit": RecipeFlag("data.eval_limit", int, "N", "evaluate on a sample of this many"),
     "lr": RecipeFlag("optimizer.learning_rate", float, "X", "learning rate", ("--learning-rate",)),
     "momentum": RecipeFlag("optimizer.momentum", float, "X", "SGD's momentum"),

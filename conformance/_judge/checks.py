@@ -47,7 +47,7 @@ def check_golden(
     verdict = new_verdict(run.info, check, "the golden")
     covering = [entry for entry in listed if entry.covers(run.info)]
     assumed = tuple(name for name in relevant if any(entry.name == name for entry in covering))
-    trajectory, model = run.trajectory, find_model(run.info.model)
+    trajectory, model = run.trajectory, find_model(run.info.model, run.info.config)
     if doubt := lost_evidence(trajectory, expected(assumed), bounds):
         verdict.doubt = doubt
         return verdict
@@ -93,7 +93,11 @@ def check_modes(
 ) -> Verdict:
     """A listed divergence that only one mode has is allowed for, exactly."""
     verdict = new_verdict(run.info, "modes", dynamic.info.target)
-    mine, theirs, model = run.trajectory, dynamic.trajectory, find_model(run.info.model)
+    mine, theirs, model = (
+        run.trajectory,
+        dynamic.trajectory,
+        find_model(run.info.model, run.info.config),
+    )
     if doubt := lost_evidence(mine, expected, bounds) or lost_evidence(theirs, expected, bounds):
         verdict.doubt = doubt
         return verdict

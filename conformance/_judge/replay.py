@@ -97,7 +97,7 @@ def _coverage(
 
 def _evidence(run: RunInfo, phase: str) -> Sequence[str]:
     """The tensors that every adapter shows, whatever it taps."""
-    model = find_model(run.model)
+    model = find_model(run.model, run.config)
     if phase in ("backward", "update"):
         return model.parameters
     return model.buffers if phase == "buffers" else ["loss"]

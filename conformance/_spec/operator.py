@@ -51,7 +51,9 @@ class Operator:
     forward: ClassVar[Callable[..., Tensor]]
     """From the arguments to the output."""
     backward: ClassVar[Callable[..., tuple[Tensor, ...]]]
-    """From the output's gradient and the arguments to their gradients, in that order."""
+    """From the output's gradient and the arguments to their gradients, in that order.
+
+    An argument that has none, such as a mask, gets None, or nothing if it comes last."""
 
     def forward_bound(self, precision: Precision, *arguments: Any) -> Any:
         """How far rounding can move each element of the output."""
@@ -59,7 +61,7 @@ class Operator:
 
     def backward_bound(self, precision: Precision, *arguments: Any) -> tuple[Any, ...]:
         gradients = self.backward(*_rounded(precision, arguments))
-        return tuple(x.error + precision.least_gradient for x in gradients)
+        return tuple(x and x.error + precision.least_gradient for x in gradients)
 
     def open_choices(self, x: Array, tolerance: Any) -> Any:
         """Where `x` lies so near a non-differentiable point that either gradient is accepted."""

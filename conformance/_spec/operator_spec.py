@@ -128,7 +128,7 @@ def _like_images(case: Case, draw: Draw) -> Arrays:
 def results_of(operator: Operator, dy: Rounded, **inputs: Any) -> Results:
     arguments = [inputs.get(name) for name in operator.arguments]
     gradients = zip(operator.arguments, operator.backward(dy, *arguments), strict=False)
-    return {"y": operator.forward(*arguments)} | {f"d{name}": x for name, x in gradients}
+    return {"y": operator.forward(*arguments)} | {f"d{name}": x for name, x in gradients if x}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -147,6 +147,8 @@ class OperatorSpec:
     """Takes the case and the inputs by name, and returns outputs, buffers and ``d<input>``. It is
     needed only if more is accepted or asked than `equations` give."""
     differentiable: tuple[str, ...] = ("x",)
+    only_when_named: tuple[str, ...] = ()
+    """Inputs whose gradient "all" leaves out, since asking for it selects another kernel."""
     buffers: tuple[str, ...] = ()
     """Inputs that the operator may change in place."""
     valid: Callable[[Case], bool] = lambda _: True

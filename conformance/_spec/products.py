@@ -6,6 +6,7 @@ operands is computed, and what cannot be known is held to its spread: a multiple
 root of the terms' squares.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -22,10 +23,12 @@ _SPREAD = 6
 
 class SumOfProducts(Operator):
     arguments = ("x", "weight", "bias")
+    output_axis = 1
+    """That of the output's channels or features."""
 
     def forward_bound(self, precision: Precision, *arguments: Any) -> Any:
         sizes = self.forward(*map(_size, arguments))
-        allowed = precision.of_products(sizes, arguments[1][0].size)
+        allowed = precision.of_products(sizes, arguments[1].size // sizes.shape[self.output_axis])
         if precision.short:
             [more] = _of_short_operands(precision, lambda *x: [self.forward(*x)], (), arguments)
             allowed = allowed + more + precision.least
@@ -34,10 +37,11 @@ class SumOfProducts(Operator):
     def backward_bound(self, precision: Precision, *arguments: Any) -> tuple[Any, ...]:
         dy, x, weight = arguments[:3]
         dx, *dparameters = self.backward(*map(_size, arguments))
-        allowed = [precision.of_products(dx, weight[:, 0].size)]
+        outputs = dy.shape[self.output_axis]
+        allowed = [precision.of_products(dx, outputs * math.prod(weight.shape[2:]))]
         for sizes in dparameters:
             drift = _drift(precision, dy, sizes)
-            allowed.append(np.maximum(precision.of_products(sizes, dy[:, 0].size), drift))
+            allowed.append(np.maximum(precision.of_products(sizes, dy.size // outputs), drift))
         extras: list[Iterable[Any]] = []
         if precision.short:
             extras.append(_of_short_operands(precision, self.backward, [dy], arguments[1:]))

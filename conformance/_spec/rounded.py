@@ -208,3 +208,18 @@ def products(f: Callable[[Array, Array], Any], a: Tensor, b: Tensor, terms: int)
     if precision.name == "tf32":
         inherited += 4 * precision.short * sizes
     return _result(f(a.value, b.value), inherited + precision.of_products(sizes, terms), precision)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return products(np.matmul, a, b, a.shape[-1])
+
+
+def transposed(x: Tensor) -> Tensor:
+    return moved(x, lambda own: own.swapaxes(-1, -2))
+
+
+def summed_to(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The gradient of an argument of that shape which was broadcast to this one's."""
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    axes = tuple(np.flatnonzero(np.less(padded, x.shape)))
+    return (x.sum(axes, keepdims=True) if axes else x).reshape(shape)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from conformance._core.arrays import in_dtype
-from conformance._core.contract import Arrays, Batch, Unavailable
+from conformance._core.contract import AnyBatch, Arrays, Unavailable
 from conformance._worker.inputs import StoredBatches, stored_weights
 from conformance._worker.instruments import peak_bytes, release_free_memory, reset_peak
 from conformance._worker.service import Job
@@ -31,7 +31,7 @@ class BenchService(ModelService):
         self._load_weights(trainer, stored_weights(inputs))
         batches = StoredBatches(inputs)
 
-        def endless(own: Iterable[Batch]) -> Callable[[], Batch]:
+        def endless(own: Iterable[AnyBatch]) -> Callable[[], AnyBatch]:
             return itertools.cycle([in_dtype(x, dtype) for x in own]).__next__
 
         self._workloads = {

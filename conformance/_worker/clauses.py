@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from conformance._core.contract import (
+    AnyBatch,
     Array,
     Batch,
     Environment,
@@ -26,7 +27,7 @@ from conformance._core.contract import (
     Unavailable,
 )
 from conformance._core.text import some
-from conformance._spec.models import find_model
+from conformance._spec.models import model_of
 from conformance._spec.reference import trainer as reference
 from conformance._worker.inputs import StoredBatches, stored_weights
 from conformance._worker.service import Job, Service
@@ -46,7 +47,7 @@ def require(holds: object, message: str) -> None:
 class Clauses:
     def __init__(self, job: Job, setup: Setup) -> None:
         self._job, self._setup = job, setup
-        self._model, self._weights = find_model(setup.model), stored_weights(job["inputs"])
+        self._model, self._weights = model_of(setup), stored_weights(job["inputs"])
         self._batch = next(StoredBatches(job["inputs"]).training())
         self.trainer: Any = None
 
@@ -221,7 +222,7 @@ class Clauses:
         )
         require(found.dtype == "float32", f"{what} is {found.dtype}, but should be float32.")
 
-    def _require_evaluation(self, batch: Batch) -> None:
+    def _require_evaluation(self, batch: AnyBatch) -> None:
         found = self.trainer.evaluate(batch)
         require(isinstance(found, Evaluation), "evaluate() must return an `Evaluation`.")
         shaped = np.empty((len(batch.labels), self._setup.classes))

@@ -24,6 +24,8 @@ from conformance._worker.machine import describe_driver
 Job = dict[str, Any]
 PROGRESS = "progress.txt"
 _MOST_CHARACTERS = 8000
+_LAST_FRAMES = 10
+"""So that what the framework printed before is still in the part of the log that is shown."""
 
 
 class Service:
@@ -65,7 +67,7 @@ class Service:
     @cached_property
     def _setup(self) -> Setup:
         given = self._job["setup"]
-        return Setup(**given | {"schedule": tuple(given["schedule"])})
+        return Setup(**given | {key: tuple(given[key]) for key in ("schedule", "no_decay")})
 
 
 def perform(service: object, request: Job) -> Any:
@@ -81,7 +83,7 @@ def outcome_of(action: Callable[..., Any], *arguments: Any) -> Job:
     except Refused as reason:
         return {"refused": str(reason)}
     except Exception as error:
-        traceback.print_exc()
+        traceback.print_exc(-_LAST_FRAMES)
         return {"raised": f"{type(error).__name__}: {str(error).strip()}"[:_MOST_CHARACTERS]}
 
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from conformance._core.arrays import checksum, in_dtype
 from conformance._core.axes import AUTOCAST
-from conformance._core.contract import Array, Arrays, Batch, Part, Refused, Trainer
-from conformance._spec.models import find_model
+from conformance._core.contract import Array, Arrays, Part, Refused, Trainer
+from conformance._spec.models import model_of
 from conformance._spec.models.model import Model
+from conformance._spec.operators import equations_of
 from conformance._spec.operators.accuracy import accuracy_range
 from conformance._spec.sketch import WIDTH, sketch
 from conformance._worker.channel import Channel
@@ -47,7 +48,7 @@ class ModelService(Service):
 
     @cached_property
     def _model(self) -> Model:
-        return find_model(self._setup.model)
+        return model_of(self._setup)
 
     @cached_property
     def _instruments(self) -> Instruments:
@@ -90,10 +91,12 @@ class TrainingService(ModelService):
         evaluate = self._trainer.evaluate
         if replay and not self._replayer.judge.findings:
             evaluate = partial(self._replayer.replay_eval, step=self._count)
-        numbers, labels = self._timed(evaluate, batch), Batch(*batch).labels
+        numbers, labels = self._timed(evaluate, batch), self._model.batch(*batch).labels
         scores = numbers.pop("value")._asdict() | {"step": self._count}
         logits = np.asarray(scores.pop("logits"))
-        scores |= {f"top{k}_range": accuracy_range(logits, labels, k) for k in (1, 5)}
+        loss: Any = equations_of(self._model.loss)()
+        rows, labels = loss.rows(logits, labels)
+        scores |= {f"top{k}_range": accuracy_range(rows, labels, k) for k in (1, 5)}
         return numbers | {"scores": scores, "logits": logits}
 
     def take_replay(self, cases: bool) -> Job:
@@ -106,9 +109,11 @@ class TrainingService(ModelService):
 
     def sketch(self, after_step: bool = False) -> Arrays:
         def of(names: Sequence[str], part: Part = "value") -> Array:
-            return np.reshape([sketch(self._trainer.read(x, part)) for x in names], (-1, WIDTH))
+            arrays = (model.without_inert(x, self._trainer.read(x, part)) for x in names)
+            return np.reshape([sketch(x) for x in arrays], (-1, WIDTH))
 
-        model, rows = self._model, {"parameters": of(self._model.parameters)}
+        model = self._model
+        rows = {"parameters": of(model.parameters)}
         if after_step:
             rows |= {"gradients": of(model.parameters, "gradient"), "buffers": of(model.buffers)}
         return rows
@@ -122,7 +127,7 @@ class TrainingService(ModelService):
 
     def _timed(self, action: Any, batch: Sequence[Array], trace: bool = False) -> Job:
         measure = self._instruments.traced if trace else self._instruments.timed
-        found = measure(action, partial(in_dtype, Batch(*batch), self._setup.dtype))
+        found = measure(action, partial(in_dtype, self._model.batch(*batch), self._setup.dtype))
         return dict(zip(("value", "seconds", "traced"), found, strict=False))
 
     def _new_replayer(self) -> Replayer:

@@ -8,7 +8,7 @@ from conformance._core.axes import FULL, MIXED
 from conformance._core.errors import CannotJudge
 from conformance._core.text import suggest
 from conformance._engine.clauses import CLAUSES
-from conformance._io.recipes import BUILT_IN, Recipe
+from conformance._io.recipes import LONG, Recipe
 from conformance._io.targets import REFERENCE, KnownTarget, all_adapters, all_targets
 from conformance._spec.operators import all_operators
 
@@ -38,7 +38,7 @@ class Cell:
     def markers(self) -> list[str]:
         if self.target is REFERENCE:
             return [self.target.name]
-        long = self.recipe.name in BUILT_IN and self.recipe.name != "smoke"
+        long = self.recipe.name in LONG
         return [
             *_target_markers(self.target),
             *(["slow"] if long and self.target.spec.slow else []),

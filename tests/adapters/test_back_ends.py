@@ -126,7 +126,7 @@ EXPORT = """
 import numpy as np, onnx
 from onnx import helper, numpy_helper
 from conformance import Setup
-from conformance._spec.models.network import tensor_shapes
+from conformance._spec.models.resnet50 import RESNET50
 from conformance_onnx import _files, _nodes
 setup = Setup(mode="", dtype="float32", device="cpu", threads=1, classes=10, image_size=33,
     bn_eps=1e-5, bn_momentum=0.1, learning_rate=1, momentum=0, weight_decay=0)

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 
 import data_files as files
 from conformance._io.files import claimed
-from conformance._io.inputs.epochs import shuffled
+from conformance._io.inputs.order import shuffled
 from conformance._io.runs.run import load_run
 from support import COMMAND, conformance, python_for, sabotaged
 

@@ -14,7 +14,7 @@ from conformance._io.inputs import (
     open_feed,
     scheduled_rates,
 )
-from conformance._io.inputs.epochs import shuffled
+from conformance._io.inputs.order import shuffled
 from conformance._io.recipes import FOR_DATA, load_recipe
 from conformance._io.recipes.length import in_steps
 from data_files import PIXELS, encoded, put

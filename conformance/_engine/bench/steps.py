@@ -20,7 +20,8 @@ def time_steps(plan: BenchPlan, workloads: Sequence[str]) -> list[Measurement]:
     recipe, pool = plan.recipe, plan.checker.pool
     split, data = recipe.parallel, recipe.data
     axes = describe_axes(as_platform(split.ranks, split.accumulation, pool.settings.channels_last))
-    sizes = f"batch {data.batch_size}, {data.image_size} px"
+    each = f"{data.sequence_length} tokens" if recipe.config else f"{data.image_size} px"
+    sizes = f"batch {data.batch_size}, {each}"
     setting = with_axes(recipe.name, plan.dtype, sizes, axes)
     entries = {x: [plan.entry(x, name, setting) for name in workloads] for x in plan.targets}
     with ExitStack() as stack:

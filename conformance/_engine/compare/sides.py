@@ -110,8 +110,8 @@ def parameter_difference(a: Side, b: Side) -> Series | None:
     first, second = (
         checkpoint.load_tensors(*x)[0]["value"] for x in zip(paths, headers, strict=True)
     )
-    if any(second[name].shape != x.shape for name, x in first.items()):
+    if {k: x.shape for k, x in first.items()} != {k: x.shape for k, x in second.items()}:
         return None
-    gap = MeanDifference()
-    gap.add(first, second, find_model(headers[0].settings["model.name"]).parameters)
+    gap, buffers = MeanDifference(), find_model(headers[0].settings["model.name"]).buffers
+    gap.add(first, second, [name for name in first if name not in buffers])
     return Series.exact([headers[0].state.step], [gap.value])

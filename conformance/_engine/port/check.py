@@ -60,7 +60,7 @@ def check_model(request: PortRequest, recipe: Recipe, pool: Pool) -> PortOutcome
         check_writable(root)
     listed, folder = load_divergences(root), golden_folder(root, recipe.name, request.model)
     with open_feed(recipe) as feed:
-        batches = [feed.held_out(), *feed.training(0, recipe.steps)]
+        batches = [Batch(*x) for x in (feed.held_out(), *feed.training(0, recipe.steps))]
         digest = f"{recipe.digest}-{inputs_digest({}, feed, recipe.steps)}"
     names = dict(request.names)
     with ExitStack() as stack:

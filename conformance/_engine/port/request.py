@@ -51,6 +51,8 @@ class PortRequest:
                 "--model takes whole batches, in float32 or float64. Drop --ranks, --accumulate "
                 "and the mixed precision."
             )
+        if recipe.config:
+            raise CannotJudge(f"--model takes images, and {recipe.name} has text. Use `smoke`.")
         if recipe.init.weights:
             raise CannotJudge(
                 "--weights are for built-in models. Load yours in the trusted factory."

@@ -14,8 +14,8 @@ from conformance._engine.messages import describe_briefly, describe_failure
 from conformance._engine.results import charts
 from conformance._io.logs.runs import run_history
 from conformance._io.results.result import STATUSES, Chart, Result
-from conformance._io.runs.run import RunInfo, load_info
-from conformance._spec.models import all_models
+from conformance._io.runs.run import RunInfo, load_info, perplexity
+from conformance._spec.models import all_models, find_model
 
 
 def this_command() -> str:
@@ -41,7 +41,10 @@ def fill(result: Result, verdict: Verdict, info: RunInfo | None, command: str) -
     result.message = "" if verdict.conforms else describe_failure(verdict)
     result.findings, result.divergences = verdict.findings, verdict.divergences
     result.charts = list(
-        charts.verdict_charts(verdict, all_models().get(info.model if info else ""))
+        charts.verdict_charts(
+            verdict,
+            find_model(info.model, info.config) if info and info.model in all_models() else None,
+        )
     )
     if shares := [share for own in verdict.layers.values() for share in own.values()]:
         result.figures["largest share of a bound"] = f"{max(shares):.3g}"
@@ -72,6 +75,7 @@ def of_run(folder: Path) -> list[Result]:
             result.status, result.text = "differs", "a loss is NaN or infinite"
         for last in info.evaluations[-1:]:
             result.figures = {"top-1": f"{last.top1:.1%}", "top-5": f"{last.top5:.1%}"}
+            result.figures |= {"perplexity": f"{perplexity(last.loss):.5g}"} if info.config else {}
     losses = charts.line(result.target, history.losses.steps, history.losses.values)
     gaps = {f"from {name}": x for name, x in history.differences.items()}
     others = charts.history_charts({result.target: history}, gaps)

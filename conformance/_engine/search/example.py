@@ -31,7 +31,8 @@ class Example:
     def gradients(self) -> list[str]:
         """The inputs whose gradients are asked for."""
         asked = self.case.get("gradients", "all")
-        return [x for x in self.operator.differentiable if x in self.inputs and asked in ("all", x)]
+        names = self.operator.differentiable if asked == "all" else (asked,)
+        return [x for x in names if x in self.inputs]
 
     def call(self, mode: str, device: str) -> dict[str, Any]:
         """All but the values, so that examples which share a call can share a compiled graph."""
@@ -56,7 +57,8 @@ class Example:
                 for name, x in self.inputs.items()
             }
             results = self.operator.results(case, **inputs)
-        unasked = {f"d{x}" for x in self.operator.differentiable if x not in self.gradients}
+        sources = self.operator.differentiable + self.operator.only_when_named
+        unasked = {f"d{x}" for x in sources if x not in self.gradients}
         return {
             key: self._expectation(result)
             for key, result in results.items()

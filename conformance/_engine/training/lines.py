@@ -4,7 +4,7 @@ from pathlib import Path
 
 from conformance._engine.training.plan import Plan
 from conformance._engine.training.saved_run import SavedRun
-from conformance._io.runs.run import RunInfo, Scores
+from conformance._io.runs.run import RunInfo, Scores, perplexity
 from conformance._io.runs.state import Totals
 
 _MOST_LOSSES = 20
@@ -12,22 +12,23 @@ _MOST_LOSSES = 20
 
 def step_line(plan: Plan, run: SavedRun, against: tuple[str, float] | None) -> str:
     """The loss and the speed are those since the last line."""
-    recent = run.recent
-    text = (
-        f"loss {recent.mean_loss:.6f}, {recent.images / recent.seconds:.1f} images/s, "
-        f"{_gibibytes(run.memory())}"
-    )
+    recent, language = run.recent, bool(plan.recipe.config)
+    speed = f"{recent.images / recent.seconds:.1f} {'tokens' if language else 'images'}/s"
+    text = f"{_loss(recent.mean_loss, language)}, {speed}, {_gibibytes(run.memory())}"
     gap = f", parameters {against[1]:.1e} from {against[0]}'s" if against else ""
     return _line(plan, run, text + gap)
 
 
 def epoch_line(plan: Plan, run: SavedRun, totals: Totals) -> str:
     number = plan.epoch(run.state.step)
-    return _line(plan, run, f"epoch {number}: loss {totals.mean_loss:.6f}, {totals.seconds:.1f} s")
+    loss = _loss(totals.mean_loss, bool(plan.recipe.config))
+    return _line(plan, run, f"epoch {number}: {loss}, {totals.seconds:.1f} s")
 
 
 def eval_line(plan: Plan, run: SavedRun, scores: Scores, images: int, seconds: float) -> str:
-    return _line(plan, run, f"eval of {images:,}: {_scores(scores)}, {seconds:.1f} s")
+    language = bool(plan.recipe.config)
+    text = f"eval of {images:,}{' tokens' * language}: {_scores(scores, language)}, {seconds:.1f} s"
+    return _line(plan, run, text)
 
 
 def finding_line(run: SavedRun) -> str:
@@ -48,7 +49,7 @@ def _describe_run(run: RunInfo) -> str:
         losses = [*losses[:3], "...", *(f"{x:.6f}" for x in run.losses[-3:])]
     lines = [f"losses: {' '.join(losses)}"] if losses else []
     ends = dict.fromkeys([*run.evaluations[:1], *run.evaluations[-1:]])
-    lines += [f"eval after {x.step} steps: {_scores(x)}" for x in ends]
+    lines += [f"eval after {x.step} steps: {_scores(x, bool(run.config))}" for x in ends]
     if usage := run.usage:
         lines.append(
             f"{usage.train_seconds:.1f} s of training; parameters "
@@ -64,8 +65,12 @@ def _line(plan: Plan, run: SavedRun, text: str) -> str:
     return f"[{run.state.step:>{width}}/{plan.steps}] {run.target.name:<15} {text}"
 
 
-def _scores(x: Scores) -> str:
-    return f"loss {x.loss:.6f}, top-1 {x.top1:.1%}, top-5 {x.top5:.1%}"
+def _loss(loss: float, language: bool) -> str:
+    return f"loss {loss:.6f}" + f", perplexity {perplexity(loss):.5g}" * language
+
+
+def _scores(x: Scores, language: bool) -> str:
+    return f"{_loss(x.loss, language)}, top-1 {x.top1:.1%}, top-5 {x.top5:.1%}"
 
 
 def _gibibytes(count: int) -> str:

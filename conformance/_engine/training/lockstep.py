@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from conformance._core.arrays import MeanDifference
-from conformance._core.contract import Batch
+from conformance._core.contract import AnyBatch
 from conformance._core.errors import CannotJudge
 from conformance._core.spans import Span
 from conformance._engine.loop import TrainingLoop
@@ -21,7 +21,6 @@ from conformance._engine.training.plan import Plan
 from conformance._engine.training.saved_run import SavedRun
 from conformance._io.inputs.feed import Batches
 from conformance._io.runs.run import Scores
-from conformance._spec.models import find_model
 
 _TENSORS_AT_ONCE = 8
 
@@ -54,7 +53,7 @@ class Lockstep(TrainingLoop[SavedRun]):
     def _each(self, runs: list[SavedRun], action: Callable[[SavedRun], Any]) -> object:
         return self._group.each(runs, action)
 
-    def _next(self, batches: Batches) -> Batch:
+    def _next(self, batches: Batches) -> AnyBatch:
         start, batch = time.time_ns(), next(batches)
         if trace := self._plan.trace_of(self._done):
             trace.add_span("conformance", Span("wait for data", start, time.time_ns() - start))
@@ -83,7 +82,7 @@ class Lockstep(TrainingLoop[SavedRun]):
 
     def _report(self) -> None:
         runs = [x for x in self._due() if x.recent.images]
-        names = find_model(self._plan.recipe.model.name).parameters
+        names = self._plan.recipe.architecture.parameters
         gaps = defaultdict[tuple[SavedRun, SavedRun], MeanDifference](MeanDifference)
         for start in range(0, len(names) if runs[1:] else 0, _TENSORS_AT_ONCE):
             own = names[start : start + _TENSORS_AT_ONCE]
@@ -108,7 +107,7 @@ class Lockstep(TrainingLoop[SavedRun]):
         sums, images = {run: np.zeros(8) for run in runs}, 0
         with closing(self._plan.feed.validation()) as batches:
             for batch in batches:
-                size, action = len(batch.labels), methodcaller("evaluate", batch, not images)
+                size, action = batch.counted, methodcaller("evaluate", batch, not images)
                 if not (results := self._group.each(runs, action)):
                     return
                 for run, (x, seconds) in results.items():
@@ -120,7 +119,7 @@ class Lockstep(TrainingLoop[SavedRun]):
             scores = Scores(done, loss, top1, top5, tuple(ranges[:2]), tuple(ranges[2:]))
             seconds = float(sums[run][-1])
             run.state.evaluations.append(scores)
-            figures = {"loss": loss, "top1": top1, "top5": top5, "pictures": images}
+            figures = self._plan.figures(loss, images) | {"top1": top1, "top5": top5}
             run.write("eval", **figures, seconds=seconds, memory_bytes=run.memory())
             self._say(lines.eval_line(self._plan, run, scores, images, seconds))
 

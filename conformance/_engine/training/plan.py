@@ -7,6 +7,7 @@ from conformance._io.goldens.divergences import Divergence
 from conformance._io.goldens.golden import Golden
 from conformance._io.inputs.feed import Feed
 from conformance._io.recipes import Recipe
+from conformance._io.runs.run import perplexity
 from conformance._io.trace import Trace
 
 CHECKPOINT_SECONDS = 600
@@ -47,6 +48,12 @@ class Plan:
     @property
     def steps(self) -> int:
         return 0 if self.options.eval_only else self.recipe.steps
+
+    def figures(self, loss: float, counted: int) -> dict[str, float]:
+        """As the log has them."""
+        if self.recipe.config:
+            return {"loss": loss, "perplexity": perplexity(loss), "tokens": counted}
+        return {"loss": loss, "pictures": counted}
 
     def epoch(self, step: int) -> int:
         return step // (self.feed.steps_per_epoch or step + 1)

@@ -57,7 +57,7 @@ def _fitting_header(plan: Plan, path: Path) -> CheckpointHeader:
         if old != wanted.get(key)
     ]
     if header.data != plan.feed.fingerprint:
-        changes.append("the training images or their labels are not the same")
+        changes.append("the training data or their labels are not the same")
     if changes:
         raise CannotJudge(
             f"{path} is from another training: {'; '.join(changes)}. Repeat that run's recipe and "

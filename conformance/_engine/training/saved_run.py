@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from conformance._core.contract import Array, Arrays, Batch
+from conformance._core.contract import AnyBatch, Array, Arrays
 from conformance._core.coverage import Covered
 from conformance._core.spans import Traced
 from conformance._core.verdict import Verdict
@@ -24,7 +24,7 @@ from conformance._io.runs.state import RunState, Totals
 from conformance._io.targets import KnownTarget
 from conformance._judge.checks import new_verdict
 from conformance._judge.replay import check_graph, check_replay
-from conformance._spec.models import find_model
+from conformance._spec.models import model_of
 from conformance._worker.service import Job
 
 
@@ -68,7 +68,7 @@ class SavedRun(TargetRun):
         # What suits one precision's range does not suit another's.
         if self._start and (header := self._start.header).scaling and header.dtype == self.dtype:
             client.call("loading", "resume_scaling", state=msgspec.to_builtins(header.scaling))
-        sizes = (tensors["value"][x].size for x in find_model(client.setup.model).parameters)
+        sizes = (tensors["value"][x].size for x in model_of(client.setup).parameters)
         self._parameter_bytes = sum(sizes) * np.dtype(client.setup.dtype).itemsize
 
     def interrupt(self) -> None:
@@ -80,7 +80,7 @@ class SavedRun(TargetRun):
     def close(self) -> None:
         self._stack.close()
 
-    def train(self, batch: Batch) -> None:
+    def train(self, batch: AnyBatch) -> None:
         state, plan, step = self.state, self._plan, self.state.step
         replayed = plan.replays(step) and self.finite and not state.replays.findings
         trace = plan.trace_of(step)
@@ -88,13 +88,13 @@ class SavedRun(TargetRun):
         if trace:
             traced = msgspec.convert(numbers["traced"], Traced)
             trace.add(self.target.name, f"step {step}", traced, step=step)
-        loss, seconds, images = numbers["value"], numbers["seconds"], len(batch.labels)
+        loss, seconds, images = numbers["value"], numbers["seconds"], batch.counted
         for totals in (state.epoch, state.run, self.recent):
             totals.add(images, loss, seconds)
         self.finite = self.finite and math.isfinite(loss)
         self._worked = True
         measured = {"seconds": seconds, "memory_bytes": self.memory(), "replayed": replayed}
-        self.write("step", epoch=plan.epoch(step), loss=loss, pictures=images, **measured)
+        self.write("step", epoch=plan.epoch(step), **plan.figures(loss, images), **measured)
         if replayed:
             self._judge_replay()
         state.step += 1
@@ -116,11 +116,11 @@ class SavedRun(TargetRun):
     def end_epoch(self) -> Totals:
         totals, self.state.epoch = self.state.epoch, Totals()
         epoch = self._plan.epoch(self.state.step - 1)
-        figures = {"loss": totals.mean_loss, "pictures": totals.images, "seconds": totals.seconds}
-        self.write("epoch", epoch=epoch, **figures)
+        figures = self._plan.figures(totals.mean_loss, totals.images)
+        self.write("epoch", epoch=epoch, **figures, seconds=totals.seconds)
         return totals
 
-    def evaluate(self, batch: Batch, first: bool) -> tuple[Scores, float]:
+    def evaluate(self, batch: AnyBatch, first: bool) -> tuple[Scores, float]:
         """One batch's scores and seconds. `first` says that it is the held-out batch."""
         state, plan = self.state, self._plan
         # Drawn weights have running statistics of 0 and 1, which would hide most faults.
@@ -140,7 +140,7 @@ class SavedRun(TargetRun):
             self.recording.add_held_out(scores, logits)
         return scores, seconds
 
-    def evaluate_held_out(self, batch: Batch) -> None:
+    def evaluate_held_out(self, batch: AnyBatch) -> None:
         self.evaluate(batch, first=True)
 
     def write(self, kind: str, **fields: object) -> None:
@@ -249,6 +249,7 @@ class SavedRun(TargetRun):
             inputs_digest=plan.inputs_digest,
             dtype=self.dtype,
             model=plan.recipe.model.name,
+            config=plan.recipe.config,
             breaches=self.state.breaches,
             **self._environment,
             **known,

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from conformance._core.axes import as_platform, axes_of
-from conformance._core.contract import Array, Arrays, Batch, Part, Setup
+from conformance._core.contract import AnyBatch, Array, Arrays, Part, Setup
 from conformance._core.errors import Skipped
 from conformance._core.verdict import Finding
 from conformance._engine.workers.connection import Connection, worker_folder
@@ -20,7 +20,7 @@ from conformance._io.recipes import Recipe
 from conformance._io.runs.checkpoint import State
 from conformance._io.runs.run import ReplayReport, Scores
 from conformance._io.targets import REFERENCE, KnownTarget
-from conformance._spec.models import find_model
+from conformance._spec.models import model_of
 from conformance._spec.optimizers.check import Update
 from conformance._spec.optimizers.update import optimizer_at
 from conformance._worker.machine import describe_platform
@@ -67,14 +67,14 @@ class TrainingClient(TargetClient):
         self.count = count
 
     def train(
-        self, batch: Batch, replay: str = "", sketch: bool = False, trace: bool = False
+        self, batch: AnyBatch, replay: str = "", sketch: bool = False, trace: bool = False
     ) -> Job:
         given = {"batch": batch, "replay": replay, "sketch": sketch, "trace": trace}
         numbers: Job = self.call(f"step {self.count + 1}", "train", **given)
         self.count += 1
         return numbers | {"breaches": msgspec.convert(numbers["breaches"], list[Finding])}
 
-    def evaluate(self, batch: Batch, replay: bool = False) -> tuple[Scores, Array, float]:
+    def evaluate(self, batch: AnyBatch, replay: bool = False) -> tuple[Scores, Array, float]:
         """With its logits and its seconds."""
         found = self.call(f"eval after {self.count} steps", "evaluate", batch=batch, replay=replay)
         return msgspec.convert(found["scores"], Scores), found["logits"], found["seconds"]
@@ -87,7 +87,7 @@ class TrainingClient(TargetClient):
 
     def read_state(self) -> State:
         """All that a checkpoint holds."""
-        setup, model = self.setup, find_model(self.setup.model)
+        setup, model = self.setup, model_of(self.setup)
         parts = Update(optimizer_at(setup, 0)).kept if self.count else ()
         state: State = {"value": self.read(model.tensors)}
         return state | {part: self.read(model.parameters, part) for part in parts}
@@ -112,6 +112,8 @@ def setup_for(target: KnownTarget, recipe: Recipe, dtype: str, settings: Setting
     setup = dataclasses.replace(setup, channels_last=channels_last, repeatable=repeatable)
     if setup.model not in target.adapter.models:
         raise Skipped(f"the {target.adapter.name} adapter lacks the model `{setup.model}`.")
+    if channels_last and recipe.config:
+        raise Skipped("a language model has no channels.")
     for axis in (x for x in axes_of(setup) if x not in target.adapter.axes):
         raise Skipped(f"the {target.adapter.name} adapter lacks the axis `{axis}`.")
     graphs = ""

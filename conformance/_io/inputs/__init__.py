@@ -21,6 +21,7 @@ from conformance._io.inputs.epochs import Epochs
 from conformance._io.inputs.feed import Feed
 from conformance._io.inputs.photographs import Photographs
 from conformance._io.inputs.scalars import make_setup, scheduled_rates
+from conformance._io.inputs.tokens import DrawnTokens, Texts
 from conformance._io.inputs.weights import make_weights
 from conformance._io.recipes import Recipe
 from conformance._io.recipes.length import golden_steps, in_steps
@@ -38,7 +39,7 @@ __all__ += ["open_feed", "scheduled_rates", "weights_digest"]
 class Inputs:
     weights: dict[str, Array]
     batches: dict[str, Array]
-    """``images`` and ``labels`` with a leading step axis; ``eval_images`` and ``eval_labels``.
+    """Each field of a batch with a leading step axis, and the held-out batch's as ``eval_...``.
 
     If the steps' batches differ in size, they are padded with zeros, and there is ``sizes``.
     """
@@ -55,7 +56,10 @@ class Inputs:
 @contextmanager
 def open_feed(recipe: Recipe) -> Iterator[Feed]:
     if not recipe.data.path:
-        yield Photographs(recipe)
+        yield DrawnTokens(recipe) if recipe.config else Photographs(recipe)
+        return
+    if recipe.config:
+        yield Texts(recipe)
         return
     with open_data(Path(recipe.data.path), recipe.model.classes) as catalogue:
         yield Epochs(recipe, catalogue)
@@ -97,20 +101,23 @@ def _whole(arrays: Mapping[str, Array]) -> Iterator[_Piece]:
 
 def _batch_pieces(feed: Feed, steps: int) -> Iterator[_Piece]:
     """Each piece's rows must be taken before the next piece."""
-    sizes, held_out, labels = [feed.size(step) for step in range(steps)], feed.held_out(), []
-    widest = max(sizes)
+    sizes, held_out = [feed.size(step) for step in range(steps)], feed.held_out()._asdict()
+    widest, rows = max(sizes), {name: list[Array]() for name in held_out}
+    first, *others = held_out
 
     def padded(x: Array) -> Array:
         return np.pad(x, [(0, widest - len(x))] + [(0, 0)] * (x.ndim - 1))
 
-    def images() -> Iterator[Array]:
+    def of_first() -> Iterator[Array]:
+        """Images are too large to keep."""
         for batch in feed.training(0, steps):
-            labels.append(padded(batch.labels))
-            yield padded(batch.images)
+            for name in others:
+                rows[name].append(padded(getattr(batch, name)))
+            yield padded(batch[0])
 
-    yield "images", (steps, widest, *held_out.images.shape[1:]), images()
-    yield "labels", (steps, widest), labels
-    yield from _whole({"eval_images": held_out.images, "eval_labels": held_out.labels})
+    for name, x in held_out.items():
+        yield name, (steps, widest, *x.shape[1:]), of_first() if name == first else rows[name]
+    yield from _whole({f"eval_{name}": x for name, x in held_out.items()})
     if min(sizes) < widest:
         yield from _whole({"sizes": np.array(sizes, np.int64)})
 

@@ -3,13 +3,13 @@
 from collections.abc import Generator
 from typing import Protocol
 
-from conformance._core.contract import Batch
+from conformance._core.contract import AnyBatch
 
-Batches = Generator[Batch, None, None]
+Batches = Generator[AnyBatch, None, None]
 
 
 class Feed(Protocol):
-    """Its float32 batches depend only on the recipe, the data and the step."""
+    """Its batches depend only on the recipe, the data and the step."""
 
     steps_per_epoch: int
     """Zero where there are no epochs."""
@@ -18,11 +18,11 @@ class Feed(Protocol):
     """What a user should know about the data."""
 
     def size(self, step: int) -> int:
-        """The images in that step's batch."""
+        """The samples in that step's batch."""
 
     def training(self, start: int, stop: int) -> Batches: ...
 
     def validation(self) -> Batches: ...
 
-    def held_out(self) -> Batch:
+    def held_out(self) -> AnyBatch:
         """The first validation batch, which a golden evaluates before and after training."""

@@ -22,7 +22,10 @@ def make_setup(recipe: Recipe, *, mode: str, dtype: str, device: str, threads: i
         device=device,
         threads=threads,
         model=recipe.model.name,
-        classes=recipe.model.classes,
+        config=recipe.config,
+        sequence_length=recipe.data.sequence_length,
+        no_decay=_without_decay(recipe),
+        classes=recipe.model.vocabulary or recipe.model.classes,
         image_size=recipe.data.image_size,
         bn_eps=_float32(recipe.model.bn_eps),
         bn_momentum=_share(recipe.model.bn_momentum),
@@ -43,6 +46,12 @@ def make_setup(recipe: Recipe, *, mode: str, dtype: str, device: str, threads: i
         ranks=recipe.parallel.ranks,
         accumulation=recipe.parallel.accumulation,
     )
+
+
+def _without_decay(recipe: Recipe) -> tuple[str, ...]:
+    if not recipe.config or recipe.optimizer.decay_norms_and_biases:
+        return ()
+    return tuple(name for name, x in recipe.architecture.shapes(0, 0).items() if len(x) == 1)
 
 
 def scheduled_rates(recipe: Recipe) -> tuple[float, ...]:

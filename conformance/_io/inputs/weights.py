@@ -6,11 +6,10 @@ import numpy as np
 from conformance._core.contract import Arrays
 from conformance._io.recipes import Recipe
 from conformance._io.weights import load_weights
-from conformance._spec.models import find_model
 
 
 def make_weights(recipe: Recipe) -> Arrays:
-    model, random = find_model(recipe.model.name), np.random.RandomState([recipe.seed, 0])
+    model, random = recipe.architecture, np.random.RandomState([recipe.seed, 0])
     shapes = model.shapes(recipe.model.classes, recipe.data.image_size)
     weights = model.draw_weights(shapes, random, msgspec.structs.asdict(recipe.init))
     if recipe.init.weights:

@@ -12,14 +12,18 @@ from conformance._core.text import one_line, suggest
 from conformance._io.files import read_document
 from conformance._io.flags import RECIPE_FLAGS, flag_words
 from conformance._io.guard import protect
+from conformance._io.hub import is_hub_name, read_sizes
 from conformance._io.recipes.rules import problems
 from conformance._io.recipes.schema import FORMAT, Recipe
 from conformance._io.toml import convert_table
+from conformance._spec.models import all_models
+from conformance._spec.models.language import LanguageModel
 
-__all__ = ["BUILT_IN", "FOR_DATA", "Recipe", "load_recipe"]
+__all__ = ["BUILT_IN", "FOR_DATA", "LONG", "Recipe", "load_recipe"]
 
-BUILT_IN = ("smoke", "standard", "classic")
-"""On the shipped photographs, with shipped goldens."""
+LONG = ("standard", "classic")
+BUILT_IN = ("smoke", *LONG, "gpt2", "llama")
+"""On built-in data, with shipped goldens."""
 FOR_DATA = ("cifar10", "imagenette", "imagenet")
 _MOST_NAME_BYTES = 200
 
@@ -39,6 +43,7 @@ def load_recipe(source: str, flags: Mapping[str, Any] | None = None) -> Recipe:
     _anchor_paths(document, path.parent)
     _apply(document, flags)
     _anchor_paths(document, Path.cwd())
+    _fill_sizes(document)
     name = document.get("name") or _folder_name(path.stem)
     recipe = convert_table(label, document | {"name": name}, Recipe)
     if recipe.name != _folder_name(recipe.name):
@@ -49,12 +54,6 @@ def load_recipe(source: str, flags: Mapping[str, Any] | None = None) -> Recipe:
     if problem := next(problems(recipe, document), None):
         raise CannotJudge(f"{label}: {problem}")
     return recipe
-
-
-def is_hub_name(weights: str) -> bool:
-    """``owner/model`` or ``owner/model@revision``, unless it looks like a weights file."""
-    file = weights.lower().endswith((".safetensors", ".pth", ".pt", ".pdparams", ".bin", ".tar"))
-    return not file and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", weights) is not None
 
 
 def _folder_name(name: str) -> str:
@@ -74,9 +73,20 @@ def _apply(document: dict[str, Any], flags: Mapping[str, Any]) -> None:
 
 
 def _anchor_paths(document: dict[str, Any], folder: Path) -> None:
-    for table, key in (("data", "path"), ("init", "weights")):
+    for table, key in (("data", "path"), ("data", "tokenizer"), ("init", "weights")):
         own = document.get(table)
         if isinstance(own, dict) and isinstance(given := own.get(key), str) and given.strip():
             path = os.path.abspath(folder / os.path.expanduser(given))
             if key == "path" or os.path.exists(path) or not is_hub_name(given):
                 own[key] = path
+
+
+def _fill_sizes(document: dict[str, Any]) -> None:
+    """Those that a language model's recipe leaves out are its weights', or else the defaults."""
+    table, init = document.get("model"), document.get("init")
+    if isinstance(table, dict) and isinstance(
+        model := all_models().get(str(table.get("name"))), LanguageModel
+    ):
+        weights = init.get("weights") if isinstance(init, dict) else None
+        theirs = read_sizes(weights, model) if isinstance(weights, str) and weights.strip() else {}
+        document["model"] = {**model.config, **theirs, **table}

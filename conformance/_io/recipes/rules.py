@@ -1,11 +1,12 @@
 """Which settings go together, and the limits. Each one that is given must have an effect."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from conformance._core.text import suggest
 from conformance._io.recipes.schema import NAME_DATA, OWN_KEYS, Recipe, idle_keys
-from conformance._spec.models import all_models, find_model
+from conformance._spec.models import all_models
 
 _IMPLEMENTATIONS = ("default", "plain", "multi_tensor", "fused")
 _AUGMENTATIONS = ("none", "pad_crop", "resized_crop")
@@ -16,11 +17,12 @@ _MOST_STORED_BYTES = 2**29
 _MOST_STORED_BATCH = 256
 _MOST_BATCH_PIXELS = 32 * 224 * 224
 _MOST_SCHEDULED_STEPS = 10**6
+_MOST_PARAMETERS = 2**29
 
 
 def problems(recipe: Recipe, written: Mapping[str, Any]) -> Iterator[str]:
     """`written` is the file as parsed. Only the first problem is sure to make sense."""
-    for table, key in (("data", "path"), ("init", "weights")):
+    for table, key in (("data", "path"), ("data", "tokenizer"), ("init", "weights")):
         if (path := written.get(table, {}).get(key)) is not None and (
             not path.strip() or "\0" in path
         ):
@@ -42,7 +44,11 @@ def problems(recipe: Recipe, written: Mapping[str, Any]) -> Iterator[str]:
     for table, key, need in idle_keys(recipe):
         if key in written.get(table, {}):
             yield f"`{table}.{key}` has no effect here. Remove it, or {need}."
+    size = "sequence_length" if recipe.config else "image_size"
+    if not getattr(recipe.data, size):
+        yield f"missing required field `data.{size}`. Set it."
     yield from _optimizer_problems(recipe)
+    yield from _size_problems(recipe.config, recipe) if recipe.config else ()
     yield from _data_problems(recipe)
     if not recipe.epochs:
         yield from schedule_problems(recipe)
@@ -64,7 +70,26 @@ def size_problem(recipe: Recipe) -> str:
             f"the images of all steps are over the limit of {_MOST_STORED_BYTES // 2**20} "
             "MiB. Lower `steps`, `data.batch_size` or `data.image_size`."
         )
+    if recipe.config and batch * data.sequence_length * recipe.config["vocabulary"] > 2**26:
+        return (
+            f"a batch is over the limit of {2**26:,} logits. Lower `data.batch_size` or "
+            "`data.sequence_length`."
+        )
     return ""
+
+
+def _size_problems(config: Mapping[str, Any], recipe: Recipe) -> Iterator[str]:
+    heads, size = config["heads"], config.get("head_size")
+    if not size and config["width"] % heads:
+        yield f"{heads} heads do not divide a width of {config['width']}. Change `model.heads`."
+    if heads % config.get("key_value_heads", 1):
+        yield f"{heads} heads cannot be grouped evenly. Change `model.key_value_heads`."
+    if "rotary_base" in config and (size or config["width"] // heads) % 2:
+        yield "rotary positions need an even head size. Change `model.heads` or `model.head_size`."
+    if recipe.data.sequence_length > config["positions"]:
+        yield f"the model has {config['positions']} positions. Lower `data.sequence_length`."
+    if sum(map(math.prod, recipe.architecture.shapes(0, 0).values())) > _MOST_PARAMETERS:
+        yield f"the model is over the limit of {_MOST_PARAMETERS:,} parameters. Use a smaller one."
 
 
 def _data_problems(recipe: Recipe) -> Iterator[str]:
@@ -72,11 +97,11 @@ def _data_problems(recipe: Recipe) -> Iterator[str]:
     if data.batch_size % parallel.shards:
         yield (
             f"a batch of {data.batch_size} cannot be split evenly over {parallel.ranks} ranks and "
-            f"{parallel.accumulation} micro-batches. `data.batch_size` counts the images of all "
+            f"{parallel.accumulation} micro-batches. `data.batch_size` counts the samples of all "
             f"of them: make it a multiple of {parallel.shards}."
         )
     images = data.batch_size // parallel.shards
-    if problem := find_model(recipe.model.name).shard_problem(images, data.image_size):
+    if problem := recipe.architecture.shard_problem(images, data.image_size):
         yield f"{problem}. Raise `data.batch_size` or `data.image_size`."
     if not data.path and recipe.model.classes < _PHOTOGRAPHS:
         yield f"the shipped photographs need `model.classes` >= {_PHOTOGRAPHS}. Raise it."

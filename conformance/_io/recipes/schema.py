@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
@@ -10,11 +10,15 @@ from msgspec.structs import replace
 
 from conformance._core.errors import CannotJudge
 from conformance._spec.models import all_models, find_model
+from conformance._spec.models.language import LanguageModel
+from conformance._spec.models.model import Model
+from conformance._spec.operator_spec import scalar
 
 FORMAT = 1
 
 _Count = Annotated[int, Meta(ge=1, le=10**9)]
 _BatchSize = Annotated[int, Meta(ge=1, le=4096)]
+_Size = Annotated[int, Meta(ge=1, le=2**16)]
 _Mean = Annotated[float, Meta(ge=0, le=1)]
 _Deviation = Annotated[float, Meta(ge=1e-3, le=1)]
 
@@ -35,6 +39,18 @@ class ModelTable(_Table, frozen=True):
     classes: Annotated[int, Meta(ge=2, le=25_000)] = 1000
     bn_eps: Annotated[float, Meta(ge=1e-12, le=1)] = 1e-5
     bn_momentum: Annotated[float, Meta(ge=1e-6, le=1)] = 0.1
+    # A language model's. Loading a recipe fills in that model's defaults.
+    vocabulary: Annotated[int, Meta(ge=2, le=2**20)] | None = None
+    positions: _Count | None = None
+    width: _Size | None = None
+    inner_width: _Size | None = None
+    blocks: Annotated[int, Meta(ge=1, le=256)] | None = None
+    heads: _Size | None = None
+    key_value_heads: _Size | None = None
+    head_size: Annotated[int, Meta(ge=0, le=4096)] | None = None
+    norm_eps: Annotated[float, Meta(ge=1e-12, le=1)] | None = None
+    rotary_base: Annotated[float, Meta(ge=1, le=1e12)] | None = None
+    tied_head: bool | None = None
 
 
 class InitTable(_Table, frozen=True):
@@ -45,9 +61,11 @@ class InitTable(_Table, frozen=True):
 
 class DataTable(_Table, frozen=True):
     batch_size: _BatchSize
-    image_size: Annotated[int, Meta(ge=32, le=288)]
+    image_size: Annotated[int, Meta(ge=32, le=288)] = 0
+    sequence_length: Annotated[int, Meta(ge=2, le=8192)] = 0
     path: str = ""
-    """Empty for the shipped photographs, which take none of the keys below."""
+    """Empty for the built-in data, which take none of the keys below."""
+    tokenizer: str = ""
     eval_batch_size: _BatchSize | None = None
     limit: _Count | None = None
     eval_limit: _Count | None = None
@@ -70,6 +88,8 @@ class OptimizerTable(_Table, frozen=True):
     implementation: str = "default"
     clip_norm: Annotated[float, Meta(ge=1e-6, le=1e6)] | None = None
     clip_value: Annotated[float, Meta(ge=1e-12, le=1e6)] | None = None
+    decay_norms_and_biases: bool = False
+    """Of a language model. Any other's always decay."""
 
 
 class ScheduleTable(_Table, frozen=True):
@@ -106,13 +126,25 @@ class Recipe(_Table, frozen=True):
     parallel: ParallelTable = ParallelTable()
 
     @property
+    def config(self) -> dict[str, Any]:
+        """A language model's sizes. Floats are rounded to float32, as all scalars are."""
+        model = find_model(self.model.name)
+        keys = model.config if isinstance(model, LanguageModel) else ()
+        values = ((key, getattr(self.model, key)) for key in keys)
+        return {key: scalar(x) if isinstance(x, float) else x for key, x in values}
+
+    @property
+    def architecture(self) -> Model:
+        return find_model(self.model.name, self.config)
+
+    @property
     def unsplit(self) -> "Recipe":
         return replace(self, parallel=ParallelTable())
 
     @property
     def digest(self) -> str:
         """Covers the settings: not the name or the layout of the file, nor where inputs lie."""
-        data, init = replace(self.data, path=""), replace(self.init, weights="")
+        data, init = replace(self.data, path="", tokenizer=""), replace(self.init, weights="")
         settings = replace(self, name="", data=data, init=init).choices()
         return hashlib.sha256(msgspec.json.encode(settings, order="sorted")).hexdigest()[:16]
 
@@ -120,7 +152,7 @@ class Recipe(_Table, frozen=True):
         """Every setting that has an effect, defaults included."""
         document = msgspec.to_builtins(self)
         for table, key, _ in idle_keys(self):
-            del document[table][key]
+            document[table].pop(key, None)
         for table in ("init", "data", "optimizer", "schedule"):
             document[table] = {k: x for k, x in document[table].items() if x not in (None, "")}
         if not self.parallel.choices():
@@ -142,7 +174,10 @@ OWN_KEYS: dict[str, dict[str, tuple[str, ...]]] = {
     "optimizer": {"sgd": ("momentum", "dampening", "nesterov"), "adam": _ADAM, "adamw": _ADAM},
     "schedule": {"constant": (), "step": ("period", "factor"), "cosine": ("period", "minimum")},
 }
-_OF_DATA_SETS = ("eval_batch_size", "limit", "eval_limit", "augment", "centre_share", "mean", "std")
+_OF_DATA_SETS = (
+    *("eval_batch_size", "limit", "eval_limit", "tokenizer"),
+    *("augment", "centre_share", "mean", "std"),
+)
 NAME_DATA = "name a data set with --data PATH or `data.path`"
 
 

@@ -51,7 +51,7 @@ class Untapped(msgspec.Struct, frozen=True):
 
 
 class ReplayReport(msgspec.Struct, frozen=True):
-    """What the worker measured while it replayed, or on the stable state; see `Ledger`."""
+    """What the worker measured while it replayed, or on the stable state; see `Judge`."""
 
     findings: list[Finding]
     conventions: dict[str, Finding]
@@ -106,6 +106,8 @@ class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
     """Replicas that differ, or an overflow that was mishandled."""
     model: str = "resnet50"
     """Empty for a user's own."""
+    config: dict[str, Any] = {}
+    """A language model's sizes."""
 
     @property
     def finite(self) -> bool:
@@ -178,3 +180,7 @@ def jsonable(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [jsonable(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def perplexity(loss: float) -> float:
+    return math.inf if loss > 709 else math.exp(loss)

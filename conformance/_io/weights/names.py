@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from conformance._core.contract import Array, Arrays, Shapes, owner
+from conformance._core.contract import Array, Arrays, Batch, Shapes, owner
 from conformance._core.errors import CannotJudge
 from conformance._core.text import one_line
 from conformance._spec.models.model import Model
@@ -15,7 +15,7 @@ _PADDLE = {"._mean": ".running_mean", "._variance": ".running_var"}
 
 def translate(found: Arrays, model: Model, shapes: Shapes, new_head: bool, source: str) -> Arrays:
     head = f"{model.output}.weight"
-    width = shapes[head][1]
+    width = shapes[head][1] if head in shapes else 0
     shapes = {k: x for k, x in shapes.items() if not new_head or owner(k) != model.output}
     if not found:
         raise CannotJudge(f"{source} holds no tensors. Save the model's state_dict().")
@@ -27,7 +27,7 @@ def translate(found: Arrays, model: Model, shapes: Shapes, new_head: bool, sourc
     with np.errstate(over="ignore"):
         faults = {name: _fault(tensors.get(name), shape) for name, shape in shapes.items()}
     for name in tensors:
-        idle = name.endswith("num_batches_tracked") or owner(name) == model.output
+        idle = re.fullmatch(model.unused, name) or owner(name) == model.output
         if name not in shapes and not idle and not name.startswith("optimizer"):
             faults[name] = f"is not part of {model.title}"
     if faults := {name: fault for name, fault in faults.items() if fault}:
@@ -77,7 +77,7 @@ def _mismatch(source: str, faults: dict[str, str], model: Model, head: Array, wi
         more = len(alike) - _MOST_LISTED
         lines += [*alike[:_MOST_LISTED], *[f"  and {more} more like these"] * (more > 0)]
     fix = f"Use the weights of a {model.title}."
-    if all(owner(name) == model.output for name in faults):
+    if all(owner(name) == model.output for name in faults) and model.batch is Batch:
         other = head.ndim == 2 and head.shape[1] == width and "shape" in kinds
         fix = f"Pass {f'--classes {len(head)}, or ' * other}--new-head to draw a new last layer."
     return "\n".join([f"{source} does not fit the model, in {len(faults)} tensors:", *lines, fix])

@@ -14,6 +14,8 @@ from conformance._spec.causes.fit import Fit, Guess, Hypothesis, number
 from conformance._spec.precision import shorten
 
 NO_CAUSE = "no known cause fits"
+SHARE_OF = "the share of "
+"""Names a neighbour: what one of its users adds to a tied weight's gradient."""
 
 
 def explain(rivals: list[TensorCheck]) -> tuple[TensorCheck, str]:
@@ -86,6 +88,11 @@ def general_hypotheses(check: TensorCheck) -> Iterator[Hypothesis]:
             "gradient not cleared: the previous step's is added", lambda: expected + previous
         )
         yield Guess("gradient is stale: it is the previous step's", lambda: previous)
+    for name, share in ((k, x) for k, x in check.neighbours.items() if k.startswith(SHARE_OF)):
+        yield Guess(
+            f"the weights are not tied: it lacks {name}", partial(np.subtract, expected, share)
+        )
+        yield Fit(f"{name} is scaled by {{}}", partial(_with_share, expected, share), 1.0)
     if expected.size > 1:
         yield Fit(f"{what} scaled by {{}}", lambda a: a * expected, 1.0)
         yield Fit(f"{what} offset by {{}}", lambda a: expected + a, 0.0)
@@ -106,6 +113,10 @@ def general_hypotheses(check: TensorCheck) -> Iterator[Hypothesis]:
         yield Guess(f"{what} {name}", partial(_rounded_result, check, rounding))
     if check.call:
         yield from _about_arguments(check, check.call)
+
+
+def _with_share(total: Array, share: Array, factor: float) -> Any:
+    return total + (factor - 1) * share
 
 
 def _rounded_result(check: TensorCheck, rounding: Callable[[Any], Any]) -> Any:

@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from conformance._core.contract import Array, Arrays, Batch, Setup, Shapes
+from conformance._core.contract import AnyBatch, Array, Arrays, Setup, Shapes, owner
 from conformance._spec.conventions import Conventions
-from conformance._spec.models import find_model, model_layers
+from conformance._spec.models import model_layers, model_of
 from conformance._spec.models.model import Model
-from conformance._spec.operator import Operator
 from conformance._spec.operators import equations_of
 from conformance._spec.operators.conv2d import Conv
 
@@ -25,6 +24,11 @@ class Node:
     arguments: tuple[str, ...]
     """The tensors that the operator takes, in order. In eval its buffers are among them."""
 
+    @property
+    def owned(self) -> list[str]:
+        """Its parameters but those that it shares with an earlier layer."""
+        return [name for name in self.parameters if owner(name) == self.name]
+
 
 Hook = Callable[[Node, Array], Array]
 """Gets a layer's output, or the gradient of it, and returns what to go on with."""
@@ -38,12 +42,12 @@ def unchanged(_: Node, x: Array) -> Array:
 class Network:
     model: Model
     nodes: list[Node]
-    loss: Operator
+    loss: Any
     training: bool
 
     @classmethod
     def of(cls, setup: Setup, *, training: bool, conventions: Conventions = ()) -> Network:
-        nodes, model = [], find_model(setup.model)
+        nodes, model = [], model_of(setup)
         for x in model_layers(setup):
             own = equations_of(x.kind).for_layer(x, setup, training)
             arguments = (*x.inputs, *x.parameters, *(() if training else x.buffers))
@@ -68,24 +72,23 @@ class Network:
             tracked.update(zip(node.buffers, new, strict=True))
         return tracked
 
-    def loss_of(self, output: Array, batch: Batch) -> Any:
-        return self.loss.forward(output, *self.model.targets_of(batch).values())
+    def loss_of(self, output: Array, batch: AnyBatch) -> Any:
+        return self.loss.forward(output, batch.labels)
 
     def backward(
-        self, tensors: Arrays, batch: Batch, hook: Hook = unchanged, dloss: float = 1.0
+        self, tensors: Arrays, batch: AnyBatch, hook: Hook = unchanged, dloss: float = 1.0
     ) -> Iterator[tuple[str, Array]]:
         """Each parameter's gradient, the last layer's first. It takes the outputs out."""
-        output, targets = self.model.output, self.model.targets_of(batch).values()
-        pending = {output: self.loss.backward(dloss, tensors[output], *targets)[0]}
+        output = self.model.output
+        pending = {output: self.loss.backward(dloss, tensors[output], batch.labels)[0]}
         for node in reversed(self.nodes):
             dy = hook(node, pending.pop(node.name))
             del tensors[node.name]
             gradients = node.operator.backward(dy, *(tensors[name] for name in node.arguments))
             for name, gradient in zip(node.arguments, gradients, strict=True):
-                if name in node.parameters:
-                    yield name, gradient
-                else:
+                if gradient is not None:
                     pending[name] = pending[name] + gradient if name in pending else gradient
+            yield from ((name, pending.pop(name)) for name in node.owned)
 
 
 def may_use_winograd(node: Node, device: str) -> bool:

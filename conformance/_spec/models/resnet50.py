@@ -9,7 +9,7 @@ import numpy as np
 
 from conformance._core.contract import IMAGES, Arrays, Layer, Setup, Shapes
 from conformance._spec.conventions import BIASED_RUNNING_VARIANCE, FLOAT32_POOL_GRADIENT
-from conformance._spec.models.model import Model, uniform
+from conformance._spec.models.model import IMAGE_KEYS, Model, uniform
 from conformance._spec.models.stable_state import stable_state
 
 LOGITS = "fc"
@@ -102,7 +102,7 @@ RESNET50 = Model(
     layers=lambda classes, _: resnet50_layers(classes),
     draw_weights=_draw_weights,
     stable_state=stable_state,
-    recipe_keys=("model.bn_eps", "model.bn_momentum", "init.last_bn_scale"),
+    recipe_keys=(*IMAGE_KEYS, "model.bn_eps", "model.bn_momentum", "init.last_bn_scale"),
     shard_problem=_shard_problem,
     conventions=_conventions,
     other_names=_TRANSFORMERS,

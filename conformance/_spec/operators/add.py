@@ -7,7 +7,7 @@ import numpy as np
 from conformance._spec.operator import Operator, passed_on
 from conformance._spec.operator_spec import DTYPES, LAYOUTS, Case, Draw, OperatorSpec
 from conformance._spec.precision import Precision
-from conformance._spec.rounded import Tensor
+from conformance._spec.rounded import Tensor, summed_to
 
 # The axes along which `x` and `other` have length 1.
 _REPEATED: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = {
@@ -27,8 +27,7 @@ class Add(Operator):
         return x + other
 
     def backward(self, dy: Tensor, x: Tensor, other: Tensor) -> tuple[Tensor, ...]:
-        repeated = (tuple(np.flatnonzero(np.less(y.shape, dy.shape))) for y in (x, other))
-        return tuple(dy.sum(axes, keepdims=True) if axes else dy for axes in repeated)
+        return summed_to(dy, x.shape), summed_to(dy, other.shape)
 
     def forward_bound(self, precision: Precision, *arguments: Any) -> Any:
         share = precision.few + 2 * precision.short * precision.autocast

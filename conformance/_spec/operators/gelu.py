@@ -37,6 +37,9 @@ class GELU(Operator):
     def causes(self, check: TensorCheck, call: Call) -> Iterator[Hypothesis]:
         yield Guess("GELU is tanh's approximation, not exact", call.changed(approximate="tanh"))
         yield Guess("GELU is exact, not tanh's approximation", call.changed(approximate="none"))
+        if call.method == "forward":
+            [x] = call.arguments.values()
+            yield Guess("GELU is x sigmoid(1.702 x)", lambda: x / (1 + np.exp(-1.702 * x)))
 
 
 GELU_SPEC = OperatorSpec(

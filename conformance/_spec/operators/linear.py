@@ -1,11 +1,13 @@
-"""y = x weight^T + bias, over the last axis of x."""
+"""y = x weight^T + bias, over the last axis of x. `addmm` keeps its weight the other way."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-import numpy as np
-
 from conformance._core.contract import Arrays, Layer, Setup
+from conformance._spec.call import Call, TensorCheck
+from conformance._spec.causes.fit import Guess, Hypothesis
 from conformance._spec.operator import Operator
 from conformance._spec.operator_spec import (
     BATCH,
@@ -17,11 +19,13 @@ from conformance._spec.operator_spec import (
     OperatorSpec,
 )
 from conformance._spec.products import SumOfProducts
-from conformance._spec.rounded import Tensor, products, with_bias
+from conformance._spec.rounded import Tensor, matmul, transposed, with_bias
 
 
 @dataclass(frozen=True)
 class Linear(SumOfProducts):
+    output_axis = -1
+
     flatten: bool = False
     """All axes but the first count as the last."""
 
@@ -31,25 +35,40 @@ class Linear(SumOfProducts):
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
         terms = weight.shape[1]
-        x = x.reshape(-1, terms) if self.flatten else x
-        return with_bias(products(lambda a, b: a @ b.T, x, weight, terms), bias, terms)
+        y = with_bias(matmul(x.reshape(-1, terms), transposed(weight)), bias, terms)
+        return y if self.flatten else y.reshape(*x.shape[:-1], -1)
 
     def backward(self, dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor = None) -> Any:
         outputs, inputs = weight.shape
         rows, drows = x.reshape(-1, inputs), dy.reshape(-1, outputs)
-        dx = products(np.matmul, dy, weight, outputs).reshape(x.shape)
-        dweight = products(lambda a, b: a.T @ b, drows, rows, rows.shape[0])
+        dx = matmul(drows, weight).reshape(x.shape)
+        dweight = matmul(transposed(drows), rows)
         return (dx, dweight) if bias is None else (dx, dweight, drows.sum(0))
+
+    def causes(self, check: TensorCheck, call: Call) -> Iterator[Hypothesis]:
+        name, weight = list(call.arguments.items())[1 + (call.method == "backward")]
+        yield Guess("the weight is transposed", call.given({name: weight.T}))
 
     def standalone(self, inputs: Arrays) -> Arrays:
         return inputs | {"x": inputs["x"].reshape(len(inputs["x"]), -1)} if self.flatten else inputs
 
 
-def _inputs(case: Case, draw: Draw) -> dict[str, Any]:
+class AddMM(Linear):
+    """GPT-2's `Conv1D`."""
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
+        return super().forward(x, transposed(weight), bias)
+
+    def backward(self, dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor = None) -> Any:
+        dx, dweight, *dbias = super().backward(dy, x, transposed(weight), bias)
+        return dx, transposed(dweight), *dbias
+
+
+def _inputs(case: Case, draw: Draw, order: int = 1) -> dict[str, Any]:
     rows = (case.batch, case.length)[: case.rank - 1]
     return {
         "x": draw.values(*rows, case.inputs),
-        "weight": draw.plain(case.outputs, case.inputs),
+        "weight": draw.plain(*(case.outputs, case.inputs)[::order]),
         "dy": draw.plain(*rows, case.outputs),
     } | ({"bias": draw.plain(case.outputs)} if case.bias else {})
 
@@ -67,4 +86,13 @@ LINEAR = OperatorSpec(
     inputs=_inputs,
     differentiable=("x", "weight", "bias"),
     valid=lambda case: case.bias or case.gradients != "bias",
+)
+
+
+ADDMM = replace(
+    LINEAR,
+    name="addmm",
+    equations=AddMM,
+    options={**LINEAR.options, "rank": (2, 3), "bias": (True,)},
+    inputs=partial(_inputs, order=-1),
 )

@@ -65,6 +65,10 @@ class NLLLoss(Operator):
         shares, divisor = self._shares(x, labels, class_weight)
         return (-shares * (dy[:, None] if self.reduction == "none" else dy / divisor),)
 
+    def rows(self, x: Tensor, labels: Array) -> tuple[Tensor, Array]:
+        """The logits and the label of each prediction, as a model's accuracy takes them."""
+        return x, labels
+
     def _shares(self, x: Tensor, labels: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         """The factor of each -log p, and what their total is divided by."""
         classes, indexed = x.shape[1], labels.ndim < x.ndim

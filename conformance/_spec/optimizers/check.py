@@ -27,6 +27,8 @@ class Update:
     """What the gradient has been through before `apply` gets it."""
     schedule: tuple[float, ...] = ()
     """Every step's rate, for diagnosis. This step's is the optimizer's."""
+    others_decay: float = 0.0
+    """For diagnosis, if this parameter is one of those that get none."""
 
     @property
     def kept(self) -> tuple[Part, ...]:

@@ -55,8 +55,10 @@ Optimizer = SGD | Adam
 Clipping = NormClipping | ValueClipping
 
 
-def optimizer_at(setup: Setup, count: int, conventions: Conventions = ()) -> Optimizer:
-    rate, decay = setup.rate(count), setup.weight_decay
+def optimizer_at(
+    setup: Setup, count: int, conventions: Conventions = (), parameter: str = ""
+) -> Optimizer:
+    rate, decay = setup.rate(count), 0.0 if parameter in setup.no_decay else setup.weight_decay
     if setup.optimizer == "sgd":
         damped = DAMPED_FIRST_STEP in conventions
         return SGD(rate, setup.momentum, decay, setup.dampening, setup.nesterov, damped)
@@ -87,10 +89,10 @@ def update_in_place(
     conventions: Conventions = (),
 ) -> None:
     """For each name in `gradients`, `kept` has the weight and then its `state_parts`."""
-    optimizer = optimizer_at(setup, count, conventions)
     norm = math.sqrt(sum(map(sum_of_squares, gradients.values()))) if setup.clip_norm else 0.0
     clip = choose_clipping(setup, norm, exact=EXACT_CLIP_NORM in conventions)
     for name, gradient in gradients.items():
+        optimizer = optimizer_at(setup, count, conventions, name)
         for g, *old in blocks(gradient, *kept[name]):
             new = optimizer.step(count, old[0], clip(g) if clip else g, *old[1:])
             for block, result in zip(old, new, strict=True):

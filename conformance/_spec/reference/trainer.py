@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from conformance._core.contract import Array, Batch, Environment, Evaluation, Part, Setup, Taps
+from conformance._core.contract import AnyBatch, Array, Environment, Evaluation, Part, Setup, Taps
 from conformance._core.phases import begin_phase
 from conformance._spec.models.network import Network, Node
 from conformance._spec.operators.accuracy import accuracy_range
@@ -58,7 +58,7 @@ class ReferenceTrainer:
     def read(self, name: str, part: Part = "value") -> Array:
         return {"value": self._values, "gradient": self._gradients, **self._state}[part][name]
 
-    def train_step(self, batch: Batch, taps: Taps | None = None) -> float:
+    def train_step(self, batch: AnyBatch, taps: Taps | None = None) -> float:
         tensors = self._forward(self._training, batch, taps)
         loss = self._training.loss_of(tensors[self._model.output], batch)
         hook = partial(self._hook, None if taps is None else taps.gradients)
@@ -66,16 +66,17 @@ class ReferenceTrainer:
         self._update()
         return float(loss)
 
-    def evaluate(self, batch: Batch, taps: Taps | None = None) -> Evaluation:
+    def evaluate(self, batch: AnyBatch, taps: Taps | None = None) -> Evaluation:
         logits = self._forward(self._inference, batch, taps)[self._model.output]
         loss = float(self._inference.loss_of(logits, batch))
-        top1, top5 = (accuracy_range(logits, batch.labels, k)[0] for k in (1, 5))
+        rows, labels = self._inference.loss.rows(logits, batch.labels)
+        top1, top5 = (accuracy_range(rows, labels, k)[0] for k in (1, 5))
         return Evaluation(loss, logits, top1, top5)
 
     def evidence(self) -> str:
         return "NumPy"
 
-    def _forward(self, network: Network, batch: Batch, taps: Taps | None) -> dict[str, Array]:
+    def _forward(self, network: Network, batch: AnyBatch, taps: Taps | None) -> dict[str, Array]:
         tensors = self._model.inputs_of(batch) | self._values
         hook = partial(self._hook, None if taps is None else taps.outputs)
         self._values |= network.forward(tensors, hook)

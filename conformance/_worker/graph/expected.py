@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.contract import Array, Arrays, Batch, Setup
+from conformance._core.arrays import batch_of
+from conformance._core.contract import AnyBatch, Array, Arrays, Setup
 from conformance._spec import winograd
 from conformance._spec.conventions import BIASED_RUNNING_VARIANCE
-from conformance._spec.models import find_model
+from conformance._spec.models import model_of
 from conformance._spec.models.model import Model
 from conformance._spec.models.network import Hook, Network, Node, unchanged, winograd_layers
 from conformance._spec.precision import DROPPED_BITS, shorten
@@ -35,15 +36,22 @@ class StableStep:
     """The same with Winograd's convolutions, where the device may use them."""
 
     @property
-    def batch(self) -> Batch:
-        return Batch(**self.inputs)
+    def batch(self) -> AnyBatch:
+        return batch_of(self.inputs)
 
 
 def shared_expected(setup: Setup, size: int, seed: int, scratch: Path) -> StableStep:
     """The first worker that needs it works it out, and leaves it in `scratch` for the others."""
-    sizes = size, setup.image_size, setup.classes, setup.ranks, setup.accumulation
+    sizes = (
+        size,
+        setup.image_size,
+        setup.sequence_length,
+        setup.classes,
+        setup.ranks,
+        setup.accumulation,
+    )
     rounding = setup.precision, winograd_layers(setup)
-    key = repr((setup.model, seed, sizes, setup.bn_eps, setup.bn_momentum, rounding))
+    key = repr((setup.model, setup.config, seed, sizes, setup.bn_eps, setup.bn_momentum, rounding))
     path = scratch / f"stable-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
     with path.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -55,7 +63,7 @@ def shared_expected(setup: Setup, size: int, seed: int, scratch: Path) -> Stable
 
 
 def work_out(setup: Setup, size: int, seed: int) -> StableStep:
-    model = find_model(setup.model)
+    model = model_of(setup)
     values, batch = model.stable_state(setup, size, seed)
     tensors = with_inputs(model, values, batch, "float64")
     results = _eval_and_step(setup, tensors, batch, lambda node: node.operator, unchanged)
@@ -88,13 +96,13 @@ def work_out(setup: Setup, size: int, seed: int) -> StableStep:
     return StableStep(values, batch._asdict(), results, biased, direct, wider)
 
 
-def with_inputs(model: Model, values: Arrays, batch: Batch, dtype: str) -> Arrays:
+def with_inputs(model: Model, values: Arrays, batch: AnyBatch, dtype: str) -> Arrays:
     tensors = (values | model.inputs_of(batch)).items()
     return {k: x.astype(dtype, copy=False) if x.dtype.kind == "f" else x for k, x in tensors}
 
 
 def _eval_and_step(
-    setup: Setup, tensors: Arrays, batch: Batch, choose: Callable[[Node], Any], hook: Hook
+    setup: Setup, tensors: Arrays, batch: AnyBatch, choose: Callable[[Node], Any], hook: Hook
 ) -> Arrays:
     """It leaves the step's outputs in `tensors`."""
     inference, training = (

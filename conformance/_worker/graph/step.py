@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from conformance._core.arrays import best_factor, in_dtype
-from conformance._core.contract import Array, Batch, Setup, Trainer
+from conformance._core.contract import Array, Setup, Trainer
 from conformance._spec.call import TensorCheck
 from conformance._spec.causes.explain import explain
 from conformance._spec.conventions import BIASED_RUNNING_VARIANCE
 from conformance._spec.judge import Judge
-from conformance._spec.models import find_model
+from conformance._spec.models import model_of
 from conformance._spec.models.network import Network, winograd_layers
 from conformance._spec.precision import PRECISIONS
 from conformance._worker.graph.causes import Causes
@@ -22,8 +22,6 @@ from conformance._worker.graph.expected import EVAL_LOGITS, StableStep, shared_e
 from conformance._worker.replay.update import UpdateReplay
 from conformance._worker.trainers.monitored import breaches
 
-MOST_PIXELS = 32 * 224**2
-"""In a batch. The reference keeps every layer's output, which is then about 8 GiB."""
 _NOISE_FACTOR = 8
 """A bound is so many times the error of the reference's own low-precision step."""
 _FLOOR, _SHORT_FLOOR = 5e-5, 0.03
@@ -49,10 +47,9 @@ def check_graph(
     Without `count` the update is left out: replay has judged the real one, which has no taps.
     `sizes` are those of a training and an eval batch that have run, so nothing is compiled again.
     """
-    judge, omitted, winograd = Judge(find_model(setup.model).layer_of), "", list[str]()
-    if sizes[0] * setup.image_size**2 > MOST_PIXELS:
-        omitted = "the graph check takes a batch of at most 32 images of 224 px, or as many pixels"
-    else:
+    model, winograd = model_of(setup), list[str]()
+    judge = Judge(model.layer_of)
+    if not (omitted := model.graph_problem(setup, sizes[0])):
         progress("working out the stable state")
         expected = shared_expected(setup, sizes[0], seed, Path(scratch))
         progress("a step from the stable state")
@@ -73,7 +70,7 @@ def _enter_checks(
     network, batch = Network.of(setup, training=False), in_dtype(expected.batch, setup.dtype)
     model = network.model
     rows = np.arange(eval_size) % len(batch[0])
-    held_out = Batch(*(x[rows] for x in batch))
+    held_out = model.batch(*(x[rows] for x in batch))
     update = None if count is None else UpdateReplay(trainer, setup, count)
     earlier = len(breaches(trainer))
     trainer.load(expected.values, {})

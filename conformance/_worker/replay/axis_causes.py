@@ -12,7 +12,7 @@ from conformance._core.contract import Setup, owner
 from conformance._spec.call import Call, TensorCheck
 from conformance._spec.causes.explain import explain
 from conformance._spec.causes.fit import Factor, Guess, Hypothesis, number
-from conformance._spec.models import find_model
+from conformance._spec.models import model_of
 
 _BY_SAMPLE = ("output", "input gradient")
 
@@ -40,7 +40,7 @@ def _hypotheses(check: TensorCheck, setup: Setup, scale: float) -> Iterator[Hypo
     call, shards = check.call, setup.ranks * setup.accumulation
     if call is None:
         return
-    inputs = set(find_model(setup.model).inputs)
+    inputs = set(model_of(setup).batch._fields)
     if check.phase != "update" and (whole := call.operator.unsharded()) != call.operator:
         text = "batch norm takes its statistics over the whole batch, not over each shard"
         yield Guess(text, replace(call, operator=whole))

@@ -1,10 +1,9 @@
 """Cuts a wrong tensor's operator call out of the network, as an adapter's operators take it."""
 
-from typing import Any
-
 import numpy as np
 
-from conformance._core.contract import Array, Arrays
+from conformance._core.arrays import wide
+from conformance._core.contract import Arrays
 from conformance._core.expectation import Expectation
 from conformance._spec.call import Call, TensorCheck
 from conformance._spec.operator_spec import OperatorSpec
@@ -38,9 +37,7 @@ def _layer(call: Call, expected: Expectation) -> Job:
         names, result = ("x", *spec.buffers), spec.buffers[index]
     elif call.method == "backward":
         names, result = ("dy", *names), f"d{names[index]}"
-    inputs = operator.standalone(
-        dict(zip(names, map(_wide, call.arguments.values()), strict=False))
-    )
+    inputs = operator.standalone(dict(zip(names, map(wide, call.arguments.values()), strict=False)))
     if call.method == "backward":
         expected = Expectation(*(x.reshape(inputs[result[1:]].shape) for x in expected))
     options = {k: x for k, x in vars(operator).items() if k in spec.options}
@@ -51,7 +48,7 @@ def _layer(call: Call, expected: Expectation) -> Job:
 
 def _update(call: Call, expected: Expectation) -> Job:
     """Idle steps bring the optimizer's count up. Then the recorded state replaces its own."""
-    update, (weight, gradient, *state) = call.operator, map(_wide, call.arguments.values())
+    update, (weight, gradient, *state) = call.operator, map(wide, call.arguments.values())
     name, options = "sgd", vars(update.optimizer) | {"steps": update.count + 1}
     if isinstance(adam := update.optimizer, Adam):
         name, options["betas"] = "adamw" if adam.decoupled else "adam", [adam.beta1, adam.beta2]
@@ -69,8 +66,3 @@ def _case(
 ) -> Job:
     call = {"operator": spec.name, "options": spec.simplest | options, "gradients": gradients}
     return {"call": call | {"buffers": spec.buffers}, "inputs": inputs, "expected": expected}
-
-
-def _wide(x: Any) -> Array:
-    """An adapter takes float64 to stand for the call's dtype."""
-    return np.asarray(x, np.float64 if np.asarray(x).dtype.kind == "f" else None)

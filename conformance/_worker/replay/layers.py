@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.contract import Array, Batch, Taps
+from conformance._core.arrays import wide
+from conformance._core.contract import AnyBatch, Array, Taps
 from conformance._spec.call import Call, TensorCheck
+from conformance._spec.causes.explain import SHARE_OF
 from conformance._spec.models.network import Network, Node, may_use_winograd
 from conformance._spec.precision import Precision
 from conformance._spec.winograd import shows_winograd
@@ -27,15 +29,15 @@ class NetworkReplay:
         network: Network,
         precision: Precision,
         state: Mapping[str, Array],
-        batch: Batch,
+        batch: AnyBatch,
         taps: Taps,
         device: str = "cpu",
     ) -> None:
         self._layers, self._loss, model = network.nodes, network.loss, network.model
         self._precision, self._state, self._taps, self._device = precision, state, taps, device
-        self._last, self._targets = model.output, model.targets_of(batch)
-        self._outputs = model.inputs_of(batch) | taps.outputs
-        self._slack: dict[str, Any] = {k: np.zeros_like(self._outputs[k]) for k in model.inputs}
+        self._last, self._labels, inputs = model.output, batch.labels, model.inputs_of(batch)
+        self._outputs = inputs | taps.outputs
+        self._slack: dict[str, Any] = {k: np.zeros_like(x) for k, x in inputs.items()}
         self._open: dict[str, Array] = {}
         self.derived: set[str] = set()
         self.winograd: set[str] = set()
@@ -57,7 +59,7 @@ class NetworkReplay:
             if may_use_winograd(layer, self._device):
                 tapped = self._outputs.get(layer.name)
                 allowed = self._for_its_algorithm(layer, call, tapped, expected, allowed)
-            self._slack[layer.name] = allowed.astype(np.float32)
+            self._slack[layer.name] = np.asarray(allowed, np.float32)
             first = layer.inputs[0]
             choices = layer.operator.open_choices(call.arguments[first], self._slack[first])
             self._open |= {} if choices is None else {layer.name: choices}
@@ -115,11 +117,13 @@ class NetworkReplay:
             else:
                 dy, slack["gradient"] = expected, allowed
                 self.derived.add(f"{layer.name}'s gradient")
-            arguments = {"gradient": _wide(dy)} | self._arguments(layer)
+            arguments = {"gradient": wide(dy)} | self._arguments(layer)
             results = layer.operator.backward(*arguments.values())
             bounds = layer.operator.backward_bound(self._precision, *arguments.values())
             for index, name in enumerate(layer.arguments):
                 call, expected = Call(layer.operator, "backward", arguments, index), results[index]
+                if expected is None:
+                    continue
                 allowed = bounds[index]
                 if layer.name in self._open:
                     size = np.abs(arguments["gradient"]) + slack.get("gradient", 0.0)
@@ -134,17 +138,9 @@ class NetworkReplay:
                     # This takes the gradient of its input to be all its own.
                     found = self._taps.gradients.get(name) if name in layer.inputs else read(name)
                     allowed = self._for_its_algorithm(layer, call, found, expected, allowed)
-                if name in layer.inputs:
-                    shares[name].append((layer.name, call, expected, allowed))
-                    continue
-                allowed += self._precision.tiny
-                near = {"parameter": self._state[name]}
-                near |= {"previous": previous[name]} if name in previous else {}
-                yield [
-                    TensorCheck(
-                        "backward", name, "gradient", read(name), expected, allowed, call, near
-                    )
-                ]
+                shares[name].append((layer.name, call, expected, allowed))
+                if name in layer.owned:
+                    yield self._of_parameter(name, read(name), shares.pop(name), previous)
             if layer.operator.conserves and not slack:
                 yield from self._conservation(layer, arguments["gradient"])
 
@@ -160,6 +156,18 @@ class NetworkReplay:
         tensors = dict(zip(names, call.arguments.values(), strict=False))
         result = {None: "y", 0: "dx", 1: "dweight"}[call.index]
         return direct + layer.operator.winograd_bound(self._precision, result, tensors)
+
+    def _of_parameter(
+        self, name: str, found: Array, shares: list[Any], previous: Mapping[str, Array]
+    ) -> list[TensorCheck]:
+        *tied, (_, call, expected, allowed) = shares
+        near = {"parameter": self._state[name]}
+        near |= {"previous": previous[name]} if name in previous else {}
+        if tied:
+            near |= {f"{SHARE_OF}{user}": share for user, _, share, _ in shares}
+            expected, allowed = (sum(share[i] for share in shares) for i in (2, 3))
+        given = found, expected, allowed + self._precision.tiny, None if tied else call, near
+        return [TensorCheck("backward", name, "gradient", *given)]
 
     def _rivals(
         self, found: Array, shares: list[Any], total: Array, allowed: Any
@@ -208,14 +216,10 @@ class NetworkReplay:
         return {name: self._slack[name] for name in names if name in self.derived}
 
     def _loss_arguments(self) -> dict[str, Array]:
-        return {self._last: self._tensor(self._last)} | self._targets
+        return {self._last: self._tensor(self._last), "labels": self._labels}
 
     def _arguments(self, layer: Node) -> dict[str, Array]:
         return {name: self._tensor(name) for name in layer.arguments}
 
     def _tensor(self, name: str) -> Array:
-        return _wide(self._outputs[name] if name in self._outputs else self._state[name])
-
-
-def _wide(x: Array) -> Array:
-    return np.asarray(x, np.float64)
+        return wide(self._outputs[name] if name in self._outputs else self._state[name])

@@ -8,8 +8,8 @@ import numpy as np
 
 from conformance._core.arrays import best_factor
 from conformance._core.contract import (
+    AnyBatch,
     Array,
-    Batch,
     Evaluation,
     Part,
     Setup,
@@ -21,7 +21,7 @@ from conformance._core.phases import begin_phase
 from conformance._spec.call import TensorCheck
 from conformance._spec.causes.explain import explain
 from conformance._spec.judge import Judge
-from conformance._spec.models import find_model
+from conformance._spec.models import model_of
 from conformance._spec.models.network import Network
 from conformance._spec.precision import precision_of
 from conformance._worker.replay.axis_causes import explain_on_axes
@@ -37,7 +37,7 @@ class Replayer:
         self, trainer: Trainer, setup: Setup, static: bool, progress: Callable[[str], None]
     ) -> None:
         self._trainer, self._setup, self._static, self._progress = trainer, setup, static, progress
-        self._model = find_model(setup.model)
+        self._model = model_of(setup)
         self._replayed: list[int] = []
         self._derived: set[str] = set()
         self._winograd: set[str] = set()
@@ -45,7 +45,7 @@ class Replayer:
         self._omitted = ""
         self.judge = Judge(self._model.layer_of)
 
-    def replay_eval(self, batch: Batch, step: int) -> Evaluation:
+    def replay_eval(self, batch: AnyBatch, step: int) -> Evaluation:
         self._progress("replaying an eval")
         self.judge.explain = explain
         state, taps = self._copy(self._model.tensors), Taps()
@@ -84,7 +84,7 @@ class Replayer:
             "omitted": self._omitted,
         }
 
-    def replay_update(self, batch: Batch, step: int) -> float:
+    def replay_update(self, batch: AnyBatch, step: int) -> float:
         """The optimizer's part of a step alone, which needs no taps."""
         weights = self._copy(self._model.parameters)
         update = UpdateReplay(self._trainer, self._setup, step)
@@ -92,7 +92,7 @@ class Replayer:
         self.judge.enter(step, update.checks(weights))
         return loss
 
-    def replay_step(self, batch: Batch, step: int) -> float:
+    def replay_step(self, batch: AnyBatch, step: int) -> float:
         trainer, setup = self._trainer, self._setup
         self._replayed.append(step)
         state = self._copy(self._model.tensors)

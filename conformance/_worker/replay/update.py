@@ -11,7 +11,7 @@ from conformance._core.arrays import blocks
 from conformance._core.contract import Array, Setup, Trainer
 from conformance._spec.call import TensorCheck
 from conformance._spec.conventions import EXACT_CLIP_NORM, Conventions, of_update, subsets
-from conformance._spec.models import find_model
+from conformance._spec.models import model_of
 from conformance._spec.optimizers.check import Update, droppable, of_norm, update_check
 from conformance._spec.optimizers.update import (
     choose_clipping,
@@ -34,7 +34,7 @@ class UpdateReplay:
             count,
         )
         parts = state_parts(optimizer_at(setup, count))
-        self._names = find_model(setup.model).parameters
+        self._names = model_of(setup).parameters
         self._state = {
             name: [np.array(trainer.read(name, part), order="C") for part in parts]
             for name in self._names
@@ -70,8 +70,9 @@ class UpdateReplay:
     def _worst_block(self, name: str, weight: Array, conventions: Conventions) -> TensorCheck:
         setup, norm = self._setup, math.sqrt(sum(self._squares.values()))
         clipping = choose_clipping(setup, norm, exact=EXACT_CLIP_NORM in conventions)
-        optimizer = optimizer_at(setup, self._count, conventions)
-        update = Update(optimizer, self._count, clipping, setup.schedule)
+        optimizer = optimizer_at(setup, self._count, conventions, name)
+        others = setup.weight_decay - optimizer.weight_decay
+        update = Update(optimizer, self._count, clipping, setup.schedule, others)
         # A norm that is surely below the limit scales by exactly 1.
         doubt = self._doubt if norm * (1 + self._doubt) + 1e-6 > (setup.clip_norm or 0) else 0.0
         before = (weight, self._read(name, "gradient"), *self._state[name])

@@ -8,9 +8,9 @@ import numpy as np
 
 from conformance._core.arrays import relative_gap
 from conformance._core.axes import AUTOCAST
-from conformance._core.contract import Array, Batch, Part, Setup, Taps, Trainer, Unavailable
+from conformance._core.contract import AnyBatch, Array, Part, Setup, Taps, Trainer, Unavailable
 from conformance._core.verdict import Finding
-from conformance._spec.models import find_model
+from conformance._spec.models import model_of
 from conformance._worker.trainers.parallel import ParallelTrainer
 
 
@@ -19,7 +19,7 @@ class MonitoredTrainer:
 
     def __init__(self, trainer: Any, setup: Setup, static: bool) -> None:
         self._trainer, self._static = trainer, static
-        self._model = find_model(setup.model)
+        self._model = model_of(setup)
         self._scales = setup.precision in AUTOCAST
         self._count = self._overflows = 0
         self.last_scale = 1.0
@@ -50,7 +50,7 @@ class MonitoredTrainer:
             self._trainer.load_scaler(scale, steps)
             self.last_scale, self._overflows = last_scale, overflows
 
-    def train_step(self, batch: Batch, taps: Taps | None = None) -> float:
+    def train_step(self, batch: AnyBatch, taps: Taps | None = None) -> float:
         step = self._scaled_step if self._scales else self._trainer.train_step
         loss = step(batch, taps)
         if taps is None or not self._static:
@@ -63,7 +63,7 @@ class MonitoredTrainer:
         scaling = f"; loss scale {self.last_scale:g}, after {self._overflows} overflows"
         return str(self._trainer.evidence()) + scaling * self._scales
 
-    def _scaled_step(self, batch: Batch, taps: Taps | None) -> float:
+    def _scaled_step(self, batch: AnyBatch, taps: Taps | None) -> float:
         trainer = self._trainer
         buffers = {name: np.array(trainer.read(name)) for name in self._model.buffers}
         while True:

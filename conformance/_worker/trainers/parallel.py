@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from conformance._core.arrays import checksum
-from conformance._core.contract import Array, Arrays, Batch, Evaluation, Setup, Taps
-from conformance._spec.models import find_model
+from conformance._core.contract import AnyBatch, Array, Arrays, Evaluation, Setup, Taps
+from conformance._spec.models import model_of
 from conformance._worker.channel import Channel
 from conformance._worker.service import Job, perform
 
@@ -20,20 +20,22 @@ class Rank:
     """One rank's part in each call, with arguments and results that a message can hold."""
 
     def __init__(self, trainer: Any, setup: Setup) -> None:
-        self._trainer, self._parameters = trainer, find_model(setup.model).parameters
+        self._trainer, self._model = trainer, model_of(setup)
 
     def call(self, method: str, arguments: list[Any]) -> Any:
         return getattr(self._trainer, method)(*arguments)
 
     def train_step(self, batch: Sequence[Array], tapped: bool) -> tuple[float, dict[str, Arrays]]:
         taps = Taps()
-        return self._trainer.train_step(Batch(*batch), taps if tapped else None), vars(taps)
+        return self._trainer.train_step(self._model.batch(*batch), taps if tapped else None), vars(
+            taps
+        )
 
     def evaluate(self, batch: Sequence[Array]) -> None:
-        self._trainer.evaluate(Batch(*batch))
+        self._trainer.evaluate(self._model.batch(*batch))
 
     def checksums(self) -> dict[str, int]:
-        return {name: checksum([self._trainer.read(name)]) for name in self._parameters}
+        return {name: checksum([self._trainer.read(name)]) for name in self._model.parameters}
 
 
 class ParallelTrainer:
@@ -49,7 +51,7 @@ class ParallelTrainer:
     def on_each(self, method: str, *arguments: Any) -> list[Any]:
         return self._all("call", method=method, arguments=arguments)
 
-    def train_step(self, batch: Batch, taps: Taps | None = None) -> float:
+    def train_step(self, batch: AnyBatch, taps: Taps | None = None) -> float:
         losses, shards = zip(*self._all("train_step", batch=batch, tapped=bool(taps)), strict=True)
         for kind, joined in vars(taps).items() if taps else ():
             for name in list(shards[0][kind]):
@@ -58,7 +60,7 @@ class ParallelTrainer:
                     joined[name] /= len(shards)
         return float(np.mean(losses))
 
-    def evaluate(self, batch: Batch, taps: Taps | None = None) -> Evaluation:
+    def evaluate(self, batch: AnyBatch, taps: Taps | None = None) -> Evaluation:
         self._tell("evaluate", batch=batch)
         result: Evaluation = self.own.evaluate(batch, taps)
         for channel in self._others:

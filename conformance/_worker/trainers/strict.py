@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from conformance._core.contract import Batch, Refused, Taps, Unavailable
+from conformance._core.contract import AnyBatch, Refused, Taps, Unavailable
 
 
 class StrictTrainer:
@@ -22,15 +22,15 @@ class StrictTrainer:
         found = getattr(self._trainer, name)
         return partial(self._call, found, False) if callable(found) else found
 
-    def train_step(self, batch: Batch, taps: Taps | None = None) -> Any:
+    def train_step(self, batch: AnyBatch, taps: Taps | None = None) -> Any:
         loss = self._run("train_step", batch, taps)
         self._trained |= taps is None or not self._static
         return loss
 
-    def evaluate(self, batch: Batch, taps: Taps | None = None) -> Any:
+    def evaluate(self, batch: AnyBatch, taps: Taps | None = None) -> Any:
         return self._run("evaluate", batch, taps)
 
-    def _run(self, method: str, batch: Batch, taps: Taps | None) -> Any:
+    def _run(self, method: str, batch: AnyBatch, taps: Taps | None) -> Any:
         if taps is None:
             return self._call(getattr(self._trainer, method), False, batch)
         result = self._call(getattr(self._trainer, method), method not in self._tapped, batch, taps)
