@@ -19,6 +19,8 @@ if __name__ == "__main__":
         max_trials_global=int(trials),
         num_trials_per_iter=2,
         op_names=["conv2d"],
+        # The default of 30 s is too short on a busy machine, and a trial that times out is lost.
+        builder=meta_schedule.builder.LocalBuilder(timeout_sec=600),
         cost_model="random",
         strategy="replay-trace",
     )

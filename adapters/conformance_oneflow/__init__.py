@@ -12,7 +12,7 @@ adapter = Adapter(
         "conformance_oneflow._ops_initialisers",
     ),
     models=("resnet50", "mlp", "gpt2", "llama"),
-    axes=("ranks", "accumulation", "channels_last", "tf32"),
+    axes=("strides", "ranks", "accumulation", "channels_last", "tf32"),
     requires="oneflow",
     install=(
         'Run `pip install ".[oneflow]"` in a clone with Python 3.10 on Linux x86-64, or '

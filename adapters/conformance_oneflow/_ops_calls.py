@@ -18,8 +18,10 @@ _NO_KERNEL = re.compile(
 )
 
 
-def to_tensor(call: Table, array: Any) -> Any:
+def to_tensor(call: Table, array: Any, name: str = "") -> Any:
     """float64 stands for the call's dtype."""
+    if strides := call.get("strides", {}).get(name):
+        return flow.as_strided(to_tensor(call, storage_of(array, strides)), array.shape, strides, 0)
     tensor = flow.from_numpy(np.array(array, order="C")).clone()
     if array.dtype == "float64":
         tensor = tensor.to(getattr(flow, call["options"]["dtype"]))
@@ -76,3 +78,11 @@ def optional_kernels(call: Table) -> Iterator[None]:
         if dtype.endswith("16") and _NO_KERNEL.search(str(error)):
             raise Unavailable(f"{dtype} kernels") from None
         raise
+
+
+def storage_of(array: Any, strides: list[int]) -> Any:
+    """The flat array of which `array` is a view with those strides."""
+    places = np.tensordot(strides, np.indices(array.shape), 1)
+    storage = np.zeros(places.max() + 1, array.dtype)
+    storage[places] = array
+    return storage

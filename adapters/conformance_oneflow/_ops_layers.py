@@ -18,9 +18,21 @@ from conformance_oneflow._ops_calls import (
     to_array,
     to_tensor,
 )
+from conformance_oneflow._ops_tensors import REDUCTIONS, index
+from conformance_oneflow._ops_transformer import (
+    attention,
+    merge_heads,
+    next_token_loss,
+    rms_norm,
+    rotary,
+    split_heads,
+)
 
 F: Any = nn.functional
-_ONLY_NCHW = ("avg_pool", "adaptive_max_pool", "adaptive_avg_pool", "cross_entropy", "nll_loss")
+_ONLY_NCHW = (
+    *("avg_pool", "adaptive_max_pool", "adaptive_avg_pool", "cross_entropy", "nll_loss"),
+    *("group_norm", "instance_norm", "interpolate", "conv_transpose2d"),
+)
 
 
 def _conv(o: Any, x: Any, weight: Any, bias: Any = None, **options: Any) -> Any:
@@ -35,6 +47,12 @@ def _batch_norm(o: Any, t: Table, training: bool, momentum: float = 0.125) -> An
     vectors = (t.get(name) for name in ("running_mean", "running_var", "weight", "bias"))
     options = {"epsilon": o.eps, "momentum": momentum, "is_training": training}
     return flow._C.normalization(t["x"], *vectors, axis=_axis(o, 1), **options)
+
+
+def _with_parameters(module: Any, t: Table) -> Any:
+    """For a norm that has no function."""
+    module._parameters.update({name: t[name] for name in ("weight", "bias") if name in t})
+    return module.forward(t["x"])
 
 
 def _indexed(result: Any) -> Any:
@@ -80,6 +98,60 @@ OPERATORS: dict[str, Callable[[Any, Table], Any]] = {
         t["x"], t["labels"], t.get("class_weight"), o.ignore_index, o.reduction
     ),
     "accuracy": _accuracy,
+    "addmm": lambda o, t: flow.matmul(t["x"], t["weight"]) + t["bias"],
+    "matmul": lambda o, t: flow.matmul(
+        *(t[k].transpose(-1, -2) if k == o.transpose else t[k] for k in ("x", "other"))
+    ),
+    "attention": lambda o, t: attention(
+        t["x"], t["key"], t["value"], t.get("mask"), o.causal, o.scale
+    ),
+    "split_heads": lambda o, t: split_heads(t["x"], o.heads, o.parts, o.part),
+    "merge_heads": lambda o, t: merge_heads(t["x"]),
+    "rotary": lambda o, t: rotary(t["x"], o.base, o.interleaved, o.offset),
+    "layer_norm": lambda o, t: F.layer_norm(
+        t["x"], t["x"].shape[-o.axes :], t.get("weight"), t.get("bias"), o.eps
+    ),
+    "rms_norm": lambda o, t: rms_norm(t["x"], t.get("weight"), o.eps, o.axes),
+    "group_norm": lambda o, t: _with_parameters(
+        nn.GroupNorm(o.groups, t["x"].shape[1], o.eps, "bias" in t), t
+    ),
+    "instance_norm": lambda o, t: _with_parameters(
+        (nn.InstanceNorm1d, nn.InstanceNorm2d)[o.rank - 3](
+            t["x"].shape[1], o.eps, affine="bias" in t
+        ),
+        t,
+    ),
+    "silu": lambda o, t: F.silu(t["x"]),
+    "swiglu": lambda o, t: F.silu(t["x"]) * t["other"],
+    "embedding": lambda o, t: F.embedding(
+        t["indices"], t["weight"], None if o.padding_index < 0 else o.padding_index
+    ),
+    "next_token_loss": lambda o, t: next_token_loss(
+        t["x"], t["labels"], (t["labels"][:, 1:] >= 0).to(t["x"].dtype).sum()
+    ),
+    "dropout": lambda o, t: F.dropout(t["x"], o.p, o.training),
+    "interpolate": lambda o, t: F.interpolate(
+        t["x"], None if o.factor else o.size, o.factor or None, o.method, o.align_corners or None
+    ),
+    "conv_transpose2d": lambda o, t: F.conv_transpose2d(
+        t["x"],
+        t["weight"],
+        t.get("bias"),
+        o.stride,
+        o.padding,
+        o.output_padding,
+        o.groups,
+        o.dilation,
+    ),
+    "gather": lambda o, t: flow.gather(t["x"], o.axis, t["indices"]),
+    "scatter": lambda o, t: (flow.scatter_add if o.accumulate else flow.scatter)(
+        t["x"], o.axis, t["indices"], t["source"]
+    ),
+    "index": lambda o, t: index(o.form, t["x"], t["indices"]),
+    "unfold": lambda o, t: F.unfold(t["x"], o.kernel, o.dilation, o.padding, o.stride),
+    "sliding_window": lambda o, t: t["x"].unfold(o.axis, o.window, o.step),
+    "reduction": lambda o, t: REDUCTIONS[o.function](o, t["x"]),
+    "cumsum": lambda o, t: flow.cumsum(t["x"], o.axis),
     "subgraph_conv": lambda o, t: _conv(o, t["x"], t["weight"]),
     "subgraph_weight_update": lambda o, t: {
         "y": _conv(o, t["x"], t["weight"]),
@@ -102,6 +174,10 @@ def _check_offered(call: Table) -> None:
         raise Unavailable("nhwc", "layout")
     if options.get("fused") and call["mode"] == "dynamic":
         raise Unavailable("fusion", "fused")
+    if call.get("strides") and call["mode"] != "dynamic":
+        raise Unavailable("strides", "strides")
+    if options.get("masked_row"):
+        raise Unavailable("attention of its own, which would define a masked row", "masked_row")
 
 
 def _differentiated(call: Table, options: Any, tensors: Table) -> Table:
@@ -117,13 +193,22 @@ def _differentiated(call: Table, options: Any, tensors: Table) -> Table:
     return outputs | {f"d{name}": x.grad for name, x in sources.items() if x.grad is not None}
 
 
+def _on_views(call: Table, options: Any, tensors: Table) -> Table:
+    """Any operator in between would make them contiguous."""
+    sources = [tensors[name].requires_grad_() for name in call["gradients"]]
+    outputs = OPERATORS[call["operator"]](options, tensors)
+    outputs = outputs if isinstance(outputs, dict) else {"y": outputs}
+    gradients = flow.autograd.grad(outputs["y"], sources, tensors["dy"]) if sources else ()
+    return outputs | {f"d{k}": x for k, x in zip(call["gradients"], gradients, strict=True)}
+
+
 def stage(call: Table) -> Callable[[Table], Staged]:
     choose_kernels(call["device"], call.get("repeatable", True))
     _check_offered(call)
     options = SimpleNamespace(**call["options"])
     last = call["options"].get("layout") == "nhwc"
     options.format = "channels_last" if last else "channels_first"
-    function = partial(_differentiated, call, options)
+    function = partial(_on_views if call.get("strides") else _differentiated, call, options)
     built: list[Any] = []
 
     def relayout(array: Any, order: tuple[int, ...]) -> Any:
@@ -146,7 +231,7 @@ def stage(call: Table) -> Callable[[Table], Staged]:
 
     @optional_kernels(call)
     def load(arrays: Table) -> Staged:
-        tensors = {k: to_tensor(call, relayout(x, (0, 2, 3, 1))) for k, x in arrays.items()}
+        tensors = {k: to_tensor(call, relayout(x, (0, 2, 3, 1)), k) for k, x in arrays.items()}
         buffers = {name: tensors.pop(name) for name in call["buffers"]}
         built[:] = built or build({name: x.clone() for name, x in buffers.items()})
         state, execute = built

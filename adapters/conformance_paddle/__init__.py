@@ -29,7 +29,7 @@ adapter = Adapter(
         "conformance_paddle._ops_initialisers",
     ),
     models=("resnet50", "mlp", "gpt2", "llama"),
-    axes=("ranks", "accumulation", "channels_last", "tf32", "bfloat16", "float16"),
+    axes=("strides", "ranks", "accumulation", "channels_last", "tf32", "bfloat16", "float16"),
     requires="paddle",
     install=(
         'Run `pip install ".[paddle]"` in a clone, or `pip install paddlepaddle setuptools`. '

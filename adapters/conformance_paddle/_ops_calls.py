@@ -91,3 +91,11 @@ def optional_kernels(call: Table) -> Iterator[None]:
         if dtype.endswith("16") and _NO_KERNEL.search(str(error)):
             raise Unavailable(f"{dtype} kernels") from None
         raise
+
+
+def storage_of(array: Any, strides: list[int]) -> Any:
+    """The flat array of which `array` is a view with those strides."""
+    places = np.tensordot(strides, np.indices(array.shape), 1)
+    storage = np.zeros(places.max() + 1, array.dtype)
+    storage[places] = array
+    return storage

@@ -18,9 +18,20 @@ from conformance_paddle._ops_calls import (
     new_program,
     optional_kernels,
     select,
+    storage_of,
+)
+from conformance_paddle._ops_tensors import REDUCTIONS, index
+from conformance_paddle._ops_transformer import (
+    attention,
+    merge_heads,
+    next_token_loss,
+    rms_norm,
+    rotary,
+    split_heads,
+    swiglu,
 )
 
-_ONLY_NCHW = ("adaptive_max_pool", "nll_loss")
+_ONLY_NCHW = ("adaptive_max_pool", "nll_loss", "instance_norm")
 _KERNELS = ("weight", "dweight", "scaled", "dscaled")
 
 
@@ -79,6 +90,71 @@ OPERATORS: dict[str, Callable[[Any, Table], Any]] = {
         t["x"], t["labels"], t.get("class_weight"), o.ignore_index, o.reduction
     ),
     "accuracy": lambda o, t: paddle.metric.accuracy(t["x"], t["labels"].reshape([-1, 1]), o.k),
+    "addmm": lambda o, t: F.linear(t["x"], t["weight"], t["bias"]),
+    "matmul": lambda o, t: paddle.matmul(
+        t["x"], t["other"], o.transpose == "x", o.transpose == "other"
+    ),
+    "attention": lambda o, t: attention(
+        t["x"], t["key"], t["value"], t.get("mask"), o.causal, o.scale
+    ),
+    "split_heads": lambda o, t: split_heads(t["x"], o.heads, o.parts, o.part),
+    "merge_heads": lambda o, t: merge_heads(t["x"]),
+    "rotary": lambda o, t: rotary(t["x"], o.base, o.interleaved, o.offset),
+    "layer_norm": lambda o, t: F.layer_norm(
+        t["x"],
+        t["x"].shape[-o.axes :],
+        *(t[k].flatten() if k in t else None for k in ("weight", "bias")),
+        o.eps,
+    ),
+    "rms_norm": lambda o, t: rms_norm(t["x"], t.get("weight"), o.eps, o.axes),
+    "group_norm": lambda o, t: F.group_norm(
+        t["x"],
+        o.groups,
+        epsilon=o.eps,
+        weight=t.get("weight"),
+        bias=t.get("bias"),
+        data_format=o.format if o.rank == 4 else "NCL",
+    ),
+    "instance_norm": lambda o, t: F.instance_norm(
+        t["x"], weight=t.get("weight"), bias=t.get("bias"), eps=o.eps
+    ),
+    "silu": lambda o, t: F.silu(t["x"]),
+    "swiglu": lambda o, t: swiglu(t["x"], t["other"]),
+    "embedding": lambda o, t: F.embedding(
+        t["indices"], t["weight"], None if o.padding_index < 0 else o.padding_index
+    ),
+    "next_token_loss": lambda o, t: next_token_loss(
+        t["x"], t["labels"], (t["labels"][:, 1:] >= 0).sum().astype(t["x"].dtype)
+    ),
+    "dropout": lambda o, t: F.dropout(t["x"], o.p, training=o.training),
+    "interpolate": lambda o, t: F.interpolate(
+        t["x"],
+        None if o.factor else o.size,
+        o.factor or None,
+        o.method,
+        o.align_corners,
+        data_format=o.format,
+    ),
+    "conv_transpose2d": lambda o, t: F.conv2d_transpose(
+        t["x"],
+        t["weight"],
+        t.get("bias"),
+        o.stride,
+        o.padding,
+        o.output_padding,
+        groups=o.groups,
+        dilation=o.dilation,
+        data_format=o.format,
+    ),
+    "gather": lambda o, t: paddle.take_along_axis(t["x"], t["indices"], o.axis),
+    "scatter": lambda o, t: paddle.put_along_axis(
+        t["x"], t["indices"], t["source"], o.axis, "add" if o.accumulate else "assign"
+    ),
+    "index": lambda o, t: index(o.form, t["x"], t["indices"]),
+    "unfold": lambda o, t: F.unfold(t["x"], o.kernel, o.stride, o.padding, o.dilation),
+    "sliding_window": lambda o, t: paddle.unfold(t["x"], o.axis, o.window, o.step),
+    "reduction": lambda o, t: REDUCTIONS[o.function](o, t["x"]),
+    "cumsum": lambda o, t: t["x"].cumsum(o.axis),
     "subgraph_conv": lambda o, t: F.conv2d(t["x"], t["weight"], data_format=o.format),
     "subgraph_weight_update": lambda o, t: {
         "y": F.conv2d(t["x"], t["weight"], data_format=o.format),
@@ -111,6 +187,14 @@ def _relayout(call: Table, name: str, array: Any, order: tuple[int, ...]) -> Any
     return array.transpose(order) if last else array
 
 
+def _to_tensor(call: Table, name: str, array: Any) -> Any:
+    strides = call.get("strides", {}).get(name)
+    tensor = paddle.to_tensor(storage_of(array, strides) if strides else array)
+    tensor = paddle.as_strided(tensor, array.shape, strides) if strides else tensor
+    tensor.stop_gradient = name not in call["gradients"]
+    return tensor
+
+
 def _in_dygraph(call: Table, function: Callable[[Table], Table]) -> Callable[[Table], Staged]:
     forward, sources = converted(call, function), call["gradients"]
 
@@ -126,9 +210,7 @@ def _in_dygraph(call: Table, function: Callable[[Table], Table]) -> Callable[[Ta
         return outputs | {name: tensors[name] for name in call["buffers"]}
 
     def load(arrays: Table) -> Staged:
-        tensors = {
-            k: paddle.to_tensor(x, stop_gradient=k not in sources) for k, x in arrays.items()
-        }
+        tensors = {name: _to_tensor(call, name, x) for name, x in arrays.items()}
         return partial(execute, tensors), lambda found: {k: x.numpy() for k, x in found.items()}
 
     return load
@@ -179,6 +261,10 @@ def stage(call: Table) -> Callable[[Table], Staged]:
     options = SimpleNamespace(**call["options"])
     options.format = "NHWC" if call["options"].get("layout") == "nhwc" else "NCHW"
     _check_offered(call["operator"], options)
+    if call.get("strides") and call["mode"] == "program":
+        raise Unavailable("strides", "strides")
+    if call["operator"] == "sliding_window" and call["mode"] != "dynamic":
+        raise Unavailable("Tensor.unfold outside dygraph", "dtype")
     select(call)
 
     def function(tensors: Table) -> Table:

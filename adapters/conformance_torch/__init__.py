@@ -16,7 +16,7 @@ adapter = Adapter(
         "conformance_torch._ops_initialisers",
     ),
     models=("resnet50", "mlp", "gpt2", "llama"),
-    axes=("ranks", "accumulation", "channels_last", "tf32", "bfloat16", "float16"),
+    axes=("strides", "ranks", "accumulation", "channels_last", "tf32", "bfloat16", "float16"),
     requires="torch",
     install='Run `pip install ".[torch]"` in a clone, or `pip install torch torchvision`.',
 )

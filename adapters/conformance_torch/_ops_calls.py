@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
 from conformance import Refused, Unavailable
@@ -20,6 +21,9 @@ def to_tensor(call: Table, name: str, array: Any) -> Any:
     """float64 stands for the call's dtype."""
     options, layout = call["options"], call["options"].get("layout")
     dtype = getattr(torch, options["dtype"]) if array.dtype == "float64" else None
+    if strides := call.get("strides", {}).get(name):
+        flat = torch.tensor(storage_of(array, strides), dtype=dtype, device=call["device"])
+        return flat.as_strided(array.shape, strides).detach()
     tensor = torch.tensor(array, dtype=dtype, device=call["device"])
     last = {"nhwc": True, "nhwc_input": name == "x", "nhwc_gradient": name[0] == "d"}.get(layout)
     return tensor.to(memory_format=torch.channels_last) if last and array.ndim == 4 else tensor
@@ -68,3 +72,11 @@ def optional_kernels(call: Table) -> Iterator[None]:
         if dtype.endswith("16") and re.search("not implemented for '(Half|BFloat16)'", str(error)):
             raise Unavailable(f"{dtype} kernels") from None
         raise
+
+
+def storage_of(array: Any, strides: list[int]) -> Any:
+    """The flat array of which `array` is a view with those strides."""
+    places = np.tensordot(strides, np.indices(array.shape), 1)
+    storage = np.zeros(places.max() + 1, array.dtype)
+    storage[places] = array
+    return storage

@@ -1,7 +1,6 @@
 """Layers, losses and subgraphs in PyTorch, one call at a time."""
 
 from collections.abc import Callable
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +14,15 @@ from conformance_torch._ops_calls import (
     optional_kernels,
     to_array,
     to_tensor,
+)
+from conformance_torch._ops_tensors import REDUCTIONS, index
+from conformance_torch._ops_transformer import (
+    addmm,
+    attention,
+    merge_heads,
+    next_token_loss,
+    rotary,
+    split_heads,
 )
 
 
@@ -55,6 +63,57 @@ OPERATORS: dict[str, Callable[[Any, Table], Any]] = {
     "cross_entropy": lambda o, t: _loss(F.cross_entropy, o, t, label_smoothing=o.smoothing),
     "nll_loss": lambda o, t: _loss(F.nll_loss, o, t),
     "accuracy": lambda o, t: (t["x"].topk(o.k)[1] == t["labels"][:, None]).any(1).float().mean(),
+    "addmm": lambda o, t: addmm(t["x"], t["weight"], t["bias"]),
+    "matmul": lambda o, t: torch.matmul(
+        *(t[k].mT if k == o.transpose else t[k] for k in ("x", "other"))
+    ),
+    "attention": lambda o, t: attention(
+        t["x"], t["key"], t["value"], t.get("mask"), o.causal, o.scale
+    ),
+    "split_heads": lambda o, t: split_heads(t["x"], o.heads, o.parts, o.part),
+    "merge_heads": lambda o, t: merge_heads(t["x"]),
+    "rotary": lambda o, t: rotary(t["x"], o.base, o.interleaved, o.offset),
+    "layer_norm": lambda o, t: F.layer_norm(
+        t["x"], t["x"].shape[-o.axes :], t.get("weight"), t.get("bias"), o.eps
+    ),
+    "rms_norm": lambda o, t: F.rms_norm(t["x"], t["x"].shape[-o.axes :], t.get("weight"), o.eps),
+    "group_norm": lambda o, t: F.group_norm(
+        t["x"], o.groups, t.get("weight"), t.get("bias"), o.eps
+    ),
+    "instance_norm": lambda o, t: F.instance_norm(
+        t["x"], weight=t.get("weight"), bias=t.get("bias"), eps=o.eps
+    ),
+    "silu": lambda o, t: F.silu(t["x"]),
+    "swiglu": lambda o, t: F.silu(t["x"]) * t["other"],
+    "embedding": lambda o, t: F.embedding(
+        t["indices"], t["weight"], None if o.padding_index < 0 else o.padding_index
+    ),
+    "next_token_loss": lambda o, t: next_token_loss(
+        t["x"], t["labels"], (t["labels"][:, 1:] >= 0).sum()
+    ),
+    "dropout": lambda o, t: F.dropout(t["x"], o.p, o.training),
+    "interpolate": lambda o, t: F.interpolate(
+        t["x"], None if o.factor else o.size, o.factor or None, o.method, o.align_corners or None
+    ),
+    "conv_transpose2d": lambda o, t: F.conv_transpose2d(
+        t["x"],
+        t["weight"],
+        t.get("bias"),
+        o.stride,
+        o.padding,
+        o.output_padding,
+        o.groups,
+        o.dilation,
+    ),
+    "gather": lambda o, t: t["x"].gather(o.axis, t["indices"]),
+    "scatter": lambda o, t: (torch.scatter_add if o.accumulate else torch.scatter)(
+        t["x"], o.axis, t["indices"], t["source"]
+    ),
+    "index": lambda o, t: index(o.form, t["x"], t["indices"]),
+    "unfold": lambda o, t: F.unfold(t["x"], o.kernel, o.dilation, o.padding, o.stride),
+    "sliding_window": lambda o, t: t["x"].unfold(o.axis, o.window, o.step),
+    "reduction": lambda o, t: REDUCTIONS[o.function](o, t["x"]),
+    "cumsum": lambda o, t: t["x"].cumsum(o.axis),
     "subgraph_conv": lambda o, t: F.conv2d(t["x"], t["weight"]),
     "subgraph_weight_update": lambda o, t: {
         "y": F.conv2d(t["x"], t["weight"]),
@@ -66,36 +125,61 @@ OPERATORS: dict[str, Callable[[Any, Table], Any]] = {
 }
 
 
-def stage(call: Table) -> Callable[[Table], Staged]:
-    operator, options = OPERATORS[call["operator"]], SimpleNamespace(**call["options"])
-    forward = compiled(call, lambda tensors: operator(options, tensors))
+def _executor(calls: list[Table]) -> Callable[[list[Table]], list[Table]]:
+    """Forward and backward, with all the calls in one graph."""
+    operator = OPERATORS[calls[0]["operator"]]
+    options = [SimpleNamespace(**call["options"]) for call in calls]
+    forward = compiled(
+        calls[0], lambda given: [operator(o, given[i]) for i, o in enumerate(options)]
+    )
 
-    @optional_kernels(call)
-    def execute(tensors: Table) -> Table:
-        sources = [tensors[name].requires_grad_() for name in call["gradients"]]
+    @optional_kernels(calls[0])
+    def execute(given: list[Table]) -> list[Table]:
+        asked = [(i, name) for i, call in enumerate(calls) for name in call["gradients"]]
+        sources = [given[i][name].requires_grad_() for i, name in asked]
         with torch.set_grad_enabled(bool(sources)):
-            outputs = forward(tensors)
-            outputs = outputs if isinstance(outputs, dict) else {"y": outputs}
-            if sources:
-                ends = [name for name in outputs if f"d{name}" in tensors]
-                gradients = torch.autograd.grad(
-                    [outputs[name] for name in ends], sources, [tensors[f"d{x}"] for x in ends]
-                )
-                outputs |= {f"d{k}": x for k, x in zip(call["gradients"], gradients, strict=True)}
-        return {**outputs, **{name: tensors[name] for name in call["buffers"]}}
+            results = [x if isinstance(x, dict) else {"y": x} for x in forward(given)]
+        if sources:
+            ends = [
+                (i, name) for i, own in enumerate(results) for name in own if f"d{name}" in given[i]
+            ]
+            gradients = torch.autograd.grad(
+                [results[i][name] for i, name in ends],
+                sources,
+                [given[i][f"d{name}"] for i, name in ends],
+            )
+            for (i, name), gradient in zip(asked, gradients, strict=True):
+                results[i][f"d{name}"] = gradient
+        return [
+            own | {k: given[i][k] for k in calls[i]["buffers"]} for i, own in enumerate(results)
+        ]
+
+    return execute
+
+
+def _tensors(call: Table, arrays: Table) -> Table:
+    return {name: to_tensor(call, name, array) for name, array in arrays.items()}
+
+
+def _arrays(tensors: Table) -> Table:
+    return {name: to_array(tensor) for name, tensor in tensors.items()}
+
+
+def stage(call: Table) -> Callable[[Table], Staged]:
+    execute = _executor([call])
 
     def load(arrays: Table) -> Staged:
-        tensors = {name: to_tensor(call, name, array) for name, array in arrays.items()}
-        return partial(execute, tensors), lambda found: {k: to_array(x) for k, x in found.items()}
+        tensors = _tensors(call, arrays)
+        return lambda: execute([tensors])[0], _arrays
 
     return load
 
 
 def prepare(call: Table) -> Callable[[Table], Table]:
-    load = stage(call)
+    execute = _executor([call])
+    return lambda arrays: _arrays(execute([_tensors(call, arrays)])[0])
 
-    def run(arrays: Table) -> Table:
-        execute, fetch = load(arrays)
-        return fetch(execute())
 
-    return run
+def prepare_together(calls: list[Table]) -> Callable[[list[Table]], list[Table]]:
+    execute = _executor(calls)
+    return lambda arrays: list(map(_arrays, execute(list(map(_tensors, calls, arrays)))))

@@ -72,6 +72,7 @@ class Adapter:
 
     To be timed, a module also has ``stage(call)``. That returns a function which puts the arrays
     on the device and returns ``(execute, fetch)``: ``fetch(execute())`` is what `prepare` gives.
+    For a slow compiler, ``prepare_together(calls)`` is `prepare` for lists, with one graph.
     """
     divergences: str = ""
     """The path of its own divergence list, a TOML file."""
@@ -79,7 +80,8 @@ class Adapter:
     """What users may set with ``--option <adapter>.<name>=VALUE``."""
     axes: tuple[str, ...] = ()
     """Which of "ranks", "accumulation", "channels_last", "tf32", "bfloat16" and "float16" its
-    trainers know of. A run that needs any other is a skip."""
+    trainers know of. A run that needs any other is a skip. And "strides", if its operators
+    follow a call's."""
     models: tuple[str, ...] = ("resnet50",)
     """The built-in models that `build` makes. A recipe for any other is a skip."""
 

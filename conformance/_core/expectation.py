@@ -11,6 +11,7 @@ import numpy as np
 QUANTILES = np.array([0, 0.01, *np.linspace(0.05, 0.95, 19), 0.99, 1])
 
 # "dx total" names a view of the result "dx". In the view "any", the last axis holds alternatives.
+# "y&dx" is two results, stacked.
 VIEWS: dict[str, Callable[[Any], Any]] = {
     "": lambda x: x,
     "any": lambda x: x,
@@ -18,6 +19,8 @@ VIEWS: dict[str, Callable[[Any], Any]] = {
     "quantiles": lambda x: np.quantile(x, QUANTILES),
     "deviation": np.std,
     "changed": lambda x: np.mean(x[0] != x[1]),
+    "zeros": lambda x: np.mean(x == 0),
+    "masks": lambda x: np.mean((x[0] == 0) != (x[1] == 0)),
 }
 
 
@@ -38,6 +41,14 @@ def excess(found: Any, value: Any, allowed: Any) -> Any:
         shares = np.abs(found - value) / allowed
     right = same | alike | ~np.isfinite(allowed)
     return np.where(right, 0.0, np.where(np.isnan(shares), np.inf, shares))
+
+
+def result_of(name: str, found: Mapping[str, Any]) -> Any:
+    """None if it is missing."""
+    parts: list[Any] = [found.get(part) for part in name.split("&")]
+    if any(x is None or np.shape(x) != np.shape(parts[0]) for x in parts):
+        return None
+    return np.stack(parts) if parts[1:] else parts[0]
 
 
 def viewed(key: str, expectation: Expectation, result: Any) -> tuple[Any, Any, Any]:
@@ -72,8 +83,8 @@ def compare(expected: Mapping[str, Expectation], found: Mapping[str, Any]) -> di
     wrong: dict[str, str] = {}
     for key, expectation in expected.items():
         name = key.partition(" ")[0]
-        if name not in found:
+        if (result := result_of(name, found)) is None:
             wrong[name] = f"{name} is missing"
-        elif text := describe(key, *viewed(key, expectation, found[name])):
+        elif text := describe(key, *viewed(key, expectation, result)):
             wrong.setdefault(name, text)
     return wrong

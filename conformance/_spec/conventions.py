@@ -18,6 +18,17 @@ COARSE_LOGARITHM = "coarse_logarithm"
 """Log-softmax's logarithm is only good to `LOGARITHM_ERROR`. That is a bound, not an equation."""
 LOGARITHM_ERROR = 2.0**-17
 
+FLOAT32_GELU_CUBIC = "float32_gelu_cubic"
+"""GELU with tanh has its 0.044715 in float32."""
+
+FLOAT32_GELU_GRADIENT = "float32_gelu_gradient"
+"""GELU's gradient has all its constants in float32."""
+
+ONE_RUNNING_NORM = "one_running_norm"
+"""Clipping adds the squares of all gradients in one running sum. That is a bound, too."""
+MOST_NORM_ERROR = 2.0**-12
+"""What that may explain, so that the update is still judged sharply."""
+
 DAMPED_FIRST_STEP = "damped_first_step"
 """SGD's dampening applies to the first step too, where torch takes the whole gradient."""
 
@@ -29,7 +40,11 @@ FLOAT32_ADAM_SCALARS = "float32_adam_scalars"
 
 OF_UPDATES = (DAMPED_FIRST_STEP, EXACT_CLIP_NORM, FLOAT32_ADAM_SCALARS)
 OF_LOSSES = (FLOORED_LOGITS, COARSE_LOGARITHM)
-CONVENTIONS = (BIASED_RUNNING_VARIANCE, FLOAT32_POOL_GRADIENT, *OF_LOSSES, *OF_UPDATES)
+OF_GELU = (FLOAT32_GELU_CUBIC, FLOAT32_GELU_GRADIENT)
+CONVENTIONS = (
+    *(BIASED_RUNNING_VARIANCE, FLOAT32_POOL_GRADIENT, ONE_RUNNING_NORM),
+    *(*OF_GELU, *OF_LOSSES, *OF_UPDATES),
+)
 
 Conventions = tuple[str, ...]
 

@@ -159,6 +159,8 @@ class OperatorSpec:
     conventions: tuple[str, ...] = ()
     exact_infinities: bool = False
     """NaN and infinity may not stand in for each other, as they may after a sum."""
+    takes_strides: bool = True
+    """Whether, if it is differentiable, it gets the options of `strides`."""
     fixed: Mapping[str, Any] = field(default_factory=dict)
     """Sizes that are always tried as well."""
 

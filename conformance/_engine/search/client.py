@@ -21,7 +21,7 @@ class OperatorClient:
         self.folder = worker_folder(scratch, target.name)
         self._connection: Connection | None = None
         self._introduction: Job = {}
-        self._last_call: Job = {}
+        self._last_call: object = None
 
     @property
     def versions(self) -> dict[str, str]:
@@ -31,7 +31,12 @@ class OperatorClient:
     def operators(self) -> list[str]:
         return list(self._introduced()["operators"])
 
-    def ask(self, call: Job, inputs: Arrays) -> Job:
+    @property
+    def joinable(self) -> list[str]:
+        """The operators of which many calls can share a graph."""
+        return list(self._introduced()["joinable"])
+
+    def ask(self, call: Job | list[Job], inputs: Arrays | list[Arrays]) -> Job:
         """If the worker dies, the outcome says how under "died", and the next call starts anew."""
         if (
             call != self._last_call

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from conformance._core.contract import Array, Arrays
-from conformance._core.expectation import Expectation, describe, viewed
+from conformance._core.expectation import Expectation, describe, result_of, viewed
 from conformance._spec.call import Call, TensorCheck
 from conformance._spec.causes.explain import NO_CAUSE, explain
 from conformance._spec.conventions import Conventions
 from conformance._spec.judge import Explain, Judge
 from conformance._spec.operator_spec import Case, Draw, OperatorSpec
 from conformance._spec.rounded import Rounded
+from conformance._spec.strides import laid_out, strides_of
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class Example:
     @cached_property
     def inputs(self) -> dict[str, Array]:
         case = self.case
-        return self.operator.inputs(case, Draw(case.dtype, case["values"], case.seed))
+        inputs = self.operator.inputs(case, Draw(case.dtype, case["values"], case.seed))
+        return inputs | {k: laid_out(inputs[k], x) for k, x in strides_of(case, inputs).items()}
 
     @property
     def gradients(self) -> list[str]:
@@ -43,7 +45,7 @@ class Example:
             "options": {k: x for k, x in self.case.items() if k not in ("values", "seed")},
             "gradients": self.gradients,
             "buffers": self.operator.buffers,
-        }
+        } | ({"strides": x} if (x := strides_of(self.case, self.inputs)) else {})
 
     def expected(
         self, conventions: Conventions = (), device: str = "cpu"
@@ -68,7 +70,7 @@ class Example:
     def faults(self, expected: Mapping[str, Expectation], found: Arrays) -> dict[str, str]:
         """Say of each wrong result what is wrong with it."""
         names = (key.partition(" ")[0] for key in expected)
-        wrong = {name: f"{name} is missing" for name in names if name not in found}
+        wrong = {name: f"{name} is missing" for name in names if result_of(name, found) is None}
         for x in self._judged(expected, found, lambda checks: (checks[0], "")).explained:
             wrong.setdefault(x.where, describe(x.what, x.found, x.expected, x.allowed))
         return wrong
@@ -83,9 +85,9 @@ class Example:
     ) -> Judge:
         judge = Judge(explain=explain)
         for key, expectation in expected.items():
-            if (name := key.partition(" ")[0]) in found:
+            if (result := result_of(name := key.partition(" ")[0], found)) is not None:
                 phase = "backward" if name[1:] in self.gradients else "forward"
-                tensors = viewed(key, expectation, found[name])
+                tensors = viewed(key, expectation, result)
                 check = TensorCheck(
                     phase, name, key, *tensors, self._call_behind(key), finite=False
                 )

@@ -7,6 +7,7 @@ from random import Random
 from typing import Any
 
 from conformance._spec.operator_spec import Case, OperatorSpec
+from conformance._spec.strides import OF_STRIDES
 
 OptionPair = tuple[tuple[str, Any], tuple[str, Any]]
 
@@ -27,7 +28,12 @@ def singles(operator: OperatorSpec, random: Random) -> Iterator[Case]:
             base.but(**{k: random.choice(x[1:5] or x) for k, x in operator.sizes.items()})
             for _ in range(_CANDIDATES)
         )
-        yield from islice(filter(operator.allows, sized), 1)
+        for case in islice(filter(operator.allows, sized), 1):
+            yield case
+            if name == "strides":
+                # An axis of length 1 may have any stride, which misleads a test for a layout.
+                lone = (case.but(batch=1, strided=x) for x in operator.options["strided"])
+                yield from filter(operator.allows, lone)
 
 
 class Pairs:
@@ -75,6 +81,8 @@ class Pairs:
             case = Case({name: random.choice(x) for name, x in operator.choices.items()})
             if draw % 2:
                 case.update({k: x[0] for k, x in operator.options.items() if random.random() < 0.8})
+            if draw % 4 < 2:
+                case.update({k: operator.simplest[k] for k in OF_STRIDES if k in case})
             case.update(pair)
             if operator.allows(case):
                 yield case

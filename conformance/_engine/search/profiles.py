@@ -18,7 +18,7 @@ class Profile:
     """Of random search for each operator, after every pair of options has been tried."""
 
     def most_planned(self, target: Target) -> float:
-        """How many graphs may be compiled for the pairs of one operator."""
+        """How many graphs may be compiled for the pairs of an operator that needs one for each."""
         return 2 if target.slow and self.name == "quick" else math.inf
 
     def least_random(self, target: Target) -> int:

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import product
+from itertools import chain, product
 from random import Random
 from typing import Any
 
@@ -21,9 +21,11 @@ from conformance._engine.search.trial import TrialOutcome, Trials
 from conformance._io.goldens.divergences import Divergence
 from conformance._judge.divergences import CRASH, minimal_case
 from conformance._spec.operator_spec import Case
+from conformance._spec.strides import OF_STRIDES, is_strided
 
 MOST_FAILURES = 40
 _BATCH = 60
+_IN_ONE_GRAPH = 48
 _REFUSALS = 12
 """A dtype that is refused this often, and has never run, is not offered."""
 
@@ -62,8 +64,11 @@ class Searcher:
 
     def search(self) -> Search:
         start, search, pairs = time.monotonic(), self._search, self._pairs
-        self._try_pairs()
-        self._try_singles()
+        if self._target.slow and self._operator.name in self._trials.worker.joinable:
+            self._try_together()
+        else:
+            self._try_pairs()
+            self._try_singles()
         self._try_fixed_sizes()
         self._try_at_random()
         self._try_listed()
@@ -73,17 +78,42 @@ class Searcher:
 
     def _try_pairs(self) -> None:
         left = self._profile.most_planned(self._target)
-        for case in self._pairs.cases(
-            lambda x: self._offered(x) and not self._trials.is_blocked(x)
-        ):
+        for case in self._pairs.cases(self._usable):
             left -= self._try_all_values(case)
             if not left:
                 break
 
+    def _try_together(self) -> None:
+        """Pairs and single options, many in each graph of a slow compiler."""
+        groups: dict[Any, list[Case]] = {}
+        for case in chain(self._pairs.cases(self._usable), singles(self._operator, self._random)):
+            if lack := self._trials.lack(case):
+                self._note_lack(case, lack)
+            elif self._usable(case):
+                self._refusals[case.dtype] = -math.inf
+                self._pairs.cover(case)
+                key = case.get("fused"), case.get("gradients") == "none"
+                groups.setdefault(key, []).append(case)
+        for cases in groups.values():
+            for start in range(0, len(cases), _IN_ONE_GRAPH):
+                self._show(f"compiling; {self._trials.judged} examples")
+                own = cases[start : start + _IN_ONE_GRAPH]
+                self._trials.run_together([self._with_each_kind(case) for case in own])
+                for case in own:
+                    self._try_all_values(case)
+
+    def _usable(self, case: Case) -> bool:
+        return self._offered(case) and not self._trials.is_blocked(case)
+
+    def _with_each_kind(self, case: Case) -> list[Case]:
+        """Strides are about where the values lie, so two kinds will do."""
+        kinds = self._operator.kinds
+        return [case.but(values=kind) for kind in (kinds[:2] if is_strided(case) else kinds)]
+
     def _try_singles(self) -> None:
         if self._profile.most_planned(self._target) == math.inf:
             for case in singles(self._operator, self._random):
-                if self._offered(case) and not self._trials.is_blocked(case):
+                if self._usable(case):
                     self._try(case)
 
     def _try_fixed_sizes(self) -> None:
@@ -92,12 +122,19 @@ class Searcher:
         varied = [x for x in operator.options if x == "fused" or self._profile.name != "quick"]
         for values in product(*map(operator.options.__getitem__, varied)) if operator.fixed else ():
             options = dict(zip(varied, values, strict=True))
-            self._try(operator.simplest.but(**operator.fixed, **options, values="normal"))
+            kind = "normal" if "normal" in operator.kinds else operator.kinds[0]
+            if operator.allows(
+                case := operator.simplest.but(**operator.fixed, **options, values=kind)
+            ):
+                self._try(case)
 
     def _try_at_random(self) -> None:
         choices = {k: strategies.sampled_from(x) for k, x in self._operator.choices.items()}
         choices["seed"] = strategies.integers(0, 2**16)
-        cases = strategies.fixed_dictionaries(choices).map(Case)
+        # Half are contiguous, as most tensors are.
+        usual = {k: strategies.just(self._operator.simplest[k]) for k in choices if k in OF_STRIDES}
+        either = [strategies.fixed_dictionaries(x) for x in (choices | usual, choices)]
+        cases = strategies.one_of(either).map(Case)
         deadline = time.monotonic() + self._profile.seconds
         left = self._profile.least_random(self._target)
 
@@ -140,9 +177,9 @@ class Searcher:
                 self._search.shown.append(entry)
 
     def _try_all_values(self, case: Case) -> bool:
-        for kind in self._operator.kinds:
-            outcome = self._try(case.but(values=kind))
-            if not outcome.judged and kind == self._operator.kinds[0]:
+        for number, own in enumerate(self._with_each_kind(case)):
+            outcome = self._try(own)
+            if not outcome.judged and not number:
                 return bool(outcome.faults)
         return True
 

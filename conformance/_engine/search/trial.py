@@ -14,6 +14,7 @@ from conformance._engine.search.example import Example
 from conformance._io.goldens.divergences import Divergence
 from conformance._judge.divergences import CRASH, ERROR, EVERY_OPERATOR, RACE, applying, excuses
 from conformance._spec.operator_spec import Case, OperatorSpec
+from conformance._spec.strides import is_strided
 from conformance._worker.service import Job
 
 _TELLING = re.compile(r"Error\b|Check failed|\((Invalid|Not|Unimpl|Precond|OutOf)\w+\)")
@@ -63,6 +64,8 @@ class Trials:
         self.listed = [x for x in listed if names & set(x.operators) and x.concerns(*where)]
         self.judged = 0
         self._has_kernels: dict[str, Any] = {}
+        self._ready: dict[str, Arrays] = {}
+        """The results of cases that have run together, until they are asked for."""
         self.excused: Counter[str] = Counter()
 
     def is_blocked(self, case: Case) -> bool:
@@ -79,7 +82,8 @@ class Trials:
         if any(CRASH in entry.excuses for entry in entries):
             return TrialOutcome()
         example = Example(self.operator, case)
-        reply = self._ask(example)
+        ready = self._ready.pop(repr(case), None)
+        reply: Job = self._ask(example) if ready is None else {"result": ready}
         if "died" in reply and (races := [x.name for x in entries if RACE in x.excuses]):
             for _ in range(_RETRIES):
                 reply = self._ask(example) if "died" in reply else reply
@@ -103,6 +107,29 @@ class Trials:
             return TrialOutcome(judged=True)
         return TrialOutcome(faults, judged=True, conventions=conventions, results=found)
 
+    def lack(self, case: Case) -> TrialOutcome | None:
+        """If that is known without running it in the target's own mode."""
+        reply = self._known_lack(case)
+        return (
+            TrialOutcome(lack=reply["unavailable"], blamed=tuple(reply["options"]))
+            if reply
+            else None
+        )
+
+    def run_together(self, cases: list[list[Case]]) -> None:
+        """Each list differs only in its values. If the graph fails, its halves are tried."""
+        worker, firsts = self.worker, [Example(self.operator, own[0]) for own in cases]
+        calls = [x.call(worker.target.spec.mode, worker.settings.device) for x in firsts]
+        for turn in range(max(map(len, cases)) if cases[1:] else 0):
+            now = [own[min(turn, len(own) - 1)] for own in cases]
+            inputs = [Example(self.operator, case).inputs for case in now]
+            if (found := worker.ask(calls, inputs).get("result")) is None:
+                worker.close()
+                self.run_together(cases[: len(cases) // 2])
+                self.run_together(cases[len(cases) // 2 :])
+                return
+            self._ready.update(zip(map(repr, now), found, strict=True))
+
     def cause(self, case: Case, outcome: TrialOutcome) -> str:
         example = Example(self.operator, case)
         expected = example.expected(outcome.conventions, self.worker.settings.device)
@@ -112,8 +139,8 @@ class Trials:
     def _ask(self, example: Example) -> Job:
         worker = self.worker
         call = example.call(worker.target.spec.mode, worker.settings.device)
-        if example.case.dtype.endswith("16") and call != self._has_kernels:
-            if lack := self._missing_kernel(example.case):
+        if call != self._has_kernels:
+            if lack := self._known_lack(example.case):
                 return lack
             self._has_kernels = call
         reply = worker.ask(call, example.inputs)
@@ -121,6 +148,11 @@ class Trials:
         if worker.target.spec.static and "result" not in reply and not reply.get("options"):
             worker.close()
         return reply
+
+    def _known_lack(self, case: Case) -> Job:
+        if is_strided(case) and "strides" not in self.worker.target.adapter.axes:
+            return {"unavailable": "strides", "options": ["strides"]}
+        return self._missing_kernel(case) if case.dtype.endswith("16") else {}
 
     def _missing_kernel(self, case: Case) -> dict[str, Any]:
         """A graph that needs one may abort, where the eager mode says what it lacks."""

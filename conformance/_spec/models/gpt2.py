@@ -1,6 +1,7 @@
 """GPT-2: learned positions, LayerNorm, GELU with tanh, one projection for qkv, a tied head."""
 
 from conformance._core.contract import Layer
+from conformance._spec.conventions import OF_GELU
 from conformance._spec.models.language import Config, Layers, language_model
 
 
@@ -57,6 +58,7 @@ GPT2 = language_model(
     name="gpt2",
     title="GPT-2",
     layers_of=_layers,
+    conventions=lambda _: OF_GELU,
     inert_of=_key_biases,
     # The published checkpoints are of the model without its head.
     other_names={r"^(wte|wpe|h|ln_f)\.": lambda x: f"transformer.{x[0]}"},

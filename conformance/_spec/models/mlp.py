@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from conformance._core.contract import IMAGES, Arrays, Batch, Layer, Setup, Shapes, owner
+from conformance._spec.conventions import FLOAT32_GELU_GRADIENT
 from conformance._spec.models.model import Model, uniform
 
 _WIDTH = 64
@@ -43,4 +44,5 @@ MLP = Model(
     layers=_layers,
     draw_weights=_draw_weights,
     stable_state=_stable_state,
+    conventions=lambda _: [FLOAT32_GELU_GRADIENT],
 )

@@ -5,11 +5,13 @@ from functools import cache
 from conformance._spec.discovery import entries
 from conformance._spec.operator import Operator
 from conformance._spec.operator_spec import OperatorSpec
+from conformance._spec.strides import with_strides
 
 
 @cache
 def all_operators() -> dict[str, OperatorSpec]:
-    return {x.name: x for x in entries(__name__, OperatorSpec)}
+    specs = entries(__name__, OperatorSpec)
+    return {x.name: with_strides(x) if x.differentiable and x.takes_strides else x for x in specs}
 
 
 def spec_of(operator: object) -> OperatorSpec | None:

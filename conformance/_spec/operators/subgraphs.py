@@ -78,6 +78,7 @@ def _subgraph(name: str, size: tuple[int, ...], scalars: Choices, **more: Any) -
         options={"dtype": DTYPES, "layout": LAYOUTS[:2], "fused": BOOLEAN, **scalars},
         sizes=sizes,
         kinds=FINITE,
+        takes_strides=False,
         fixed=dict(zip(sizes, size, strict=True)),
         **more,
     )

@@ -10,7 +10,14 @@ import numpy as np
 from conformance._core.arrays import blocks
 from conformance._core.contract import Array, Setup, Trainer
 from conformance._spec.call import TensorCheck
-from conformance._spec.conventions import EXACT_CLIP_NORM, Conventions, of_update, subsets
+from conformance._spec.conventions import (
+    EXACT_CLIP_NORM,
+    MOST_NORM_ERROR,
+    ONE_RUNNING_NORM,
+    Conventions,
+    of_update,
+    subsets,
+)
 from conformance._spec.models import model_of
 from conformance._spec.optimizers.check import Update, droppable, of_norm, update_check
 from conformance._spec.optimizers.update import (
@@ -40,13 +47,14 @@ class UpdateReplay:
             for name in self._names
         }
         self._squares: dict[str, float] = {}
-        self._doubt = self._least_norm = 0.0
+        self._doubt = self._running_doubt = self._least_norm = 0.0
 
     def checks(self, weights: Mapping[str, Array]) -> Iterator[list[TensorCheck]]:
         """For each parameter, the check about its worst block; if wrong, under each convention."""
         if self._setup.clip_norm:
             self._measure_norm()
-        variants = subsets(of_update(self._setup))[::-1]
+        running = (ONE_RUNNING_NORM,) * bool(self._setup.clip_norm)
+        variants = subsets(of_update(self._setup) + running)[::-1]
         followed: Conventions = ()
         for name in self._names:
             rivals = [self._worst_block(name, weights[name], followed)]
@@ -66,6 +74,8 @@ class UpdateReplay:
         total = sum(self._squares.values())
         lost = sum(droppable(precision, gradient(name), total) for name in self._names)
         self._least_norm = math.sqrt(max(total - lost, 0))
+        of_all = precision.of_sum(sum(gradient(name).size for name in self._names))
+        self._running_doubt = min((of_all + lost / (total or 1)) / 2, MOST_NORM_ERROR)
 
     def _worst_block(self, name: str, weight: Array, conventions: Conventions) -> TensorCheck:
         setup, norm = self._setup, math.sqrt(sum(self._squares.values()))
@@ -73,8 +83,9 @@ class UpdateReplay:
         optimizer = optimizer_at(setup, self._count, conventions, name)
         others = setup.weight_decay - optimizer.weight_decay
         update = Update(optimizer, self._count, clipping, setup.schedule, others)
+        doubt = max(self._doubt, self._running_doubt * (ONE_RUNNING_NORM in conventions))
         # A norm that is surely below the limit scales by exactly 1.
-        doubt = self._doubt if norm * (1 + self._doubt) + 1e-6 > (setup.clip_norm or 0) else 0.0
+        doubt *= norm * (1 + doubt) + 1e-6 > (setup.clip_norm or 0)
         before = (weight, self._read(name, "gradient"), *self._state[name])
         after = [self._read(name), *(self._read(name, part) for part in update.kept)]
         checks = (
