@@ -9,7 +9,7 @@ AUTOCAST = ("bfloat16", "float16")
 MIXED = ("tf32", *AUTOCAST)
 """Their weights and optimizer state are float32."""
 PRECISIONS = (*FULL, *MIXED)
-AXES = ("ranks", "accumulation", "channels_last", *MIXED)
+AXES = ("ranks", "accumulation", "channels_last", *MIXED, "strides")
 
 
 def stored_as(precision: str) -> str:

@@ -43,7 +43,7 @@ def test_fashion_mnist_is_learnt_from_scratch(tmp_path, target):
 
 def evaluate(folder, weights, *targets):
     """The logits of the shipped photographs, by name, and the flags that gave them."""
-    lines = (f"{PACKAGE}/_inputs/photos/{name}.png {x}\n" for x, name in enumerate(PHOTOS))
+    lines = (f"{PACKAGE}/_io/inputs/photos/{name}.png {x}\n" for x, name in enumerate(PHOTOS))
     flags = {"data": str(put(folder / "photos.txt", "".join(lines))), "weights": weights}
     flags |= {"steps": 1, "batch_size": 2, "eval_batch_size": 6}
     words = [f"--{key.replace('_', '-')}={value}" for key, value in flags.items()]

@@ -12,7 +12,11 @@ from conformance._spec.operators import all_operators
 from conformance._spec.rounded import Rounded, products
 
 OPERATORS = all_operators()
-WITH_GRADIENTS = [k for k, x in OPERATORS.items() if x.differentiable and "subgraph" not in k]
+# Dropout's mask is the target's choice, so it has no one derivative.
+WITH_GRADIENTS = [
+    k for k, x in OPERATORS.items() if x.differentiable and not k.startswith(("subgraph", "dropout"))
+]
+CONTIGUOUS = {"strides": "contiguous", "strided": "all"}
 
 
 def cases(name, count, **fixed):
@@ -37,7 +41,7 @@ def right_answers(expected):
 @pytest.mark.parametrize("name", WITH_GRADIENTS)
 def test_gradients_match_finite_differences(name):
     random, step, checked = np.random.RandomState(0), 1e-7, 0
-    for case in cases(name, 40, dtype="float64", gradients="all"):
+    for case in cases(name, 40, dtype="float64", gradients="all", padding_index=-1, **CONTIGUOUS):
         base = Example(OPERATORS[name], case)
         expected = base.expected()
         for source in base.gradients if np.isfinite(expected["y"].value).all() else ():
@@ -58,7 +62,8 @@ def test_a_small_error_in_any_result_is_noticed(name, dtype, error):
     noticed = []
     # Accuracy and learning rates are float32 numbers whatever the dtype.
     error = 1e-3 if name in ("accuracy", "schedule") else error
-    for case in cases(name, 20, dtype=dtype):
+    # At a late position, rounding the angle to float32 is no small error.
+    for case in cases(name, 20, dtype=dtype, offset=0):
         expected = Example(OPERATORS[name], case).expected()
         right = right_answers(expected)
         expected = {key: expected[key] for key in right}
