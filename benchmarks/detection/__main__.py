@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import click
 import msgspec
 
-from benchmarks.detection.controls import CONTROLS, FUSED, PLAIN
+from benchmarks.detection.controls import CONTROLS, FUSED, PLAIN, RECIPES
 from benchmarks.detection.faults import FAULTS
 from benchmarks.detection.trial import Outcome, Trial, run_trial
 from conformance._core.errors import CannotJudge
@@ -16,11 +16,11 @@ from conformance._engine.goldens import GoldenStore
 from conformance._engine.pool import Pool
 from conformance._engine.progress import Progress
 from conformance._engine.workers.settings import make_settings
-from conformance._io.recipes import load_recipe
+from conformance._io.recipes import Recipe, load_recipe
 from conformance._io.targets import KnownTarget, find_target
 
 TARGETS = ("torch_dynamic", "torch_static", "paddle_static", "oneflow_static")
-OTHER_SEEDS = range(101, 109)
+OTHER_SEEDS = {"resnet50": range(101, 109), "gpt2": range(101, 103), "llama": range(101, 103)}
 _ALL_CONTROLS_UP_TO = 103
 """Later seeds get only the controls that are about the compiled graph."""
 
@@ -28,12 +28,16 @@ _ALL_CONTROLS_UP_TO = 103
 @click.command()
 @click.option("--target", "names", multiple=True, default=TARGETS, show_default=True)
 @click.option("--only", multiple=True, help="`faults`, `controls`, or the name of one of them")
+@click.option("--model", "models", multiple=True, type=click.Choice(list(OTHER_SEEDS)))
 @click.option("--python", multiple=True, metavar="FRAMEWORK=PATH")
-def main(names: tuple[str, ...], only: tuple[str, ...], python: tuple[str, ...]) -> None:
+def main(
+    names: tuple[str, ...], only: tuple[str, ...], models: tuple[str, ...], python: tuple[str, ...]
+) -> None:
     """Print detection, localisation and false-alarm rates. Exit 1 on a miss or a false alarm."""
     outcomes, errors = [], 0
     with Pool(make_settings(python, threads=1), Progress(None)) as pool:
-        trials = [x for name in names for x in _trials(find_target(name), only, pool)]
+        models = models or tuple(OTHER_SEEDS)
+        trials = [x for name in names for x in _trials(find_target(name), only, models, pool)]
         if not trials:
             raise click.UsageError("--only matches no fault or control of these targets.")
         threads = ThreadPoolExecutor(pool.settings.workers)
@@ -54,7 +58,9 @@ def main(names: tuple[str, ...], only: tuple[str, ...], python: tuple[str, ...])
     sys.exit(errors > 0 or any(bool(x.finding) != (x.trial.name in FAULTS) for x in outcomes))
 
 
-def _trials(target: KnownTarget, only: tuple[str, ...], pool: Pool) -> Iterator[Trial]:
+def _trials(
+    target: KnownTarget, only: tuple[str, ...], models: tuple[str, ...], pool: Pool
+) -> Iterator[Trial]:
     """A compiler that takes minutes gets the trials that are about it, and those that are named."""
 
     def wanted(kind: str, name: str, about_graph: bool) -> bool:
@@ -63,24 +69,34 @@ def _trials(target: KnownTarget, only: tuple[str, ...], pool: Pool) -> Iterator[
         )
 
     for name, fault in FAULTS.items():
+        recipe = load_recipe(fault.recipe)
         exists = not target.name.startswith(fault.not_on) and (
             target.spec.static or not fault.compiled
         )
-        if exists and wanted("faults", name, fault.compiled):
-            yield Trial(target, load_recipe(fault.recipe), name, SHIPPED_GOLDENS)
-    controls = [
-        name
-        for name, control in CONTROLS.items()
-        if wanted("controls", name, name in (PLAIN, FUSED))
-        and target.adapter.name in control.frameworks
-    ]
-    smoke, store = load_recipe("smoke"), GoldenStore(pool.scratch / "golden", pool)
-    yield from (Trial(target, smoke, name, SHIPPED_GOLDENS) for name in controls)
-    for seed in OTHER_SEEDS if not only or "controls" in only else ():
-        recipe = msgspec.structs.replace(smoke, name=f"seed{seed}", seed=seed)
-        store.update_golden(recipe, reference_selected=False)
+        if exists and recipe.model.name in models and wanted("faults", name, fault.compiled):
+            yield Trial(target, recipe, name, SHIPPED_GOLDENS)
+    for recipe in (x for x in map(load_recipe, RECIPES) if x.model.name in models):
+        controls = [
+            name
+            for name, control in CONTROLS.items()
+            if wanted("controls", name, name in (PLAIN, FUSED))
+            and target.adapter.name in control.frameworks
+            and recipe.name in control.recipes
+        ]
+        yield from (Trial(target, recipe, name, SHIPPED_GOLDENS) for name in controls)
+        if not only or "controls" in only:
+            yield from _with_other_seeds(target, recipe, controls, pool)
+
+
+def _with_other_seeds(
+    target: KnownTarget, recipe: Recipe, controls: list[str], pool: Pool
+) -> Iterator[Trial]:
+    store = GoldenStore(pool.scratch / "golden", pool)
+    for seed in OTHER_SEEDS[recipe.model.name]:
+        seeded = msgspec.structs.replace(recipe, name=f"{recipe.name}{seed}", seed=seed)
+        store.update_golden(seeded, reference_selected=False)
         own = (x for x in controls if seed <= _ALL_CONTROLS_UP_TO or x in (PLAIN, FUSED))
-        yield from (Trial(target, recipe, name, store.root) for name in own)
+        yield from (Trial(target, seeded, name, store.root) for name in own)
 
 
 def _describe(outcome: Outcome) -> str:

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.detection import language_plants
 from benchmarks.detection.compiled import other_rounding
 from benchmarks.detection.kit import Kit
 from benchmarks.detection.plants import Plant
 
 NOISE_SEEDS = 13
+RECIPES = ("smoke", "gpt2", "llama")
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Control:
     environment: dict[str, str] = field(default_factory=dict)
     threads: int = 1
     frameworks: tuple[str, ...] = ("torch", "paddle", "oneflow")
+    recipes: tuple[str, ...] = ("smoke",)
 
 
 def _instruction_set(aten: str, onednn: str, mkl: str) -> dict[str, str]:
@@ -47,11 +50,22 @@ def _channels_last(kit: Kit) -> None:
     kit.edit("", lambda model: model.to(memory_format=kit.fw.channels_last))
 
 
+def _spelt_out(attention: str, norm: str, eps: float, centres: bool) -> Plant:
+    """In place of the fused kernels."""
+
+    def plant(kit: Kit) -> None:
+        for block in range(2):
+            language_plants.attention(attention.format(block))(kit)
+            language_plants.norm(norm.format(block), eps, centres)(kit)
+
+    return plant
+
+
 PLAIN, FUSED = "plain", "untapped_rounding"
 CONTROLS = {
-    PLAIN: Control(),
+    PLAIN: Control(recipes=RECIPES),
     "two_threads": Control(threads=2, frameworks=("torch", "paddle")),
-    "avx2": Control(environment=_instruction_set("avx2", "AVX2", "AVX2")),
+    "avx2": Control(environment=_instruction_set("avx2", "AVX2", "AVX2"), recipes=RECIPES),
     "sse4": Control(
         environment=_instruction_set("default", "SSE41", "SSE4_2"), frameworks=("torch",)
     ),
@@ -60,6 +74,16 @@ CONTROLS = {
     ),
     "channels_last": Control(_channels_last, frameworks=("torch",)),
     FUSED: Control(other_rounding, frameworks=("paddle", "oneflow")),
+    "gpt2_spelt_out": Control(
+        _spelt_out("transformer.h.{}.attn.attention", "transformer.h.{}.ln_1", 1e-5, True),
+        recipes=("gpt2",),
+    ),
+    "llama_spelt_out": Control(
+        _spelt_out(
+            "model.layers.{}.self_attn.attention", "model.layers.{}.input_layernorm", 1e-6, False
+        ),
+        recipes=("llama",),
+    ),
     "one_ulp_0": Control(_one_ulp(0)),
     **{f"one_ulp_{i}": Control(_one_ulp(i), frameworks=("torch",)) for i in range(1, NOISE_SEEDS)},
 }

@@ -1,26 +1,9 @@
 """The catalogue: each fault, and what a right diagnosis says. The judge never sees it."""
 
-from dataclasses import dataclass
-
 from benchmarks.detection import compiled, plants
 from benchmarks.detection.kit import with_gradient
-from benchmarks.detection.plants import Plant, batch_norm, layer, rounded, setting
-
-
-@dataclass(frozen=True)
-class Fault:
-    plant: Plant
-    phase: str
-    where: str
-    cause: str | None
-    """Words of the right cause. None if the diagnosis has no words for it, which is a miss."""
-    step: int = 0
-    recipe: str = "smoke"
-    not_on: tuple[str, ...] = ()
-    """Prefixes of the targets in which it cannot exist."""
-    compiled: bool = False
-    """It exists only in a static target's untapped graph."""
-
+from benchmarks.detection.language_faults import LANGUAGE_FAULTS
+from benchmarks.detection.plants import Fault, batch_norm, layer, rounded, setting
 
 # fmt: off
 FAULTS = {
@@ -126,5 +109,6 @@ FAULTS = {
     "from_step_five": Fault(
         plants.from_step_five, "update", "fc.weight", "scaled by 0.999", step=5,
         recipe="standard"),
+    **LANGUAGE_FAULTS,
 }
 # fmt: on

@@ -1,9 +1,10 @@
 """Ways to tamper with a framework underneath its adapter, the same in all three."""
 
+import dataclasses
 import importlib
 import itertools
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 Edit = Callable[[Any], None]
@@ -25,6 +26,9 @@ class Kit:
 
     module = "torch"
     running = ("running_mean", "running_var")
+    network = "conformance_torch._model"
+    """Where the adapter builds a model from its layers."""
+    loss_user = "conformance_torch._model"
 
     def __init__(self) -> None:
         self.fw: Any = importlib.import_module(self.module)
@@ -32,6 +36,7 @@ class Kit:
         self.model: Any = None
         self._edits: list[Edit] = []
         self._intercept_model()
+        patch(importlib.import_module(self.network).Network, "__init__", self._build_network)
 
     def edit(self, name: str, edit: Edit) -> None:
         """Change a layer, or with an empty name the model, once it is built."""
@@ -60,6 +65,38 @@ class Kit:
             )
 
         self.forward(name, forward)
+
+    def function(self, name: str, replacement: Callable[..., Any]) -> None:
+        """Replace what a transformer's layer calls by ``replacement(original, *tensors)``."""
+
+        def swap(layer: Any) -> None:
+            original = partial(layer.function, **layer.options)
+
+            def function(*tensors: Any) -> Any:
+                return replacement(original, *tensors)
+
+            layer.function, layer.options = self._opaque(function), {}
+
+        self.edit(name, swap)
+
+    def token_loss(self, replacement: Callable[..., Any]) -> None:
+        """Replace a language model's by ``replacement(original, logits, labels, counted)``."""
+        user: Any = importlib.import_module(self.loss_user)
+        original = user.next_token_loss
+
+        def next_token_loss(*tensors: Any) -> Any:
+            return replacement(original, *tensors)
+
+        user.next_token_loss = self._opaque(next_token_loss)
+
+    def setup(self, changes: Callable[[Any], dict[str, Any]]) -> None:
+        """The adapter builds with other settings than it is asked for."""
+        adapter = importlib.import_module(f"conformance_{self.module}").adapter
+        patch(
+            importlib.import_module(adapter.module),
+            "build",
+            lambda original, setup: original(dataclasses.replace(setup, **changes(setup))),
+        )
 
     def loss(self, replacement: Callable[..., Any]) -> None:
         """Replace cross entropy by ``replacement(original, logits, labels)``."""
@@ -109,8 +146,18 @@ class Kit:
     def constant(self, like: Any, array: Any) -> Any:
         return self.fw.tensor(array, dtype=like.dtype)
 
+    def cast(self, x: Any, like: Any) -> Any:
+        return x.to(like.dtype)
+
+    def transposed(self, x: Any) -> Any:
+        return x.transpose(2, 3)
+
     def _sgd(self) -> Any:
         return self.fw.optim.SGD
+
+    def _build_network(self, original: Any, network: Any, *arguments: Any) -> None:
+        original(network, *arguments)
+        self._built(network)
 
     def _opaque(self, function: Callable[..., Any]) -> Any:
         return function
@@ -129,6 +176,7 @@ class Kit:
 class PaddleKit(Kit):
     module = "paddle"
     running = ("_mean", "_variance")
+    network, loss_user = "conformance_paddle._network", "conformance_paddle._model"
 
     def optimizer(self, lr: float = 1, momentum: float = 1, decay: float = 1, **own: Any) -> None:
         def create(original: Any, optimizer: Any, **given: Any) -> None:
@@ -157,6 +205,12 @@ class PaddleKit(Kit):
     def constant(self, like: Any, array: Any) -> Any:
         return self.fw.to_tensor(array, dtype=like.dtype)
 
+    def cast(self, x: Any, like: Any) -> Any:
+        return x.astype(like.dtype)
+
+    def transposed(self, x: Any) -> Any:
+        return x.transpose([0, 1, 3, 2])
+
     def _sgd(self) -> Any:
         return self.fw.optimizer.Momentum
 
@@ -171,6 +225,7 @@ class PaddleKit(Kit):
 
 class OneFlowKit(Kit):
     module = "oneflow"
+    network, loss_user = "conformance_oneflow._network", "conformance_oneflow._eager"
 
     def __init__(self) -> None:
         importlib.import_module("conformance_oneflow._libraries")

@@ -1,7 +1,8 @@
-"""The faults that take more than a line to plant."""
+"""What a fault is, and those of ResNet-50 that take more than a line to plant."""
 
 import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,21 @@ import numpy as np
 from benchmarks.detection.kit import Kit, with_gradient
 
 Plant = Callable[[Kit], None]
+
+
+@dataclass(frozen=True)
+class Fault:
+    plant: Plant
+    phase: str
+    where: str
+    cause: str | None
+    """Words of the right cause. None if the diagnosis has no words for it, which is a miss."""
+    step: int = 0
+    recipe: str = "smoke"
+    not_on: tuple[str, ...] = ()
+    """Prefixes of the targets in which it cannot exist."""
+    compiled: bool = False
+    """It exists only in a static target's untapped graph."""
 
 
 def setting(name: str, **settings: Any) -> Plant:

@@ -14,7 +14,9 @@ from conformance._spec.rounded import Rounded, products
 OPERATORS = all_operators()
 # Dropout's mask is the target's choice, so it has no one derivative.
 WITH_GRADIENTS = [
-    k for k, x in OPERATORS.items() if x.differentiable and not k.startswith(("subgraph", "dropout"))
+    k
+    for k, x in OPERATORS.items()
+    if x.differentiable and not k.startswith(("subgraph", "dropout"))
 ]
 CONTIGUOUS = {"strides": "contiguous", "strided": "all"}
 
