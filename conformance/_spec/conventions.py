@@ -7,6 +7,9 @@ from conformance._core.contract import Setup
 BIASED_RUNNING_VARIANCE = "biased_running_variance"
 """Batch norm's running variance takes the batch variance over n, not over n - 1."""
 
+ONE_PASS_VARIANCE = "one_pass_variance"
+"""The variance is mean(x^2) - mean(x)^2, and only as exact as that difference."""
+
 FLOAT32_POOL_GRADIENT = "float32_pool_gradient"
 """The average pool's gradient is scaled by 1 / area rounded to float32."""
 

@@ -14,6 +14,7 @@ import numpy as np
 from conformance._core.contract import Array, Arrays
 from conformance._spec.call import Call, TensorCheck
 from conformance._spec.causes.fit import Fit, Guess, Hypothesis, number
+from conformance._spec.conventions import FLOORED_LOGITS
 from conformance._spec.operator import Operator
 from conformance._spec.operator_spec import BATCH, BOOLEAN, DTYPES, FINITE, Case, Draw, OperatorSpec
 from conformance._spec.operators.softmax import Softmax
@@ -32,7 +33,7 @@ from conformance._spec.rounded import (
 @dataclass(frozen=True)
 class Attention(Operator):
     arguments = ("x", "key", "value", "mask")
-    softmax: ClassVar[Softmax] = Softmax(-1)
+    axis: ClassVar[int] = -1
 
     causal: bool = False
     scale: float = 0.0
@@ -46,7 +47,7 @@ class Attention(Operator):
     ) -> tuple[Tensor, ...]:
         weights = self._weights(x, key, mask)
         dweights = matmul(dy, transposed(self._for_each_head(value, x)))
-        dscores = weights * (dweights - (dweights * weights).sum(self.softmax.axis, keepdims=True))
+        dscores = weights * (dweights - (dweights * weights).sum(self.axis, keepdims=True))
         return (
             matmul(dscores, self._for_each_head(key, x)) * self._scale(x),
             self._by_group(matmul(transposed(dscores), x) * self._scale(x), key),
@@ -59,8 +60,10 @@ class Attention(Operator):
         seen = self.seen(scores.shape[2], scores.shape[3], mask)
         if _is_added(mask):
             scores = scores + only(mask, seen)
-        hidden = np.where(seen | ~seen.any(self.softmax.axis, keepdims=True), 0, -np.inf)
-        return only(self.softmax.forward(only(scores, seen) + constant(hidden, x)), seen)
+        hidden = np.where(seen | ~seen.any(self.axis, keepdims=True), 0, -np.inf)
+        softmax = Softmax(self.axis, conventions=self.conventions)
+        weights = softmax.forward(only(scores, seen) + constant(hidden, x))
+        return weights if FLOORED_LOGITS in self.conventions else only(weights, seen)
 
     def seen(self, queries: int, keys: int, mask: Tensor) -> Any:
         seen = np.tri(queries, keys, 0 if self.causal else keys, dtype=bool)
@@ -108,44 +111,29 @@ class Attention(Operator):
         )
         if mask is not None:
             yield Guess("the mask is ignored", call.given({name: None}))
-        if _is_added(mask):
+        if _is_added(mask) or not (lengths[0] == lengths[1] or self.causal):
             return
-        plain = call.changed(causal=False)
         given = replace(self, causal=False).seen(*lengths, mask)
         past = self.seen(*lengths, None)
-        for text, seen in (
-            (
-                ("the mask is inverted", past & ~given),
-                (
-                    "the padding mask hides queries, not keys",
-                    past & given.swapaxes(-1, -2)[..., :1],
-                ),
-                ("the padding mask is on the other side", past & given[..., ::-1]),
-                (
-                    "the causal mask is on the wrong side: a token sees the later ones",
-                    given & ~np.tri(*lengths, -1, bool),
-                ),
-                (
-                    "the causal mask is shifted: a token sees the next one",
-                    given & np.tri(*lengths, 1, bool),
-                ),
-                (
-                    "the causal mask is shifted: a token does not see itself",
-                    given & np.tri(*lengths, -1, bool),
-                ),
-                (
-                    "the causal mask is aligned to the last key, not the first",
-                    given & np.tri(*lengths, lengths[1] - lengths[0], bool),
-                ),
-            )
-            if lengths[0] == lengths[1] or self.causal
-            else ()
-        ):
-            yield Guess(text, plain.given({name: seen}))
+
+        def up_to(offset: int) -> Any:
+            return np.tri(*lengths, offset, bool)
+
+        surplus = lengths[1] - lengths[0]
+        for text, seen in {
+            "the mask is inverted": past & ~given,
+            "the padding mask hides queries, not keys": past & given.swapaxes(-1, -2)[..., :1],
+            "the padding mask is on the other side": past & given[..., ::-1],
+            "the causal mask is on the wrong side: a token sees the later ones": given & ~up_to(-1),
+            "the causal mask is shifted: a token sees the next one": given & up_to(1),
+            "the causal mask is shifted: a token does not see itself": given & up_to(-1),
+            "the causal mask is aligned to the last key, not the first": given & up_to(surplus),
+        }.items():
+            yield Guess(text, call.changed(causal=False).given({name: seen}))
 
 
 class _OverQueries(Attention):
-    softmax = Softmax(-2)
+    axis = -2
 
 
 class _InTurn(Attention):
@@ -213,4 +201,5 @@ ATTENTION = OperatorSpec(
     only_when_named=("mask",),
     valid=_valid,
     kinds=FINITE,
+    conventions=(FLOORED_LOGITS,),
 )

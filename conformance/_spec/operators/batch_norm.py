@@ -17,7 +17,7 @@ import numpy as np
 from conformance._core.contract import Array, Arrays, Layer, Setup
 from conformance._spec.call import Call, TensorCheck
 from conformance._spec.causes.fit import Fit, Guess, Hypothesis, number
-from conformance._spec.conventions import BIASED_RUNNING_VARIANCE
+from conformance._spec.conventions import BIASED_RUNNING_VARIANCE, ONE_PASS_VARIANCE
 from conformance._spec.operator import Operator
 from conformance._spec.operator_spec import (
     BOOLEAN,
@@ -32,9 +32,6 @@ from conformance._spec.operator_spec import (
 )
 from conformance._spec.precision import SIGMAS, Precision
 from conformance._spec.rounded import Rounded, Tensor, value_of
-
-ONE_PASS_VARIANCE = "one_pass_variance"
-"""The variance is mean(x^2) - mean(x)^2, and only as exact as that difference."""
 
 EPS = scalar(1e-5)
 BIASED_VARIANCE_CAUSE = "the running variance is biased (divided by n, not n - 1)"

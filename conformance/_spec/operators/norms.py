@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 from conformance._core.contract import Arrays
 from conformance._spec.call import Call, TensorCheck
 from conformance._spec.causes.fit import Fit, Guess, Hypothesis, number
+from conformance._spec.conventions import ONE_PASS_VARIANCE
 from conformance._spec.operator import Operator
 from conformance._spec.operator_spec import (
     BATCH,
@@ -26,7 +27,7 @@ from conformance._spec.operator_spec import (
     OperatorSpec,
     scalar,
 )
-from conformance._spec.rounded import Tensor, summed_to
+from conformance._spec.rounded import Rounded, Tensor, summed_to
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,12 @@ class LayerNorm(Operator):
         )
 
     def _statistics(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        centred = self._centred(self._rows(x))
-        return centred, self._deviation((centred**2).mean(-1, keepdims=True), centred.shape[-1])
+        centred = self._centred(rows := self._rows(x))
+        variance = (centred**2).mean(-1, keepdims=True)
+        if ONE_PASS_VARIANCE in self.conventions and isinstance(x, Rounded):
+            difference = (rows**2).mean(-1, keepdims=True) - rows.mean(-1, keepdims=True) ** 2
+            variance = variance.widened(difference.error)
+        return centred, self._deviation(variance, centred.shape[-1])
 
     def _centred(self, rows: Tensor) -> Tensor:
         return rows - rows.mean(-1, keepdims=True) if self.centres else rows
@@ -149,7 +154,11 @@ _LAST_AXES = _OPTIONS | {"rank": (2, 3), "axes": (1, 2)}
 _CHANNELS = _OPTIONS | {"layout": LAYOUTS, "rank": (4, 3)}
 
 _norm = partial(
-    OperatorSpec, differentiable=("x", "weight", "bias"), valid=_valid, kinds=(*FINITE, "nan")
+    OperatorSpec,
+    differentiable=("x", "weight", "bias"),
+    valid=_valid,
+    kinds=(*FINITE, "nan"),
+    conventions=(ONE_PASS_VARIANCE,),
 )
 _of_tokens = partial(
     _norm,

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from conformance._spec.conventions import ONE_PASS_VARIANCE
 from conformance._spec.operator_spec import (
     BOOLEAN,
     CHANNELS,
@@ -20,7 +21,7 @@ from conformance._spec.operator_spec import (
     results_of,
     scalar,
 )
-from conformance._spec.operators.batch_norm import BATCH_NORM, EPS, ONE_PASS_VARIANCE, BatchNorm
+from conformance._spec.operators.batch_norm import BATCH_NORM, EPS, BatchNorm
 from conformance._spec.operators.conv2d import Conv
 from conformance._spec.operators.relu import accepted_gradient
 from conformance._spec.rounded import Rounded
