@@ -23,7 +23,11 @@ from conformance._spec.operator_spec import (
     Draw,
     OperatorSpec,
 )
+from conformance._spec.precision import PRECISIONS
 from conformance._spec.rounded import Rounded, Tensor, constant, matmul, transposed, widened
+
+FLOAT32_PLACES = "float32_places"
+"""The places and their weights are only as exact as float32."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,8 @@ class Interpolate(Operator):
         if self.method == "nearest" or not isinstance(x, Rounded):
             return weights
         # A place is rounded, and the weights around it move with it.
-        error = x.precision.few * (1 + np.abs(places)) + 2 * x.precision.short
+        precision = PRECISIONS["float32"] if FLOAT32_PLACES in self.conventions else x.precision
+        error = precision.few * (1 + np.abs(places)) + 2 * x.precision.short
         return widened(weights, error * hits.any(1))
 
     def causes(self, check: TensorCheck, call: Call) -> Iterator[Hypothesis]:
@@ -107,6 +112,10 @@ INTERPOLATE = OperatorSpec(
     },
     inputs=_inputs,
     valid=_valid,
-    facts=lambda case: {"whole": all((x * case.factor) % 1 == 0 for x in case.image[2:])},
+    facts=lambda case: {
+        "whole": all((x * case.factor) % 1 == 0 for x in case.image[2:]),
+        "shortest": min(Interpolate.for_case(case).output(case.image[2:])),
+    },
+    conventions=(FLOAT32_PLACES,),
     kinds=FINITE,
 )
