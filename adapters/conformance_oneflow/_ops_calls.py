@@ -15,6 +15,7 @@ Staged = tuple[Callable[[], Table], Callable[[Table], Table]]
 nn: Any = flow.nn
 _NO_KERNEL = re.compile(
     "Cannot find the kernel matching|only supports floating point|InferDataType Failed"
+    "|mean of floating types|not support backward for"
 )
 
 
