@@ -102,6 +102,7 @@ EMBEDDING = OperatorSpec(
     inputs=_inputs,
     differentiable=("weight",),
     valid=lambda case: case.padding_index < case.rows,
+    facts=lambda case: {"count": case.batch * case.length ** (case.rank - 1)},
     conventions=(ZERO_AT_PADDING,),
     exact_infinities=True,
 )
