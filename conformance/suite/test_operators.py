@@ -1,4 +1,4 @@
-"""What it means for a target's operators to be right beyond the settings that ResNet-50 uses."""
+"""What it means for a target's operators to be right beyond the settings that the models use."""
 
 from conformance.suite._operator_case import OperatorCase
 

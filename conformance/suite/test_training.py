@@ -1,4 +1,4 @@
-"""What it means for a target to train ResNet-50 the way the reference does."""
+"""What it means for a target to train the way the reference does."""
 
 from conformance._engine.resume_check import check_resume
 from conformance.suite._case import TrainingCase
