@@ -47,7 +47,8 @@ class Fit:
                 break
         if not _fits(check, best := self.predict(value)):
             return None
-        enough = max(1.0, 2 * check.excess(best))
+        # Rounded too far, it would be the right value, as in "scaled by 1".
+        enough = max(1.0, min(2 * check.excess(best), 0.9 * check.excess()))
         shortest = (0.0, *(float(f"{value:.{digits}g}") for digits in range(1, 10)))
         value = next((x for x in shortest if check.excess(self.predict(x)) <= enough), value)
         return self.text.format(number(value, 9))

@@ -83,7 +83,7 @@ def _about_decay(step: _Step) -> Iterator[Hypothesis]:
     decay = optimizer.weight_decay
     shrink = optimizer.learning_rate * decay
     if others := step.update.others_decay:
-        text = "weight decay is on the wrong group: norms and biases get none"
+        text = "weight decay is on the wrong group: the recipe gives norms and biases none"
         yield Guess(text, lambda: step(weight_decay=others))
     yield Guess("weight decay is dropped", lambda: step(weight_decay=0))
     yield Guess("weight decay is applied twice", lambda: step(weight_decay=2 * decay))
