@@ -86,6 +86,16 @@ class OneFlowModel:
         found = {name: words[x.requires_grad] for name, x in self._model.named_parameters()}
         return found | dict.fromkeys(buffers, "buffer")
 
+    def unsaved(self) -> Arrays:
+        found = {}
+        for owner, module in self.modules.items():
+            buffers = {k: module._buffers.get(k) for k in module._non_persistent_buffers_set}
+            for name, x in (vars(module) | buffers).items():
+                if isinstance(x, flow.Tensor):
+                    key = f"{owner}.{name}".lstrip(".")
+                    found[key] = self.array(x.double() if self.is_float(x) else x)
+        return found
+
     def read(self, name: str) -> NDArray[Any]:
         return self.array(self._tensor(name))
 

@@ -33,7 +33,8 @@ class _Pass(paddle.nn.Layer):
 class PaddleModel:
     def __init__(self, model: Any, setup: Setup) -> None:
         self._model, self._setup = model, setup
-        model.to(dtype=setup.dtype)
+        # `to` would cast index tables and boolean masks too.
+        model._to_impl(dtype=setup.dtype, floating_only=True)
         self.modules = dict(model.named_sublayers(include_self=True))
         self._static: dict[str, tuple[_Pass, StaticLayer]] = {}
         self._places: dict[str, tuple[Any, str]] = {}
@@ -60,6 +61,15 @@ class PaddleModel:
 
     def treatments(self) -> dict[str, str]:
         return {name: _treatment(*place) for name, place in self._places.items()}
+
+    def unsaved(self) -> Arrays:
+        """A tensor that is assigned to a layer becomes such a buffer too."""
+        return {
+            f"{owner}.{name}".lstrip("."): self.array(x)
+            for owner, module in self.modules.items()
+            for name, x in module._buffers.items()
+            if x is not None and name in module._non_persistable_buffer_names_set
+        }
 
     def read(self, name: str) -> NDArray[Any]:
         return self._relayout(name, getattr(*self._places[name]).numpy())
@@ -91,7 +101,11 @@ class PaddleModel:
         return np.asarray(tensor.numpy())
 
     def cross_entropy(self, logits: Any, labels: Any) -> Any:
-        return paddle.nn.functional.cross_entropy(logits, labels)
+        """Paddle's own stops at 64, which an untrained model's loss in eval can pass."""
+        shifted = logits - logits.max(1, keepdim=True).detach()
+        chosen = paddle.nn.functional.one_hot(labels, logits.shape[1]).astype(logits.dtype)
+        own = paddle.where(chosen > 0, shifted, paddle.zeros_like(shifted))
+        return (shifted.exp().sum(1).log() - own.sum(1)).mean()
 
     def execute(
         self,

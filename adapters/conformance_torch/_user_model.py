@@ -40,6 +40,16 @@ class TorchModel:
         found = {name: "trained" if x.requires_grad else "frozen" for name, x in parameters}
         return found | {name: "buffer" for name, x in buffers if x.is_floating_point()}
 
+    def unsaved(self) -> Arrays:
+        found = {}
+        for owner, module in self.modules.items():
+            buffers = {k: module._buffers.get(k) for k in module._non_persistent_buffers_set}
+            for name, x in (vars(module) | buffers).items():
+                if isinstance(x, torch.Tensor) and x.layout == torch.strided and not x.is_meta:
+                    key = f"{owner}.{name}".lstrip(".")
+                    found[key] = self.array(x.double() if self.is_float(x) else x)
+        return found
+
     def read(self, name: str) -> NDArray[Any]:
         return self.array(self._tensor(name))
 

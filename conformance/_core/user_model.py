@@ -16,7 +16,10 @@ Pass = Callable[[Callable[[Any], Any], Tensors], tuple[Any, Tensors]]
 
 
 class UserModel(Protocol):
-    """Names and layouts of parameters and buffers are those that torch would give them."""
+    """Names and layouts of parameters and buffers are those that torch would give them.
+
+    It may also have ``unsaved() -> dict[str, Array]``: the tensors that no checkpoint carries.
+    """
 
     modules: Mapping[str, Any]
     """By name; the root's is empty. Each has `training`, `train()` and `eval()`."""

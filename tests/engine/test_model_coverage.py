@@ -1,6 +1,5 @@
 """A port conforms only as far as it was judged: lost evidence is never a pass."""
 
-import json
 import math
 import shutil
 
@@ -14,40 +13,11 @@ from conformance._judge.port.cuts import Item
 from conformance._judge.port.tensors import check_tensor
 from conformance._worker.port.masks import find_cutoff
 from conformance._worker.port.modes import distances
-from support import CLONE, conformance, python_for
+from ports import MODELS, TORCH, assert_sharp, diagnose, factory, place
+from support import python_for
 
-MODELS = CLONE / "tests" / "models"
-TORCH = "torch_dynamic"
 SLOW = pytest.mark.slow
 ITEM = Item("backward", "layer", "gradient", "mine", "theirs", None)
-
-
-def factory(name):
-    return f"{MODELS}/{name.replace(':', '.py:')}"
-
-
-def diagnose(model, trusted, *flags, target=TORCH, against=TORCH):
-    for name in (target, against) if trusted else (target,):
-        python_for(name.partition("_")[0])
-    other = ("--against", against, "--against-model", factory(trusted)) if trusted else ()
-    words = ("smoke", "--target", target, "--model", factory(model), *other, *flags, "--json")
-    result = conformance("diagnose", *words)
-    assert "Traceback" not in result.stderr
-    return result.returncode, json.loads(result.stdout)
-
-
-def place(document):
-    first = document["findings"][0]
-    return first["where"], first["phase"]
-
-
-def assert_sharp(status, document):
-    assert (status, document["verdict"], document["conforms"]) == (0, "conforms", True)
-    for phase in ("forward", "backward", "update"):
-        own = document["coverage"][phase]
-        assert own["sharp"]
-        assert (own["loose"], own["unjudged"]) == (0, 0)
-        assert own["resolution"] <= 0.001
 
 
 def test_a_crash_in_float64_is_inconclusive():

@@ -66,14 +66,14 @@ def test_each_mode_takes_a_model(tmp_path, target, model, against):
 
 FAULTS = {
     "gradient": ("first.conv", "backward", "input gradient scaled by 1.01"),
-    "relu_for_relu6": ("second.act", "forward", "its class is ReLU; its pair's is ReLU6"),
+    "relu_for_relu6": ("second.act", "forward", "it computes ReLU, and its pair does not"),
     "eps": ("second.norm", "forward", "its eps is 1e-3; its pair's is 1e-5"),
     "no_bias": ("first.conv", "forward", "it lacks its pair's bias"),
     "stride": ("conv", "forward", "its stride is 1; its pair's is 2"),
     "no_skip": ("between second.act and top.0", "forward", ""),
     "dropout_rate": ("top.2", "forward", "its p is 0.5; its pair's is 0.25"),
     "no_dropout": ("the trusted top.2", "forward", "nothing in your model does"),
-    "no_norm": ("first.norm", "forward", "its class is Identity; its namesake's is BatchNorm2D"),
+    "no_norm": ("first.norm", "forward", "it has no weights, and its namesake has"),
     "norm_not_called": ("first.norm", "forward", "your model never does"),
     "extra_activation": ("between first.conv.0 and first.norm", "forward", ""),
     "only_in_eval": ("top.3", "eval", "output scaled by 1.01"),

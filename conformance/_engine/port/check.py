@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from conformance._core.contract import Batch
+from conformance._core.contract import Arrays, Batch
 from conformance._core.coverage import Covered
 from conformance._core.errors import CannotJudge, Skipped
 from conformance._core.text import some
@@ -15,6 +15,7 @@ from conformance._engine.pool import Pool
 from conformance._engine.port.client import PortClient
 from conformance._engine.port.modes import judge_graph
 from conformance._engine.port.request import PortRequest
+from conformance._engine.port.tables import differing_tables
 from conformance._engine.port.trusted import LiveModel, StoredModel, graph_name
 from conformance._io.goldens.divergences import Divergence, load_divergences
 from conformance._io.inputs import inputs_digest, open_feed
@@ -77,7 +78,7 @@ def check_model(request: PortRequest, recipe: Recipe, pool: Pool) -> PortOutcome
             names = golden.header.map | names
         pairing = pair(survey, trusted.survey, names)
         declared.require_shapes(pairing, request.model, trusted.label)
-        check = _Check(mine, trusted, pairing, recipe)
+        check = _Check(mine, trusted, pairing, recipe, names)
         outcome = check.run(request.dtype, batches, listed)
         if request.update_golden:
             assert isinstance(trusted, LiveModel)
@@ -89,12 +90,20 @@ def check_model(request: PortRequest, recipe: Recipe, pool: Pool) -> PortOutcome
 
 class _Check:
     def __init__(
-        self, mine: PortClient, trusted: LiveModel | StoredModel, pairing: Pairing, recipe: Recipe
+        self,
+        mine: PortClient,
+        trusted: LiveModel | StoredModel,
+        pairing: Pairing,
+        recipe: Recipe,
+        names: Mapping[str, str],
     ) -> None:
         self._mine, self._trusted, self._pairing, self._recipe = mine, trusted, pairing, recipe
         self._facing = facing_points(pairing)
         self._unmatched = declared.unmatched_weights(pairing)
-        self._notices = declared.pairing_notices(pairing, trusted.label)
+        self._tables, notices = differing_tables(mine, trusted, pairing, names)
+        self._own: Arrays = {}
+        """The tables that the port keeps."""
+        self._notices = declared.pairing_notices(pairing, trusted.label) + notices
         self.points = [cut.theirs for cut in self._facing if cut.fits]
         self._replayed: dict[str, list[str]] = {}
         """By phase, what the last replay had to judge."""
@@ -105,7 +114,7 @@ class _Check:
         self._note_uncut(replay)
         if dtype == "float64":
             self._mine.open(dtype, batches, listed)
-        verdict, replay = self._replay(replay)
+        verdict, replay = self._replay_with_tables(replay)
         verdicts.append(verdict)
         if not verdict.differs:
             self.require_all_weights("The paired layers agree, each by itself.")
@@ -164,12 +173,31 @@ class _Check:
                 "missing, or pair them with --map YOURS=TRUSTED."
             )
 
+    def _replay_with_tables(self, replay: TrustedReplay) -> tuple[Verdict, TrustedReplay]:
+        """A table that differs is a fault, unless the port needs it so: an inverse, say."""
+        verdict, used = self._replay(replay)
+        tensors = self._pairing.tensors
+        copied = {x.mine: x for x in self._tables if x.mine in tensors}
+        if verdict.differs and copied:
+            self._own = {name: x.own for name, x in copied.items()}
+            self._pairing.tensors = {k: x for k, x in tensors.items() if k not in copied}
+            if (again := self._replay(replay))[0].differs:
+                self._own, self._pairing.tensors = {}, tensors
+            else:
+                (verdict, used), copied = again, {}
+        shows = any(x.phase in ("forward", "eval") for x in verdict.findings)
+        verdict.findings[:0] = (x.finding() for x in self._tables if shows or x.mine in copied)
+        if self._tables and not verdict.differs:
+            names = some([x.mine for x in self._tables])
+            self._notices.append(f"your own tables differ, and give the same results here: {names}")
+        return verdict, used
+
     def _replay(self, replay: TrustedReplay) -> tuple[Verdict, TrustedReplay]:
         """A right port may divide the work among its layers in another way.
 
         So where tensors differ it is tried again, uncut there. A fault then shows at the next cut.
         """
-        self._mine.keep(weight=self._for_mine(self._trusted.weights))
+        self._mine.keep(weight=self._for_mine(self._trusted.weights) | self._own)
         verdict, judge = self._judge(replay)
         self._replayed = judge.tally.names
         wrong = [x for x in judge.cuts if x.theirs in judge.suspects and x.pair.mine.layer != MODEL]
@@ -186,7 +214,8 @@ class _Check:
         return again, coarser
 
     def _judge(self, replay: TrustedReplay) -> tuple[Verdict, PortReplay]:
-        judge = PortReplay(self._pairing, self._facing, replay, between=not self._unmatched)
+        weights, between = self._trusted.weights, not self._unmatched
+        judge = PortReplay(self._pairing, self._facing, replay, weights, between)
         tape = {
             kind: {cut.mine: cut.to_mine(replay.tape[f"{kind}:{cut.theirs}"]) for cut in judge.cuts}
             for kind in ("value", "gradient")

@@ -63,8 +63,16 @@ class PortClient(TargetClient):
         self.divergences = biased if survey.biased else []
         return survey
 
-    def read(self) -> Arrays:
-        return dict(self._do("reading its weights", "read"))
+    def read(self, names: list[str]) -> Arrays:
+        return dict(self._do("reading its weights", "read", names=names))
+
+    def unsaved(self) -> Arrays:
+        """The tensors that no checkpoint carries, as the factory built them."""
+        return dict(self._do("reading its tables", "unsaved"))
+
+    def drawn(self) -> list[str]:
+        """Those of them that another seed changes."""
+        return list(self._do("building it again", "drawn"))
 
     def keep(self, **groups: Arrays) -> None:
         self._do("loading", "keep", given=named(**groups))

@@ -14,7 +14,7 @@ from conformance._io.port.survey import Survey
 from conformance._io.port.tape import stretches
 from conformance._judge.noise import METHODS, running_bounds
 from conformance._judge.port.precision import sketch_errors
-from conformance._judge.port.tensors import parts
+from conformance._judge.port.tensors import UNSTEADY, parts
 from conformance._worker.port.groups import group
 from conformance._worker.port.masks import find_cutoff
 
@@ -25,6 +25,7 @@ _LOSS_MARGIN = 24
 """Once training is chaotic, a right loss is one more draw; it tops 24 times three others' largest
 once in about 17,000 tries."""
 _ASYMMETRY = 0.1
+_RESIDUE = 2.0**-20
 
 
 def measure_replay(
@@ -95,9 +96,22 @@ def measure_training(side: PortClient, survey: Survey, paired: set[str]) -> Trus
             f"the trusted {side.factory} is not finite in training (losses "
             f"{plain['loss'].ravel().tolist()}). Lower --lr."
         )
-    runs = (side.train(names, _METHOD.noise, seed) for seed in range(_TRAINING_RUNS))
+    runs = [side.train(names, _METHOD.noise, 0)]
+    if zero := _cancelled(names["gradients"], plain["gradients"][0], runs[0]["gradients"][0]):
+        return measure_training(side, survey, paired - zero)
+    runs += (side.train(names, _METHOD.noise, seed) for seed in range(1, _TRAINING_RUNS))
     errors, bounds = [sketch_errors(run, plain) for run in runs], {}
     for quantity in plain:
         margin = _LOSS_MARGIN if quantity.endswith("loss") else _METHOD.margin
         bounds[quantity] = running_bounds([x[quantity] for x in errors], _METHOD.noise, margin)
     return TrustedTraining(names, plain, bounds)
+
+
+def _cancelled(names: list[str], plain: Array, perturbed: Array) -> set[str]:
+    """The weights whose gradient is only rounding residue, such as a bias before a batch norm.
+
+    Adam would make full steps of it, so they are not trained. Replay judges their gradients.
+    """
+    lengths, moves = (np.linalg.norm(x, axis=1) for x in (plain, perturbed - plain))
+    zero = (UNSTEADY * lengths < moves) & (moves < _RESIDUE * lengths.max(initial=0))
+    return {name for name, x in zip(names, zero, strict=True) if x}

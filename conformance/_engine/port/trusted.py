@@ -25,7 +25,8 @@ class LiveModel:
         except Skipped as reason:
             raise CannotJudge(f"{reason} The trusted side must run in float64.") from None
         self.divergences = side.divergences
-        self.weights = tape.first_weights(side.read(), self.survey)
+        self.weights = tape.first_weights(side.read(list(self.survey.tensors)), self.survey)
+        self.unsaved, self.drawn = side.unsaved(), side.drawn
         side.keep(weight=self.weights)
         self._training: TrustedTraining | None = None
         self._undefined: set[str] = set()
@@ -55,7 +56,7 @@ class LiveModel:
             cutoffs=replay.cutoffs,
             undefined=replay.undefined,
         )
-        return PortGolden(header, self.weights, levels, replay, training)
+        return PortGolden(header, self.weights, levels, replay, training, self.unsaved)
 
     def _measure(
         self, points: list[str], given: dict[str, Array], condensed: bool
@@ -75,7 +76,7 @@ class LiveModel:
 
 class StoredModel:
     def __init__(self, golden: PortGolden) -> None:
-        self._golden, self.weights = golden, golden.weights
+        self._golden, self.weights, self.unsaved = golden, golden.weights, golden.unsaved
         self.survey, self.divergences = golden.header.survey, golden.header.divergences
         self.label = f"the golden of {golden.header.trusted}"
 

@@ -26,6 +26,8 @@ class TrustedTensor:
     """How far it moves for each unit of relative noise, plus its own size."""
     jumps: Any
     """How far each element leaps if rounding crosses a kink, such as a ReLU's."""
+    beside: float = 0.0
+    """For a gradient that is truly zero, the size of the one against which it is measured."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,8 @@ class PortGolden:
     """The quantiles from which the replay's tape is drawn."""
     replay: TrustedReplay
     training: TrustedTraining
+    unsaved: Arrays
+    """The trusted model's tensors that no checkpoint carries, as it builds them."""
 
 
 def golden_folder(root: Path, recipe: str, factory: str) -> Path:
@@ -128,7 +132,8 @@ def load_port_golden(folder: Path, inputs_digest: str) -> PortGolden:
     )
     losses = {"loss": np.reshape(header.losses, (-1, 1, 1))}
     training = TrustedTraining(header.names, group(arrays, "training") | losses, header.bounds)
-    return PortGolden(header, group(arrays, "weight"), levels, replay, training)
+    unsaved = group(arrays, "unsaved")
+    return PortGolden(header, group(arrays, "weight"), levels, replay, training, unsaved)
 
 
 def save_port_golden(folder: Path, golden: PortGolden) -> str:
@@ -165,6 +170,7 @@ def _arrays(golden: PortGolden) -> Arrays:
     }
     groups = {"weight": golden.weights, "levels": golden.levels, "moved": golden.replay.moved}
     groups |= {"expected": expected, "training": golden.training.trajectory}
+    groups |= {"unsaved": golden.unsaved}
     return {name: np.array(x, order="C") for name, x in named(**groups).items()}
 
 
@@ -182,6 +188,8 @@ def _same(old: PortGolden, new: PortGolden) -> bool:
     a, b = old.replay.expected, new.replay.expected
     return (
         (old.header.survey, old.header.map) == (new.header.survey, new.header.map)
+        and (old.header.names, old.unsaved.keys()) == (new.header.names, new.unsaved.keys())
+        and all(np.array_equal(old.unsaved[k], x, equal_nan=True) for k, x in new.unsaved.items())
         and (old.replay.drowned, old.replay.undefined) == ([], new.replay.undefined)
         and all(np.array_equal(old.weights[name], x) for name, x in new.weights.items())
         and np.allclose(old.header.losses[0], new.header.losses[0], rtol=_FLOAT64_NOISE)

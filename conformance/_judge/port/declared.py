@@ -8,16 +8,12 @@ from conformance._core.errors import CannotJudge
 from conformance._core.text import some
 from conformance._core.verdict import Finding
 from conformance._io.port.survey import Survey
+from conformance._judge.port.causes import setting_difference
 from conformance._judge.port.coverage import Tally
-from conformance._judge.port.pairing import CallPair, Pairing, kind
-from conformance._spec.causes.fit import number
+from conformance._judge.port.pairing import Pairing, kind
 
 _DECISIVE: dict[str, Phase] = {"p": "forward", "eps": "forward", "momentum": "buffers"}
 """A difference in these is a fault even if it is too small to measure, or is idle here."""
-_TELLING = (
-    *("kernel_size", "stride", "padding", "padding_mode", "dilation", "groups", "ceil_mode"),
-    *("count_include_pad", "negative_slope", "approximate", "align_corners"),
-)
 _MOST_NAMED = 6
 _RATE_RESOLUTION = 1e-5
 """A treatment gives a weight's share of the learning rate to six digits."""
@@ -66,9 +62,10 @@ def declared_findings(pairing: Pairing) -> Iterator[Finding]:
         layer = pair.mine.layer
         random = layer in mine.random and pair.theirs.layer in theirs.random
         if random or kind(mine, layer) == kind(theirs, pair.theirs.layer):
+            modules = mine.modules[layer], theirs.modules[pair.theirs.layer]
             for name, phase in _DECISIVE.items():
                 tracks = phase != "buffers" or "running_var" in mine.layers[layer]
-                if tracks and (cause := _setting_difference(pairing, pair, name)):
+                if tracks and (cause := setting_difference(*modules, name)):
                     yield _finding(phase, layer, cause)
         for side, own, left, text in (
             (mine, layer, lacking[0], "it has a {}, which its pair lacks"),
@@ -97,15 +94,6 @@ def count_treatments(pairing: Pairing, tally: Tally) -> None:
         tally.judged("update", name, _RATE_RESOLUTION)
 
 
-def difference(pairing: Pairing, pair: CallPair) -> str:
-    """What may explain a gap between two layers, if anything."""
-    mine, theirs = pairing.mine, pairing.theirs
-    if kind(mine, pair.mine.layer) != kind(theirs, pair.theirs.layer):
-        kinds = mine.modules[pair.mine.layer].kind, theirs.modules[pair.theirs.layer].kind
-        return "its class is {}; its pair's is {}".format(*kinds)
-    return "; ".join(filter(None, (_setting_difference(pairing, pair, x) for x in _TELLING)))
-
-
 def pairing_notices(pairing: Pairing, trusted: str) -> list[str]:
     ways = list({x.mine.layer: x.how for x in pairing.calls}.values())
     counts = ", ".join(f"{ways.count(x)} by {x}" for x in ("map", "name", "order") if x in ways)
@@ -131,10 +119,8 @@ def _idle_namesakes(pairing: Pairing) -> Iterator[Finding]:
         for layer in (x for x in pairing.unpaired(side)[0] if x in other.modules):
             tensors = [name for name in side.layers[layer].values() if side.tensors[name].used]
             if tensors and layer not in taken and other.layers.get(layer) == {}:
-                kinds = (x.modules[layer].kind for x in sides)
-                yield _finding(
-                    "forward", layer, "its class is {}; its namesake's is {}".format(*kinds)
-                )
+                owners = ("it", "its namesake")[:: -1 if own else 1]
+                yield _finding("forward", layer, "{} has no weights, and {} has".format(*owners))
             elif tensors and all(x in unpaired and not other.tensors[x].used for x in tensors):
                 callers = ("your model", "the trusted one")[:: 1 if own else -1]
                 yield _finding("forward", layer, "{} calls it, and {} never does".format(*callers))
@@ -142,17 +128,6 @@ def _idle_namesakes(pairing: Pairing) -> Iterator[Finding]:
 
 def _paired_layers(pairing: Pairing, side: Survey) -> set[str]:
     return set(side.layers) - set(pairing.unpaired(side)[0])
-
-
-def _setting_difference(pairing: Pairing, pair: CallPair, name: str) -> str:
-    a = pairing.mine.modules[pair.mine.layer].settings.get(name)
-    b = pairing.theirs.modules[pair.theirs.layer].settings.get(name)
-    if a is None or b is None or a == b:
-        return ""
-    if isinstance(a, float) and isinstance(b, float) and math.isclose(a, b, rel_tol=1e-4):
-        return ""
-    words = (number(x) if isinstance(x, float) else x for x in (a, b))
-    return "its {} is {}; its pair's is {}".format(name, *words)
 
 
 def _finding(phase: Phase, where: str, cause: str) -> Finding:

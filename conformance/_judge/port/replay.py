@@ -9,16 +9,18 @@ from conformance._core.contract import Arrays
 from conformance._core.coverage import PHASES
 from conformance._core.verdict import Finding, Verdict
 from conformance._io.port.golden import TrustedReplay, TrustedTensor
+from conformance._io.port.tape import stretches
+from conformance._judge.port.causes import PAIRS, operator_cause, unlike_settings
 from conformance._judge.port.coverage import Tally
 from conformance._judge.port.cuts import Cut, Item, items
-from conformance._judge.port.declared import count_treatments, declared_findings, difference
-from conformance._judge.port.pairing import CallPair, Pairing
-from conformance._judge.port.tensors import FLOAT32, PortCheck, check_tensor, parts
+from conformance._judge.port.declared import count_treatments, declared_findings
+from conformance._judge.port.pairing import CallPair, Pairing, kind
+from conformance._judge.port.tensors import FLOAT32, PortCheck, check_tensor, parts, zero_gradients
 from conformance._spec.call import TensorCheck
 from conformance._spec.causes.explain import NO_CAUSE, explain
 from conformance._spec.operators.batch_norm import BIASED_VARIANCE_CAUSE
 from conformance._worker.port.masks import HUGE, INFINITE, split
-from conformance._worker.port.points import MODEL
+from conformance._worker.port.points import MODEL, point
 
 _MOST_PER_PHASE = 5
 _AGAIN = "write it again with --update-golden"
@@ -30,12 +32,19 @@ _MASK_CAUSES = {
 
 
 class PortReplay:
-    """`ports` are all that face each other. Without `between`, only paired layers are judged."""
+    """`points` are all that face each other. Without `between`, only paired layers are judged."""
 
     def __init__(
-        self, pairing: Pairing, points: list[Cut], replay: TrustedReplay, between: bool
+        self,
+        pairing: Pairing,
+        points: list[Cut],
+        replay: TrustedReplay,
+        weights: Arrays,
+        between: bool,
     ) -> None:
-        self._pairing, self._points, self._replay, self._between = pairing, points, replay, between
+        self._pairing, self._points, self._between = pairing, points, between
+        self._replay = replace(replay, expected=replay.expected | zero_gradients(replay.expected))
+        self._weights = weights
         taken = set(replay.points)
         self.cuts = [cut for cut in points if cut.theirs in taken]
         self.suspects: set[str] = set()
@@ -150,21 +159,26 @@ class PortReplay:
         where, pair, cause = item.where, item.pair, ""
         context = item.what + f"; {before} before it agree" * (first and before > 0)
         if first:
-            cause = explain([check])[1]
+            cause = self._operator_cause(item, check) or explain([check])[1]
             cause = NO_CAUSE if cause.startswith(NO_CAUSE) and self._replay.condensed else cause
         if item.cut and item.phase == "forward" and (misfit := self._misfit_before(item.cut)):
             pair, (mine, theirs) = misfit.pair, misfit.shapes
             where = pair.mine.layer if misfit.side == "output" else f"before {pair.mine.layer}"
             context, cause = f"its {misfit.side} is {mine}; its pair's is {theirs}", NO_CAUSE
-        unlike = difference(self._pairing, pair) if pair else ""
-        if first and pair and cause.startswith(NO_CAUSE):
+        near = pair or (item.cut and item.cut.pair)
+        unlike = unlike_settings(self._pairing, near, around=not pair) if near else ""
+        if first and near and cause.startswith(NO_CAUSE):
             cause = unlike or cause
             if item.mine in self._pairing.mine.biased:
                 cause = BIASED_VARIANCE_CAUSE
         elif first and unlike:
-            cause += f"; {unlike}"
+            cause = unlike if PAIRS in cause else f"{cause}; {unlike}"
         if item.uncut and not pair:
             context += f"; these run there: {item.uncut}"
+        sides = self._pairing.mine, self._pairing.theirs
+        if pair and kind(sides[0], pair.mine.layer) != kind(sides[1], pair.theirs.layer):
+            own, other = sides[0].modules[pair.mine.layer], sides[1].modules[pair.theirs.layer]
+            context += f"; {own.kind} against {other.kind}"
         if pair and pair.mine.number:
             context += f"; its call number {pair.mine.number + 1}"
         if pair and pair.how == "order":
@@ -180,6 +194,17 @@ class PortReplay:
             cause=cause,
             context=context,
         )
+
+    def _operator_cause(self, item: Item, check: TensorCheck) -> str:
+        if not (item.cut and item.pair) or item.phase == "backward" or self._replay.condensed:
+            return ""
+        theirs, call, tape = self._pairing.theirs, item.pair.theirs, self._replay.tape
+        name = point(call.layer, call.number, "input", 0)
+        if len(call.inputs) != 1 or (key := f"value:{name}") not in tape:
+            return ""
+        factor = stretches({key: tape[key]}, theirs).get(name, 1) if item.phase == "eval" else 1
+        weights = (self._weights[x] for x in theirs.layers[call.layer].values())
+        return operator_cause(check, [factor * tape[key], *weights], theirs.modules[call.layer])
 
     def _misfit_before(self, cut: Cut) -> Cut | None:
         """Where the shapes part, if they meet again only here."""

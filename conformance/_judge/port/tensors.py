@@ -1,6 +1,7 @@
 """Holding one of the port's tensors to the trusted one's, and measuring how sharp that is."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,10 +10,13 @@ import numpy as np
 from conformance._core.arrays import best_factor
 from conformance._core.contract import Array, Arrays
 from conformance._io.port.golden import TrustedTensor
+from conformance._judge.noise import METHODS
 from conformance._judge.port.cuts import Item
 from conformance._spec.call import TensorCheck
 from conformance._spec.precision import PRECISIONS
+from conformance._worker.port.groups import group
 from conformance._worker.port.masks import split
+from conformance._worker.port.modes import ZERO_BELOW
 from conformance._worker.port.training import condense
 
 MARGIN = 2
@@ -21,6 +25,9 @@ _CANCELS = "rounding alone can move it by more than 0.1%"
 _LEAPS = "rounding may have flipped a ReLU or the like"
 _FEWEST_SCALED = 4
 _CLEARLY = 4
+UNSTEADY = 0.1
+"""What noise moves by this share of itself is rounding residue, if it is also tiny."""
+_FLOAT64_RESIDUE = 2.0**-36
 
 
 class PortCheck(NamedTuple):
@@ -37,10 +44,31 @@ def check_tensor(item: Item, found: Array, expected: TrustedTensor, rounding: fl
     check = TensorCheck(item.phase, item.where, item.what, found, expected.value, smooth)
     if found.shape != expected.value.shape:
         return PortCheck(check, 0.0, "")
+    if expected.beside:
+        return PortCheck(check, smooth / expected.beside, _CANCELS)
     if np.any(expected.jumps) and check.excess() > 1 and not _is_scaled(check):
         check = replace(check, allowed=smooth + MARGIN * expected.jumps)
         return PortCheck(check, _resolution(check), _LEAPS)
     return PortCheck(check, _resolution(check), _CANCELS)
+
+
+def zero_gradients(expected: Mapping[str, TrustedTensor]) -> dict[str, TrustedTensor]:
+    """The gradients that cancel exactly, as a key's bias's does, each with another's tolerance.
+
+    All that the trusted model gives for one is float64's rounding, which says nothing of float32's.
+    """
+    own, found = group(expected, "backward"), {}
+    sizes = {name: float(np.abs(x.value).max(initial=0)) for name, x in own.items()}
+    ranked = sorted(sizes, key=sizes.__getitem__)
+    largest = {name.rpartition(".")[0]: name for name in ranked if "/" not in name}
+    for name, x in own.items():
+        moves = max(float(np.max(x.jumps, initial=0)), METHODS["float32"].noise * x.scale)
+        sibling = name if "/" in name else largest[name.rpartition(".")[0]]
+        for other, share in ((ranked[-1], _FLOAT64_RESIDUE), (sibling, ZERO_BELOW)):
+            if UNSTEADY * sizes[name] < moves < share * sizes[other]:
+                zero = TrustedTensor(np.zeros_like(x.value), own[other].scale, 0.0, sizes[other])
+                found[f"backward:{name}"] = zero
+    return found
 
 
 def _is_scaled(check: TensorCheck) -> bool:

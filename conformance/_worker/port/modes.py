@@ -10,7 +10,7 @@ from conformance._worker.port.groups import group, named
 from conformance._worker.port.masks import find_cutoff, split
 from conformance._worker.port.runner import Runner
 
-_ZERO_BELOW = 2.0**-14
+ZERO_BELOW = 2.0**-14
 """Of its layer's largest gradient. A bias before a norm has none, so all of it is rounding."""
 
 
@@ -67,7 +67,7 @@ def _distance(found: Array, expected: Array, beside: float) -> float:
     if found.size != expected.size:
         return np.inf
     gap, size = _size(found.reshape(expected.shape) - expected), _size(expected)
-    size = beside if size < _ZERO_BELOW * beside else size
+    size = beside if size < ZERO_BELOW * beside else size
     return 0.0 if not gap else gap / size if size and np.isfinite(gap) else np.inf
 
 

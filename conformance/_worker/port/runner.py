@@ -67,7 +67,7 @@ class Runner:
     def _free(self, model: Callable[[Any], Any], given: Tensors) -> tuple[Any, Tensors]:
         """Each output is taken for logits, whatever its shape."""
         outputs, seen = self._forward(model, given, False)
-        # Paddle's static cross entropy overwrites the tensor whose view it is given.
+        # A framework's cross entropy may overwrite the tensor whose view it is given.
         rows = [x.clone().reshape([x.shape[0], -1]) for x in outputs]
         return sum(self.model.cross_entropy(x, given[_LABELS] % x.shape[1]) for x in rows), seen
 

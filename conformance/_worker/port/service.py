@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from conformance._core.contract import Array, Arrays, Batch
-from conformance._core.user_model import IN_WORKER
+from conformance._core.user_model import IN_WORKER, UserModel
 from conformance._worker.port.factory import blaming, open_model
 from conformance._worker.port.groups import group, named
 from conformance._worker.port.modes import calmed, distances, whole_step
@@ -43,13 +43,23 @@ class PortService(Service):
         np.random.seed(job["seed"])
         sys.path[:0] = job["path"]
         self._model = open_model(self._adapter, job["factory"], self._setup, job["seed"])
+        self._unsaved = _unsaved(self._model)
         self._runner, self._variances = Runner(self._model, dtype), Variances(self._model, convert)
         shape = list(self._batches[1].images.shape)
         with self._running(f"It must take images of {shape}; --image-size changes their size."):
             return survey(self._runner, self._variances, self._batches[1], job["factory"])
 
-    def read(self) -> Arrays:
-        return {name: self._model.read(name) for name in self._model.treatments()}
+    def read(self, names: list[str]) -> Arrays:
+        return {name: self._model.read(name) for name in names}
+
+    def unsaved(self) -> Arrays:
+        return self._unsaved
+
+    def drawn(self) -> list[str]:
+        job = self._job
+        other = _unsaved(open_model(self._adapter, job["factory"], self._setup, job["seed"] + 1))
+        own = self._unsaved.items()
+        return [k for k, x in own if not np.array_equal(x, other.get(k, x), equal_nan=True)]
 
     def keep(self, given: Arrays) -> None:
         """Later passes start from the `weight` group. Cut ones take `value` and `gradient`."""
@@ -127,3 +137,9 @@ class PortService(Service):
     def _running(self, fix: str = _RAN_BEFORE) -> AbstractContextManager[None]:
         mode = f"in {self._setup.dtype} and {self._setup.mode} mode"
         return blaming(f"your model {self._job['factory']}, {mode},", fix, sure=False)
+
+
+def _unsaved(model: UserModel) -> Arrays:
+    """Copies. An adapter need not tell."""
+    found: Arrays = getattr(model, "unsaved", dict)()
+    return {k: np.array(x) for k, x in found.items() if x.dtype.kind in "biuf"}
