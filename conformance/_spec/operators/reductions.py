@@ -12,7 +12,16 @@ from conformance._spec.call import Call, TensorCheck
 from conformance._spec.causes.fit import Guess, Hypothesis
 from conformance._spec.operator import Operator
 from conformance._spec.operator_spec import BOOLEAN, DTYPES, FINITE, Case, Draw, OperatorSpec
-from conformance._spec.rounded import Tensor, constant, moved, summed, undefined, value_of
+from conformance._spec.rounded import (
+    Rounded,
+    Tensor,
+    constant,
+    moved,
+    summed,
+    undefined,
+    value_of,
+    widened,
+)
 
 
 @dataclass(frozen=True)
@@ -41,7 +50,10 @@ class Reduction(Operator):
             return constant(largest, x), undefined(constant(top, x), top & (self._sum(top) > 1))
         if self.function == "logsumexp":
             y = np.log(self._sum(np.exp(x - largest))) + largest
-            return y, np.exp(x - y)
+            # As in softmax, the shift may be differentiated too: the largest gets 1 - the total.
+            share = np.exp(x - y)
+            rest = self._sum(share).error if isinstance(share, Rounded) else 0
+            return y, widened(share, np.where(value_of(x) == largest, rest, 0))
         if self.function == "norm":
             return (y := self._sum(x**2) ** 0.5), x / y
         centred, divisor = x - x.mean(self.axes, keepdims=True), count - self.unbiased
