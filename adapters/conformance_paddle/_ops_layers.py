@@ -237,7 +237,8 @@ def _in_program(call: Table, function: Callable[[Table], Table]) -> Callable[[Ta
                     [tensors[name] for name in call["gradients"]],
                     [tensors[f"d{name}"] for name in ends],
                 )
-                outputs |= {f"d{k}": x for k, x in zip(call["gradients"], gradients, strict=True)}
+                named = zip(call["gradients"], gradients, strict=True)
+                outputs |= {f"d{name}": x for name, x in named if x is not None}
         built[:] = main, outputs
 
     def execute(feed: Table, buffers: Table) -> Table:

@@ -73,6 +73,12 @@ def test_an_unlisted_convention_is_a_finding(golden_dir):
             )
             for target in ("torch_static", "paddle_static", "oneflow_static")
         ),
+        pytest.param(
+            "paddle_static",
+            ("head_not_tied", "labels_not_shifted"),
+            "2 of 2 | 2 of 2 | 2 of 2 | ",
+            marks=pytest.mark.slow,
+        ),
         ("oneflow_dynamic", ("bn_eps",), "1 of 1 | 1 of 1 | 1 of 1 | "),
         pytest.param(
             "oneflow_static",

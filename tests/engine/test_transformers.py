@@ -132,13 +132,27 @@ def test_published_weights_give_that_librarys_logits(tmp_path, recipe, model):
         assert error < 1e-5
 
 
+def fine_tuning(folder, steps):
+    (path := folder / "text.txt").write_text(topics["specialnames"], encoding="utf-8")
+    flags = ("--weights=distilbert/distilgpt2", "--data", path, f"--steps={steps}", "--lr=5e-5")
+    return (*flags, "--batch-size=2", "--eval-limit=8", "--replay-every=10", "--json")
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("target", MAIN_TARGETS)
+def test_oneflows_graph_clips_distilgpt2_by_a_wrong_norm(tmp_path):
+    python_for("oneflow")
+    flags = (*fine_tuning(tmp_path, 4), "--target=oneflow_static", "--out", tmp_path)
+    assert conformance("run", "gpt2", *flags).returncode == 1
+    [first, *_] = load_run(tmp_path / "oneflow_static").info.verdicts[0].findings
+    assert first.phase == "update"
+    assert "one running sum over all gradients" in first.cause
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["torch_dynamic", "paddle_static", "oneflow_dynamic"])
 def test_fine_tuning_distilgpt2_conforms(tmp_path, target):
     python_for(target.partition("_")[0])
-    (path := tmp_path / "text.txt").write_text(topics["specialnames"], encoding="utf-8")
-    flags = ("--weights=distilbert/distilgpt2", "--data", path, "--steps=20", "--lr=5e-5")
-    flags += ("--batch-size=2", "--eval-limit=8", "--replay-every=10", "--json")
+    flags = fine_tuning(tmp_path, 20)
     result = conformance("run", "gpt2", *flags, "--target", target, "--out", tmp_path)
     assert (result.returncode, json.loads(result.stdout)["verdict"]) == (0, "conforms"), (
         result.stderr
