@@ -35,21 +35,24 @@ def test_few_cases_hold_every_valid_pair(name):
     valid = filter(operator.allows, (operator.simplest.but(**x) for x in draws))
     assert pairs_in(operator, valid) <= pairs_in(operator, cases)
     assert (pairs.covered, pairs.unreachable) == (len(pairs_in(operator, cases)), 0)
-    assert len(cases) < 60
+    assert len(cases) < 100
     assert all(map(operator.allows, cases))
 
 
 def test_each_option_value_is_tried_alone():
     relu = OPERATORS["relu"]
-    cases = list(singles(relu, Random(0)))
+    each = list(singles(relu, Random(0)))
+    cases, lone = ([x for x in each if (x.batch == 1) == own] for own in (False, True))
     departures = [[(k, x[k]) for k in relu.options if x[k] != relu.simplest[k]] for x in cases]
-    assert departures == [[(k, x)] for k, values in relu.options.items() for x in values[1:]]
+    alone = {k: values[1:] for k, values in relu.options.items() if k != "strided"}
+    assert departures == [[(k, x)] for k, values in alone.items() for x in values]
+    assert len({(x.strides, x.strided) for x in lone}) == 3 * len(alone["strides"])
     assert min(min(case.image) for case in cases) > 1
 
 
 def test_pairs_that_cannot_run_are_counted_apart():
     pairs, cases = planned(OPERATORS["relu"], lambda case: case.dtype != "float16")
-    assert (pairs.covered, pairs.unreachable) == (44, 8)
+    assert (pairs.covered, pairs.unreachable) == (159, 19)
     assert {case.dtype for case in cases} == {"float32", "float64", "bfloat16"}
 
 

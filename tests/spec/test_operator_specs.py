@@ -46,7 +46,9 @@ def test_gradients_match_finite_differences(name):
     for case in cases(name, 40, dtype="float64", gradients="all", padding_index=-1, **CONTIGUOUS):
         base = Example(OPERATORS[name], case)
         expected = base.expected()
-        for source in base.gradients if np.isfinite(expected["y"].value).all() else ():
+        # The deviation of one element has no derivative.
+        smooth = name != "reduction" or case.function != "std" or expected["y"].value.all()
+        for source in base.gradients if smooth and np.isfinite(expected["y"].value).all() else ():
             direction, ends = random.standard_normal(base.inputs[source].shape), []
             for sign in (1, -1):
                 moved = Example(base.operator, case)
