@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from conformance._core.errors import CannotJudge
 from conformance._core.user_model import IN_WORKER
 
-Factory = str | Callable[[], object]
+Factory = str | Callable[..., object]
 
 
 def assert_conforms(
@@ -25,10 +25,17 @@ def assert_conforms(
     update_golden: bool = False,
     allow_inconclusive: bool = False,
     dtype: str | None = None,
+    inputs: Factory | os.PathLike[str] = "",
+    loss: Factory = "",
+    against_loss: Factory = "",
+    optimizer: Factory = "",
+    against_optimizer: Factory = "",
+    convert: str | os.PathLike[str] = "",
 ) -> str:
     """Hold `model` on `target` to a trusted one, as ``conformance diagnose --model`` does.
 
     A factory is "module:function", "file.py:function", or a function at the top of a file.
+    Losses and optimizers are named in the same ways, and `inputs` may also be a file.
     `names` is the map from your layers to the trusted ones. `dtype` judges only "float32" or only
     "float64". Returns the report. Raises `AssertionError` with it if they differ, and
     `CannotJudge` if there is no verdict, or an inconclusive one that is not allowed.
@@ -57,6 +64,12 @@ def assert_conforms(
         against_model=_spec(against_model),
         python=os.fspath(python),
         against_python=os.fspath(against_python),
+        inputs=os.fspath(inputs) if isinstance(inputs, os.PathLike) else _spec(inputs),
+        loss=_spec(loss),
+        against_loss=_spec(against_loss),
+        optimizer=_spec(optimizer),
+        against_optimizer=_spec(against_optimizer),
+        convert=os.fspath(convert),
         names=names or {},
         dtype=dtype,
         golden_dir=os.fspath(golden_dir),

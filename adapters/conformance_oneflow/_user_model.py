@@ -1,10 +1,12 @@
 """A user's `oneflow.nn.Module`, as the suite's model check runs it."""
 
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,6 +68,8 @@ class _Graph(nn.Graph):
 
 
 class OneFlowModel:
+    recomputes = False
+
     def __init__(self, model: Any, setup: Setup) -> None:
         if setup.mode == "static" and setup.dtype == "float64":
             raise lacking("cannot build a float64 training graph")
@@ -86,6 +90,15 @@ class OneFlowModel:
         found = {name: words[x.requires_grad] for name, x in self._model.named_parameters()}
         return found | dict.fromkeys(buffers, "buffer")
 
+    def tied(self) -> dict[str, str]:
+        first = {id(x): name for name, x in self._model.named_parameters()}
+        return {
+            key: first[id(x)]
+            for owner, module in self.modules.items()
+            for name, x in module.named_parameters(recurse=False)
+            if (key := f"{owner}.{name}".lstrip(".")) != first[id(x)]
+        }
+
     def unsaved(self) -> Arrays:
         found = {}
         for owner, module in self.modules.items():
@@ -104,6 +117,22 @@ class OneFlowModel:
             for name, value in values.items():
                 self._tensor(name).copy_(self._given(np.asarray(value, self._setup.dtype)))
         flow._oneflow_internal.eager.Sync()
+
+    def load_gradients(self, values: Mapping[str, NDArray[Any]]) -> None:
+        self._model.zero_grad(set_to_none=True)
+        for name, value in values.items():
+            self._tensor(name).grad = self._given(np.asarray(value, self._setup.dtype))
+
+    def update_settings(self, optimizer: Any, name: str) -> dict[str, Any]:
+        weight = id(self._tensor(name))
+        for group in getattr(optimizer, "param_groups", ()):
+            if weight in map(id, group.parameters):
+                betas = zip(("beta1", "beta2"), group.options.get("betas", ()), strict=False)
+                return dict(group.options) | dict(betas)
+        return {}
+
+    def save(self, path: str) -> None:
+        flow.save(self._model.state_dict(), path)
 
     def rewind(self) -> None:
         for name, first in self._counters.items():
@@ -143,7 +172,8 @@ class OneFlowModel:
             self._graphs[kind] = _Graph(function, list(inputs))
         function = self._graphs[kind].run if kind in self._graphs else function
         self._model.zero_grad(set_to_none=True)
-        with _hooked(self._hooks), flow.set_grad_enabled(tracked is not None):
+        plain = nullcontext() if kind else self._plain()
+        with _hooked(self._hooks), flow.set_grad_enabled(tracked is not None), plain:
             scalar, *results = function({name: self._given(x) for name, x in inputs.items()})
         if new and self._setup.graph_folder:
             text = str(self._graphs[kind]._full_graph_proto)
@@ -153,6 +183,16 @@ class OneFlowModel:
 
     def evidence(self) -> str:
         return f"{len(self._graphs)} compiled graphs" if self._graphs else "eager"
+
+    def _plain(self) -> Any:
+        def directly(function: Any, *arguments: Any) -> Any:
+            self.recomputes = True
+            return function(*arguments)
+
+        own = sys.modules.get("oneflow.utils.checkpoint")
+        return (
+            patch.object(own, "_checkpoint_without_reentrant", directly) if own else nullcontext()
+        )
 
     def _tensor(self, name: str) -> Any:
         owner, _, last = name.rpartition(".")

@@ -1,8 +1,12 @@
 """A user's `paddle.nn.Layer`, as the suite's model check runs it."""
 
+import inspect
 import pickle
-from collections.abc import Callable, Collection, Mapping
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import paddle
@@ -15,6 +19,15 @@ Arrays = dict[str, NDArray[Any]]
 
 _BUFFERS = {"_mean": "running_mean", "_variance": "running_var"}
 _SETTINGS = {"epsilon": "eps", "ksize": "kernel_size"}
+_UPDATE_SETTINGS = {
+    "_beta1": "beta1",
+    "_beta2": "beta2",
+    "_epsilon": "eps",
+    "_momentum": "momentum",
+    "_use_nesterov": "nesterov",
+    "_amsgrad": "amsgrad",
+}
+_RECOMPUTE = "paddle.distributed.fleet.recompute.recompute"
 
 
 class _Pass(paddle.nn.Layer):
@@ -31,6 +44,8 @@ class _Pass(paddle.nn.Layer):
 
 
 class PaddleModel:
+    recomputes = False
+
     def __init__(self, model: Any, setup: Setup) -> None:
         self._model, self._setup = model, setup
         # `to` would cast index tables and boolean masks too.
@@ -43,7 +58,7 @@ class PaddleModel:
             owner, dot, last = name.rpartition(".")
             if self.is_float(tensor):
                 self._places[owner + dot + _BUFFERS.get(last, last)] = self.modules[owner], last
-            else:
+            elif not isinstance(self.modules[owner], paddle.nn.layer.rnn.RNNBase):
                 self._counters.append(((self.modules[owner], last), tensor.numpy()))
 
     def settings(self, module: Any) -> dict[str, Any]:
@@ -62,6 +77,16 @@ class PaddleModel:
     def treatments(self) -> dict[str, str]:
         return {name: _treatment(*place) for name, place in self._places.items()}
 
+    def tied(self) -> dict[str, str]:
+        first = {id(getattr(*place)): name for name, place in self._places.items()}
+        return {
+            key: first[id(x)]
+            for owner, module in self.modules.items()
+            for name, x in module._parameters.items()
+            if id(x) in first and name not in _BUFFERS
+            if (key := f"{owner}.{name}".lstrip(".")) != first[id(x)]
+        }
+
     def unsaved(self) -> Arrays:
         """A tensor that is assigned to a layer becomes such a buffer too."""
         return {
@@ -78,6 +103,26 @@ class PaddleModel:
         for name, value in values.items():
             array = np.array(self._relayout(name, value), self._setup.dtype, order="C")
             getattr(*self._places[name]).set_value(array)
+
+    def load_gradients(self, values: Mapping[str, NDArray[Any]]) -> None:
+        """Through a backward pass, which alone can make a gradient that is not there."""
+        for parameter in self._model.parameters():
+            parameter.clear_gradient(False)
+        for name, value in values.items():
+            weight = getattr(*self._places[name])
+            array = np.array(self._relayout(name, value), self._setup.dtype, order="C")
+            weight.clone().backward(paddle.to_tensor(array))
+
+    def update_settings(self, optimizer: Any, name: str) -> dict[str, Any]:
+        if not isinstance(optimizer, paddle.optimizer.Optimizer):
+            return {}
+        weight, own = getattr(*self._places[name]), vars(optimizer)
+        ratio = own.get("_lr_ratio") or (lambda _: 1.0)
+        rate = optimizer.get_lr() * weight.optimize_attr.get("learning_rate", 1.0) * ratio(weight)
+        return {new: own[old] for old, new in _UPDATE_SETTINGS.items() if old in own} | {"lr": rate}
+
+    def save(self, path: str) -> None:
+        paddle.save(self._model.state_dict(), path)
 
     def rewind(self) -> None:
         for place, first in self._counters:
@@ -122,7 +167,7 @@ class PaddleModel:
         }
         for parameter in self._model.parameters():
             parameter.clear_gradient(False)
-        with paddle.set_grad_enabled(tracked is not None):
+        with paddle.set_grad_enabled(tracked is not None), nullcontext() if kind else self._plain():
             if kind and self._setup.mode != "dynamic":
                 scalar, seen = self._converted(kind, run, tracked is not None)(tensors)[1]
             else:
@@ -138,6 +183,27 @@ class PaddleModel:
 
     def evidence(self) -> str:
         return "; ".join(static.evidence() for _, static in self._static.values()) or "eager"
+
+    @contextmanager
+    def _plain(self) -> Iterator[None]:
+        def directly(original: Any, before: int) -> Any:
+            """`original` takes the function, its own options, and the function's arguments."""
+            options = len(inspect.getfullargspec(original).args) - before
+
+            def call(function: Any, *arguments: Any, **named: Any) -> Any:
+                self.recomputes = True
+                return function(*arguments[options:], **named)
+
+            return call
+
+        with ExitStack() as stack:
+            if own := sys.modules.get(_RECOMPUTE):
+                layer, hooked = own.RecomputeFunction, own._recompute_without_reentrant
+                stack.enter_context(patch.object(layer, "apply", directly(layer.forward, 2)))
+                stack.enter_context(patch.object(own, hooked.__name__, directly(hooked, 1)))
+            translator = paddle.jit.dy2static.program_translator.ProgramTranslator()
+            stack.enter_context(patch.object(translator, "enable_to_static", False))
+            yield
 
     def _converted(self, kind: str, run: Callable[..., Any], training: bool) -> StaticLayer:
         if kind not in self._static:

@@ -63,9 +63,9 @@ def _check_arguments(context: click.Context, words: list[str]) -> None:
 
 
 def _outputs(command: str, given: Mapping[str, Any]) -> Iterator[Output]:
-    for name in ("html", "markdown", "junit", "trace"):
+    for name in ("html", "markdown", "junit", "trace", "convert"):
         if given.get(name):
-            yield Output(f"--{name}", given[name])
+            yield Output(f"--{name}", Path(given[name]))
     if folder := given.get("reproducer"):
         from conformance._io.reproducers.folder import FILES
 
@@ -102,7 +102,10 @@ def _inputs(command: str, given: Mapping[str, Any]) -> Iterator[Path]:
         yield given["baseline"]
     if given.get("against_python"):
         yield Path(given["against_python"]).expanduser()
-    for factory in filter(None, (given.get("model"), given.get("against_model"))):
+    own = ("model", "loss", "optimizer") if command == "diagnose" else ()
+    names = ("inputs", *own, *(f"against_{name}" for name in own))
+    for factory in filter(None, map(given.get, names)):
+        yield Path(factory)
         source = factory.rpartition(":")[0]
         yield Path(source if source.endswith(".py") else f"{source.replace('.', '/')}.py")
     yield from setting_inputs([*given.get("python", ()), *given.get("option", ())])

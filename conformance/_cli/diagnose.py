@@ -46,6 +46,12 @@ if TYPE_CHECKING:
 @click.option("--against", metavar="TARGET", help="the target of the trusted model")
 @click.option("--against-model", metavar="FACTORY", help="the trusted model")
 @click.option("--against-python", metavar="PATH", help="the trusted model's own interpreter")
+@click.option("--inputs", metavar="SOURCE", help="both models' batches: a file or a factory")
+@click.option("--loss", metavar="FUNCTION", help="your loss, of the output and the batch")
+@click.option("--against-loss", metavar="FUNCTION", help="the trusted loss")
+@click.option("--optimizer", metavar="FUNCTION", help="makes your optimizer, from the model")
+@click.option("--against-optimizer", metavar="FUNCTION", help="makes the trusted optimizer")
+@click.option("--convert", metavar="PATH", help="if it conforms, save the trusted weights for it")
 @click.option(
     "--map",
     "pairs",
@@ -102,7 +108,7 @@ def diagnose(
         print_json(document | {"reproducer": None} | found.more)
     else:
         click.echo(describe_diagnosis(results, found.skipped))
-        for label, key in (("script", "reproducer"), ("golden", "golden")):
+        for label, key in (("script", "reproducer"), ("golden", "golden"), ("saved ", "converted")):
             if found.more.get(key):
                 click.echo(f"  {label}  {found.more[key]}")
     return exit_status_of(word, allow_inconclusive)
@@ -149,5 +155,6 @@ def _of_model(
         PortRequest(target=target, model=model, names=names, **given), recipe, pool
     )
     assert outcome.info is not None
-    more = {"pairing": outcome.pairing, "golden": outcome.golden or None}
+    more: dict[str, Any] = {"pairing": outcome.pairing, "golden": outcome.golden or None}
+    more["converted"] = outcome.converted or None
     return _Found(outcome.verdicts, outcome.skipped, outcome.info, more)

@@ -27,11 +27,11 @@ def _spelt(match: re.Match[str]) -> str:
     return ascii(match[0])[1:-1]
 
 
-def some(names: Iterable[str], most: int = 6) -> str:
+def some(names: Iterable[str], most: int = 6, between: str = ", ") -> str:
     """The first few, and how many more there are."""
     listed = list(names)
     more = len(listed) - most
-    return ", ".join(listed[:most]) + f" and {more} more" * (more > 0)
+    return between.join(listed[:most]) + f" and {more} more" * (more > 0)
 
 
 def suggest(word: str, choices: list[str]) -> str:

@@ -11,14 +11,15 @@ from conformance._core.contract import Array
 
 Tensors = dict[str, Any]
 """The framework's own."""
-Pass = Callable[[Callable[[Any], Any], Tensors], tuple[Any, Tensors]]
+Pass = Callable[[Callable[..., Any], Tensors], tuple[Any, Tensors]]
 """From the model and named inputs to a scalar, and named results."""
 
 
 class UserModel(Protocol):
     """Names and layouts of parameters and buffers are those that torch would give them.
 
-    It may also have ``unsaved() -> dict[str, Array]``: the tensors that no checkpoint carries.
+    It may also have `unsaved`, `tied`, `recomputes`, `load_gradients`, `update_settings` and
+    `save`, as the manual's page on adapters describes them.
     """
 
     modules: Mapping[str, Any]
@@ -56,7 +57,8 @@ class UserModel(Protocol):
     ) -> tuple[float, dict[str, Array], dict[str, Array]]:
         """The scalar, the results, and the gradients of parameters and of `tracked` inputs.
 
-        None is tracked in eval. A pass is compiled once for each `kind`; without one it is eager.
+        None is tracked in eval. A pass is compiled once for each `kind`. Without one it is plain:
+        eager, whatever the user has compiled, and without activation checkpointing.
         """
 
     def evidence(self) -> str: ...

@@ -1,11 +1,14 @@
 """What a result says of its verdict, in one line and in full."""
 
 import math
+import re
+from collections.abc import Iterator
 
 from conformance._core.axes import with_axes
 from conformance._core.verdict import BROKEN, Finding, Verdict
+from conformance._spec.causes.explain import NO_CAUSE
 
-_MOST_OTHERS = 4
+_MOST_OTHERS, _MOST_EXPLAINED = 4, 20
 
 
 def describe_failure(verdict: Verdict, again: str = "") -> str:
@@ -21,12 +24,30 @@ def describe_failure(verdict: Verdict, again: str = "") -> str:
         ("where", _place(first) + (f" ({first.context})" if first.context else "")),
         ("error", f"{first.error:.1e}, allowed {first.allowed:.1e}" * measured),
         ("cause", first.cause),
-        *(("also", f"{_place(x)}, step {x.step}: {x.error:.1e}") for x in others[:_MOST_OTHERS]),
+        *(("also", text) for text in _others(first, others)),
         *(("note", notice) for notice in verdict.notices),
         ("again", again),
     ]
     title = f"{label}: differs from {verdict.against} at step {first.step}"
     return "\n".join([title, *(f"  {name:<7} {text}" for name, text in rows if text)])
+
+
+def _others(first: Finding, others: list[Finding]) -> Iterator[str]:
+    """The first few, and each that has a cause. One that recurs in many blocks is told once."""
+    kinds: dict[tuple[str, str], list[Finding]] = {_kind(first): []}
+    for x in others:
+        kinds.setdefault(_kind(x), []).append(x)
+    for index, (x, *alike) in enumerate(filter(None, kinds.values())):
+        if index < (_MOST_EXPLAINED if x.cause else _MOST_OTHERS):
+            error = f"{x.error:.1e}" * (bool(x.allowed) or math.isfinite(x.error))
+            text = "; ".join(filter(None, (error, x.cause * (x.cause != first.cause))))
+            more = f" (and {len(alike)} more like it)" * bool(alike)
+            yield f"{_place(x)}, step {x.step}{': ' * bool(text)}{text}{more}"
+
+
+def _kind(finding: Finding) -> tuple[str, str]:
+    cause = "" if finding.cause.startswith(NO_CAUSE) else finding.cause
+    return re.sub(r"\.\d+\.", ".", _place(finding)), cause
 
 
 def describe_briefly(verdict: Verdict) -> str:

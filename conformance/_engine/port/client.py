@@ -5,39 +5,55 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from conformance._core.contract import Arrays, Batch
+from conformance._core.contract import Array, Arrays
 from conformance._core.errors import CannotJudge
 from conformance._engine.pool import Pool
 from conformance._engine.workers.clients import TargetClient
 from conformance._io.goldens.divergences import Divergence
 from conformance._io.port.survey import Shape, Survey
 from conformance._io.recipes import Recipe
-from conformance._io.targets import KnownTarget
+from conformance._io.targets import find_target
 from conformance._spec.conventions import BIASED_RUNNING_VARIANCE
 from conformance._worker.port.groups import named
+from conformance._worker.port.layouts import Layout
 from conformance._worker.port.service import PortService
 from conformance._worker.service import Job
 
 MOST_NUMBERS = 2**28
 
 
+class Side(NamedTuple):
+    target: str
+    model: str
+    python: str
+    loss: str
+    optimizer: str
+    inputs: str
+
+
+class Batches(NamedTuple):
+    all: list[Arrays]
+    """The first is for the evals, and each other for a step."""
+    replayed: int
+
+
 class PortClient(TargetClient):
     """Its worker starts at once, and `open` comes first."""
 
-    def __init__(
-        self, target: KnownTarget, factory: str, recipe: Recipe, pool: Pool, python: str = ""
-    ) -> None:
-        settings, self._progress = pool.settings, pool.progress
-        if python:
-            settings = settings.with_python(target.adapter, python)
-        job: Job = {"factory": factory, "seed": recipe.seed, "directory": os.getcwd()}
-        job["path"] = [os.getcwd(), *_roots(factory)]
+    def __init__(self, side: Side, recipe: Recipe, pool: Pool, pictures: bool) -> None:
+        settings, self._progress, target = pool.settings, pool.progress, find_target(side.target)
+        if side.python:
+            settings = settings.with_python(target.adapter, side.python)
+        job: Job = {"factory": side.model, "loss": side.loss, "optimizer": side.optimizer}
+        job |= {"seed": recipe.seed, "directory": os.getcwd(), "pictures": pictures}
+        functions = side.model, side.loss, side.optimizer, side.inputs
+        job["path"] = [os.getcwd(), *(root for x in functions for root in _roots(x))]
         super().__init__(PortService, target, recipe, "float32", settings, pool.scratch, **job)
-        self.target, self.factory = target, factory
+        self.target, self.factory, self.has_optimizer = target, side.model, bool(side.optimizer)
         self.environment: Job = {}
         self.divergences: list[str] = []
 
@@ -45,23 +61,32 @@ class PortClient(TargetClient):
     def label(self) -> str:
         return f"{self.target.name} ({self.factory})"
 
-    def open(self, dtype: str, batches: Sequence[Batch], listed: Sequence[Divergence]) -> Survey:
-        """Build the model anew. The first batch is for evals."""
+    def inputs(self, factory: str) -> list[Arrays]:
+        self.environment = self.environment or self.introduce()
+        return list(self._do("making the inputs", "inputs", spec=factory))
+
+    def open(self, dtype: str, batches: Batches, listed: Sequence[Divergence]) -> Survey:
+        """Build the model anew."""
         self.environment = self.environment or self.introduce()
         self.setup = dataclasses.replace(self.setup, dtype=dtype)
         where = self.target.name, self.environment["versions"], self.setup.device
         biased = [
             x.line for x in listed if x.name == BIASED_RUNNING_VARIANCE and x.concerns(*where)
         ]
-        found = self._do("building", "open", batches=batches, dtype=dtype, convert=bool(biased))
+        given = {"batches": batches.all, "replayed": batches.replayed, "dtype": dtype}
+        found = self._do("building", "open", convert=bool(biased), **given)
         survey = msgspec.convert(found, Survey)
         if survey.size > MOST_NUMBERS:
             raise CannotJudge(
                 f"a replay of {self.factory} would hold {survey.size:,} numbers, over the limit of "
-                f"{MOST_NUMBERS:,}. Lower --batch-size or --image-size, or judge it in parts."
+                f"{MOST_NUMBERS:,}. Use a smaller batch, or judge it in parts."
             )
         self.divergences = biased if survey.biased else []
         return survey
+
+    def arrange(self, layouts: list[Layout], counted: list[int] | None, loss_apart: bool) -> None:
+        """`counted` are the outputs that the default loss takes, if not all."""
+        self._do("", "arrange", layouts=layouts, counted=counted, loss_apart=loss_apart)
 
     def read(self, names: list[str]) -> Arrays:
         return dict(self._do("reading its weights", "read", names=names))
@@ -88,6 +113,26 @@ class PortClient(TargetClient):
         return dict(
             self._do(stage, "cut", graph=graph, stretches=stretches, noise=noise, seed=seed)
         )
+
+    def forward(self) -> Arrays:
+        return dict(self._do("trying a layout of its weights", "forward"))
+
+    def feeding(self, points: list[str]) -> list[str]:
+        """The points and weights from which these points are computed."""
+        return list(self._do("tracing a difference", "feeding", points=points))
+
+    def rates(self, names: list[str], steps: int) -> Array:
+        rates: Array = self._do("following its schedule", "rates", names=names, steps=steps)
+        return rates
+
+    def probe(self, shapes: Mapping[str, Shape], step: int, noise: float = 0.0) -> Job:
+        """Its optimizer's "settings" and "moves"."""
+        return dict(
+            self._do("probing its optimizer", "probe", shapes=shapes, step=step, noise=noise)
+        )
+
+    def save(self, path: Path) -> None:
+        self._do("saving its weights", "save", path=str(path))
 
     def train(self, names: Mapping[str, list[str]], noise: float = 0.0, seed: int = 0) -> Arrays:
         stage = "measuring noise in training" if noise else "training"

@@ -84,21 +84,24 @@ def split_moves(up: Array, down: Array) -> tuple[float, Any]:
     return slope, np.where(leaps, size, 0) if leaps.any() else 0.0
 
 
-def measure_training(side: PortClient, survey: Survey, paired: set[str]) -> TrustedTraining:
+def measure_training(
+    side: PortClient, survey: Survey, paired: set[str], outputs: list[str] | None
+) -> TrustedTraining:
     own = {name: x for name, x in survey.tensors.items() if name in paired}
     names = {
         "gradients": [name for name, x in own.items() if x.treatment.startswith("trained")],
         "buffers": [name for name, x in own.items() if x.treatment == "buffer"],
     }
+    names |= {} if outputs is None else {"outputs": outputs}
     plain = side.train(names)
     if not all(np.isfinite(x).all() for x in plain.values()):
         raise CannotJudge(
             f"the trusted {side.factory} is not finite in training (losses "
-            f"{plain['loss'].ravel().tolist()}). Lower --lr."
+            f"{plain['loss'].ravel().tolist()}). Lower the learning rate."
         )
     runs = [side.train(names, _METHOD.noise, 0)]
     if zero := _cancelled(names["gradients"], plain["gradients"][0], runs[0]["gradients"][0]):
-        return measure_training(side, survey, paired - zero)
+        return measure_training(side, survey, paired - zero, outputs)
     runs += (side.train(names, _METHOD.noise, seed) for seed in range(1, _TRAINING_RUNS))
     errors, bounds = [sketch_errors(run, plain) for run in runs], {}
     for quantity in plain:

@@ -23,12 +23,19 @@ _NOISE = 2.0**-20
 """More than rounding, so that it flips a ReLU more often than a compiler does."""
 _MARGIN = 4
 _CAUSE = "each layer agrees by itself, so look at what the compiler fuses or rewrites"
+_RECOMPUTES = "it agrees without activation checkpointing, so look at what that recomputes"
 _LOOSE = "the uncut graph is not that close to its eager run, and rounding may explain the gap"
 
 
 def judge_graph(verdict: Verdict, side: PortClient, survey: Survey) -> Coverage:
-    """Add to `verdict` what was found, and return how sharply the graph was judged."""
+    """Add to `verdict` what was found, and return how sharply the graph was judged.
+
+    In a dynamic mode there is one only as far as the user compiles or recomputes.
+    """
     errors, tries = _closest(side)
+    if side.setup.mode == "dynamic" and not any(x > 0 for x in errors.values()):
+        return {}
+    cause = _RECOMPUTES if survey.recomputes else _CAUSE
     allowed = dict.fromkeys(errors, _AGREES)
     if any(_AGREES < x < math.inf for x in errors.values()):
         moves = [side.against_eager(seed, _NOISE) for seed in range(_TRIES)]
@@ -51,7 +58,7 @@ def judge_graph(verdict: Verdict, side: PortClient, survey: Survey) -> Coverage:
                 where=describe_tensor(name),
                 error=own[name],
                 allowed=allowed[f"{phase}:{name}"],
-                cause=NOT_FINITE if math.isinf(own[name]) else _CAUSE,
+                cause=NOT_FINITE if math.isinf(own[name]) else cause,
                 context=f"in the uncut graph; {len(wrong)} of {len(names)} tensors differ",
             )
             for name in wrong[:1]

@@ -1,5 +1,6 @@
 """What a user asks of a model check, and what is wrong with that."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -20,17 +21,34 @@ class PortRequest:
     against: str = ""
     against_model: str = ""
     against_python: str = ""
+    inputs: str = ""
+    loss: str = ""
+    against_loss: str = ""
+    optimizer: str = ""
+    against_optimizer: str = ""
+    convert: str | Path = ""
     names: Mapping[str, str] = field(default_factory=dict)
     dtype: str | None = None
     golden_dir: str | Path | None = None
     update_golden: bool = False
 
+    @property
+    def inputs_are_a_file(self) -> bool:
+        return bool(self.inputs) and not _FACTORY.fullmatch(self.inputs)
+
+    @property
+    def functions(self) -> dict[str, str]:
+        """By flag. One that is not given is empty."""
+        names = ("model", "against_model", "loss", "against_loss", "optimizer", "against_optimizer")
+        found = {f"--{name.replace('_', '-')}": getattr(self, name) for name in names}
+        return found | {"--inputs": "" if self.inputs_are_a_file else self.inputs}
+
     def validate(self, recipe: Recipe) -> None:
-        for flag, spec in (("--model", self.model), ("--against-model", self.against_model)):
+        for flag, spec in self.functions.items():
             source = spec.rpartition(":")[0]
             if (spec or flag == "--model") and not _FACTORY.fullmatch(spec):
                 own = find_target(self.target).adapter
-                takes = "model" in own.options and Path(spec).is_file()
+                takes = "model" in flag and "model" in own.options and Path(spec).is_file()
                 file = f" For a model's file, use --option {own.name}.model=FILE." * takes
                 raise CannotJudge(
                     f"{flag} must name a factory, as MODULE:FUNCTION or FILE.py:FUNCTION.{file}"
@@ -44,6 +62,22 @@ class PortRequest:
                 "name the trusted model with --against and --against-model; or, to judge by a "
                 "golden that it left, give only --golden-dir."
             )
+        if not self.against and (self.against_loss or self.against_optimizer or self.convert):
+            raise CannotJudge(
+                "--against-loss, --against-optimizer and --convert need the trusted model itself. "
+                "Name it with --against and --against-model."
+            )
+        if self.against and bool(self.optimizer) != bool(self.against_optimizer):
+            raise CannotJudge("--optimizer and --against-optimizer go together. Give both.")
+        if self.convert and os.path.lexists(self.convert):
+            raise CannotJudge(
+                f"--convert would replace {self.convert}. Remove it, or name another."
+            )
+        if Path(self.convert).suffix == ".safetensors":
+            raise CannotJudge(
+                "--convert writes the framework's own format. Name a .pdparams or .pt file, or a "
+                "folder for OneFlow."
+            )
         if self.update_golden and not self.golden_dir:
             raise CannotJudge("--update-golden needs --golden-dir, a folder of your own.")
         if recipe.parallel.shards > 1 or self.dtype not in (None, "float32", "float64"):
@@ -52,7 +86,9 @@ class PortRequest:
                 "and the mixed precision."
             )
         if recipe.config:
-            raise CannotJudge(f"--model takes images, and {recipe.name} has text. Use `smoke`.")
+            raise CannotJudge(
+                f"{recipe.name} is a built-in language model. For yours, use `smoke` and --inputs."
+            )
         if recipe.init.weights:
             raise CannotJudge(
                 "--weights are for built-in models. Load yours in the trusted factory."

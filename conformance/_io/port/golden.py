@@ -13,7 +13,7 @@ import safetensors.numpy
 from conformance._core.contract import Array, Arrays
 from conformance._core.errors import CannotJudge
 from conformance._io.files import NewerFormat, locked, read_json, write_atomically, write_json
-from conformance._io.port.survey import Survey
+from conformance._io.port.survey import Settings, Survey
 from conformance._io.port.tape import drawn
 from conformance._worker.port.groups import group, named
 from conformance._worker.port.masks import find_cutoff
@@ -60,6 +60,35 @@ class TrustedTraining:
     bounds: dict[str, list[float]]
 
 
+@dataclass(frozen=True)
+class Updates:
+    """What a user's optimizer does. Keys are the trusted names of weights."""
+
+    names: dict[str, str]
+    """That side's own."""
+    rates: Array
+    """[step, weight], of one weight for each group."""
+    settings: dict[str, Settings]
+    moves: Arrays
+    """[step, element], in the probe."""
+
+
+@dataclass(frozen=True)
+class TrustedUpdates(Updates):
+    leaders: list[str]
+    """The weights behind `rates`."""
+    step: int
+    """At which the schedule is held in the probe."""
+    noise: Arrays
+    """[step, kind of element]: what rounding may add to a move."""
+
+
+class UpdatesHeader(msgspec.Struct):
+    settings: dict[str, Settings]
+    leaders: list[str]
+    step: int
+
+
 FORMAT = 1
 FILE_NAME = "model.json"
 _MOST_TEXT_BYTES = 2**26
@@ -86,6 +115,9 @@ class PortGoldenHeader(msgspec.Struct, kw_only=True):
     cutoffs: dict[str, float] | None = None
     """As in `TrustedReplay`. None in a golden that was sketched with its masks left in."""
     undefined: list[str] = []
+    batches: list[list[str]] = []
+    """The names in each of the user's own batches, which lie among the tensors."""
+    updates: UpdatesHeader | None = None
 
 
 @dataclass(frozen=True)
@@ -98,6 +130,8 @@ class PortGolden:
     training: TrustedTraining
     unsaved: Arrays
     """The trusted model's tensors that no checkpoint carries, as it builds them."""
+    batches: list[Arrays]
+    updates: TrustedUpdates | None
 
 
 def golden_folder(root: Path, recipe: str, factory: str) -> Path:
@@ -105,13 +139,11 @@ def golden_folder(root: Path, recipe: str, factory: str) -> Path:
     return root / recipe / name
 
 
-def load_port_golden(folder: Path, inputs_digest: str) -> PortGolden:
+def load_port_golden(folder: Path) -> PortGolden:
     path = folder / FILE_NAME
     if not path.exists():
         raise CannotJudge(f"there is no golden {path}. {_FIX}")
     header = read_json(path, PortGoldenHeader, FORMAT, _FIX, _MOST_TEXT_BYTES)
-    if header.inputs_digest != inputs_digest:
-        raise CannotJudge(f"{path} is stale: the recipe or its data have changed. {_FIX}")
     file = folder / Path(header.tensors).name
     whole = file.is_file() and file.stat().st_size <= _MOST_BYTES
     if not whole or _name(content := file.read_bytes(), header) != file.name:
@@ -132,8 +164,20 @@ def load_port_golden(folder: Path, inputs_digest: str) -> PortGolden:
     )
     losses = {"loss": np.reshape(header.losses, (-1, 1, 1))}
     training = TrustedTraining(header.names, group(arrays, "training") | losses, header.bounds)
-    unsaved = group(arrays, "unsaved")
-    return PortGolden(header, group(arrays, "weight"), levels, replay, training, unsaved)
+    batches = [{k: arrays[f"batch {i}:{k}"] for k in own} for i, own in enumerate(header.batches)]
+    updates = None
+    if own := header.updates:
+        names, moves = {name: name for name in own.settings}, group(arrays, "moves")
+        given = names, arrays["rates:"], own.settings, moves, own.leaders, own.step
+        updates = TrustedUpdates(*given, group(arrays, "noise"))
+    weights, unsaved = group(arrays, "weight"), group(arrays, "unsaved")
+    return PortGolden(header, weights, levels, replay, training, unsaved, batches, updates)
+
+
+def require_fresh(folder: Path, golden: PortGolden, inputs_digest: str) -> None:
+    if golden.header.inputs_digest != inputs_digest:
+        path = folder / FILE_NAME
+        raise CannotJudge(f"{path} is stale: the recipe or its data have changed. {_FIX}")
 
 
 def save_port_golden(folder: Path, golden: PortGolden) -> str:
@@ -141,7 +185,7 @@ def save_port_golden(folder: Path, golden: PortGolden) -> str:
     path = folder / FILE_NAME
     with locked(folder):
         try:
-            if _same(load_port_golden(folder, golden.header.inputs_digest), golden):
+            if _same(load_port_golden(folder), golden):
                 return f"{path}: unchanged"
         except NewerFormat:
             raise
@@ -170,7 +214,9 @@ def _arrays(golden: PortGolden) -> Arrays:
     }
     groups = {"weight": golden.weights, "levels": golden.levels, "moved": golden.replay.moved}
     groups |= {"expected": expected, "training": golden.training.trajectory}
-    groups |= {"unsaved": golden.unsaved}
+    groups |= {"unsaved": golden.unsaved} | {f"batch {i}": x for i, x in enumerate(golden.batches)}
+    if own := golden.updates:
+        groups |= {"rates": {"": own.rates}, "moves": own.moves, "noise": own.noise}
     return {name: np.array(x, order="C") for name, x in named(**groups).items()}
 
 
@@ -179,7 +225,7 @@ def _name(content: bytes, header: PortGoldenHeader) -> str:
     digest = hashlib.sha256(content)
     lengths = {name: len(own) for name, own in (header.bounds | {"": header.losses}).items()}
     described: list[object] = [header.names, lengths, header.survey.points, header.survey.tensors]
-    described += filter(None, (header.cutoffs, header.undefined))
+    described += filter(None, (header.cutoffs, header.undefined, header.batches, header.updates))
     digest.update(msgspec.json.encode(described, order="sorted"))
     return f"tensors-{digest.hexdigest()[:12]}.safetensors"
 
@@ -188,6 +234,12 @@ def _same(old: PortGolden, new: PortGolden) -> bool:
     a, b = old.replay.expected, new.replay.expected
     return (
         (old.header.survey, old.header.map) == (new.header.survey, new.header.map)
+        and old.header.inputs_digest == new.header.inputs_digest
+        and old.header.updates == new.header.updates
+        and all(
+            x.shape == y.shape and np.allclose(x, y, _FLOAT64_NOISE, 0, equal_nan=True)
+            for x, y in zip(_of_updates(old), _of_updates(new), strict=True)
+        )
         and (old.header.names, old.unsaved.keys()) == (new.header.names, new.unsaved.keys())
         and all(np.array_equal(old.unsaved[k], x, equal_nan=True) for k, x in new.unsaved.items())
         and (old.replay.drowned, old.replay.undefined) == ([], new.replay.undefined)
@@ -198,3 +250,8 @@ def _same(old: PortGolden, new: PortGolden) -> bool:
             np.abs(a[k].value - x.value).max() <= _FLOAT64_NOISE * x.scale for k, x in b.items()
         )
     )
+
+
+def _of_updates(golden: PortGolden) -> list[Array]:
+    own = golden.updates
+    return [own.rates, *(own.moves[name] for name in sorted(own.moves))] if own else []

@@ -3,12 +3,15 @@
 import math
 from collections import Counter
 from functools import cached_property
+from typing import Any
 
 import msgspec
 
-from conformance._worker.port.points import MODEL, point
+from conformance._worker.port.points import LOSS, MODEL, point
+from conformance._worker.port.task import LossKind
 
 Shape = list[int]
+Settings = dict[str, str | float | list[float]]
 
 
 def squeezed(shape: Shape) -> tuple[int, ...]:
@@ -17,7 +20,7 @@ def squeezed(shape: Shape) -> tuple[int, ...]:
 
 class ModuleInfo(msgspec.Struct, frozen=True):
     kind: str
-    settings: dict[str, str | float | list[float]]
+    settings: Settings
 
 
 class TensorInfo(msgspec.Struct, frozen=True):
@@ -54,6 +57,12 @@ class Survey(msgspec.Struct, dict=True):
     random: list[str]
     biased: list[str]
     """The running variances that are."""
+    output_names: list[str] = []
+    loss: LossKind = ""
+    tied: dict[str, str] | None = None
+    """The first name of a parameter, by each other one. None in a golden that does not tell."""
+    recomputes: bool = False
+    """It has activation checkpointing."""
 
     def __post_init__(self) -> None:
         counts: Counter[str] = Counter()
@@ -65,9 +74,39 @@ class Survey(msgspec.Struct, dict=True):
     def whole(self) -> LayerCall:
         return LayerCall(MODEL, [], self.outputs)
 
+    @property
+    def of_loss(self) -> LayerCall:
+        return LayerCall(LOSS, [], [[1]] if self.loss else [])
+
     @cached_property
     def points(self) -> dict[str, Shape]:
-        return {name: x for call in (*self.calls, self.whole) for name, x in call.points.items()}
+        calls = (*self.calls, self.whole, self.of_loss)
+        return {name: x for call in calls for name, x in call.points.items()}
+
+    def but(self, **changes: Any) -> "Survey":
+        """A copy without what this one has cached."""
+        return Survey(**msgspec.structs.asdict(self) | changes)
+
+    def layer_of(self, tensor: str) -> str | None:
+        return self._owners.get(tensor)
+
+    def position(self, name: str) -> int:
+        """Of the first call in that module, or in the nearest one around that module or tensor."""
+        while name and name not in self._positions:
+            name = name.rpartition(".")[0]
+        return self._positions.get(name, 0)
+
+    @cached_property
+    def _owners(self) -> dict[str, str]:
+        return {name: layer for layer, own in self.layers.items() for name in own.values()}
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        found: dict[str, int] = {}
+        for index, parts in enumerate(call.layer.split(".") for call in self.calls):
+            for length in range(len(parts)):
+                found.setdefault(".".join(parts[: length + 1]), index)
+        return found
 
     @cached_property
     def layers(self) -> dict[str, dict[str, str]]:
@@ -83,8 +122,7 @@ class Survey(msgspec.Struct, dict=True):
     @property
     def loose(self) -> list[str]:
         """The tensors of no layer."""
-        owned = {name for own in self.layers.values() for name in own.values()}
-        return [name for name in self.tensors if name not in owned]
+        return [name for name in self.tensors if name not in self._owners]
 
     @property
     def size(self) -> int:

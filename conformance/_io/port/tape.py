@@ -34,7 +34,13 @@ def jittered(tape: Arrays) -> Arrays:
         name: (_JITTER if name.startswith("value:") else _GRADIENT_JITTER) * _mean(unmasked(x))
         for name, x in tape.items()
     }
-    return _shifted(tape, sizes)
+    found = _shifted(tape, sizes)
+    # A loss may take probabilities, and refuse any beyond 1.
+    for name in (
+        k for k, x in tape.items() if k.startswith("value:") and 0 <= x.min() < x.max() <= 1
+    ):
+        found[name] = np.where(found[name] < 1, found[name], 2 * tape[name] - found[name])
+    return found
 
 
 def stretches(tape: Arrays, survey: Survey) -> dict[str, float]:

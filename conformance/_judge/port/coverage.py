@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from conformance._core.coverage import PHASES, Coverage, count, sharp_error, worst
-from conformance._worker.port.points import MODEL
+from conformance._worker.port.points import MODEL, THE_LOSS
 
 _DTYPE = "float32"
 """A port runs in this or in float64, and sharp means the same in both."""
@@ -56,8 +56,8 @@ def limited(coverage: Coverage, by: Coverage) -> Coverage:
 
 def describe_tensor(name: str) -> str:
     """A port in words. A weight or a buffer keeps its name."""
-    if name.count("/") < 3:
-        return name
+    if name.count("/") < 3 or name == THE_LOSS:
+        return name.replace(THE_LOSS, "the loss")
     layer, call, side, index = name.rsplit("/", 3)
     text = side + f" {index}" * (index != "0")
     text += f" of {'the model' if layer in (MODEL, '') else layer}"

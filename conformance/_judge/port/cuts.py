@@ -1,5 +1,6 @@
 """The points at which both models are cut, and the place that answers for each result."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -8,13 +9,14 @@ from conformance._core.coverage import Phase
 from conformance._core.text import some
 from conformance._io.port.survey import LayerCall, Shape, squeezed
 from conformance._judge.port.pairing import CallPair, Pairing
-from conformance._worker.port.points import MODEL
+from conformance._worker.port.points import LOSS, MODEL
 
 _AXES: dict[tuple[int, ...], tuple[int, ...]] = {
     (0, 2, 3, 1): (0, 3, 1, 2),
     (0, 3, 1, 2): (0, 2, 3, 1),
 }
 """To and from channels-last, each with its inverse."""
+THE_LOSS_IN_WORDS = "the loss"
 
 
 @dataclass(frozen=True)
@@ -38,14 +40,26 @@ class Cut:
 
     @property
     def fits(self) -> bool:
-        return bool(self.axes) or squeezed(self.shapes[0]) == squeezed(self.shapes[1])
+        mine, theirs = map(squeezed, self.shapes)
+        flattened = self.pair.mine.layer == MODEL and len(mine) != len(theirs)
+        return bool(self.axes) or mine == theirs or (flattened and mine[-1:] == theirs[-1:])
+
+    @property
+    def is_rearranged(self) -> bool:
+        """Whether its shapes may differ by broadcasting, or by the order of their axes alone."""
+        short, long = sorted(map(squeezed, self.shapes), key=len)
+        return math.prod(short) == math.prod(long) or long[len(long) - len(short) :] == short
 
 
 def facing_points(pairing: Pairing) -> list[Cut]:
     """In the port's order. Only those that fit can be cut. Two empty ones have nothing to say."""
     found = []
-    for pair in (*pairing.calls, CallPair(pairing.mine.whole, pairing.theirs.whole, "name")):
+    whole = CallPair(pairing.mine.whole, pairing.theirs.whole, "name")
+    loss = CallPair(pairing.mine.of_loss, pairing.theirs.of_loss, "name")
+    for pair in (*pairing.calls, whole, loss):
         others = {name.split("/", name.count("/") - 1)[-1]: name for name in pair.theirs.points}
+        if pair is whole:
+            others = {f"output/{k}": others[f"output/{x}"] for k, x in pairing.outputs.items()}
         # A layer may have an activation built in, which the other model applies after it.
         sides = ((pairing.mine, pair.mine), (pairing.theirs, pair.theirs))
         modules = (survey.modules.get(call.layer) for survey, call in sides)
@@ -89,19 +103,25 @@ def items(pairing: Pairing, cuts: list[Cut]) -> Iterator[Item]:
 
     def at(phase: Phase, cut: Cut, what: str, inside: bool) -> Item:
         call = cut.pair.mine
+        if call.layer == LOSS or (call.layer == MODEL and phase == "backward"):
+            return Item(phase, THE_LOSS_IN_WORDS, what, cut.mine, cut.theirs, None, cut)
         if inside and call.layer != MODEL:
             return Item(phase, call.layer, what, cut.mine, cut.theirs, cut.pair, cut)
         where, uncut = gaps[call.layer, call.number, phase == "backward"]
         what = "gradient" if phase == "backward" else "value"
         return Item(phase, where, what, cut.mine, cut.theirs, None, cut, some(uncut))
 
+    of_layers = [cut for cut in cuts if cut.pair.mine.layer not in (MODEL, LOSS)]
+    outputs = [cut for cut in cuts if cut.pair.mine.layer == MODEL]
     for phase in ("forward", "eval"):
-        yield from (at(phase, cut, "output", cut.side == "output") for cut in cuts)
+        own = cuts if phase == "forward" else of_layers + outputs
+        yield from (at(phase, cut, "output", cut.side == "output") for cut in own)
     left = [name for name in (*owners, *mine.loose) if name in tensors]
     for name in (x for x in left if mine.tensors[x].treatment == "buffer"):
         yield Item("buffers", name, "new value", name, tensors[name], owners.get(name))
     left = [name for name in left if mine.tensors[name].treatment.startswith("trained")]
-    for cut in (x for x in reversed(cuts) if x.pair.mine.layer != MODEL):
+    yield from (at("backward", x, "gradient", False) for x in outputs if pairing.loss_apart)
+    for cut in reversed(of_layers):
         yield at("backward", cut, "input gradient", inside := cut.side == "input")
         for name in (x for x in mine.layers[cut.pair.mine.layer].values() if inside and x in left):
             left.remove(name)

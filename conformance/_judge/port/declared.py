@@ -1,6 +1,7 @@
 """What the two models say about themselves, apart from any number that they compute."""
 
 import math
+import re
 from collections.abc import Iterator
 
 from conformance._core.coverage import Phase
@@ -23,7 +24,18 @@ _UPDATE = (
 )
 
 
-def require_shapes(pairing: Pairing, factory: str, trusted: str) -> None:
+def with_losses(mine: Survey, theirs: Survey, pictures: bool) -> tuple[Survey, Survey]:
+    """If one side has a loss of its own, the other's default is judged too."""
+    if bool(mine.loss) == bool(theirs.loss):
+        return mine, theirs
+    if not pictures or "own" in (mine.loss, theirs.loss):
+        has, lacks = ("your", "the trusted") if mine.loss else ("the trusted", "your")
+        flag = "--against-loss" if mine.loss else "--loss"
+        raise CannotJudge(f"{has} model has a loss, and {lacks} one returns none. Give {flag}.")
+    return mine.but(loss=mine.loss or "default"), theirs.but(loss=theirs.loss or "default")
+
+
+def require_shapes(pairing: Pairing, factory: str, trusted: str, pictures: bool) -> None:
     mine, theirs = pairing.mine, pairing.theirs
     left = set(pairing.unpaired(theirs)[1])
     named = {x: x for x in pairing.unpaired(mine)[1] if x in left}
@@ -32,15 +44,26 @@ def require_shapes(pairing: Pairing, factory: str, trusted: str) -> None:
         for own, other in (pairing.clashes | named).items()
         if mine.tensors[own].shape != theirs.tensors[other].shape
     ]
-    if list(map(math.prod, mine.outputs)) != list(map(math.prod, theirs.outputs)):
+    if not _outputs_fit(pairing, pictures):
         faults.append(f"it returns {mine.outputs}, but that returns {theirs.outputs}")
     if faults:
         more = [f"and {len(faults) - _MOST_NAMED} more"] * (len(faults) > _MOST_NAMED)
         lines = "".join(f"\n  {line}" for line in (*faults[:_MOST_NAMED], *more))
         raise CannotJudge(
             f"your model {factory} has other shapes than {trusted}:{lines}\n"
-            "Build both with the same sizes, or correct the pairing with --map."
+            "Build both with the same sizes, or correct the pairing with --map. Outputs of other "
+            "shapes need --loss and --against-loss."
         )
+
+
+def _outputs_fit(pairing: Pairing, pictures: bool) -> bool:
+    """One model may return more than the other, such as a cache, unless the loss takes all."""
+    sides = pairing.mine.outputs, pairing.theirs.outputs
+    spare = [len(own) > len(pairing.outputs) for own in sides]
+    if pairing.mine.loss in ("own", "given") and pairing.theirs.loss in ("own", "given"):
+        return True
+    rows = all(sides[0][a][:1] == sides[1][b][:1] for a, b in pairing.outputs.items())
+    return rows and not (any(spare) if pictures else all(spare))
 
 
 def unmatched_weights(pairing: Pairing) -> list[str]:
@@ -55,7 +78,8 @@ def unmatched_weights(pairing: Pairing) -> list[str]:
     return found
 
 
-def declared_findings(pairing: Pairing) -> Iterator[Finding]:
+def declared_findings(pairing: Pairing, optimizers: bool = False) -> Iterator[Finding]:
+    """With the user's `optimizers`, how a weight is trained is measured instead."""
     mine, theirs = pairing.mine, pairing.theirs
     lacking = [set(pairing.unpaired(side)[1]) for side in (mine, theirs)]
     for pair in (x for x in pairing.calls if not x.mine.number):
@@ -74,7 +98,9 @@ def declared_findings(pairing: Pairing) -> Iterator[Finding]:
             for short, name in side.layers[own].items():
                 if name in left and side.tensors[name].used:
                     yield _finding("forward", layer, text.format(short))
+    yield from (_finding(x.phase, x.where, x.cause) for x in pairing.mismatches)
     yield from _idle_namesakes(pairing)
+    yield from _uncalled_dropouts(pairing)
     if bool(mine.random) != bool(theirs.random):
         other = "the trusted" if mine.random else "your"
         cause = f"it draws random numbers, and nothing in {other} model does"
@@ -82,7 +108,8 @@ def declared_findings(pairing: Pairing) -> Iterator[Finding]:
         yield _finding("forward", where or "the model", cause)
     for own, other in pairing.tensors.items():
         a, b = mine.tensors[own].treatment, theirs.tensors[other].treatment
-        if a != b and {a, b} != {"buffer", "frozen"}:
+        measured = optimizers and all(x.startswith("trained") and "frozen" not in x for x in (a, b))
+        if a != b and {a, b} != {"buffer", "frozen"} and not measured:
             words = (x.replace("buffer", "a buffer") for x in (a, b))
             yield _finding("update", own, "it is {}; its pair is {}".format(*words))
 
@@ -94,7 +121,7 @@ def count_treatments(pairing: Pairing, tally: Tally) -> None:
         tally.judged("update", name, _RATE_RESOLUTION)
 
 
-def pairing_notices(pairing: Pairing, trusted: str) -> list[str]:
+def pairing_notices(pairing: Pairing, trusted: str, optimizers: bool) -> list[str]:
     ways = list({x.mine.layer: x.how for x in pairing.calls}.values())
     counts = ", ".join(f"{ways.count(x)} by {x}" for x in ("map", "name", "order") if x in ways)
     notices = [
@@ -105,10 +132,30 @@ def pairing_notices(pairing: Pairing, trusted: str) -> list[str]:
         for label, names in (
             ("layers without a pair, judged with the code around them", layers),
             ("tensors without a pair, not copied", tensors),
+            ("outputs without a pair", _spare_outputs(pairing, side)),
             ("random layers, kept from training", [x or "the model" for x in side.random]),
         ):
             notices += [f"{whose} {label}: {some(names)}"] * bool(names)
-    return [*notices, _UPDATE]
+    return notices + [_UPDATE] * (not optimizers)
+
+
+def _spare_outputs(pairing: Pairing, side: Survey) -> list[str]:
+    taken = pairing.outputs if side is pairing.mine else pairing.outputs.values()
+    names = enumerate(side.output_names)
+    return [f"{name} {side.outputs[i]}".strip() for i, name in names if i not in taken]
+
+
+def _uncalled_dropouts(pairing: Pairing) -> Iterator[Finding]:
+    """Fused attention takes only the rate of its dropout layer."""
+    mine, theirs = pairing.mine, pairing.theirs
+    for name in (x for x in mine.modules if x in theirs.modules and kind(mine, x) == "dropout"):
+        called = (name in mine.layers) + (name in theirs.layers)
+        around = all(
+            name in x.layers or name.rpartition(".")[0] in x.random for x in (mine, theirs)
+        )
+        cause = setting_difference(mine.modules[name], theirs.modules[name], "p")
+        if called < 2 and around and cause and re.search("att(ention|n)", name):
+            yield _finding("forward", name, cause)
 
 
 def _idle_namesakes(pairing: Pairing) -> Iterator[Finding]:
@@ -116,8 +163,10 @@ def _idle_namesakes(pairing: Pairing) -> Iterator[Finding]:
     sides = pairing.mine, pairing.theirs
     for (side, other), own in zip((sides, sides[::-1]), (True, False), strict=True):
         unpaired, taken = set(pairing.unpaired(other)[1]), _paired_layers(pairing, other)
+        paired = pairing.taken(side)
         for layer in (x for x in pairing.unpaired(side)[0] if x in other.modules):
             tensors = [name for name in side.layers[layer].values() if side.tensors[name].used]
+            tensors = [name for name in tensors if name not in paired]
             if tensors and layer not in taken and other.layers.get(layer) == {}:
                 owners = ("it", "its namesake")[:: -1 if own else 1]
                 yield _finding("forward", layer, "{} has no weights, and {} has".format(*owners))

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
@@ -9,9 +10,12 @@ from typing import Literal
 
 from conformance._core.errors import CannotJudge
 from conformance._core.text import suggest
-from conformance._io.port.survey import LayerCall, Survey, squeezed
+from conformance._io.port.survey import LayerCall, Survey, TensorInfo, squeezed
+from conformance._judge.port.fusion import Fusion, Match, align, fuse, transposition, units
+from conformance._judge.port.ties import Mismatch, tie, with_aliases
 
 How = Literal["map", "name", "order"]
+_Layers = dict[str, tuple[str, How]]
 
 
 @dataclass(frozen=True)
@@ -31,31 +35,190 @@ class Pairing:
     """Theirs, by mine."""
     clashes: dict[str, str] = field(default_factory=dict)
     """The same for those that have one name and different shapes."""
+    copies: dict[str, str] = field(default_factory=dict)
+    """The same for those that are only given another's value."""
+    fusions: list[Fusion] = field(default_factory=list)
+    mismatches: list[Mismatch] = field(default_factory=list)
+    outputs: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def loss_apart(self) -> bool:
+        """Whether both models can be cut between their outputs and their losses."""
+        return {self.mine.loss, self.theirs.loss} <= {"given", "default"}
+
+    def add(self, fusion: Fusion) -> None:
+        self.fusions.append(fusion)
+        self.tensors |= fusion.views
+        self.clashes = {k: x for k, x in self.clashes.items() if k not in self.taken(self.mine)}
+
+    def taken(self, side: Survey) -> set[str]:
+        """Its tensors that have a pair."""
+        if side is not self.mine:
+            return {*self.tensors.values(), *(name for x in self.mismatches for name in x.theirs)}
+        layouts = (layout for x in self.fusions for layout in x.options[0].layouts)
+        fused = (name for x in layouts for name in x.own)
+        return {*self.tensors, *fused, *(name for x in self.mismatches for name in x.mine)}
 
     def unpaired(self, side: Survey) -> tuple[list[str], list[str]]:
         """Its layers, and its tensors."""
         own = side is self.mine
         layers = {(x.mine if own else x.theirs).layer for x in self.calls}
-        tensors = set(self.tensors if own else self.tensors.values())
+        tensors = self.taken(side)
         return [x for x in side.layers if x not in layers], [
             x for x in side.tensors if x not in tensors
         ]
 
 
 def pair(mine: Survey, theirs: Survey, names: Mapping[str, str]) -> Pairing:
-    """`names` gives theirs for a module of mine and all in it; or "", to cut nowhere in it."""
+    """`names` gives theirs for a module of mine and all in it; or "", to cut nowhere in it.
+
+    The pairing's `mine` has views in place of the weights that it fuses or splits.
+    """
     _check_names(mine, theirs, names)
-    pairing = Pairing(mine, theirs)
-    layers = _pair_by_name(mine, theirs, names)
+    both = (mine, theirs) if None in (mine.tied, theirs.tied) else map(with_aliases, (mine, theirs))
+    own, other = both
+    pairing, layers = _pair_weights(own, other, names, fusing=False)
+    if left := _left_over(pairing):
+        again = _pair_weights(own, other, names, fusing=True)
+        pairing, layers = again if _left_over(again[0]) < left else (pairing, layers)
+    calls = (x for x in _pair_calls(own, other, layers) if not is_freed(x.mine.layer, names))
+    pairing.calls = [x for x in calls if not _is_lookup(pairing, x)]
+    _add_square_transpositions(pairing)
+    pairing.mine, pairing.theirs = _with_views(mine, theirs, pairing.fusions), theirs
+    pairing.tensors, pairing.copies, ties = tie(pairing.tensors, mine, theirs)
+    pairing.mismatches += ties
+    pairing.clashes = {k: x for k, x in pairing.clashes.items() if k in pairing.mine.tensors}
+    pairing.clashes = {k: x for k, x in pairing.clashes.items() if x in theirs.tensors}
+    pairing.outputs = _pair_outputs(mine, theirs)
+    return pairing
+
+
+def is_freed(name: str, names: Mapping[str, str]) -> bool:
+    """By ``--map NAME=``."""
+    return _renamed(name, names) is None
+
+
+def _pair_weights(
+    mine: Survey, theirs: Survey, names: Mapping[str, str], fusing: bool
+) -> tuple[Pairing, _Layers]:
+    pairing, layers = Pairing(mine, theirs), _pair_by_name(mine, theirs, names)
+
+    def pair_tensors() -> None:
+        for layer, (other, _) in layers.items():
+            _pair_tensors(pairing, mine.layers[layer], theirs.layers[other])
+
+    if fusing:
+        pair_tensors()
+        loose = {_renamed(name, names) or name: name for name in mine.loose}
+        shared = [name for name in theirs.loose if name in loose]
+        _pair_tensors(pairing, {x: loose[x] for x in shared}, {x: x for x in shared})
+        _pair_units(pairing, layers)
     _pair_by_order(pairing, layers)
-    for layer, (other, _) in layers.items():
-        _pair_tensors(pairing, mine.layers[layer], theirs.layers[other])
+    pair_tensors()
     loose = {_renamed(name, names) or name: name for name in mine.loose}
     _pair_tensors(pairing, loose, {name: name for name in theirs.loose})
-    pairing.calls = [
-        x for x in _pair_calls(mine, theirs, layers) if _renamed(x.mine.layer, names) is not None
+    if fusing:
+        own, other = (sorted(x.tensors, key=x.position) for x in (mine, theirs))
+        for a, b in ((mine.loose, other), (own, theirs.loose)):
+            _pair_tensors(pairing, {x: x for x in a}, {x: x for x in b})
+    return pairing, layers
+
+
+def _left_over(pairing: Pairing) -> int:
+    """The weights in use that have no pair."""
+    sides = ((x, pairing.unpaired(x)[1]) for x in (pairing.mine, pairing.theirs))
+    return sum(side.tensors[name].used for side, names in sides for name in names)
+
+
+def _pair_units(pairing: Pairing, layers: _Layers) -> None:
+    """Layers whose weights all match each other are paired; of the others, only the weights."""
+    mine, theirs = pairing.mine, pairing.theirs
+    left = [units(side, pairing.taken(side)) for side in (mine, theirs)]
+    facing: dict[tuple[str | None, str | None], int] = Counter()
+    for match in align(*left):
+        a, b = match[0][0], match[1][0]
+        shape = theirs.tensors[b.weight].shape
+        if len(match[0]) + len(match[1]) > 2:
+            pairing.add(fuse(match))
+            pairing.mismatches += _missing_biases(match)
+            continue
+        facing[mine.layer_of(a.weight), theirs.layer_of(b.weight)] += 1
+        if squeezed(mine.tensors[a.weight].shape) != squeezed(shape):
+            pairing.add(transposition(a.weight, b.weight, shape, likely=True, usual=True))
+        _pair_tensors(pairing, {"": a.weight}, {"": b.weight})
+        if a.bias and b.bias:
+            _pair_tensors(pairing, {"": a.bias}, {"": b.bias})
+    counts = [
+        Counter(x.layer_of(u.weight) for u in own)
+        for x, own in zip((mine, theirs), left, strict=True)
     ]
-    return pairing
+    for (own, other), count in facing.items():
+        if own is not None and other is not None and counts[0][own] == count == counts[1][other]:
+            layers.setdefault(own, (other, "order"))
+
+
+def _missing_biases(match: Match) -> list[Mismatch]:
+    own, other = ([x.bias for x in side if x.bias] for side in match)
+    if bool(own) == bool(other):
+        return []
+    cause = "it has a bias, which its pair lacks" if own else "it lacks its pair's bias"
+    where = match[0][0].weight.removesuffix(".weight")
+    return [Mismatch("forward", where, cause, tuple(own), tuple(other))]
+
+
+def _add_square_transpositions(pairing: Pairing) -> None:
+    """A shape cannot tell whether a square matrix is transposed, as in GPT-2's `Conv1D`."""
+    fused = {name for x in pairing.fusions for name in x.views}
+    for own, other in list(pairing.tensors.items()):
+        tensor = pairing.theirs.tensors[other]
+        square = len(tensor.shape) == 2 and tensor.shape[0] == tensor.shape[1] > 1
+        if not square or own in fused or not tensor.used or own in (pairing.mine.tied or ()):
+            continue
+        sides = (pairing.mine, own), (pairing.theirs, other)
+        kinds = {kind(side, name.rpartition(".")[0]) for side, name in sides}
+        standard = len(kinds) == 1 and kinds <= {"linear", "embedding"}
+        if not standard and pairing.mine.tensors[own].shape == tensor.shape:
+            likely, usual = kinds == {"conv", "linear"}, len(kinds) > 1
+            pairing.add(transposition(own, other, tensor.shape, likely, usual))
+
+
+def _is_lookup(pairing: Pairing, pair: CallPair) -> bool:
+    """A table of positions may serve one block in one model, and all of them in the other."""
+    tensors = [pairing.mine.tensors[x] for x in pairing.mine.layers[pair.mine.layer].values()]
+    only_tables = bool(tensors) and all(x.treatment == "buffer" for x in tensors)
+    return only_tables and pair.how == "order" and pair.mine.inputs[:1] != pair.mine.outputs[:1]
+
+
+def _with_views(mine: Survey, theirs: Survey, fusions: Sequence[Fusion]) -> Survey:
+    views: dict[str, dict[str, TensorInfo]] = {}
+    for fusion in fusions:
+        for layout in max((x.layouts for x in fusion.options), key=len):
+            own = [
+                mine.tensors.get(name) or mine.tensors[(mine.tied or {})[name]]
+                for name in layout.own
+            ]
+            treatment = " and ".join(dict.fromkeys(x.treatment for x in own))
+            views |= {name: {} for name in layout.own}
+            for name in layout.views:
+                shape = with_aliases(theirs).tensors[fusion.views[name]].shape
+                views[layout.own[0]][name] = TensorInfo(shape, treatment, own[0].used)
+    each = (views.get(name, {name: x}) for name, x in mine.tensors.items())
+    return mine.but(tensors={name: x for own in each for name, x in own.items()})
+
+
+def _pair_outputs(mine: Survey, theirs: Survey) -> dict[int, int]:
+    """By name if they have one, and otherwise by size, in order."""
+    own, other = (
+        {str(i): math.prod(shape) for i, shape in enumerate(x.outputs)} for x in (mine, theirs)
+    )
+    named = {name: str(i) for i, name in enumerate(theirs.output_names) if not name[:1].isdecimal()}
+    found = {str(i): named[x] for i, x in enumerate(mine.output_names) if x and x in named}
+    found = {k: x for k, x in found.items() if own[k] == other[x]}
+    found |= _align(
+        {k: x for k, x in own.items() if k not in found},
+        {k: x for k, x in other.items() if k not in found.values()},
+    )
+    return {int(k): int(found[k]) for k in own if k in found}
 
 
 def kind(survey: Survey, layer: str) -> str:
@@ -114,7 +277,9 @@ def _pair_by_order(pairing: Pairing, layers: dict[str, tuple[str, How]]) -> None
     """Layers with weights, by the shape of their first."""
 
     def left(side: Survey, taken: set[str]) -> dict[str, tuple[int, ...]]:
+        paired = pairing.taken(side)
         own = ((k, list(x.values())) for k, x in side.layers.items() if x and k not in taken)
+        own = (x for x in own if paired.isdisjoint(x[1]))
         return {layer: squeezed(side.tensors[tensors[0]].shape) for layer, tensors in own}
 
     mine = left(pairing.mine, set(layers))
@@ -145,6 +310,9 @@ def _pair_tensors(pairing: Pairing, mine: Mapping[str, str], theirs: Mapping[str
         tensors = {name: side.tensors[name] for short, name in own.items() if short not in other}
         return {k: (squeezed(x.shape), x.treatment == "buffer", x.used) for k, x in tensors.items()}
 
+    taken = pairing.taken(pairing.mine), pairing.taken(pairing.theirs)
+    mine = {short: name for short, name in mine.items() if name not in taken[0]}
+    theirs = {short: name for short, name in theirs.items() if name not in taken[1]}
     for own, other in ((mine[short], theirs[short]) for short in mine if short in theirs):
         shapes = pairing.mine.tensors[own].shape, pairing.theirs.tensors[other].shape
         fits = squeezed(shapes[0]) == squeezed(shapes[1])
@@ -179,5 +347,8 @@ def _pair_calls(
         elif (other := beside.get(index)) and other.layer not in taken:
             bare = not (mine.layers[call.layer] or theirs.layers[other.layer])
             sizes = {tuple(map(math.prod, x.outputs)) for x in (call, other)}
-            if bare and (len(sizes) == 1 or kind(mine, call.layer) == kind(theirs, other.layer)):
+            kinds = kind(mine, call.layer), kind(theirs, other.layer)
+            # Dropout is idle here, so it stands for no activation.
+            alike = "identity" in kinds or ("drop" in kinds[0]) == ("drop" in kinds[1])
+            if bare and alike and (len(sizes) == 1 or kinds[0] == kinds[1]):
                 yield CallPair(call, other, "order")

@@ -1,13 +1,14 @@
 """Judging the port's own training, uncut, against the trusted model's and its measured noise."""
 
 from collections.abc import Mapping
+from math import inf
 from typing import Any
 
 import numpy as np
 
 from conformance._core.contract import Array, Arrays
 from conformance._core.coverage import Coverage
-from conformance._core.verdict import Curves, Verdict
+from conformance._core.verdict import Curves, Finding, Verdict
 from conformance._io.port.golden import TrustedTraining
 from conformance._judge.envelope import PHASE_OF, describe_use, first_wrong
 from conformance._judge.port.coverage import Tally
@@ -24,6 +25,12 @@ def judge_training(
     replayed: Mapping[str, list[str]],
 ) -> Verdict:
     """`replayed` has, by phase, all that there is to judge. A whole step shows only some of it."""
+    counts = [x["eval_logits"].shape[1] for x in (found, trusted.trajectory)]
+    if counts[0] != counts[1]:
+        cause = "it returns {} tensors in eval, and its pair {}".format(*counts)
+        wrong = Finding(step=0, phase="eval", where="the output", error=inf, allowed=0, cause=cause)
+        verdict.findings.append(wrong)
+        return verdict
     errors, steps = sketch_errors(found, trusted.trajectory), len(found["loss"])
     outputs = [f"output {index}" for index in range(found["eval_logits"].shape[1])]
     places = {"eval_logits": outputs if outputs[1:] else ["logits"], **names}

@@ -1,6 +1,8 @@
 """Judging each paired layer, and the code between layers, on the trusted model's tensors."""
 
 import math
+import re
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -9,23 +11,22 @@ from conformance._core.contract import Arrays
 from conformance._core.coverage import PHASES
 from conformance._core.verdict import Finding, Verdict
 from conformance._io.port.golden import TrustedReplay, TrustedTensor
-from conformance._io.port.tape import stretches
-from conformance._judge.port.causes import PAIRS, operator_cause, unlike_settings
 from conformance._judge.port.coverage import Tally
-from conformance._judge.port.cuts import Cut, Item, items
-from conformance._judge.port.declared import count_treatments, declared_findings
-from conformance._judge.port.pairing import CallPair, Pairing, kind
+from conformance._judge.port.cuts import THE_LOSS_IN_WORDS, Cut, Item, items
+from conformance._judge.port.explain import Explainer
+from conformance._judge.port.independent import Wrong, independent
+from conformance._judge.port.pairing import CallPair, Pairing
 from conformance._judge.port.tensors import FLOAT32, PortCheck, check_tensor, parts, zero_gradients
-from conformance._spec.call import TensorCheck
-from conformance._spec.causes.explain import NO_CAUSE, explain
-from conformance._spec.operators.batch_norm import BIASED_VARIANCE_CAUSE
 from conformance._worker.port.masks import HUGE, INFINITE, split
-from conformance._worker.port.points import MODEL, point
+from conformance._worker.port.points import LOSS, MODEL
 
-_MOST_PER_PHASE = 5
+_MOST_FINDINGS, _MOST_EXPLAINED = 200, 16
+_ENDS = {MODEL: "the output", LOSS: THE_LOSS_IN_WORDS}
+_ABSENT = "#absent"
 _AGAIN = "write it again with --update-golden"
 _UNDEFINED = "its pair holds NaN; --map LAYER= judges a layer with the code around it"
-_MASK_CAUSES = {
+_PART_CAUSES = {
+    _ABSENT: "your model gave no such tensor",
     INFINITE: "its infinities are not its pair's; if that is meant, use --map LAYER=",
     HUGE: "its huge elements, such as a mask's, are not its pair's",
 }
@@ -45,49 +46,76 @@ class PortReplay:
         self._pairing, self._points, self._between = pairing, points, between
         self._replay = replace(replay, expected=replay.expected | zero_gradients(replay.expected))
         self._weights = weights
-        taken = set(replay.points)
+        self.points, taken = replay.points, set(replay.points)
         self.cuts = [cut for cut in points if cut.theirs in taken]
-        self.suspects: set[str] = set()
-        """The trusted ports at which wrong tensors were seen in training."""
-        self.not_finite = False
-        """Whether a tensor has NaN or an infinity that its pair has not."""
+        self.wrong: list[Wrong] = []
         self.tally = Tally()
 
-    def fill(self, verdict: Verdict, results: Arrays) -> Verdict:
-        findings, counts, used = list[Finding](), dict.fromkeys(PHASES, 0), (0.0, "")
+    @property
+    def suspects(self) -> set[str]:
+        """The trusted points at which wrong tensors were seen in training."""
+        return {x.item.theirs for x in self.wrong if x.item.cut and x.item.phase != "eval"}
+
+    @property
+    def not_finite(self) -> bool:
+        """Whether a tensor has NaN or an infinity that its pair has not."""
+        return any(x.part == INFINITE or not np.isfinite(x.check.found).all() for x in self.wrong)
+
+    @property
+    def wrong_forward(self) -> list[Cut]:
+        return [x.item.cut for x in self.wrong if x.item.cut and x.item.phase == "forward"]
+
+    def wrong_values(self, results: Arrays, dtype: str) -> list[Cut]:
+        """Of a forward pass alone."""
+        forward = (x for x in items(self._pairing, self.cuts) if x.phase == "forward")
+        held = ((x.cut, self._hold(x, results, dtype).values()) for x in forward)
+        return [cut for cut, own in held if cut and any(x.check.excess() > 1 for x in own)]
+
+    def measure(self, verdict: Verdict, results: Arrays) -> None:
+        """Fill `wrong`, `tally`, and the verdict's figures."""
+        counts, used = dict.fromkeys(PHASES, 0), (0.0, "")
         for item in items(self._pairing, self.cuts):
             if not (held := self._hold(item, results, verdict.dtype)):
                 continue
             shares = {suffix: x.check.excess() for suffix, x in held.items()}
             share, own = max(shares.values()), verdict.layers.setdefault(item.phase, {})
             pair = item.cut.pair if item.cut else item.pair
-            layer = pair.mine.layer.replace(MODEL, "the output") if pair else item.where
+            layer = _ENDS.get(pair.mine.layer, pair.mine.layer) if pair else item.where
             own[layer] = max(own.get(layer, 0.0), float(f"{share:.2g}"))
             if share <= 1:
                 used = max(used, (share, f"{item.where}, {item.what}"))
             else:
                 part = next(suffix for suffix, x in shares.items() if x > 1)
-                check = held[part].check
-                self.not_finite |= part == INFINITE or not np.isfinite(check.found).all()
-                self.suspects |= {item.theirs} if item.cut and item.phase != "eval" else set()
-                earlier = sum(x.phase == item.phase for x in findings)
-                if earlier < _MOST_PER_PHASE:
-                    finding = self._finding(item, check, counts[item.phase], not earlier)
-                    cause = _MASK_CAUSES.get(part, finding.cause)
-                    if item.phase != "backward" and f"{item.phase}:{item.mine}" not in results:
-                        cause = "your model gave no such tensor"
-                    findings.append(replace(finding, cause=cause))
+                absent = item.phase != "backward" and f"{item.phase}:{item.mine}" not in results
+                wrong = Wrong(item, held[part].check, part, counts[item.phase])
+                self.wrong.append(wrong._replace(part=_ABSENT) if absent else wrong)
             counts[item.phase] += 1
             self._count(item, held)
         for cut in (x for x in self._points if f"forward:{x.theirs}" in self._replay.undefined):
             self.tally.missed("forward", [cut.mine], _UNDEFINED)
-        count_treatments(self._pairing, self.tally)
-        verdict.findings = self._with_declared(findings)
         verdict.summary = (
             f"{sum(counts.values())} {'sketches' if self._replay.condensed else 'tensors'} in a "
             f"step and an eval; uses {used[0]:.0%} of its bounds ({used[1]})"
         )
-        return verdict
+
+    def faults(self, fed: Collection[str]) -> list[Wrong]:
+        """The independent ones. `fed` are the port's tensors behind the wrong values."""
+        tied = {name for x in self._pairing.mismatches for name in x.mine}
+        borrowers = {x.where.rpartition(".")[0] for x in self._pairing.mismatches if x.theirs}
+        wrong = independent(self.wrong, {*fed, *tied}, self._pairing.loss_apart)
+        return [x for x in wrong if not (tied and x.item.where in borrowers)][:_MOST_FINDINGS]
+
+    def findings(self, wrong: list[Wrong], batch: Arrays, declared: list[Finding]) -> list[Finding]:
+        explainer = Explainer(self._pairing, self._points, self._replay, self._weights, batch)
+        # A slip in a class shows in every block. The first of each kind is explained first.
+        kinds = [re.sub(r"\d+", "", x.item.where) for x in wrong]
+        ranked = sorted(range(len(wrong)), key=lambda i: kinds[:i].count(kinds[i]))
+        findings = []
+        for index, own in enumerate(wrong):
+            first = all(x.item.phase != own.item.phase for x in wrong[:index])
+            finding = explainer.finding(own, first, index in ranked[:_MOST_EXPLAINED])
+            findings.append(replace(finding, cause=_PART_CAUSES.get(own.part, finding.cause)))
+        return _with_declared(findings, declared)
 
     def _hold(self, item: Item, results: Arrays, dtype: str) -> dict[str, PortCheck]:
         """By the suffix of each part. A gradient that only one side has is held against zeros."""
@@ -148,85 +176,27 @@ class PortReplay:
     def _terms(self, item: Item) -> int:
         """The longest sum that a layer is likely to hold: over a weight's row, or a channel."""
         theirs, pair = self._pairing.theirs, item.pair or (item.cut and item.cut.pair)
-        shapes = list((pair.theirs.points if pair else theirs.points).values())
+        inside = pair and pair.theirs.layer != LOSS
+        shapes = list((pair.theirs.points if pair and inside else theirs.points).values())
         rows = [
             math.prod(x) // min(x[1], x[-1]) if len(x) == 3 else _per_channel(x) for x in shapes
         ]
         own = theirs.layers.get(pair.theirs.layer, {}).values() if pair else ()
         return max([1, *rows, *(math.prod(theirs.tensors[name].shape[1:]) for name in own)])
 
-    def _finding(self, item: Item, check: TensorCheck, before: int, first: bool) -> Finding:
-        where, pair, cause = item.where, item.pair, ""
-        context = item.what + f"; {before} before it agree" * (first and before > 0)
-        if first:
-            cause = self._operator_cause(item, check) or explain([check])[1]
-            cause = NO_CAUSE if cause.startswith(NO_CAUSE) and self._replay.condensed else cause
-        if item.cut and item.phase == "forward" and (misfit := self._misfit_before(item.cut)):
-            pair, (mine, theirs) = misfit.pair, misfit.shapes
-            where = pair.mine.layer if misfit.side == "output" else f"before {pair.mine.layer}"
-            context, cause = f"its {misfit.side} is {mine}; its pair's is {theirs}", NO_CAUSE
-        near = pair or (item.cut and item.cut.pair)
-        unlike = unlike_settings(self._pairing, near, around=not pair) if near else ""
-        if first and near and cause.startswith(NO_CAUSE):
-            cause = unlike or cause
-            if item.mine in self._pairing.mine.biased:
-                cause = BIASED_VARIANCE_CAUSE
-        elif first and unlike:
-            cause = unlike if PAIRS in cause else f"{cause}; {unlike}"
-        if item.uncut and not pair:
-            context += f"; these run there: {item.uncut}"
-        sides = self._pairing.mine, self._pairing.theirs
-        if pair and kind(sides[0], pair.mine.layer) != kind(sides[1], pair.theirs.layer):
-            own, other = sides[0].modules[pair.mine.layer], sides[1].modules[pair.theirs.layer]
-            context += f"; {own.kind} against {other.kind}"
-        if pair and pair.mine.number:
-            context += f"; its call number {pair.mine.number + 1}"
-        if pair and pair.how == "order":
-            context += f"; paired by order with {pair.theirs.layer}"
-        error, allowed = check.worst_element()
-        step = int(item.phase == "eval")
-        return Finding(
-            step=step,
-            phase=item.phase,
-            where=where or "the model",
-            error=error,
-            allowed=allowed,
-            cause=cause,
-            context=context,
-        )
 
-    def _operator_cause(self, item: Item, check: TensorCheck) -> str:
-        if not (item.cut and item.pair) or item.phase == "backward" or self._replay.condensed:
-            return ""
-        theirs, call, tape = self._pairing.theirs, item.pair.theirs, self._replay.tape
-        name = point(call.layer, call.number, "input", 0)
-        if len(call.inputs) != 1 or (key := f"value:{name}") not in tape:
-            return ""
-        factor = stretches({key: tape[key]}, theirs).get(name, 1) if item.phase == "eval" else 1
-        weights = (self._weights[x] for x in theirs.layers[call.layer].values())
-        return operator_cause(check, [factor * tape[key], *weights], theirs.modules[call.layer])
-
-    def _misfit_before(self, cut: Cut) -> Cut | None:
-        """Where the shapes part, if they meet again only here."""
-        found = None
-        for other in reversed(self._points[: self._points.index(cut)]):
-            if other.fits:
+def _with_declared(measured: list[Finding], others: list[Finding]) -> list[Finding]:
+    """A declared difference explains what was measured at its layer, or stands by itself."""
+    findings = list(measured)
+    for declared in others:
+        for index, x in enumerate(findings):
+            there = declared.where in (x.where, x.where.rpartition(".")[0])
+            if there and x.phase == declared.phase and x in measured:
+                findings[index] = replace(x, cause=declared.cause)
                 break
-            found = other
-        return found
-
-    def _with_declared(self, measured: list[Finding]) -> list[Finding]:
-        """A declared difference explains what was measured at its layer, or stands by itself."""
-        findings = list(measured)
-        for declared in declared_findings(self._pairing):
-            for index, x in enumerate(findings):
-                there = declared.where in (x.where, x.where.rpartition(".")[0])
-                if there and x.phase == declared.phase and x in measured:
-                    findings[index] = replace(x, cause=declared.cause)
-                    break
-            else:
-                findings.append(declared)
-        return sorted(findings, key=lambda x: PHASES.index(x.phase))
+        else:
+            findings.append(declared)
+    return sorted(findings, key=lambda x: PHASES.index(x.phase))
 
 
 def _per_channel(shape: list[int]) -> int:

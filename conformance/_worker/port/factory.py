@@ -2,17 +2,23 @@
 
 import importlib
 import inspect
+import runpy
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import reduce
+from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-from conformance._core.contract import Refused, Setup, Unavailable
+import numpy as np
+
+from conformance._core.contract import Arrays, Refused, Setup, Unavailable
 from conformance._core.user_model import UserModel
 
+MOST_BATCHES = 16
 _MOST_FRAMES = 4
 _MOST_CHARACTERS = 600
 
@@ -41,7 +47,7 @@ def blaming(what: str, fix: str, sure: bool = True) -> Iterator[None]:
 def open_model(adapter: Any, spec: str, setup: Setup, seed: int) -> UserModel:
     if not hasattr(adapter, "open_model"):
         raise Unavailable("its adapter takes no models. Those of torch, Paddle and OneFlow do.")
-    factory, made = _find(spec), []
+    factory, made = find(spec), []
 
     def build() -> Any:
         with blaming(f"your factory {spec}", "Mend it. It is called without arguments."):
@@ -62,14 +68,29 @@ def open_model(adapter: Any, spec: str, setup: Setup, seed: int) -> UserModel:
     return model
 
 
-def _find(spec: str) -> Callable[[], Any]:
+def draw_inputs(adapter: Any, spec: str, setup: Setup, seed: int) -> list[Arrays]:
+    """What a factory of inputs returns, as batches of arrays."""
+    factory, made = find(spec), []
+    fix = "It is called without arguments, and returns a dict of arrays or a list of such dicts."
+    with blaming(f"your inputs {spec}", fix):
+        # An adapter seeds its framework before it calls a factory.
+        with suppress(TypeError):
+            adapter.open_model(lambda: made.append(factory()), setup, seed)
+        own = made[0] if made else factory()
+        batches = [own] if hasattr(own, "items") else islice(own, MOST_BATCHES + 1)
+        found = [{str(k): np.asarray(x) for k, x in b.items() if x is not None} for b in batches]
+    for name in (k for batch in found for k, x in batch.items() if x.dtype.kind not in "biuf"):
+        raise Refused(f"in your inputs {spec}, `{name}` is not an array of numbers. {fix}")
+    return found
+
+
+def find(spec: str) -> Callable[..., Any]:
     source, _, name = spec.rpartition(":")
     fix = f"It must import in {sys.executable}, from {Path.cwd()} or PYTHONPATH."
     with blaming(f"importing your {source}", fix):
         if source.endswith(".py"):
             sys.path.insert(0, str(Path(source).absolute().parent))
-            source = Path(source).stem
-        module = importlib.import_module(source)
+        module = _import(source)
     try:
         factory = reduce(getattr, name.split("."), module)
     except AttributeError:
@@ -79,7 +100,18 @@ def _find(spec: str) -> Callable[[], Any]:
             f"your {spec} is a {_name(type(factory))}, not a factory. Name a function that "
             "returns the model."
         )
-    return factory
+    found: Callable[..., Any] = factory
+    return found
+
+
+def _import(source: str) -> Any:
+    """Two files in different folders may have one name."""
+    if not source.endswith(".py"):
+        return importlib.import_module(source)
+    module = importlib.import_module(Path(source).stem)
+    if module.__file__ and Path(module.__file__).samefile(source):
+        return module
+    return SimpleNamespace(**runpy.run_path(source, run_name=module.__name__))
 
 
 def _name(kind: type) -> str:

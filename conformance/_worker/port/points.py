@@ -1,12 +1,13 @@
-"""A port is a float tensor that goes into or comes out of one call of a layer, or of the model."""
+"""A point is a float tensor that enters or leaves one call of a layer, the model or its loss."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 from conformance._core.user_model import UserModel
 
-MODEL = "<model>"
-"""Stands for the layer in the names of the model's own outputs."""
+MODEL, LOSS = "<model>", "<loss>"
+"""They stand for the layer in the names of the model's own outputs, and of its loss."""
 
 
 def point(layer: str, call: int, side: str, index: int) -> str:
@@ -14,19 +15,40 @@ def point(layer: str, call: int, side: str, index: int) -> str:
     return f"{layer}/{call}/{side}/{index}"
 
 
+THE_LOSS = point(LOSS, 0, "output", 0)
+
+
+def named_floats(model: UserModel, value: Any, path: str = "") -> dict[str, Any]:
+    """The float tensors in it, through lists, tuples, tables and dataclasses, by their paths."""
+    if (items := _items(value)) is None:
+        return {path: value} if model.is_float(value) else {}
+    found: dict[str, Any] = {}
+    for key, item in items.items():
+        found.update(named_floats(model, item, f"{path}.{key}" if path else str(key)))
+    return found
+
+
 def floats(model: UserModel, value: Any) -> list[Any]:
-    """The float tensors in it, through lists, tuples and tables."""
-    if isinstance(value, list | tuple | dict):
-        items = value.values() if isinstance(value, dict) else value
-        return [tensor for item in items for tensor in floats(model, item)]
-    return [value] if model.is_float(value) else []
+    return list(named_floats(model, value).values())
 
 
 def replaced(model: UserModel, value: Any, take: Callable[[], Any]) -> Any:
     """The same structure, with a new tensor for each of `floats`, in that order."""
+    if (items := _items(value)) is None or not floats(model, value):
+        return take() if model.is_float(value) else value
+    new = {key: replaced(model, x, take) for key, x in items.items()}
+    if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
+        return type(value)(list(new.values()))
+    if hasattr(value, "_fields") or hasattr(value, "__dataclass_fields__"):
+        return type(value)(**new)
+    return new if hasattr(value, "default_factory") else type(value)(new)
+
+
+def _items(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, dict):
-        return type(value)(**{key: replaced(model, x, take) for key, x in value.items()})
+        return dict(value.items())
     if isinstance(value, list | tuple):
-        items = [replaced(model, x, take) for x in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return take() if model.is_float(value) else value
+        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    if hasattr(type(value), "__dataclass_fields__"):
+        return {x.name: getattr(value, x.name) for x in dataclasses.fields(value) if x.init}
+    return None

@@ -1,4 +1,4 @@
-"""Running a model whole, tapped, or cut open at its ports."""
+"""Running a model whole, tapped, or cut open at its points."""
 
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
@@ -6,107 +6,131 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from conformance._core.contract import Arrays, Batch
+from conformance._core.contract import Arrays
 from conformance._core.user_model import Pass, Tensors, UserModel
-from conformance._worker.port.points import MODEL, floats, point, replaced
-
-_IMAGES, _LABELS = "<images>", "<labels>"
+from conformance._worker.port.points import (
+    LOSS,
+    MODEL,
+    THE_LOSS,
+    floats,
+    named_floats,
+    point,
+    replaced,
+)
+from conformance._worker.port.task import Task, constants_of
 
 
 class PassResults(NamedTuple):
     loss: float
     values: Arrays
-    """By port."""
+    """By point."""
     gradients: Arrays
-    """By port and by parameter. One that no gradient reaches is missing."""
+    """By point and by parameter. One that no gradient reaches is missing."""
 
 
 class Runner:
-    def __init__(self, model: UserModel, dtype: str) -> None:
-        self.model, self._dtype = model, dtype
+    def __init__(self, model: UserModel, dtype: str, task: Task) -> None:
+        self.model, self._dtype, self.task = model, dtype, task
         self.still: set[str] = set()
         """Modules that never train, because they would draw random numbers."""
+        self.loss_apart = False
+        """Whether a given loss takes the values that are put in for the model's outputs."""
         self._hooked: set[str] = set()
         self._given: Tensors = {}
+        self._constants: dict[str, Any] = {}
         self._seen: Tensors = {}
         self._calls: dict[str, int] = {}
         self._entered: list[Any] = []
         self._cutting = False
 
-    def whole(self, batch: Batch, training: bool, eager: bool = False) -> PassResults:
-        kind = "" if eager else f"{'train' if training else 'eval'}-{len(batch.labels)}"
+    def whole(self, batch: Arrays, training: bool, eager: bool = False) -> PassResults:
+        """Unless `eager`, as it really trains: compiled, and with activation checkpointing."""
+        sizes = ("x".join(map(str, x.shape)) if x.ndim else str(x.item()) for x in batch.values())
+        kind = "" if eager else "-".join(["train" if training else "eval", *sizes])[:200]
         return self._execute(kind, self._free, batch, {}, () if training else None)
 
-    def tapped(self, batch: Batch, shapes: Mapping[str, list[int]]) -> PassResults:
-        """A zero is added at each port: its gradient is that port's."""
+    def tapped(self, batch: Arrays, shapes: Mapping[str, list[int]]) -> PassResults:
+        """A zero is added at each point: its gradient is that point's."""
         probes = {name: np.zeros(shape, self._dtype) for name, shape in shapes.items()}
         return self._execute("", self._free, batch, probes, probes)
 
-    def cut(self, kind: str, batch: Batch, values: Arrays, gradients: Arrays | None) -> PassResults:
-        """What reaches a port is noted, and the given value or gradient goes on in its place."""
+    def cut(
+        self, kind: str, batch: Arrays, values: Arrays, gradients: Arrays | None
+    ) -> PassResults:
+        """What reaches a point is noted, and the given value or gradient goes on in its place."""
         given = values | {f"{name}'": x for name, x in (gradients or {}).items()}
         return self._execute(kind, self._cut, batch, given, None if gradients is None else values)
 
     def _execute(
-        self, kind: str, run: Pass, batch: Batch, given: Arrays, tracked: Collection[str] | None
+        self, kind: str, run: Pass, batch: Arrays, given: Arrays, tracked: Collection[str] | None
     ) -> PassResults:
         modules = self.model.modules
-        for name in {key.rsplit("/", 3)[0] for key in given} - self._hooked - {MODEL}:
+        for name in {key.rsplit("/", 3)[0] for key in given} - self._hooked - {MODEL, LOSS}:
             self.model.hook(name, partial(self._before, name), partial(self._after, name))
             self._hooked.add(name)
         modules[""].eval() if tracked is None else modules[""].train()
         for name in self.still:
             modules[name].training = False
+        self._constants, arrays = constants_of(batch), given | self.task.arrays(batch)
         inputs = {
-            k: np.asarray(x, self._dtype) for k, x in (given | {_IMAGES: batch.images}).items()
+            k: np.asarray(x, self._dtype if x.dtype.kind == "f" else None)
+            for k, x in arrays.items()
         }
-        return PassResults(
-            *self.model.execute(kind, run, inputs | {_LABELS: batch.labels}, tracked)
-        )
+        return PassResults(*self.model.execute(kind, run, inputs, tracked))
 
-    def _free(self, model: Callable[[Any], Any], given: Tensors) -> tuple[Any, Tensors]:
-        """Each output is taken for logits, whatever its shape."""
-        outputs, seen = self._forward(model, given, False)
-        # A framework's cross entropy may overwrite the tensor whose view it is given.
-        rows = [x.clone().reshape([x.shape[0], -1]) for x in outputs]
-        return sum(self.model.cross_entropy(x, given[_LABELS] % x.shape[1]) for x in rows), seen
+    def _free(self, model: Callable[..., Any], given: Tensors) -> tuple[Any, Tensors]:
+        return self._forward(model, given, False)
 
-    def _cut(self, model: Callable[[Any], Any], given: Tensors) -> tuple[Any, Tensors]:
-        outputs, seen = self._forward(model, given, True)
+    def _cut(self, model: Callable[..., Any], given: Tensors) -> tuple[Any, Tensors]:
+        seen = self._forward(model, given, True)[1]
         terms = [(x * given[f"{name}'"]).sum() for name, x in seen.items() if f"{name}'" in given]
-        return sum(terms) if terms else outputs[0].sum(), seen
+        return sum(terms) if terms else next(iter(seen.values())).sum(), seen
 
     def _forward(
-        self, model: Callable[[Any], Any], given: Tensors, cutting: bool
-    ) -> tuple[list[Any], Tensors]:
+        self, model: Callable[..., Any], given: Tensors, cutting: bool
+    ) -> tuple[Any, Tensors]:
+        """A cut pass has a loss only if that is a point of it."""
         seen: Tensors = {}
-        self._given, self._seen, self._calls, self._cutting = given, seen, {}, cutting
+        points = {name: x for name, x in given.items() if name[-1] != ">"}
+        self._given, self._seen, self._calls, self._cutting = points, seen, {}, cutting
         self._entered = []
-        outputs = floats(self.model, model(given[_IMAGES].clone()))
+        task, batch = self.task, self.task.batch(given, self._constants)
+        result = task.call(model, batch)
+        named = named_floats(self.model, result)
+        own = task.own_losses(result, named)
+        outputs = [x for name, x in named.items() if name not in own]
         for index, x in enumerate(outputs):
-            seen[point(MODEL, 0, "output", index)] = x
-        outputs = self._through(MODEL, "output", outputs)
+            seen[point(MODEL, 0, "output", index)] = x.clone()
+        new = self._through(MODEL, "output", outputs)
+        outputs = new if self.loss_apart or not cutting else outputs
+        loss: Any = None
+        if own:
+            loss = sum(named[name].sum() for name in own)
+        elif task.function and (THE_LOSS in points or not cutting):
+            result = replaced(self.model, result, partial(outputs.pop, 0)) if points else result
+            loss = task.given_loss(result, batch).sum()
+        elif THE_LOSS in points or not cutting:
+            loss = task.default_loss(outputs, given)
+        if loss is not None and THE_LOSS in points:
+            loss = self._through(LOSS, "output", [loss.reshape([1])])[0].sum()
         self._given, self._seen, self._entered = {}, {}, []
-        return outputs, seen
-
-    @property
-    def _tapping(self) -> bool:
-        """Otherwise the hooks leave no trace, in a graph or anywhere."""
-        return any(name not in (_IMAGES, _LABELS) for name in self._given)
+        return loss, seen
 
     def _before(self, name: str, arguments: Any) -> Any:
-        if not self._tapping:
+        """Without points the hooks leave no trace, in a graph or anywhere."""
+        if not self._given:
             return arguments
         self._entered = floats(self.model, arguments)
         return self._swap(name, "input", arguments)
 
     def _after(self, name: str, arguments: Any, result: Any) -> Any:
-        if not self._tapping:
+        if not self._given:
             return result
         new = self._swap(name, "output", result)
         self._calls[name] = self._calls.get(name, 0) + 1
         # The caller's tensor must change too, since other code may go on to use it.
-        if getattr(self.model.modules[name], "inplace", False) and self.model.is_float(new):
+        inplace = getattr(self.model.modules[name], "inplace", False)
+        if inplace and self._entered and self.model.is_float(new):
             own = self._entered[0]
             own *= 1  # Where `*=` makes a new tensor, as in Paddle, the caller's is not clipped.
             own.clip_(-1, 1)  # Zero times infinity would be NaN.
@@ -124,8 +148,13 @@ class Runner:
         new = []
         for index, x in enumerate(tensors):
             key = point(name, self._calls.get(name, 0), side, index)
-            if key in self._given and list(x.shape) == list(self._given[key].shape):
+            if key in self._given and _fits(list(x.shape), list(self._given[key].shape)):
                 self._seen[key] = x.clone()
                 x = self._given[key].clone() if self._cutting else x + self._given[key]
             new.append(x)
         return new
+
+
+def _fits(shape: list[int], given: list[int]) -> bool:
+    """In a static graph a size may be unknown."""
+    return len(shape) == len(given) and all(a in (b, -1) for a, b in zip(shape, given, strict=True))

@@ -4,20 +4,26 @@ import dataclasses
 import os
 import random
 import sys
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from conformance._core.contract import Array, Arrays, Batch
+from conformance._core.contract import Array, Arrays, Refused
 from conformance._core.user_model import IN_WORKER, UserModel
-from conformance._worker.port.factory import blaming, open_model
+from conformance._worker.port.factory import blaming, draw_inputs, find, open_model
 from conformance._worker.port.groups import group, named
+from conformance._worker.port.layouts import Layout, Relaid
 from conformance._worker.port.modes import calmed, distances, whole_step
+from conformance._worker.port.optimizer import UserOptimizer
+from conformance._worker.port.points import THE_LOSS
 from conformance._worker.port.runner import Runner
-from conformance._worker.port.survey import survey
-from conformance._worker.port.training import perturbed, train
+from conformance._worker.port.survey import plain, survey
+from conformance._worker.port.task import Task, is_continuous
+from conformance._worker.port.training import perturbed, shaken, train
 from conformance._worker.port.variances import Variances
 from conformance._worker.service import Job, Service
 
@@ -33,21 +39,36 @@ class PortService(Service):
         super().__init__(job, folder)
         os.chdir(job["directory"])
         os.environ[IN_WORKER] = "1"
+        sys.path[:0] = job["path"]
         self._kept: Arrays = {}
 
-    def open(self, batches: list[list[Array]], dtype: str, convert: bool) -> Job:
+    def inputs(self, spec: str) -> list[Arrays]:
+        self._seed()
+        return draw_inputs(self._adapter, spec, self._setup, self._job["seed"])
+
+    def open(self, batches: list[Arrays], replayed: int, dtype: str, convert: bool) -> Job:
         """`convert` says that a biased running variance is listed."""
         job, self._setup = self._job, dataclasses.replace(self._setup, dtype=dtype)
-        self._batches = [Batch(*x) for x in batches]
-        random.seed(job["seed"])
-        np.random.seed(job["seed"])
-        sys.path[:0] = job["path"]
-        self._model = open_model(self._adapter, job["factory"], self._setup, job["seed"])
+        self._batches, self._batch, spec = batches, batches[replayed], job["factory"]
+        self._seed()
+        self._model: Any = Relaid(open_model(self._adapter, spec, self._setup, job["seed"]))
         self._unsaved = _unsaved(self._model)
-        self._runner, self._variances = Runner(self._model, dtype), Variances(self._model, convert)
-        shape = list(self._batches[1].images.shape)
-        with self._running(f"It must take images of {shape}; --image-size changes their size."):
-            return survey(self._runner, self._variances, self._batches[1], job["factory"])
+        loss = find(job["loss"]) if job["loss"] else None
+        task = Task(self._model, spec, self._batch, job["pictures"], loss)
+        self._runner = Runner(self._model, dtype, task)
+        self._variances = Variances(self._model, convert)
+        with self._running(task.demand(self._batch)):
+            found = survey(self._runner, self._variances, self._batch, spec)
+            self._variances.count(self._batch)
+            buffers = self._buffers()
+            for batch in batches[1:]:
+                self._variances.count(batch, partial(self._runner.whole, batch, True, True))
+            self._model.load(buffers)
+        return found
+
+    def arrange(self, layouts: list[Job], counted: list[int] | None, loss_apart: bool) -> None:
+        self._model.layouts = [Layout(**x) for x in layouts]
+        self._runner.task.counted, self._runner.loss_apart = counted, loss_apart
 
     def read(self, names: list[str]) -> Arrays:
         return {name: self._model.read(name) for name in names}
@@ -70,69 +91,123 @@ class PortService(Service):
         results = {}
         self._start(self._kept)
         with self._running():
-            _loss, values, gradients = self._runner.tapped(self._batches[1], shapes)
+            _loss, values, gradients = self._runner.tapped(self._batch, shapes)
         for name, shape in shapes.items():
             results[f"value:{name}"] = values[name].astype(np.float32)
             gradient = gradients.get(name, np.zeros(shape))
             if name in gradients and not (gradient.any() and np.isfinite(gradient).all()):
                 # Any gradient serves. Zeros, as behind a closed gate, would hide every fault.
                 gradient = np.random.RandomState(3).standard_normal(shape)
-            results[f"gradient:{name}"] = gradient.astype(np.float32)
+            results[f"gradient:{name}"] = np.asarray(gradient, np.float32)
         return results
 
     def cut(self, graph: str, stretches: dict[str, float], noise: float, seed: int) -> Arrays:
         """A training pass, then an eval on the `moved` buffers if there are any."""
-        images, labels = self._batches[1]
-        given = perturbed(self._kept | {"": images}, noise, np.random.RandomState(seed))
-        batch, values = Batch(given[""], labels), group(given, "value")
+        shake = partial(perturbed, noise=noise, random=np.random.RandomState(seed))
+        given = shake(self._kept)
+        batch, values = shaken(self._batch, shake), group(given, "value")
+        # A compiler takes no hooks inside a checkpointed region.
+        eager = self._setup.mode == "dynamic" or getattr(self._model, "recomputes", False)
+        training, evaluation = ("", "") if eager else (f"train-{graph}", f"eval-{graph}")
         self._start(given)
         with self._running():
-            with self._variances.converted(len(labels)):
-                found = self._runner.cut(f"train-{graph}", batch, values, group(given, "gradient"))
-            results = named(forward=found.values) | named(backward=found.gradients)
-            buffers = (name for name, x in self._model.treatments().items() if x == "buffer")
-            results |= named(buffers={name: self._model.read(name).copy() for name in buffers})
+            with self._variances.converted(batch):
+                found = self._runner.cut(training, batch, values, group(given, "gradient"))
+            results = named(forward=found.values, backward=found.gradients)
+            results |= named(buffers=self._buffers())
             self._model.load(group(given, "moved"))
             values |= {name: factor * values[name] for name, factor in stretches.items()}
-            results |= named(eval=self._runner.cut(f"eval-{graph}", batch, values, None).values)
-        return results
+            values.pop(THE_LOSS, None)
+            return results | named(eval=self._runner.cut(evaluation, batch, values, None).values)
+
+    def forward(self) -> Arrays:
+        """What reaches each point in an eager training pass."""
+        self._start(self._kept)
+        with self._running():
+            found = self._runner.cut("", self._batch, group(self._kept, "value"), {})
+        return named(forward=found.values)
+
+    def feeding(self, points: list[str]) -> list[str]:
+        """The points and weights that a gradient at these points reaches."""
+        self._start(self._kept)
+        values, random = group(self._kept, "value"), np.random.RandomState(0)
+        given = {name: random.standard_normal(values[name].shape) for name in points}
+        with self._running():
+            found = self._runner.cut("", self._batch, values, given).gradients
+        return [name for name, x in found.items() if x.any()]
 
     def train(self, names: dict[str, list[str]], noise: float, seed: int) -> Arrays:
         self._start(self._kept)
         shake = partial(perturbed, noise=noise, random=np.random.RandomState(seed))
+        update = self._optimizer() if self._job["optimizer"] else self._setup
         with self._running():
             return train(
-                self._runner, self._variances, self._setup, self._batches, names, shake, self.stage
+                self._runner, self._variances, update, self._batches, names, shake, self.stage
             )
 
+    def rates(self, names: list[str], steps: int) -> Array:
+        return self._optimizer().rates(names, steps)
+
+    def probe(self, shapes: dict[str, list[int]], step: int, noise: float) -> Job:
+        """The optimizer's settings and moves, with the schedule held at that step."""
+        optimizer = self._optimizer()
+        for _ in range(step):
+            optimizer.advance()
+        settings = {name: plain(optimizer.settings(name)) for name in shapes}
+        return {"settings": settings, "moves": optimizer.probe(shapes, noise)}
+
     def against_eager(self, seed: int, noise: float) -> Arrays:
-        """How far the eager step lies from the compiled one, or with `noise` from a perturbed one.
+        """How far the eager step lies from the real one, or with `noise` from a perturbed one.
 
         Seed 0 is the first step of training. Each other has a batch of its own, and calm weights.
         """
-        (images, labels), weights = self._batches[1], group(self._kept, "weight")
-        random = np.random.RandomState(seed)
-        given = named(weight=self._unpaired() | (calmed(self._model, weights) if seed else weights))
-        given |= perturbed({"": images}, _OTHER_BATCH * bool(seed), random)
-        steps = []
-        for own, eager in ((perturbed(given, noise, random), bool(noise)), (given, True)):
+        weights, random = group(self._kept, "weight"), np.random.RandomState(seed)
+        other = partial(perturbed, noise=_OTHER_BATCH * bool(seed), random=random)
+        given = named(weight=calmed(self._model, weights) if seed else weights)
+        # Tokens cannot be moved a little.
+        given = given if any(map(is_continuous, self._batch.values())) else other(given)
+        given, batch = (
+            given | named(weight=self._buffers(without=weights)),
+            shaken(self._batch, other),
+        )
+        shake, steps = partial(perturbed, noise=noise, random=random), []
+        for own, inputs, eager in (
+            (shake(given), shaken(batch, shake), bool(noise)),
+            (given, batch, True),
+        ):
             self._start(own)
             with self._running():
-                steps.append(whole_step(self._runner, Batch(own[""], labels), eager))
+                steps.append(whole_step(self._runner, inputs, eager))
         return distances(*steps)
 
+    def save(self, path: str) -> None:
+        self._require("save", "--convert")
+        self._start(self._kept)
+        self._model.save(path)
+
     def evidence(self) -> str:
-        return self._model.evidence()
+        return str(self._model.evidence())
+
+    def _seed(self) -> None:
+        random.seed(self._job["seed"])
+        np.random.seed(self._job["seed"])
+
+    def _optimizer(self) -> UserOptimizer:
+        self._require("load_gradients", "--optimizer")
+        return UserOptimizer(self._model, find(self._job["optimizer"]), self._job["optimizer"])
+
+    def _require(self, member: str, feature: str) -> None:
+        if not self._model.has(member):
+            raise Refused(f"its adapter's models have no `{member}`, which {feature} needs.")
 
     def _start(self, arrays: Arrays) -> None:
         self._model.rewind()
         self._model.load(group(arrays, "weight"))
 
-    def _unpaired(self) -> Arrays:
-        """The buffers that no `weight` puts back, as they are now."""
+    def _buffers(self, without: Collection[str] = ()) -> Arrays:
+        """Copies of them as they are now."""
         buffers = (name for name, x in self._model.treatments().items() if x == "buffer")
-        own = (name for name in buffers if f"weight:{name}" not in self._kept)
-        return {name: self._model.read(name).copy() for name in own}
+        return {name: self._model.read(name).copy() for name in buffers if name not in without}
 
     def _running(self, fix: str = _RAN_BEFORE) -> AbstractContextManager[None]:
         mode = f"in {self._setup.dtype} and {self._setup.mode} mode"

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.contract import Batch, Refused
-from conformance._worker.port.points import floats
+from conformance._core.contract import Arrays, Refused
+from conformance._worker.port.points import floats, named_floats
 from conformance._worker.port.runner import PassResults, Runner
+from conformance._worker.port.task import IMAGES
 from conformance._worker.port.variances import Variances
 
 _REPEATS_WITHIN = 1e-3
@@ -26,11 +27,14 @@ class _Watch:
         self.calls: list[dict[str, Any]] = []
         self.containers: set[str] = set()
         self.random: list[str] = []
-        self.outputs: list[list[int]] = []
+        self.outputs: dict[str, list[int]] | None = None
+        """By path, without the model's own loss."""
+        self.own_loss = False
         self._open: list[dict[str, Any]] = []
         self._state = self._random_state()
 
-    def run(self, batch: Batch, training: bool) -> PassResults:
+    def run(self, batch: Arrays, training: bool) -> PassResults:
+        self._rows = len(batch[IMAGES]) if self._runner.task.pictures else 0
         with ExitStack() as hooks:
             for name in self._model.modules:
                 watchers = partial(self._before, name), partial(self._after, name)
@@ -38,10 +42,10 @@ class _Watch:
             return self._runner.whole(batch, training, eager=True)
 
     def _before(self, name: str, arguments: Any) -> Any:
-        if self.outputs:
+        if self.outputs is not None:
             raise Refused(
-                f"your model {self._spec} runs {name} again in its backward pass. Build it without "
-                "activation checkpointing."
+                f"your model {self._spec} runs {name} again after its forward pass. Use the "
+                "framework's own activation checkpointing, or build it without."
             )
         self._note_draws()
         self.containers.update(call["layer"] for call in self._open[-1:])
@@ -54,14 +58,22 @@ class _Watch:
         self._note_draws()
         self.calls.append(self._open.pop() | {"outputs": self._shapes(result)})
         if not self._open:
-            self.outputs, size = self.calls[-1]["outputs"], self.calls[-1]["inputs"][0][0]
-            if not self.outputs or any(shape[:1] != [size] for shape in self.outputs):
-                found = f"tensors of {self.outputs}" if self.outputs else type(result).__name__
-                raise Refused(
-                    f"your model {self._spec} returned {found} for {size} images. Return float "
-                    "tensors with a row for each image, such as logits."
-                )
+            self._note_outputs(result)
         return result
+
+    def _note_outputs(self, result: Any) -> None:
+        task, named = self._runner.task, named_floats(self._model, result)
+        own = task.own_losses(result, named)
+        self.outputs = {k: list(map(int, x.shape)) for k, x in named.items() if k not in own}
+        self.own_loss, shapes = bool(own), list(self.outputs.values())
+        as_logits = task.pictures and not (own or task.function)
+        if not named or (as_logits and any(x[:1] != [self._rows] for x in shapes)):
+            found = f"tensors of {shapes}" if shapes else type(result).__name__
+            fix = "Return float tensors, such as logits or a loss."
+            if as_logits:
+                found += f" for {self._rows} images"
+                fix = "Return float tensors with a row for each image, or give your --loss."
+            raise Refused(f"your model {self._spec} returned {found}. {fix}")
 
     def _shapes(self, value: Any) -> list[list[int]]:
         return [list(map(int, x.shape)) for x in floats(self._model, value)]
@@ -75,7 +87,7 @@ class _Watch:
         return self._model.random_state() + pickle.dumps((random.getstate(), np.random.get_state()))
 
 
-def survey(runner: Runner, variances: Variances, batch: Batch, spec: str) -> dict[str, Any]:
+def survey(runner: Runner, variances: Variances, batch: Arrays, spec: str) -> dict[str, Any]:
     """As `conformance._io.port.survey.Survey` has it. The model is left as it was."""
     model = runner.model
     # Lazy layers draw their weights in their first call.
@@ -113,9 +125,13 @@ def survey(runner: Runner, variances: Variances, batch: Batch, spec: str) -> dic
     called = {call["layer"] for call in watch.calls}
     return {
         "calls": calls,
-        "outputs": watch.outputs,
+        "outputs": list((watch.outputs or {}).values()),
+        "output_names": list(watch.outputs or {}),
+        "loss": "own" if watch.own_loss else "given" if runner.task.function else "",
+        "tied": getattr(model, "tied", dict)(),
+        "recomputes": getattr(model, "recomputes", False),
         "modules": {
-            name: {"kind": type(module).__name__, "settings": _plain(model.settings(module))}
+            name: {"kind": type(module).__name__, "settings": plain(model.settings(module))}
             for name, module in model.modules.items()
         },
         "tensors": {
@@ -127,7 +143,7 @@ def survey(runner: Runner, variances: Variances, batch: Batch, spec: str) -> dic
     }
 
 
-def _plain(settings: dict[str, Any]) -> dict[str, str | float | list[float]]:
+def plain(settings: dict[str, Any]) -> dict[str, str | float | list[float]]:
     """Numbers and words. Equal numbers for each axis count as one."""
     found: dict[str, str | float | list[float]] = {}
     for name, value in settings.items():

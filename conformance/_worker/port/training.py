@@ -1,16 +1,18 @@
-"""Training a whole model through a recipe. The update is the reference's, on both sides."""
+"""Training a whole model through a recipe. Without a user's optimizer, the reference updates it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from conformance._core.contract import Array, Arrays, Batch, Setup
+from conformance._core.contract import Array, Arrays, Setup
 from conformance._spec.optimizers.update import optimizer_at, state_parts, update_in_place
 from conformance._spec.sketch import WIDTH, sketch
 from conformance._worker.port.groups import group, named
 from conformance._worker.port.masks import INFINITE, find_cutoff, split
+from conformance._worker.port.optimizer import UserOptimizer
 from conformance._worker.port.runner import Runner
+from conformance._worker.port.task import is_continuous
 from conformance._worker.port.variances import Variances
 
 
@@ -37,47 +39,63 @@ def perturbed(arrays: Mapping[str, Array], noise: float, random: np.random.Rando
     return found
 
 
+def shaken(batch: Arrays, shake: Callable[[Arrays], Arrays]) -> Arrays:
+    return batch | shake({name: x for name, x in batch.items() if is_continuous(x)})
+
+
 def train(
     runner: Runner,
     variances: Variances,
-    setup: Setup,
-    batches: list[Batch],
+    update: Setup | UserOptimizer,
+    batches: list[Arrays],
     names: Mapping[str, list[str]],
     shake: Callable[[Arrays], Arrays],
     progress: Callable[[str], None],
 ) -> Arrays:
-    """The first batch is for the evals. `names` has the "gradients" and "buffers" to sketch.
+    """The first batch is for the evals.
 
+    `names` has the "gradients" and "buffers" to sketch, and the "outputs" if not all of them.
     Each result is [step or eval, tensor, sketch].
     """
     model = runner.model
     weights = {name: np.array(model.read(name), order="C") for name in names["gradients"]}
-    parts = state_parts(optimizer_at(setup, 0))
+    parts = state_parts(optimizer_at(update, 0)) if isinstance(update, Setup) else ()
     kept = {name: [x, *(np.zeros_like(x) for _ in parts)] for name, x in weights.items()}
-    rows: dict[str, list[Any]] = {x: [] for x in ("loss", *names, "eval_loss", "eval_logits")}
+    quantities = ("loss", "gradients", "buffers", "eval_loss", "eval_logits")
+    rows: dict[str, list[Any]] = {x: [] for x in quantities}
     cutoffs = {name: find_cutoff(model.read(name)) for name in names["buffers"]}
 
-    def prepare(batch: Batch) -> Batch:
+    def note(quantity: str, arrays: Iterable[Array | None]) -> None:
+        sketches = [np.zeros(WIDTH) if x is None else condense(x) for x in arrays]
+        rows[quantity].append(np.reshape(sketches, (-1, WIDTH)))
+
+    def prepare(batch: Arrays) -> Arrays:
         model.load(group(shake(named(weight=weights)), "weight"))
-        return Batch(shake({"": batch.images})[""], batch.labels)
+        return shaken(batch, shake)
 
     def evaluate() -> None:
-        results = runner.whole(prepare(batches[0]), training=False)
-        rows["eval_loss"].append([[results.loss]])
-        rows["eval_logits"].append([condense(x) for x in results.values.values()])
+        loss, values, _ = runner.whole(prepare(batches[0]), training=False)
+        if not runner.task.pictures:
+            # One model may flatten its logits where the other keeps the batch's axes.
+            values = {k: x.reshape(-1, *x.shape[-1:]) if x.size else x for k, x in values.items()}
+        rows["eval_loss"].append([[loss]])
+        note("eval_logits", map(values.get, names.get("outputs", list(values))))
 
     evaluate()
     for step, batch in enumerate(batches[1:]):
         progress(f"step {step + 1} of {len(batches) - 1}")
-        with variances.converted(len(batch.labels)):
+        with variances.converted(batch):
             loss, _, found = runner.whole(prepare(batch), training=True)
         gradients = {name: np.ascontiguousarray(found[name]) for name in weights if name in found}
-        sketches = (condense(found[x]) if x in found else np.zeros(WIDTH) for x in weights)
         rows["loss"].append([[loss]])
-        rows["gradients"].append(np.reshape(list(sketches), (-1, WIDTH)))
-        sketches = (condense(_finite(model.read(name), x)) for name, x in cutoffs.items())
-        rows["buffers"].append(np.reshape(list(sketches), (-1, WIDTH)))
-        update_in_place(setup, step, gradients, kept)
+        note("gradients", map(found.get, weights))
+        note("buffers", (_finite(model.read(name), x) for name, x in cutoffs.items()))
+        if isinstance(update, Setup):
+            update_in_place(update, step, gradients, kept)
+        else:
+            update.step(weights, gradients)
+            update.advance()
+            weights = {name: np.array(model.read(name), order="C") for name in weights}
     evaluate()
     return {name: np.array(own, np.float64) for name, own in rows.items()}
 

@@ -1,0 +1,1 @@
+"""Real ports, right and with planted slips, checked against their originals."""

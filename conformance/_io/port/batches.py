@@ -1,0 +1,85 @@
+"""A user's own batches: reading them from a file, and holding them to the limits."""
+
+import hashlib
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+import safetensors
+
+from conformance._core.contract import Array, Arrays, TokenBatch
+from conformance._core.errors import CannotJudge
+from conformance._io.files import check_size, reading
+from conformance._io.weights.formats import floats
+from conformance._worker.port.factory import MOST_BATCHES
+
+_MOST_BYTES = 2**28
+_SAVE = "Save named arrays of numbers with numpy.savez or safetensors."
+_KINDS = {"F": "<f", "I": "<i", "U": "<u"}
+
+
+def read_batches(path: Path) -> list[Arrays]:
+    """One batch, or those that ``conformance export`` wrote."""
+    with reading(path), path.open("rb") as file:
+        check_size(path, path.stat().st_size, _MOST_BYTES)
+        try:
+            found = _npz(path) if zipfile.is_zipfile(file) else _safetensors(path)
+        except (
+            *(ValueError, KeyError, EOFError, NotImplementedError, MemoryError, SyntaxError),
+            *(zipfile.BadZipFile, zlib.error, safetensors.SafetensorError),
+        ) as error:
+            raise CannotJudge(f"{path} is damaged, or holds no arrays ({error}). {_SAVE}") from None
+    if set(found) == set(TokenBatch._fields) and all(x.ndim == 3 for x in found.values()):
+        steps = min(MOST_BATCHES, *map(len, found.values()))
+        return [{name: x[step] for name, x in found.items()} for step in range(steps)]
+    return [found]
+
+
+def _npz(path: Path) -> Arrays:
+    with np.load(path, allow_pickle=False) as archive:
+        check_size(path, sum(x.file_size for x in archive.zip.infolist()), _MOST_BYTES)
+        return {name: np.asarray(archive[name]) for name in archive.files}
+
+
+def _safetensors(path: Path) -> Arrays:
+    found = {}
+    for name, view in sorted(safetensors.deserialize(path.read_bytes())):  # type: ignore[no-untyped-call,unused-ignore]
+        word = view["dtype"]
+        dtype = {"BF16": "bfloat16", "BOOL": "?"}.get(
+            word
+        ) or f"{_KINDS[word[0]]}{int(word[1:]) // 8}"
+        found[name] = floats(view["data"], dtype).reshape(view["shape"])
+    return found
+
+
+def checked(batches: list[Arrays], source: str) -> list[Arrays]:
+    """With floats in float32, and other numbers in types that every framework has."""
+    if not batches or not all(any(x.ndim for x in batch.values()) for batch in batches):
+        raise CannotJudge(f"{source} gives no arrays. {_SAVE}")
+    if len(batches) > MOST_BATCHES:
+        raise CannotJudge(f"{source} gives over the limit of {MOST_BATCHES} batches. Take fewer.")
+    check_size(source, sum(x.nbytes for batch in batches for x in batch.values()), _MOST_BYTES)
+    for index, batch in enumerate(batches):
+        if batch.keys() != batches[0].keys():
+            names = f"({', '.join(batch)}), but the first has ({', '.join(batches[0])})"
+            raise CannotJudge(f"batch {index} of {source} has {names}. Give all the same names.")
+        for name, x in batch.items():
+            if x.dtype.kind not in "biuf" or not x.size or np.isnan(x).any():
+                problem = "is empty, holds NaN, or holds other things than numbers"
+                raise CannotJudge(f"in {source}, `{name}` {problem}. {_SAVE}")
+    return [{name: _usual(batch[name]) for name in batches[0]} for batch in batches]
+
+
+def _usual(x: Array) -> Array:
+    if x.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return x.astype(np.float32 if x.ndim else np.float64)
+    return x.astype(x.dtype.name if x.dtype.name in ("bool", "uint8") else np.int64)
+
+
+def batches_digest(batches: list[Arrays]) -> str:
+    digest = hashlib.sha256()
+    for name, x in (item for batch in batches for item in sorted(batch.items())):
+        digest.update(f"{name} {x.dtype} {x.shape}".encode() + x.tobytes())
+    return digest.hexdigest()[:16]
