@@ -85,7 +85,7 @@ SLIPS = {
     "relu_for_gelu": Slip("vit", "between .*0.linear1 and .*", "ReLU"),
     "head_count": Slip("vit", "between .*0.* and .*0.self_attn.out_proj", "it has 8 heads"),
     "mean_for_token": Slip("vit", "between encoder.norm and head", "a mean"),
-    "lengths_ignored": Slip("tagger", "between words and head", "length"),
+    "lengths_ignored": Slip("tagger", "lstm", "length"),
     "padding_as_tag": Slip("tagger", "the loss", "ignored labels"),
     "mean_of_means": Slip("tagger", "the loss", "a mean of means"),
     "align_corners": Slip("unet", "between bottom.2 and merge.0", "align_corners"),

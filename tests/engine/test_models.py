@@ -232,11 +232,12 @@ def test_a_count_of_batches_starts_afresh_and_a_check_at_import_does_not_recur(t
 
 
 @SLOW
-def test_shared_layers_pass_and_activation_checkpointing_is_refused():
+def test_shared_layers_pass_and_a_recomputed_norm_moves_its_statistics_twice():
     sides = [f"{MODELS}/small_torch.py:{name}" for name in ("shared", "checkpointed")]
     assert "float64: conforms" in assert_conforms(*("torch_dynamic", sides[0]) * 2)
-    with pytest.raises(CannotJudge, match="without activation checkpointing"):
+    with pytest.raises(AssertionError, match=r"first\.norm\.running_mean, buffers"):
         assert_conforms("torch_dynamic", sides[1], "torch_dynamic", TORCH)
+    assert "float64: conforms" in assert_conforms(*("torch_dynamic", sides[1]) * 2)
 
 
 ZOO = {

@@ -231,10 +231,14 @@ class Comparison:
             points = [cut.theirs for cut in judge.cuts if cut not in wrong]
             again = self._measure(coarser := self._trusted.replay(points))
             if again[1].wrong:
+                fed = self._fed(again[1])
+                still = [
+                    x
+                    for x in again[1].wrong
+                    if x.item.phase != "backward" or x.item.mine not in fed
+                ]
                 self._load(replay)
-                faults = confirmed(
-                    faults, again[1].wrong, {x.mine for x in wrong}, self._mine.feeding
-                )
+                faults = confirmed(faults, still, {x.mine for x in wrong}, self._mine.feeding)
             elif not self._declared:
                 names = some(dict.fromkeys(cut.pair.mine.layer for cut in wrong))
                 text = f"these layers agree only together with what is around them: {names}"

@@ -59,7 +59,7 @@ def _about_terms(check: TensorCheck, terms: Arrays) -> Iterator[Hypothesis]:
             text = f"the sum is off by {{}} times {name}"
             yield Fit(text, partial(lambda x, a: check.expected + a * x, x), 0.0)
         elif x.shape == check.expected.shape and check.excess(x) <= 1:
-            yield Guess(f"it is just {name}, and its pair adds to that", partial(np.asarray, x))
+            yield Guess(f"the sum lacks its shortcut: it is just {name}", partial(np.asarray, x))
 
 
 def _of_gate(check: TensorCheck, sources: Sequence[Array]) -> str:
@@ -112,9 +112,9 @@ def _of_attention(
     sizes = [n for n in _HEAD_SIZES if not shape[2] % n and not parts[1].shape[2] % n]
     masks = [x for own in _masks(batch, parts[1].shape[:2]).values() for x in (own, 1 - own)]
     turns = [None, *(Rotary(base, x) for base in {1e4, *bases} for x in (False, True))]
-    # Masks decide most of the result, whatever the heads are.
-    ways = product((False, True), (None, *masks))
-    causal, mask = min(ways, key=lambda x: gap(sizes[0], *x, None))
+    # Masks decide most of the result, however the heads are rotated.
+    ways = product(sizes, (False, True), (None, *masks))
+    _, causal, mask = min(ways, key=lambda x: gap(*x, None))
     size, rotary = min(product(sizes, turns), key=lambda x: gap(x[0], causal, mask, x[1]))
     if gap(size, causal, mask, rotary) > _JITTERED * np.abs(check.expected).max():
         return ""

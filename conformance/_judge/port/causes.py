@@ -73,6 +73,23 @@ def operator_cause(check: TensorCheck, tensors: Sequence[Array], theirs: ModuleI
     return f"its pair computes {trusted[0]}, and it does not" if trusted else ""
 
 
+def lookup_cause(check: TensorCheck, table: Array) -> str:
+    """For a wrong output of an embedding. A row is known by its first element."""
+    if check.found.shape != check.expected.shape or check.found.shape[-1:] != table.shape[1:]:
+        return ""
+    rows = {x: index for index, x in enumerate(table[:, 0].tolist())}
+    firsts = (x[..., 0].astype(np.float32).ravel().tolist() for x in (check.found, check.expected))
+    wrong = {(rows.get(a), rows.get(b)) for a, b in zip(*firsts, strict=True) if a != b}
+    shifts = {None if a is None or b is None else a - b for a, b in wrong}
+    if len(wrong) == 1 and not check.found[check.found != check.expected].any():
+        return f"it gives zeros for the index {wrong.pop()[1]}, as if that were padding"
+    if not shifts or None in shifts:
+        return ""
+    return (
+        f"its indices are off by {shifts.pop()}" if len(shifts) == 1 else "it takes other indices"
+    )
+
+
 def _recognised(check: TensorCheck, calls: list[tuple[str, Call]]) -> tuple[str, Call] | None:
     for name, call in calls:
         with suppress(ValueError, IndexError), np.errstate(all="ignore"):

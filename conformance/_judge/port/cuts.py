@@ -46,9 +46,10 @@ class Cut:
 
     @property
     def is_rearranged(self) -> bool:
-        """Whether its shapes may differ by broadcasting, or by the order of their axes alone."""
+        """Whether its shapes may differ by broadcasting, packing or the order of axes alone."""
         short, long = sorted(map(squeezed, self.shapes), key=len)
-        return math.prod(short) == math.prod(long) or long[len(long) - len(short) :] == short
+        fewer_axes = len(short) < len(long) and short[-1:] in (long[-1:], ())
+        return math.prod(short) == math.prod(long) or fewer_axes
 
 
 def facing_points(pairing: Pairing) -> list[Cut]:

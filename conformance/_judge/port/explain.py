@@ -10,7 +10,7 @@ from conformance._io.port.golden import TrustedReplay
 from conformance._io.port.survey import LayerCall
 from conformance._io.port.tape import stretches
 from conformance._judge.port.between import cause_between
-from conformance._judge.port.causes import PAIRS, operator_cause, unlike_settings
+from conformance._judge.port.causes import PAIRS, lookup_cause, operator_cause, unlike_settings
 from conformance._judge.port.cuts import THE_LOSS_IN_WORDS, Cut, Item
 from conformance._judge.port.independent import Wrong
 from conformance._judge.port.losses import loss_cause
@@ -96,11 +96,13 @@ class Explainer:
 
     def _of_layer(self, item: Item, call: LayerCall, check: TensorCheck) -> str:
         theirs, tape = self._pairing.theirs, self._replay.tape
-        name = point(call.layer, call.number, "input", 0)
+        name, own = point(call.layer, call.number, "input", 0), theirs.layers[call.layer]
+        if not call.inputs and "weight" in own:
+            return lookup_cause(check, self._weights[own["weight"]])
         if len(call.inputs) != 1 or (key := f"value:{name}") not in tape:
             return ""
         factor = stretches({key: tape[key]}, theirs).get(name, 1) if item.phase == "eval" else 1
-        weights = (self._weights[x] for x in theirs.layers[call.layer].values())
+        weights = (self._weights[x] for x in own.values())
         return operator_cause(check, [factor * tape[key], *weights], theirs.modules[call.layer])
 
     def _given(self, call: LayerCall) -> Array | None:

@@ -63,7 +63,11 @@ def confirmed(
         if item.phase == "backward":
             reached = behind([item.mine]) if index < _MOST_TRACED else None
             return reached is None or any(("backward", name) in still for name in reached)
-        return item.mine in sources or (item.phase == "eval" and "eval" in dict(still))
+        # A layer may have another output, which could not be cut.
+        inside = item.pair and any(x.startswith(f"{item.where}.") for x in sources)
+        return bool(
+            inside or item.mine in sources or (item.phase == "eval" and "eval" in dict(still))
+        )
 
     found = [x for index, x in enumerate(faults) if shows(index, x.item)]
     # No gradient leads back through an argmax, or through code that runs without them.

@@ -1,7 +1,7 @@
 """Judging a user's optimizer and schedule by the trusted ones, on the same tensors."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -51,12 +51,14 @@ def judge_updates(
         settings = [ModuleInfo("", x.settings[name]) for x in (found, trusted)]
         rates = [x.settings.get("lr") for x in settings]
         # What the schedule explains is no second fault.
+        ratio = 1.0
         if findings and isinstance(rates[0], float) and isinstance(rates[1], float):
-            moves = moves * rates[1] / rates[0] if rates[0] else right
+            ratio, moves = (rates[1] / rates[0], moves) if rates[0] else (1.0, right)
         weights = probed(right.shape[1], 0)[0]
-        allowed = _SCALARS * np.abs(right) + trusted.noise[name][:, np.arange(len(weights)) % 4]
-        allowed += _ROUNDINGS * PRECISIONS[verdict.dtype].unit * np.abs(weights)
-        check = TensorCheck("update", own, "update", moves, right, allowed + 1e-37)
+        kinds = np.arange(len(weights)) % len(KINDS)
+        allowed = _SCALARS * np.abs(right) + trusted.noise[name][:, kinds]
+        allowed += ratio * _ROUNDINGS * PRECISIONS[verdict.dtype].unit * np.abs(weights)
+        check = TensorCheck("update", own, "update", ratio * moves, right, allowed + 1e-37)
         share = check.excess()
         verdict.layers.setdefault("update", {})[own] = float(f"{share:.2g}")
         resolution = check.resolution(min(share, 1)) if right.any() else 0.0
@@ -107,7 +109,7 @@ def _of_schedule(
                 step=step,
                 phase="update",
                 where=SCHEDULE,
-                error=abs(own[step] - right[step]) / float(np.abs(right).max() or 1),
+                error=float(abs(own[step] - right[step]) / (np.abs(right).max() or 1)),
                 allowed=_RATES,
                 cause=f"{shift}at step {step} the rate is {rates}",
             )
@@ -152,17 +154,17 @@ def _causes(
         ratio = best_factor(small.found, small.expected)
         if not agrees(small) and ratio and agrees(small, ratio):
             factor = ratio
-            causes.append(f"its learning rate is {number(ratio, 3)} times its pair's")
+            causes.append(f"its learning rate is {number(ratio, 4)} times its pair's")
         if not causes and agrees(small):
             causes.append("it differs only on large gradients: look at the clipping")
     if not agrees(of(decaying), factor):
-        causes += _of_decay(of(decaying, slice(1)), weights[decaying], factor, theirs.settings)
+        # These settings scale the first step's decay too.
+        scaled = any(setting_difference(mine, theirs, x) for x in ("nesterov", "dampening"))
+        causes += _of_decay(of(decaying, slice(1)), weights[decaying], factor, scaled)
     yield from causes or [f"{NO_CAUSE}: the two optimizers follow different rules"]
 
 
-def _of_decay(
-    check: TensorCheck, weights: Array, factor: float, settings: Mapping[str, object]
-) -> list[str]:
+def _of_decay(check: TensorCheck, weights: Array, factor: float, scaled: bool) -> list[str]:
     """From the first step."""
     if not (check.found.any() and check.expected.any()):
         own = "it has weight decay, and its pair has none"
@@ -174,5 +176,5 @@ def _of_decay(
         ways = ("decoupled, as in AdamW", "added to the gradient, as in Adam")
         return ["its weight decay is {}; its pair's is {}".format(*ways[:: 1 if even[0] else -1])]
     ratio = best_factor(check.found, check.expected) / factor
-    alike = math.isclose(ratio, 1, rel_tol=0.01) or settings.get("nesterov")
+    alike = math.isclose(ratio, 1, rel_tol=0.01) or scaled
     return [] if alike else [f"its weight decay is {number(ratio, 2)} times its pair's"]

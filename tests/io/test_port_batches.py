@@ -1,0 +1,60 @@
+"""A user's own batches, from files."""
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from conformance._core.errors import CannotJudge
+from conformance._io.port.batches import checked, read_batches
+
+BATCH = {"ids": np.array([[1, 2]], np.int32), "mask": np.array([[True, False]]), "x": np.ones(2)}
+SAVERS = {
+    "plain.npz": lambda path, x: np.savez(path, **x),
+    "small.npz": lambda path, x: np.savez_compressed(path, **x),
+    "batch.safetensors": lambda path, x: safetensors.numpy.save_file(x, path),
+}
+
+
+@pytest.mark.parametrize("name", SAVERS)
+def test_a_file_is_one_batch_and_a_cut_one_is_refused(tmp_path, name):
+    SAVERS[name](path := tmp_path / name, BATCH)
+    [batch] = checked(read_batches(path), name)
+    assert {k: x.tolist() for k, x in batch.items()} == {k: x.tolist() for k, x in BATCH.items()}
+    assert [batch[x].dtype.name for x in BATCH] == ["int64", "bool", "float32"]
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(CannotJudge, match="is damaged"):
+        read_batches(path)
+
+
+def test_an_export_has_a_batch_for_each_step(tmp_path):
+    names = ("input_ids", "attention_mask", "labels")
+    np.savez(path := tmp_path / "a.npz", **dict.fromkeys(names, np.ones((3, 2, 5), int)))
+    assert [x["labels"].shape for x in read_batches(path)] == [(2, 5)] * 3
+
+
+def test_a_pickle_is_never_loaded(tmp_path):
+    np.savez(path := tmp_path / "a.npz", x=np.array([{}], object))
+    with pytest.raises(CannotJudge, match="holds no arrays"):
+        read_batches(path)
+
+
+def test_a_file_is_limited_by_what_it_unpacks_to(tmp_path, monkeypatch):
+    monkeypatch.setattr("conformance._io.port.batches._MOST_BYTES", 2**20)
+    np.savez_compressed(path := tmp_path / "a.npz", x=np.zeros(2**18))
+    with pytest.raises(CannotJudge, match="over the limit of 1 MiB"):
+        read_batches(path)
+
+
+@pytest.mark.parametrize(
+    ("batches", "message"),
+    [
+        ([], "gives no arrays"),
+        ([BATCH] * 17, "limit of 16 batches"),
+        ([BATCH, {"ids": BATCH["ids"]}], "batch 1 of mine has"),
+        ([{"x": np.array([np.nan])}], "`x` is empty, holds NaN"),
+        ([{"x": np.array(["word"])}], "other things than numbers"),
+    ],
+)
+def test_bad_batches_are_refused(batches, message):
+    with pytest.raises(CannotJudge, match=message):
+        checked(batches, "mine")
