@@ -313,7 +313,7 @@ class Comparison:
         if not verdict.differs:
             graph = judge_graph(verdict, self._mine, self._pairing.mine)
             replayed.coverage = limited(replayed.coverage, graph)
-        elif self._pairing.mine.recomputes:
+        else:
             verdict.findings[:0] = self._of_graph_alone(verdict)
         return verdict
 
