@@ -137,7 +137,7 @@ def test_an_adapter_chooses_its_kernels_and_proves_its_precision(framework):
     if framework == "paddle":
         for static in (False, True):
             assert isinstance(found[f"bfloat16, {static}"], dict), "float32 logits are right"
-            assert "a convolution gives float32" in found[f"float32, {static}"]
+            assert "a layer gives float32" in found[f"float32, {static}"]
         for answer in (None, -1):
             assert "cannot load cuDNN" in found[f"cuDNN {answer}"]
             assert "paddlepaddle-gpu -i" in found[f"cuDNN {answer}"]

@@ -48,7 +48,9 @@ def test_the_shipped_goldens_hold_every_precision_and_two_ranks(name):
     assert "float16" in whole["envelopes"]
     assert split["recipe_digest"] == load_recipe(name, {"ranks": 2}).digest
     assert split["inputs_digest"] == whole["inputs_digest"]
-    assert split["losses"][0] != whole["losses"][0]
+    # Only batch norm makes a loss depend on the split.
+    same = split["losses"][0] == pytest.approx(whole["losses"][0], rel=1e-12)
+    assert same == bool(load_recipe(name).config)
 
 
 @pytest.mark.slow

@@ -181,7 +181,7 @@ def test_nothing_is_lost_to_a_bad_image_or_a_careless_command(recipe, out):
     assert "`optimizer.learning_rate` was 0.0001, is 0.5" in refused("--resume", "--lr=0.5")
     assert "trained in float32" in refused("--resume", "--dtype=float64")
     extra = files.put(out / "data" / "train" / "0 类" / "new.png", content)
-    assert "images or their labels are not the same" in refused("--resume")
+    assert "data or their labels are not the same" in refused("--resume")
     extra.unlink()
     run(recipe, out, ["reference"], *flags, "--resume")
     kinds = [x["kind"] for x in records(out / "reference")]

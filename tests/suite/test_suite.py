@@ -33,8 +33,11 @@ def test_markers_and_recipe_names_select():
 
 
 def test_slow_tests_run_only_when_named():
-    assert {"smoke" in name for name in collected("-m", "torch_static")} == {True}
-    assert {"smoke" in name for name in collected("-m", "torch_static and slow")} == {False}
+    def recipes(marks):
+        return {name.rstrip("]").split("-")[1] for name in collected("-m", marks)}
+
+    assert recipes("torch_static") == {"smoke", "gpt2", "llama"}
+    assert recipes("torch_static and slow") == {"standard", "classic"}
 
 
 def test_a_target_that_is_known_to_fail_runs_only_when_named():

@@ -194,7 +194,7 @@ def test_an_adapter_without_taps_fails_replay_with_negated_gradients(tmp_path):
     [((), 2), pytest.param(("--allow-inconclusive",), 0, marks=pytest.mark.slow)],
 )
 def test_without_taps_and_over_the_limit_the_suite_is_inconclusive(tmp_path, flags, status):
-    lower_limit = "import conformance._worker.graph.step as check; check.MOST_PIXELS = 1"
+    lower_limit = "import conformance._spec.models.model as own; own._MOST_PIXELS = 1"
     page = tmp_path / "page.html"
     result = on_smoke(
         tmp_path, WITHOUT_TAPS + lower_limit, "replay or graph", "--report", page, *flags

@@ -100,7 +100,9 @@ def _recognised(check: TensorCheck, calls: list[tuple[str, Call]]) -> tuple[str,
 
 def _calls(tensors: Sequence[Array], module: ModuleInfo) -> Iterator[tuple[str, Call]]:
     for name, operator in _operators(module):
-        if len(tensors) <= len(operator.arguments):
+        # Behind a ReLU, any idle layer would pass for another.
+        idle = isinstance(operator, ReLU) and tensors[0].min(initial=0) >= 0
+        if len(tensors) <= len(operator.arguments) and not idle:
             arrays = (np.asarray(x, np.float64) for x in tensors)
             yield (
                 name,
