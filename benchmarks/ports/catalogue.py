@@ -86,6 +86,7 @@ SLIPS = {
     "head_count": Slip("vit", "between .*0.* and .*0.self_attn.out_proj", "it has 8 heads"),
     "mean_for_token": Slip("vit", "between encoder.norm and head", "a mean"),
     "lengths_ignored": Slip("tagger", "lstm", "length"),
+    "lstm_dropout": Slip("tagger", "lstm", "its dropout is 0.3"),
     "padding_as_tag": Slip("tagger", "the loss", "ignored labels"),
     "mean_of_means": Slip("tagger", "the loss", "a mean of means"),
     "align_corners": Slip("unet", "between bottom.2 and merge.0", "align_corners"),

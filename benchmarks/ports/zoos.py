@@ -42,10 +42,10 @@ SELF_CHECKED = [
 def across_zoos(name: str, port: str) -> dict[str, Any]:
     [trusted] = _ZOOS.keys() - {port}
     functions = {"model": f"{_ZOOS[port]}:{name}", "against_model": f"{_ZOOS[trusted]}:{name}"}
-    sizes = [
-        f"--image-size={ARCHITECTURES[name]}",
-        *["--batch-size=2"] * (ARCHITECTURES[name] > 64),
-    ]
+    size = ARCHITECTURES[name]
+    sizes = [f"--image-size={size}", *["--batch-size=2"] * (size > 64)]
+    if name == "inception_v3":
+        sizes = [f"--inputs={MODELS}/batches.py:large_images"]
     return diagnose(f"{port}_dynamic", functions, *sizes, against=f"{trusted}_dynamic")
 
 

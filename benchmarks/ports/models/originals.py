@@ -53,7 +53,7 @@ class Tagger(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.words, self.head = nn.Embedding(VOCABULARY, 12), nn.Linear(32, TAGS)
-        self.lstm = nn.LSTM(12, 16, 2, batch_first=True, bidirectional=True)
+        self.lstm = nn.LSTM(12, 16, 2, batch_first=True, dropout=0.1, bidirectional=True)
 
     def forward(self, words: Any, lengths: Any) -> Any:
         packed = nn.utils.rnn.pack_padded_sequence(self.words(words), lengths, True, False)

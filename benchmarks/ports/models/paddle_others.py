@@ -55,7 +55,8 @@ class Tagger(nn.Layer):
     def __init__(self) -> None:
         super().__init__()
         self.words, self.head = nn.Embedding(VOCABULARY, 12), nn.Linear(32, TAGS)
-        self.lstm, self.padded = nn.LSTM(12, 16, 2, "bidirect"), slip("lengths_ignored")
+        self.lstm = nn.LSTM(12, 16, 2, "bidirect", dropout=0.3 if slip("lstm_dropout") else 0.1)
+        self.padded = slip("lengths_ignored")
 
     def forward(self, words: Any, lengths: Any) -> Any:
         lengths = None if self.padded else lengths

@@ -35,9 +35,14 @@ def jittered(tape: Arrays) -> Arrays:
         for name, x in tape.items()
     }
     found = _shifted(tape, sizes)
+    # Before another norm, a real gradient is also orthogonal to its value, and hides the scale's.
+    for name, x in group(tape, "value").items():
+        found[f"gradient:{name}"] += np.float32(sizes[f"gradient:{name}"] / 4) * np.sign(x)
     # A loss may take probabilities, and refuse any beyond 1.
     for name in (
-        k for k, x in tape.items() if k.startswith("value:") and 0 <= x.min() < x.max() <= 1
+        k
+        for k, x in tape.items()
+        if k.startswith("value:") and 0 <= x.min(initial=1) < x.max(initial=0) <= 1
     ):
         found[name] = np.where(found[name] < 1, found[name], 2 * tape[name] - found[name])
     return found

@@ -13,7 +13,12 @@ from conformance._judge.port.causes import setting_difference
 from conformance._judge.port.coverage import Tally
 from conformance._judge.port.pairing import Pairing, kind
 
-_DECISIVE: dict[str, Phase] = {"p": "forward", "eps": "forward", "momentum": "buffers"}
+_DECISIVE: dict[str, Phase] = {
+    "p": "forward",
+    "dropout": "forward",
+    "eps": "forward",
+    "momentum": "buffers",
+}
 """A difference in these is a fault even if it is too small to measure, or is idle here."""
 _MOST_NAMED = 6
 _RATE_RESOLUTION = 1e-5

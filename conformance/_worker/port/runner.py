@@ -69,8 +69,12 @@ class Runner:
             self.model.hook(name, partial(self._before, name), partial(self._after, name))
             self._hooked.add(name)
         modules[""].eval() if tracked is None else modules[""].train()
-        for name in self.still:
-            modules[name].training = False
+        for module in map(modules.__getitem__, self.still):
+            # A fused recurrent layer has no backward pass in eval mode.
+            if hasattr(module, "num_layers") and isinstance(getattr(module, "dropout", 0), float):
+                module.dropout = 0.0
+            else:
+                module.training = False
         self._constants, arrays = constants_of(batch), given | self.task.arrays(batch)
         inputs = {
             k: np.asarray(x, self._dtype if x.dtype.kind == "f" else None)

@@ -94,6 +94,10 @@ def survey(runner: Runner, variances: Variances, batch: Arrays, spec: str) -> di
     _Watch(runner, None, spec).run(batch, False)
     treatments = model.treatments()
     buffers = {name: model.read(name).copy() for name, x in treatments.items() if x == "buffer"}
+    modules = {
+        name: {"kind": type(module).__name__, "settings": plain(model.settings(module))}
+        for name, module in model.modules.items()
+    }
     # Not every framework shows its generator's state, so the plain cases go by name.
     for name, module in model.modules.items():
         if "Dropout" in type(module).__name__ and getattr(module, "p", None):
@@ -130,10 +134,7 @@ def survey(runner: Runner, variances: Variances, batch: Arrays, spec: str) -> di
         "loss": "own" if watch.own_loss else "given" if runner.task.function else "",
         "tied": getattr(model, "tied", dict)(),
         "recomputes": getattr(model, "recomputes", False),
-        "modules": {
-            name: {"kind": type(module).__name__, "settings": plain(model.settings(module))}
-            for name, module in model.modules.items()
-        },
+        "modules": modules,
         "tensors": {
             name: {"shape": model.read(name).shape, "treatment": x, "used": name in trained}
             for name, x in treatments.items()
