@@ -6,7 +6,7 @@ import pytest
 from conformance._io.port.survey import LayerCall, ModuleInfo, Survey, TensorInfo
 from conformance._judge.port.declared import declared_findings, unmatched_weights
 from conformance._judge.port.losses import loss_cause
-from conformance._judge.port.pairing import pair
+from conformance._judge.port.matching import pair
 from conformance._judge.port.updates import horizon
 from conformance._spec.call import TensorCheck
 from conformance._worker.port.layouts import Layout

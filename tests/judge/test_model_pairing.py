@@ -8,7 +8,7 @@ from conformance._engine.port.measure import split_moves
 from conformance._io.port.survey import LayerCall, ModuleInfo, Survey, TensorInfo
 from conformance._judge.port.cuts import facing_points
 from conformance._judge.port.declared import declared_findings, unmatched_weights
-from conformance._judge.port.pairing import pair
+from conformance._judge.port.matching import pair
 
 
 def model(*layers, shape=(2, 4, 5, 5), **settings):

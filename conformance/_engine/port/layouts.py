@@ -7,7 +7,8 @@ from conformance._core.text import some
 from conformance._core.verdict import Finding
 from conformance._judge.port.cuts import Cut
 from conformance._judge.port.fusion import Arrangement
-from conformance._judge.port.pairing import Pairing, is_freed
+from conformance._judge.port.matching import is_freed
+from conformance._judge.port.pairing import Pairing
 from conformance._worker.port.points import LOSS, MODEL
 
 

@@ -26,7 +26,7 @@ def read_batches(path: Path) -> list[Arrays]:
         try:
             found = _npz(path) if zipfile.is_zipfile(file) else _safetensors(path)
         except (
-            *(ValueError, KeyError, EOFError, NotImplementedError, MemoryError, SyntaxError),
+            *(ValueError, KeyError, EOFError, RuntimeError, MemoryError, SyntaxError),
             *(zipfile.BadZipFile, zlib.error, safetensors.SafetensorError),
         ) as error:
             raise CannotJudge(f"{path} is damaged, or holds no arrays ({error}). {_SAVE}") from None
