@@ -127,11 +127,11 @@ class Comparison:
         outcome.verdicts.append(verdict)
 
     def _require_all_weights(self, more: str) -> None:
-        if self._replays.unmatched:
+        if left := self._replays.unmatched:
             raise CannotJudge(
-                f"{len(self._replays.unmatched)} weights have no pair, so the models cannot be given the "
-                f"same ones: {some(self._replays.unmatched)}. {more} Add the layer that is "
-                "missing, or pair them with --map YOURS=TRUSTED."
+                f"{len(left)} weights have no pair, so the models cannot be given the same ones: "
+                f"{some(left)}. {more} Add the layer that is missing, or pair them with "
+                "--map YOURS=TRUSTED."
             )
 
     def _precision(self, replayed: Verdict) -> Verdict:
