@@ -51,6 +51,7 @@ class Fusion:
 def units(survey: Survey, taken: Collection[str]) -> list[Unit]:
     """Of the parameters that are left, in call order. A layer without a matrix has one."""
     left = {k: x for k, x in survey.tensors.items() if k not in taken and x.treatment != "buffer"}
+    left = {k: x for k, x in left.items() if x.used or survey.layer_of(k) is not None}
     names = [name for name, x in left.items() if len(squeezed(x.shape)) > 1]
     for own in survey.layers.values():
         if own and all(x not in names and x not in taken for x in own.values()):

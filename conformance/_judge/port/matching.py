@@ -71,7 +71,11 @@ def _pair_weights(
     if fusing:
         own, other = (sorted(x.tensors, key=x.position) for x in (mine, theirs))
         for a, b in ((mine.loose, other), (own, theirs.loose)):
-            pair_tensors_of(pairing, {x: x for x in a}, {x: x for x in b})
+            used = (
+                {x: x for x in names if side.tensors[x].used}
+                for side, names in ((mine, a), (theirs, b))
+            )
+            pair_tensors_of(pairing, *used)
     return pairing, layers
 
 
