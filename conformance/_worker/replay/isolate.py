@@ -42,6 +42,7 @@ def _layer(call: Call, expected: Expectation) -> Job:
         expected = Expectation(*(x.reshape(inputs[result[1:]].shape) for x in expected))
     options = {k: x for k, x in vars(operator).items() if k in spec.options}
     options |= {k: pair(x) for k, x in options.items() if isinstance(spec.simplest[k], tuple)}
+    options |= {name: name in operator.conventions for name in spec.conventions}
     gradients = [x for x in spec.differentiable if x in inputs and call.method == "backward"]
     return _case(spec, options, gradients, inputs, {result: expected})
 
