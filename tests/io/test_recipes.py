@@ -10,7 +10,7 @@ from conformance._io.inputs import make_inputs, make_setup
 from conformance._io.recipes import BUILT_IN, load_recipe
 from conformance._io.targets import REFERENCE
 from conformance._judge.envelope import findings_outside
-from conformance._spec.models.resnet50 import RESNET50
+from conformance._spec.models import find_model
 from support import SMOKE, TINY
 
 
@@ -113,17 +113,17 @@ def test_accuracy_is_not_stuck_at_zero(run64):
     assert first.top5 < last.top5
 
 
+OF_ALL = ("optimizer.learning_rate", "optimizer.weight_decay")
+OF_IMAGES = ("optimizer.momentum", "model.bn_eps", "model.bn_momentum")
+OF_TEXT = ("optimizer.beta2", "optimizer.eps", "optimizer.clip_norm")
+
+
 @pytest.mark.parametrize(
-    "name", ["smoke", *(pytest.param(x, marks=pytest.mark.slow) for x in BUILT_IN[1:])]
-)
-@pytest.mark.parametrize(
-    ("table", "key"),
+    ("name", "table", "key"),
     [
-        ("optimizer", "learning_rate"),
-        ("optimizer", "momentum"),
-        ("optimizer", "weight_decay"),
-        ("model", "bn_eps"),
-        ("model", "bn_momentum"),
+        pytest.param(name, *key.split("."), marks=() if name == "smoke" else pytest.mark.slow)
+        for name in BUILT_IN
+        for key in OF_ALL + (OF_TEXT if load_recipe(name).config else OF_IMAGES)
     ],
 )
 def test_one_percent_of_each_setting_matters(pool, name, table, key):
@@ -134,6 +134,7 @@ def test_one_percent_of_each_setting_matters(pool, name, table, key):
     run = pool.run(
         RunRequest(REFERENCE, msgspec.structs.replace(recipe, **{table: settings}), "float64")
     )
+    model = find_model(recipe.model.name, recipe.config)
     assert findings_outside(
-        RESNET50, run.trajectory, golden.trajectories[()], golden.envelopes["float64"].bounds
+        model, run.trajectory, golden.trajectories[()], golden.envelopes["float64"].bounds
     )
