@@ -52,9 +52,9 @@ def _not_finite(check: TensorCheck) -> str:
 def _extent(check: TensorCheck) -> str:
     if check.found.shape != check.expected.shape:
         return f"its shape is {check.found.shape}, but should be {check.expected.shape}"
-    wrong = np.abs(check.found - check.expected) > check.allowed
+    wrong = ~(np.abs(check.found - check.expected) <= check.allowed)
     text = f"{wrong.sum()} of {wrong.size} elements are wrong"
-    if check.phase == "update" or wrong.ndim == 0:
+    if check.phase == "update" or wrong.ndim == 0 or not wrong.any():
         return text
     spans = []
     for indices, size in zip(np.nonzero(wrong), wrong.shape, strict=True):
