@@ -105,7 +105,7 @@ def test_paddles_autocast_is_refused_where_paddle_turns_it_off(tmp_path, target)
     fault = f"{PADDLE_SCALER_ON_A_CPU}Precision.watch = watch"
     status, document = diagnosed(tmp_path, target, "--precision", "float16", fault=fault)
     assert status == 2
-    assert "a convolution gives float32" in document["error"]
+    assert "a layer gives float32" in document["error"]
 
 
 def replayed_with_short_operands(dropped, nearest):
