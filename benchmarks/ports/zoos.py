@@ -9,7 +9,7 @@ ARCHITECTURES = {
     "alexnet": 224,
     "densenet121": 40,
     "googlenet": 224,
-    "inception_v3": 299,
+    "inception_v3": 112,
     "mobilenet_v2": 40,
     "mobilenet_v3_small": 40,
     "mobilenet_v3_large": 40,
@@ -44,8 +44,8 @@ def across_zoos(name: str, port: str) -> dict[str, Any]:
     functions = {"model": f"{_ZOOS[port]}:{name}", "against_model": f"{_ZOOS[trusted]}:{name}"}
     size = ARCHITECTURES[name]
     sizes = [f"--image-size={size}", *["--batch-size=2"] * (size > 64)]
-    if name == "inception_v3":
-        sizes = [f"--inputs={MODELS}/batches.py:large_images"]
+    own = f"{MODELS}/published.py:inception_v3"
+    functions = {k: x.replace("torchvision.models:inception_v3", own) for k, x in functions.items()}
     return diagnose(f"{port}_dynamic", functions, *sizes, against=f"{trusted}_dynamic")
 
 

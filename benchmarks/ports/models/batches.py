@@ -43,8 +43,3 @@ def tagged() -> list[dict[str, Any]]:
 def segmented() -> dict[str, Any]:
     images = np.random.RandomState(0).standard_normal((2, 1, 16, 16))
     return {"images": images, "masks": (images > 0.3).astype(np.float32)}
-
-
-def large_images() -> dict[str, Any]:
-    """Larger than a recipe's may be."""
-    return {"x": np.random.RandomState(0).standard_normal((2, 3, 299, 299))}

@@ -1,4 +1,4 @@
-"""An untrained model of timm or transformers, by the name in PUBLISHED_MODEL."""
+"""Untrained models. Those of timm and transformers go by the name in PUBLISHED_MODEL."""
 
 import os
 from typing import Any
@@ -14,6 +14,13 @@ _SIZES = {
     **{"num_key_value_heads": 2, "head_dim": 8, "d_kv": 8, "vocab_size": VOCABULARY},
     **{"max_position_embeddings": 32, "pad_token_id": 0, "decoder_start_token_id": 1},
 }
+
+
+def inception_v3() -> Any:
+    """torchvision's, without the auxiliary head that Paddle's lacks."""
+    from torchvision.models import Inception3
+
+    return Inception3(aux_logits=False, init_weights=False)
 
 
 def from_timm() -> Any:

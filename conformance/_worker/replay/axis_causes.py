@@ -44,7 +44,8 @@ def _hypotheses(check: TensorCheck, setup: Setup, scale: float) -> Iterator[Hypo
     if check.phase != "update" and (whole := call.operator.unsharded()) != call.operator:
         text = "batch norm takes its statistics over the whole batch, not over each shard"
         yield Guess(text, replace(call, operator=whole))
-    if call.method == "forward" and setup.ranks > 1 and inputs & set(call.arguments):
+    by_sample = call.method == "forward" and check.expected.ndim
+    if by_sample and setup.ranks > 1 and inputs & set(call.arguments):
         for rank, own in enumerate(np.split(check.expected, setup.ranks)):
             text = f"every rank is given the same shard, rank {rank}'s"
             yield Guess(text, partial(np.concatenate, [own] * setup.ranks))
