@@ -22,7 +22,7 @@ ARCHITECTURES = {
     "squeezenet1_1": 40,
     "vgg11": 40,
 }
-"""The smallest of each design that both zoos have, with an image size that it takes."""
+"""One or two of each design that both zoos have, with an image size that it takes."""
 _ZOOS = {"torch": "torchvision.models", "paddle": "paddle.vision.models"}
 _TIMM = """
     test_byobnet test_convnext test_efficientnet test_efficientnet_gn test_mambaout test_nfnet
