@@ -95,8 +95,9 @@ class Channel:
 
     def close(self) -> None:
         self.hang_up()
-        with suppress(OSError), self.connection, self._incoming:
-            self._outgoing.close()
+        for end in (self._outgoing, self._incoming, self.connection):
+            with suppress(OSError):
+                end.close()
 
 
 def _too_large() -> Refused:
