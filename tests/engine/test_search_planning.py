@@ -35,7 +35,7 @@ def test_few_cases_hold_every_valid_pair(name):
     valid = filter(operator.allows, (operator.simplest.but(**x) for x in draws))
     assert pairs_in(operator, valid) <= pairs_in(operator, cases)
     assert (pairs.covered, pairs.unreachable) == (len(pairs_in(operator, cases)), 0)
-    assert len(cases) < 100
+    assert len(cases) < 90
     assert all(map(operator.allows, cases))
 
 

@@ -3,10 +3,14 @@
 import numpy as np
 import pytest
 
+from conformance._core.verdict import Verdict
+from conformance._engine.port.layouts import layout_findings
+from conformance._io.port.golden import TrustedTraining
 from conformance._io.port.survey import LayerCall, ModuleInfo, Survey, TensorInfo
 from conformance._judge.port.declared import declared_findings, unmatched_weights
 from conformance._judge.port.losses import loss_cause
 from conformance._judge.port.matching import pair
+from conformance._judge.port.precision import judge_training
 from conformance._judge.port.updates import horizon
 from conformance._spec.call import TensorCheck
 from conformance._worker.port.layouts import Layout
@@ -88,3 +92,31 @@ def test_any_loss_may_be_off_by_a_factor(found, cause):
     text = loss_cause(check, [np.zeros((3, 4))], {})
     assert cause in text
     assert bool(text) == bool(cause)
+
+
+def test_a_square_matrix_that_agrees_only_transposed_is_a_slip_unless_it_is_freed():
+    sides = model("a:8:8"), model("a:8:8")
+    for side in sides:
+        side.modules["a"] = ModuleInfo("Own", {})
+    pairing = pair(*sides, {})
+    turned = pairing.fusions[0].options[1:]
+    [finding] = layout_findings(pairing, turned, {})[0]
+    assert "only if a.weight is transposed" in finding.cause
+    assert not layout_findings(pairing, turned, {"a": ""})[0]
+
+
+def test_fused_attention_must_have_its_pairs_dropout_rate():
+    sides = model("a:4:8"), model("a:4:8")
+    for side, rate in zip(sides, (0.2, 0.1), strict=True):
+        side.modules["attention.dropout"] = ModuleInfo("Dropout", {"p": rate})
+        side.random.append("attention")
+    assert [(x.where, x.cause) for x in declared_findings(pair(*sides, {}))] == [
+        ("attention.dropout", "its p is 0.2; its pair's is 0.1")
+    ]
+
+
+def test_another_number_of_outputs_in_eval_differs():
+    found, right = ({"eval_logits": np.ones((2, count, 8))} for count in (3, 1))
+    verdict = Verdict(target="t", recipe="r", check="precision", dtype="float32", against="a")
+    judge_training(verdict, found, {}, TrustedTraining({}, right, {}), {})
+    assert [x.cause for x in verdict.findings] == ["it returns 3 tensors in eval, and its pair 1"]
