@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 from itertools import cycle, islice
 from pathlib import Path
 
-from conformance._core.contract import Arrays
+from conformance._core.contract import Arrays, Batch
 from conformance._core.errors import CannotJudge
 from conformance._core.verdict import word_of
 from conformance._engine.goldens import check_writable, golden_root
@@ -25,7 +25,6 @@ from conformance._io.port.golden import (
     save_port_golden,
 )
 from conformance._io.recipes import Recipe
-from conformance._worker.port.task import IMAGES, LABELS
 
 
 def check_model(request: PortRequest, recipe: Recipe, pool: Pool) -> PortOutcome:
@@ -94,7 +93,7 @@ def _sides(request: PortRequest) -> tuple[Side, Side | None]:
 def _pictures(recipe: Recipe) -> tuple[Batches, str]:
     with open_feed(recipe) as feed:
         drawn = feed.held_out(), *feed.training(0, recipe.steps)
-        batches = [dict(zip((IMAGES, LABELS), x, strict=True)) for x in drawn]
+        batches = [Batch(*x)._asdict() for x in drawn]
         return Batches(batches, 1), f"{recipe.digest}-{inputs_digest({}, feed, recipe.steps)}"
 
 

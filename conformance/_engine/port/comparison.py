@@ -143,7 +143,8 @@ class Comparison:
             for own, theirs in self._pairing.outputs.items()
         }
         wanted = ({"outputs": sorted(outputs)} if self._replays.outputs else {}) | training.names
-        names = {kind: [(mine | outputs).get(x, "") for x in own] for kind, own in wanted.items()}
+        mine |= outputs
+        names = {kind: [mine.get(x, "") for x in own] for kind, own in wanted.items()}
         verdict, found = self._verdict("precision"), self._mine.train(names)
         judge_training(verdict, found, names, training, self._replays.replayed)
         if not verdict.differs:

@@ -45,7 +45,8 @@ class Pairing:
     def add(self, fusion: Fusion) -> None:
         self.fusions.append(fusion)
         self.tensors |= fusion.views
-        self.clashes = {k: x for k, x in self.clashes.items() if k not in self.taken(self.mine)}
+        taken = self.taken(self.mine)
+        self.clashes = {k: x for k, x in self.clashes.items() if k not in taken}
 
     def taken(self, side: Survey) -> set[str]:
         """Its tensors that have a pair."""

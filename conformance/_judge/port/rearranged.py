@@ -68,6 +68,7 @@ def add_square_transpositions(pairing: Pairing) -> None:
 
 def with_views(mine: Survey, theirs: Survey, fusions: Sequence[Fusion]) -> Survey:
     views: dict[str, dict[str, TensorInfo]] = {}
+    trusted = with_aliases(theirs).tensors
     for fusion in fusions:
         for layout in max((x.layouts for x in fusion.options), key=len):
             own = [
@@ -77,7 +78,7 @@ def with_views(mine: Survey, theirs: Survey, fusions: Sequence[Fusion]) -> Surve
             treatment = " and ".join(dict.fromkeys(x.treatment for x in own))
             views |= {name: {} for name in layout.own}
             for name in layout.views:
-                shape = with_aliases(theirs).tensors[fusion.views[name]].shape
+                shape = trusted[fusion.views[name]].shape
                 views[layout.own[0]][name] = TensorInfo(shape, treatment, own[0].used)
     each = (views.get(name, {name: x}) for name, x in mine.tensors.items())
     return mine.but(tensors={name: x for own in each for name, x in own.items()})

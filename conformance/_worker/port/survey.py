@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.contract import Arrays, Refused
+from conformance._core.contract import IMAGES, Arrays, Refused
 from conformance._worker.port.points import floats, named_floats
 from conformance._worker.port.runner import PassResults, Runner
-from conformance._worker.port.task import IMAGES
 from conformance._worker.port.variances import Variances
 
 _REPEATS_WITHIN = 1e-3

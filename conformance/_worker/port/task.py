@@ -6,14 +6,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from conformance._core.contract import Array, Arrays, Refused
+from conformance._core.contract import IMAGES, Array, Arrays, Refused
 from conformance._core.user_model import Tensors, UserModel
 
 LossKind = Literal["", "default", "own", "given"]
 """Cross entropy of each output, the model's own, or a user's function. Empty is a default that
 neither side departs from, so that there is nothing to judge."""
-IMAGES, LABELS = "images", "labels"
-"""The names in a recipe's batch."""
 ROW_LABELS = "<rows>"
 _TARGETS = {"label", "labels", "target", "targets", "y"}
 _MOST_ROWS = 2**16
@@ -44,7 +42,7 @@ class Task:
 
     def arrays(self, batch: Arrays) -> Arrays:
         """Those that the framework gets as tensors."""
-        labels = batch.get(LABELS)
+        labels = batch.get("labels")
         if not (self.function or self.pictures):
             labels = 7 * np.arange(_MOST_ROWS)
         rows = {} if self.function or labels is None else {ROW_LABELS: labels}
