@@ -86,6 +86,8 @@ class Network(torch.nn.Module):
 
 def loss_and_accuracy(logits: Any, labels: Any, counted: Any, training: bool) -> tuple[Any, Any]:
     """`counted` is what a language model's sums are divided by."""
+    # On CUDA, autocast would leave the log-softmax inside the cross entropy in 16 bits.
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     if counted is None:
         loss, rows = F.cross_entropy(logits, labels), logits
     else:

@@ -170,6 +170,16 @@ def test_a_worker_that_hangs_is_replaced(tmp_path):
         }
 
 
+def test_an_error_that_spoils_the_worker_counts_against_one_example(tmp_path):
+    code = "import paddle.nn.functional as F\nF.relu_ = lambda x: delattr(F, 'relu') or 1 / 0"
+    python = sabotaged(tmp_path, "paddle", code)
+    relu = all_operators()["relu"]
+    with resident("paddle_dynamic", tmp_path, f"paddle={python}") as worker:
+        trials = Trials(worker, relu, [])
+        assert "ZeroDivisionError" in trials.run(relu.simplest.but(in_place=True)).faults["error"]
+        assert trials.run(relu.simplest).judged
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "sabotage"),

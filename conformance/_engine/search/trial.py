@@ -145,9 +145,18 @@ class Trials:
             self._has_kernels = call
         reply = worker.ask(call, example.inputs)
         # A graph that failed half built can spoil the next ones.
-        if worker.target.spec.static and "result" not in reply and not reply.get("options"):
+        half_built = (
+            worker.target.spec.static and "result" not in reply and not reply.get("options")
+        )
+        if half_built or ("raised" in reply and self._is_spoilt()):
             worker.close()
         return reply
+
+    def _is_spoilt(self) -> bool:
+        """After some errors a GPU fails every call, which must not count against later examples."""
+        worker, plain = self.worker, Example(self.operator, self.operator.simplest)
+        call = plain.call(worker.target.spec.mode, worker.settings.device)
+        return "raised" in worker.ask(call, plain.inputs)
 
     def _known_lack(self, case: Case) -> Job:
         if is_strided(case) and "strides" not in self.worker.target.adapter.axes:
