@@ -1,13 +1,14 @@
 """Tells whether frameworks train the same way.
 
-The public API is the adapter contract, and `assert_conforms` for models. Everything else is
-reached through pytest and the ``conformance`` command.
+The public API is the adapter contract, `assert_conforms` for models and `audit` for training loops.
+Everything else is reached through pytest and the ``conformance`` command.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from conformance._api import assert_conforms
+from conformance._api import assert_conforms, audit
+from conformance._core.audit import Auditor, Observed, Rerun, Weight
 from conformance._core.contract import (
     Adapter,
     Batch,
@@ -41,13 +42,16 @@ _WITH_NUMPY = {
 
 __all__ = [
     "Adapter",
+    "Auditor",
     "Batch",
     "CannotJudge",
     "Environment",
     "Evaluation",
     "Layer",
+    "Observed",
     "Part",
     "Refused",
+    "Rerun",
     "Resumable",
     "Setup",
     "Taps",
@@ -56,7 +60,9 @@ __all__ = [
     "Trainer",
     "Unavailable",
     "UserModel",
+    "Weight",
     "assert_conforms",
+    "audit",
     "begin_phase",
     "confirm_tf32",
     "model_layers",

@@ -1,8 +1,9 @@
-"""Checking a model from a user's own tests."""
+"""Checking a model or a training loop from a user's own tests."""
 
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 from conformance._core.errors import CannotJudge
 from conformance._core.user_model import IN_WORKER
@@ -86,6 +87,27 @@ def assert_conforms(
     if word == "inconclusive" and not allow_inconclusive:
         raise CannotJudge(report)
     return report
+
+
+@contextmanager
+def audit(*, every: int = 1, allow_inconclusive: bool = False) -> Iterator[None]:
+    """Audit the training inside the block, as ``conformance audit`` does: each `every`th step.
+
+    On leaving it, raises `AssertionError` with the report if something is wrong, and `CannotJudge`
+    if nothing was trained, or if the verdict is inconclusive and that is not allowed.
+    """
+    __tracebackhide__ = True
+    from conformance._engine.audit import audit_here
+    from conformance._report.text import describe_audit
+
+    with audit_here(every) as finish:
+        yield
+        outcome = finish()
+    report = describe_audit(outcome.result)
+    if outcome.verdict.differs:
+        raise AssertionError(report)
+    if outcome.error or not (outcome.verdict.conforms or allow_inconclusive):
+        raise CannotJudge(outcome.error or report)
 
 
 def _spec(factory: Factory) -> str:

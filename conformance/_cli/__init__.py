@@ -5,6 +5,7 @@ import sys
 
 import click
 
+from conformance._cli.audit import audit
 from conformance._cli.bench import bench
 from conformance._cli.checks import Checked
 from conformance._cli.compare import compare
@@ -18,7 +19,9 @@ from conformance._cli.suite import test
 from conformance._core.errors import COULD_NOT_JUDGE, CannotJudge
 
 
-@click.group(cls=Checked, commands=[test, doctor, export, run, diagnose, compare, report, bench])
+@click.group(
+    cls=Checked, commands=[test, doctor, export, run, diagnose, audit, compare, report, bench]
+)
 @click.help_option("-h", "--help")
 @click.version_option(package_name="train-conformance")
 def cli() -> None:

@@ -48,7 +48,8 @@ class Checked(click.Group):
 def _check_arguments(context: click.Context, words: list[str]) -> None:
     """As they were typed: once it is a path, an empty one is the current folder."""
     typed = context.command.make_parser(context).parse_args(list(words))[0]
-    for parameter in context.command.params:
+    # A script's arguments are its own.
+    for parameter in (x for x in context.command.params if x.name != "script_arguments"):
         is_option = isinstance(parameter, click.Option)
         label = parameter.opts[0] if is_option else parameter.human_readable_name
         number = isinstance(parameter.type, click.types.IntParamType | click.types.FloatParamType)
@@ -100,6 +101,8 @@ def _inputs(command: str, given: Mapping[str, Any]) -> Iterator[Path]:
     """Recipes, data, weights, checkpoints and merged reports are protected by their readers."""
     if given.get("baseline"):
         yield given["baseline"]
+    if command == "audit" and given.get("script"):
+        yield Path(given["script"])
     if given.get("against_python"):
         yield Path(given["against_python"]).expanduser()
     own = ("model", "loss", "optimizer") if command == "diagnose" else ()

@@ -84,6 +84,8 @@ class Adapter:
     follow a call's."""
     models: tuple[str, ...] = ("resnet50",)
     """The built-in models that `build` makes. A recipe for any other is a skip."""
+    audit: str = ""
+    """The module that follows a user's running script: see `Auditor`."""
 
 
 @dataclass(frozen=True, kw_only=True)

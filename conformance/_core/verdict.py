@@ -26,6 +26,13 @@ class Finding:
     """What helps to read `where`, such as how much agrees before it."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class AuditFinding(Finding):
+    operator: str = ""
+    source: str = ""
+    """The user's file and line."""
+
+
 def in_order(findings: list[Finding]) -> list[Finding]:
     """As training reaches them. Those of one phase keep their order."""
     return sorted(findings, key=lambda finding: (finding.step, PHASES.index(finding.phase)))

@@ -13,7 +13,8 @@ _MOST_OTHERS, _MOST_EXPLAINED = 4, 20
 
 def describe_failure(verdict: Verdict, again: str = "") -> str:
     """Of a verdict that differs or is inconclusive."""
-    label = f"{verdict.target} / {verdict.recipe} / {with_axes(verdict.dtype, verdict.axes)}"
+    setting = with_axes(verdict.dtype, verdict.axes)
+    label = " / ".join(filter(None, (verdict.target, verdict.recipe, setting)))
     if not verdict.differs:
         return f"{label}: inconclusive\n  why     {verdict.doubt}" + f"\n  again   {again}" * bool(
             again
@@ -22,6 +23,10 @@ def describe_failure(verdict: Verdict, again: str = "") -> str:
     measured = bool(first.allowed) or math.isfinite(first.error)
     rows = [
         ("where", _place(first) + (f" ({first.context})" if first.context else "")),
+        *(
+            (name, getattr(first, key, ""))
+            for name, key in (("op", "operator"), ("line", "source"))
+        ),
         ("error", f"{first.error:.1e}, allowed {first.allowed:.1e}" * measured),
         ("cause", first.cause),
         *(("also", text) for text in _others(first, others)),

@@ -56,3 +56,12 @@ def describe_comparison(results: Sequence[Result]) -> str:
             lines.append(f"{target}, on its tensors:\n{describe_passes(passed)}")
         lines += [x.message for x in of_target if x.status == "differs"]
     return "\n".join(lines)
+
+
+def describe_audit(result: Result) -> str:
+    title = " / ".join(filter(None, (result.target, result.recipe, result.setting)))
+    if result.status == "differs":
+        return result.message
+    lines = [result.text, *describe_coverage(result.coverage, result.dtype)]
+    lines += [f"notice: {text}" for text in result.notices]
+    return "\n  ".join([f"{title}: {result.word}", *map(one_line, lines)])

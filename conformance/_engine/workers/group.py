@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 
 from conformance._core.contract import Adapter
@@ -119,14 +120,12 @@ class ProcessGroup:
     def _start(self, job: Job, folder: Path, variables: dict[str, str]) -> None:
         adapter, python = self._adapter, self._settings.interpreter(self._adapter)
         modules = ("conformance", adapter.module, job.get("entry", ""), *adapter.operators)
-        packages = {name: _location(name) for name in (x.split(".")[0] for x in modules if x)}
-        job = job | {"module": adapter.module, "requires": adapter.requires, "packages": packages}
-        job["service"] = f"{job['service'].__module__}:{job['service'].__name__}"
-        (folder / "job.json").write_text(json.dumps(job), encoding="utf-8")
+        job = job | {"module": adapter.module, "requires": adapter.requires}
+        arguments = write_job(job, modules, folder)
         descriptors = [job[key] for key in ("channel", "leader") if key in job]
         with (folder / "log.txt").open("wb") as log:
             process = subprocess.Popen(
-                [python, "-B", str(PACKAGE / "_worker" / "boot.py"), str(folder)],
+                [python, "-B", *arguments],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=subprocess.STDOUT,
@@ -169,6 +168,15 @@ class ProcessGroup:
         path = outcomes[lost[0]]
         outcome = load_message(path) if path.exists() else {"died": "went silent."}
         return dict(outcome, rank=lost[0])
+
+
+def write_job(job: Job, modules: Iterable[str], folder: Path) -> list[str]:
+    """Returns the arguments with which an interpreter does it. It may import `modules`."""
+    packages = {name: _location(name) for name in (x.split(".")[0] for x in modules if x)}
+    service = f"{job['service'].__module__}:{job['service'].__name__}"
+    text = json.dumps(job | {"packages": packages, "service": service})
+    (folder / "job.json").write_text(text, encoding="utf-8")
+    return [str(PACKAGE / "_worker" / "boot.py"), str(folder)]
 
 
 def rank_folder(folder: Path, rank: int) -> Path:

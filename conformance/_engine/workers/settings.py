@@ -48,7 +48,7 @@ class Settings:
         raise missing(adapter)
 
     def with_python(self, adapter: Adapter, path: str) -> "Settings":
-        chosen = {adapter.name: _executable(adapter.name, path)}
+        chosen = {adapter.name: executable(adapter.name, path)}
         return replace(self, pythons={**self.pythons, **chosen})
 
     def threads_for(self, ranks: int) -> int:
@@ -127,10 +127,10 @@ def _interpreters(flags: Iterable[str]) -> dict[str, str]:
         if name not in names:
             raise CannotJudge(f"--python {flag}: no framework `{name}`. {suggest(name, names)}")
         chosen[name] = path
-    return {name: _executable(name, path) for name, path in chosen.items() if path}
+    return {name: executable(name, path) for name, path in chosen.items() if path}
 
 
-def _executable(name: str, given: str) -> str:
+def executable(name: str, given: str) -> str:
     path = Path(given).expanduser()
     found = shutil.which(path / "bin" / "python" if path.is_dir() else os.path.expanduser(given))
     if found is None:

@@ -19,9 +19,11 @@ class Reproducer(NamedTuple):
     call: dict[str, Any]
     inputs: Mapping[str, Any]
     expected: Mapping[str, Expectation]
+    code: str = ""
+    """The user's own, which the script needs."""
 
     def write(self, adapter: Adapter, folder: Path) -> Path:
-        script = make_script(adapter, self.call["operator"])
+        script = make_script(adapter, self.call["operator"], self.code)
         tensors = {f"input/{name}": array for name, array in self.inputs.items()}
         for key, (value, allowed) in self.expected.items():
             tensors |= {f"value/{key}": value, f"allowed/{key}": allowed}

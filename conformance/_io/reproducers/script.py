@@ -15,7 +15,7 @@ _FOOTER = 'if __name__ == "__main__":\n    raise SystemExit(main(prepare))'
 Statement = tuple[ast.stmt, str]
 
 
-def make_script(adapter: Adapter, operator: str) -> str:
+def make_script(adapter: Adapter, operator: str, code: str = "") -> str:
     for module in adapter.operators:
         seen: set[str] = set()
         statements = [*_inlined(module, seen), *_inlined(f"{__package__}.harness", seen)]
@@ -25,7 +25,7 @@ def make_script(adapter: Adapter, operator: str) -> str:
             imports = [x for node, x in used if isinstance(node, ast.Import | ast.ImportFrom)]
             rest = (text for _, text in used if text not in imports)
             head = "\n".join([_HEADER, "", *dict.fromkeys(imports), "", _ERRORS])
-            return "\n\n\n".join([head, *rest, _FOOTER]) + "\n"
+            return "\n\n\n".join([head, *rest, *filter(None, [code]), _FOOTER]) + "\n"
     raise CannotJudge(f"the {adapter.name} adapter has no entry for the operator {operator}.")
 
 

@@ -32,6 +32,7 @@ CHECKS = (
     "steps",
     "accuracy",
     "run",
+    "audit",
     "ops",
     "contract",
     "bench",

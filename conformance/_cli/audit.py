@@ -1,0 +1,84 @@
+"""``conformance audit``."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from conformance._cli.options import json_option, shared, with_outputs
+from conformance._cli.output import print_json
+from conformance._core.errors import COULD_NOT_JUDGE, CannotJudge
+
+if TYPE_CHECKING:
+    from conformance._report.files import Outputs
+
+_COUNT = click.IntRange(min=1)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("script")
+@click.argument("script_arguments", metavar="[ARGS]...", nargs=-1, type=click.UNPROCESSED)
+@click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as for `python -m`")
+@click.option("--steps", type=_COUNT, metavar="N", help="audit the first N, then end (default: 3)")
+@click.option("--every", type=_COUNT, metavar="N", help="run to the end, and audit every Nth step")
+@click.option("--python", multiple=True, metavar="PATH", help="the script's interpreter")
+@click.option(
+    "--reproducer",
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="write a standalone script that shows the first finding",
+)
+@with_outputs
+@shared("--allow-inconclusive")
+@json_option
+def audit(
+    script: str,
+    script_arguments: tuple[str, ...],
+    is_module: bool,
+    steps: int | None,
+    every: int | None,
+    python: tuple[str, ...],
+    reproducer: Path | None,
+    outputs: Outputs,
+    allow_inconclusive: bool,
+    as_json: bool,
+) -> int:
+    """Check each call, gradient and update of a training script against float64.
+
+    Options come before SCRIPT. All that follows it is the script's.
+    """
+    from conformance._core.coverage import best
+    from conformance._core.verdict import exit_status_of
+    from conformance._engine.audit import DEFAULT_STEPS, audit_script
+    from conformance._engine.audit.process import Script
+    from conformance._engine.results.build import this_command
+    from conformance._report.text import describe_audit
+    from conformance._worker.audit.auditor import Plan
+
+    own = Script([*["-m"] * is_module, script, *script_arguments], python, quiet=as_json)
+    outcome = audit_script(own, Plan(steps or (None if every else DEFAULT_STEPS), every or 1))
+    verdict, written = outcome.verdict, None
+    if reproducer and verdict.findings:
+        try:
+            written = str(outcome.write_reproducer(reproducer))
+        except CannotJudge as reason:
+            click.echo(f"no reproducer: {reason}", err=True)
+    outputs.write([outcome.result], this_command())
+    if as_json:
+        document = {"script": script, "verdict": verdict.word, "conforms": verdict.conforms}
+        document |= {"coverage": best([]) | verdict.coverage, "findings": verdict.findings}
+        document |= {"notices": verdict.notices, "divergences": verdict.divergences}
+        document |= {key: getattr(outcome.summary, key) for key in _IN_JSON}
+        document |= {"summary": verdict.summary, "doubt": verdict.doubt, "reproducer": written}
+        print_json(document | ({"error": outcome.error} if outcome.error else {}))
+    elif verdict.differs or not outcome.error:
+        click.echo(describe_audit(outcome.result) + f"\n  script  {written}" * bool(written))
+    if outcome.error:
+        click.echo(f"error: {outcome.error}", err=True)
+        return COULD_NOT_JUDGE
+    return exit_status_of(verdict.word, allow_inconclusive)
+
+
+_IN_JSON = ("steps", "audited", "frameworks", "evidence")

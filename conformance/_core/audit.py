@@ -1,0 +1,166 @@
+"""What passes between an adapter and the audit of a running script.
+
+An adapter's `audit` module has ``follow(auditor) -> Watcher``, which is called once the script has
+imported the framework. The watcher reports what the framework does, and never judges.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from conformance._core.contract import Array
+
+Tensors = Sequence[Any]
+"""NumPy arrays, with None for a tensor that is absent or not to be judged."""
+
+
+@dataclass(kw_only=True, eq=False)
+class Observed:
+    """A call that the script made, as a function that can be run again."""
+
+    operator: str
+    kind: Literal["operator", "function", "graph"] = "operator"
+    """A function has a backward of the user's own. A graph is compiled."""
+    inputs: list[Array]
+    """As they were before the call. 16-bit floats are held in float32."""
+    names: list[str]
+    dtype: str
+    """The coarsest precision that it computed in, "tf32" included."""
+    run: Callable[..., Tensors]
+    """``run(inputs, gradients=None, wanted=(), noise=0.0, seed=0)``, in float64.
+
+    It returns the outputs or, given their gradients, those of the `wanted` inputs. With `noise`,
+    it moves each inner result by up to so many roundings. It raises if it cannot be done.
+    """
+    device: str = "cpu"
+    axes: Sequence[str] = ()
+    """For each input and then each output, a letter or "." for each axis. Cutting all axes of one
+    letter alike leaves the same operator, so a sample of a large result can be judged."""
+    equation: tuple[str, Mapping[str, Any], Sequence[int | None]] | None = None
+    """Its name and options in the operator table, and the inputs that are its arguments there."""
+    probes: Sequence[tuple[Callable[[Tensors], Tensors], str]] = ()
+    """Other ways to run a function's forward, each with its dtype, for finite differences."""
+    sources: list[tuple[Observed, int] | None] = field(default_factory=list)
+    """For each input, the call and the output that it came from, where that is known."""
+    leaves: Mapping[int, Any] = field(default_factory=dict)
+    """The inputs of a graph that may be parameters, as the framework's tensors."""
+    running_sum: bool = False
+    """Its kernel adds up its terms one after another."""
+    alone: Callable[[Tensors | None, Sequence[int]], Iterable[Rerun]] = lambda *_: ()
+    """Runs it again as the script did, given the output gradients and wanted inputs, if any."""
+    site: Any = None
+    """The auditor's own."""
+
+
+@dataclass(frozen=True)
+class Rerun:
+    """One way of repeating a call by itself, in its own precision and on its own device."""
+
+    cause: str
+    """What it means if this is the first way that gives a wrong result."""
+    results: Callable[[], Tensors]
+    reproducer: Callable[[], dict[str, Any]] | None = None
+    """Its `call` and `inputs` for the `prepare` of `module`, and any `code` to put before that."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Weight:
+    """A parameter that an optimizer is about to update."""
+
+    tensor: Any
+    dtype: str
+    rule: Mapping[str, Any] | None
+    """`name` ("sgd" or "adam"), `count` and the reference's settings. None for any other."""
+    read: Callable[[], Tensors]
+    """The weight, the gradient and the rule's state, as they are at that moment."""
+    factor: float = 1.0
+    """What the optimizer is to multiply the gradient by, as in unscaling it."""
+
+
+class Watcher(Protocol):
+    version: str
+    level: str
+    """How finely it sees the framework, in words."""
+    module_type: type
+
+    def watch(self, on: bool) -> None:
+        """Start or stop reporting calls. Backward passes and updates are always reported."""
+
+    def close(self) -> None: ...
+
+    def submodules(self, module: Any) -> Mapping[str, Any]:
+        """Its children. A wrapper, such as for data parallelism, has the empty name for its own."""
+
+    def tensors(self, module: Any) -> Mapping[str, Any]:
+        """Its own parameters and buffers."""
+
+    def is_trained(self, tensor: Any) -> bool: ...
+
+    def optimized(self) -> list[Any] | None:
+        """The parameters of all optimizers, or None if there is no optimizer."""
+
+    def read(self, tensor: Any) -> Array: ...
+
+    def gradient(self, tensor: Any) -> Array | None: ...
+
+
+class Auditor(Protocol):
+    """The other end. All of it does nothing while `active` is false, but for counting steps."""
+
+    @property
+    def active(self) -> bool: ...
+
+    @property
+    def between_steps(self) -> bool: ...
+
+    def begin_step(self, differentiable: bool) -> None:
+        """Before each call between steps. It raises `SystemExit` after the last step."""
+
+    def paused(self) -> AbstractContextManager[None]: ...
+
+    def forward(self, call: Observed, outputs: Tensors) -> None: ...
+
+    def backward(self, call: Observed, given: Tensors, found: Mapping[int, Any]) -> None:
+        """From the outputs' gradients, the framework `found` those of these inputs."""
+
+    def backward_pass(self, losses: Tensors, scaled: bool) -> AbstractContextManager[None]:
+        """Around a whole backward pass. Under loss scaling, an overflow in it is expected."""
+
+    def update(
+        self,
+        operator: str,
+        weights: Iterable[Weight],
+        clipping: Mapping[str, float] | None = None,
+        certain: bool = True,
+    ) -> Callable[[], None]:
+        """Before an optimizer's step. What it returns is called after it.
+
+        It is not `certain` of the rules if the optimizer only looks like a known one.
+        """
+
+    def rescaling(
+        self, operator: str, tensors: Sequence[Any], how: Mapping[str, float]
+    ) -> Callable[[], None]:
+        """Before gradients are clipped or unscaled: `how` has "norm", "value" or "factor"."""
+
+    def end_step(self) -> None: ...
+
+    def unjudged(self, phase: str, operator: str, why: str, site: Any = None) -> None: ...
+
+    def report(self, phase: str, operator: str, cause: str, site: Any = None) -> None:
+        """A fault that has no figure."""
+
+    def site(self) -> Any:
+        """Where the script is now: its module and its line."""
+
+    def note(self, text: str) -> None:
+        """A notice for the report."""
+
+    def count(self, evidence: str) -> None:
+        """One more of something that the report is to give the number of."""
+
+    def unchanged(self, *roots: Any) -> AbstractContextManager[None]:
+        """Around a second run of user code: Python's state that `roots` lead to is put back."""

@@ -1,0 +1,98 @@
+"""The process that a script is audited in. It has the command's terminal and environment."""
+
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from conformance._core.errors import CannotJudge, Skipped
+from conformance._engine.workers.group import describe_ending, write_job
+from conformance._engine.workers.settings import executable, make_settings
+from conformance._io.targets import all_adapters
+from conformance._judge.audit import Summary
+from conformance._worker.audit.auditor import Plan
+from conformance._worker.audit.script import SUMMARY, ScriptService
+from conformance._worker.channel import load_message
+
+_EXIT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Script:
+    command: Sequence[str]
+    """What would follow ``python``."""
+    pythons: Sequence[str] = ()
+    """Each a path, or FRAMEWORK=PATH."""
+    quiet: bool = False
+    """Its standard output goes to the standard error."""
+
+    @property
+    def name(self) -> str:
+        return self.command[self.command[0] == "-m"]
+
+    def interpreter(self) -> str:
+        """The one named, else that of a framework which the script imports."""
+        named = [x for x in self.pythons if re.match(r"\w+=", x)]
+        for path in (x for x in self.pythons if x not in named):
+            return executable("the script", path)
+        settings, text = make_settings(named), self._text()
+        adapters = [x for x in all_adapters() if x.audit]
+        imported = [x for x in adapters if re.search(rf"(import|from) +{x.requires}\b", text)]
+        found = {}
+        for adapter in imported or adapters:
+            with suppress(Skipped):
+                found[adapter.name] = settings.interpreter(adapter)
+        chosen = [x for name, x in found.items() if name in settings.pythons]
+        here = [sys.executable] * (sys.executable in found.values() or not found)
+        return [*chosen, *here, *reversed(found.values())][0]
+
+    def _text(self) -> str:
+        if self.command[0] != "-m" and not Path(self.name).exists():
+            raise CannotJudge(f"there is no script {self.name}. For a module, write -m MODULE.")
+        stem = self.name.replace(".", "/")
+        paths = (self.name, f"{self.name}/__main__.py", f"{stem}.py", f"{stem}/__main__.py")
+        files = (Path(x) for x in paths if Path(x).is_file())
+        return next((x.read_text(encoding="utf-8", errors="replace") for x in files), "")
+
+
+def audit_modules() -> dict[str, str]:
+    """By the framework's import name."""
+    return {x.requires: x.audit for x in all_adapters() if x.audit}
+
+
+def run_script(
+    script: Script,
+    plan: Plan,
+    folder: Path,
+    more: Mapping[str, Any] | None = None,
+    environment: Mapping[str, str] | None = None,
+) -> Summary:
+    """`more` is added to its job."""
+    python, audits = script.interpreter(), audit_modules()
+    theirs, mine = os.pipe()
+    job = {"service": ScriptService, "requires": "numpy", "lifeline": theirs, "audits": audits}
+    job |= {"command": script.command, "plan": asdict(plan), **(more or {})}
+    arguments = write_job(job, ("conformance", *audits.values()), folder)
+    output = sys.__stderr__ if script.quiet else None
+    with open(theirs, "rb"), open(mine, "wb"):
+        process = subprocess.Popen(
+            [python, *arguments], stdout=output, env=environment, pass_fds=[theirs]
+        )
+        try:
+            status = process.wait()
+        except KeyboardInterrupt:
+            with suppress(subprocess.TimeoutExpired):
+                process.terminate()
+                process.wait(_EXIT_SECONDS)
+            status = process.returncode or 1
+    saved = load_message(folder / SUMMARY) if (folder / SUMMARY).exists() else {}
+    summary = msgspec.convert(saved, Summary)
+    summary.ending = summary.ending or describe_ending(status)
+    return summary

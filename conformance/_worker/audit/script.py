@@ -1,0 +1,93 @@
+"""Running a user's script as ``python`` would, with the audit on each framework that it imports."""
+
+import importlib.util
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import Any
+
+from conformance._worker.audit.auditor import Audit, Enough, Plan
+from conformance._worker.channel import save_message
+
+SUMMARY = "summary"
+
+
+class AfterImport:
+    """A script may set a framework's variables before it imports it, so the audit waits."""
+
+    def __init__(self, audit: Audit, modules: dict[str, str]) -> None:
+        self._audit, self._left = audit, dict(modules)
+        self._finding = False
+
+    def __enter__(self) -> None:
+        for name in [x for x in self._left if x in sys.modules]:
+            self._audit.follow(name, self._left.pop(name))
+        sys.meta_path.insert(0, self)
+
+    def __exit__(self, *_: object) -> None:
+        sys.meta_path.remove(self)
+        self._audit.close()
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        if name not in self._left or self._finding:
+            return None
+        self._finding = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._finding = False
+        if spec and spec.loader and spec.origin:
+            execute: Callable[[Any], None] = spec.loader.exec_module
+
+            def exec_module(module: Any) -> None:
+                execute(module)
+                self._audit.follow(name, self._left.pop(name))
+
+            spec.loader.exec_module = exec_module  # type: ignore[method-assign]
+        return spec
+
+
+class ScriptService:
+    """The script has the terminal, so all that it tells the command is one file."""
+
+    def __init__(self, job: dict[str, Any], folder: Path) -> None:
+        self._job, self._folder, self._process = job, folder, os.getpid()
+        self._audit = Audit(Plan(**job["plan"]), self._save)
+        self._ending = ""
+
+    def serve(self) -> None:
+        with AfterImport(self._audit, self._job["audits"]):
+            self._ending = self._run(*self._job["command"])
+            self._save()
+
+    def _run(self, first: str, *rest: str) -> str:
+        try:
+            if first == "-m":
+                sys.argv[:] = rest
+                sys.path.insert(0, os.getcwd())
+                runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
+            else:
+                sys.argv[:] = first, *rest
+                sys.path.insert(0, os.path.dirname(os.path.realpath(first)))
+                runpy.run_path(first, run_name="__main__")
+        except Enough:
+            pass
+        except SystemExit as stop:
+            if not isinstance(stop.code, int | None):
+                print(stop.code, file=sys.stderr)
+            return f"exited with status {stop.code if isinstance(stop.code, int) else int(bool(stop.code))}"
+        except BaseException as error:
+            start = error.__traceback__
+            while start and start.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+                start = start.tb_next
+            traceback.print_exception(type(error), error, start)
+            return f"raised {traceback.format_exception_only(error)[-1].strip()}".splitlines()[0]
+        return "ended"
+
+    def _save(self) -> None:
+        if os.getpid() == self._process:
+            save_message(self._folder / SUMMARY, self._audit.summary() | {"ending": self._ending})
