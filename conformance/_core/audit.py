@@ -51,8 +51,15 @@ class Observed:
     """Its kernel adds up its terms one after another."""
     alone: Callable[[Tensors | None, Sequence[int]], Iterable[Rerun]] = lambda *_: ()
     """Runs it again as the script did, given the output gradients and wanted inputs, if any."""
+    circumstance: str = ""
+    """The cause of a wrong gradient, if the call is right alone."""
     site: Any = None
     """The auditor's own."""
+
+    def release(self) -> None:
+        """Once its backward has been judged for the last time."""
+        self.inputs, self.sources, self.probes, self.leaves = [], [], (), {}
+        self.run, self.alone = lambda *_, **__: (), lambda *_: ()
 
 
 @dataclass(frozen=True)
@@ -114,6 +121,10 @@ class Auditor(Protocol):
     def active(self) -> bool: ...
 
     @property
+    def audited_now(self) -> bool:
+        """As `active`, but also in a trusted script, whose calls are not judged."""
+
+    @property
     def between_steps(self) -> bool: ...
 
     def begin_step(self, differentiable: bool) -> None:
@@ -126,8 +137,13 @@ class Auditor(Protocol):
     def backward(self, call: Observed, given: Tensors, found: Mapping[int, Any]) -> None:
         """From the outputs' gradients, the framework `found` those of these inputs."""
 
-    def backward_pass(self, losses: Tensors, scaled: bool) -> AbstractContextManager[None]:
-        """Around a whole backward pass. Under loss scaling, an overflow in it is expected."""
+    def backward_pass(
+        self, losses: Tensors, scaled: bool, is_whole: bool = True
+    ) -> AbstractContextManager[None]:
+        """Around a backward pass. Under loss scaling, an overflow in it is expected.
+
+        One that only adds to a loss, as for a gradient penalty, is not whole, and ends no step.
+        """
 
     def update(
         self,

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -66,6 +67,7 @@ class Audit:
         self._pauses = self._passes = self._in_step = self._after_step = 0
         self._phase, self._ready, self._optimizers = "forward", False, False
         self._with_gradient: set[str] = set()
+        self._optimized: set[int] = set()
 
     def follow(self, framework: str, module: str) -> None:
         self._frameworks += (framework,)
@@ -78,7 +80,11 @@ class Audit:
 
     @property
     def active(self) -> bool:
-        return self.judging and not self._pauses and self._is_audited(self.ledger.step)
+        return self.judging and self.audited_now
+
+    @property
+    def audited_now(self) -> bool:
+        return not self._pauses and self._is_audited(self.ledger.step)
 
     def _is_audited(self, step: int) -> bool:
         return 0 <= step < (self.plan.steps or sys.maxsize) and step % self.plan.every == 0
@@ -133,8 +139,6 @@ class Audit:
     def forward(self, call: Observed, outputs: Tensors) -> None:
         if self.active:
             call.site, self._in_step = call.site or self.site(), self._in_step + 1
-            if call.site.module is not None and self._phase == "update" and not self.between_steps:
-                self._phase = "forward"
             phase = "forward" if call.site.module is not None and not self._passes else self._phase
             with self._judging():
                 self._trace.see(phase, call, call.inputs, outputs)
@@ -151,13 +155,19 @@ class Audit:
     def _judging(self) -> Iterator[None]:
         """A finding is saved at once, since the script may crash."""
         count = len(self.ledger.findings)
-        with self.paused():
-            yield
+        try:
+            with self.paused():
+                yield
+        except Exception as error:
+            # The script must not fail for it, and the verdict must not pass it.
+            last = traceback.extract_tb(error.__traceback__)[-1]
+            why = f"made the audit raise {error!r:.200} ({last.filename}:{last.lineno})"
+            self.ledger.blunt(self._phase, "unjudged", "a call", why, self.site())
         if len(self.ledger.findings) > count:
             self._changed()
 
     @contextmanager
-    def backward_pass(self, losses: Tensors, scaled: bool) -> Iterator[None]:
+    def backward_pass(self, losses: Tensors, scaled: bool, is_whole: bool = True) -> Iterator[None]:
         if self._pauses or self._passes:
             yield
             return
@@ -170,7 +180,9 @@ class Audit:
         try:
             yield
         finally:
-            self._passes, self._phase = 0, "update"
+            self._passes, self._phase = 0, "update" if is_whole else "forward"
+        if not is_whole:
+            return
         self._optimizers = self._optimizers or any(x.optimized() is not None for x in self.watchers)
         self._tell(lambda x: x.backward_ended(losses))
         if self.active:
@@ -182,6 +194,7 @@ class Audit:
 
     def _see_gradients(self, may_overflow: bool) -> None:
         names = self.ledger.names
+        self._optimized |= {id(x) for own in self.watchers for x in own.optimized() or ()}
         if not self._with_gradient:
             names.refresh()
         for watcher in self.watchers:
@@ -194,10 +207,13 @@ class Audit:
 
     def _not_finite(self, phase: Any, what: str) -> None:
         with self._judging():
+            # An earlier fault is the likelier source.
+            if self.ledger.findings:
+                return
             if origin := self._trace.origin():
                 cause = f"{origin.cause}; it reaches {what}"
                 self.ledger.fault(origin.phase, origin.operator, cause, origin.site)
-            elif not self.ledger.findings:
+            else:
                 self.ledger.fault(phase, "backward", f"{what} is not finite", self.site())
 
     def update(
@@ -207,7 +223,7 @@ class Audit:
         clipping: Mapping[str, float] | None = None,
         certain: bool = True,
     ) -> Callable[[], None]:
-        if self._pauses or not self._is_audited(self.ledger.step):
+        if not self.audited_now:
             return lambda: None
         self._prepare()
         self._phase = "update"
@@ -230,7 +246,7 @@ class Audit:
         self, operator: str, tensors: Sequence[Any], how: Mapping[str, Any]
     ) -> Callable[[], None]:
         self._prepare()
-        if not self.active:
+        if not self.active or not tensors:
             return lambda: None
         with self.paused():
             own = (operator, self.site(), tensors, self.watchers[-1].gradient, how)
@@ -290,7 +306,7 @@ class Audit:
             return
         tensors, had = self.ledger.names.tensors, self._with_gradient
         trained = [k for k, x in tensors.items() if any(w.is_trained(x) for w in self.watchers)]
-        optimized = {id(x) for watcher in self.watchers for x in watcher.optimized() or ()}
+        optimized = self._optimized
         if idle := [name for name in trained if name not in had]:
             yield f"never got a gradient: {some(idle)}"
         loose = [name for name in trained if name in had and id(tensors[name]) not in optimized]

@@ -64,7 +64,7 @@ class Blame:
                     np.isfinite(own).sum() < np.isfinite(check.found).sum()
                 ):
                     return rerun, rerun.cause
-                text = _RIGHT_ALONE
+                text = problem.observed.circumstance * backward or _RIGHT_ALONE
         return None, text
 
 

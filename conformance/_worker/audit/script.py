@@ -79,7 +79,8 @@ class ScriptService:
         except SystemExit as stop:
             if not isinstance(stop.code, int | None):
                 print(stop.code, file=sys.stderr)
-            return f"exited with status {stop.code if isinstance(stop.code, int) else int(bool(stop.code))}"
+                return "exited with status 1"
+            return f"exited with status {int(stop.code or 0)}"
         except BaseException as error:
             start = error.__traceback__
             while start and start.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):

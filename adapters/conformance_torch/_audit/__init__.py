@@ -1,0 +1,173 @@
+"""Following a user's PyTorch script, for ``conformance audit``."""
+
+import gc
+import os
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial, wraps
+from typing import Any
+from unittest.mock import patch
+from weakref import WeakSet
+
+import torch
+import torch._dynamo
+from torch._dynamo.output_graph import OutputGraph
+from torch.nn.utils import clip_grad
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from conformance import Auditor
+from conformance_torch._audit.alone import array, flat
+from conformance_torch._audit.calls import Calls, is_plain
+from conformance_torch._audit.functions import apply_function
+from conformance_torch._audit.graphs import OPERATOR, compile_graph
+from conformance_torch._audit.optimizers import Steps
+from conformance_torch._audit.scaling import Scaling
+from conformance_torch._audit.tensors import unseen
+
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+_PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+
+
+def follow(auditor: Auditor) -> "TorchWatcher":
+    return TorchWatcher(auditor)
+
+
+class TorchWatcher:
+    version = str(torch.__version__)
+    level = "PyTorch by ATen operator, autograd function and compiled graph"
+    module_type = torch.nn.Module
+
+    def __init__(self, auditor: Auditor) -> None:
+        self._auditor, self._calls, self._on = auditor, Calls(auditor), False
+        self._scaling, self._exits = Scaling(self._calls), ExitStack()
+        self._passes, self._compiling = 0, None
+        known = (x for x in gc.get_objects() if issubclass(type(x), torch.optim.Optimizer))
+        self._optimizers = WeakSet(known)
+        # Graphs from before the audit would run unseen.
+        torch._dynamo.reset()
+        self._patch()
+        os.register_at_fork(after_in_child=self._calls.hide)
+
+    def _patch(self) -> None:
+        scaling, steps, disable = self._scaling, Steps(self._calls), torch._dynamo.disable
+        for hook in (
+            register_optimizer_step_pre_hook(disable(steps.before)),
+            register_optimizer_step_post_hook(disable(steps.after)),
+        ):
+            self._exits.callback(hook.remove)
+        self._wrap(torch.optim.Optimizer, "__init__", self._note_optimizer)
+        self._wrap(torch.autograd, "_engine_run_backward", self._backward)
+        self._wrap(OutputGraph, "call_user_compiler", self._compile_graph, untraced=False)
+        self._wrap(torch, "compile", self._compile, untraced=False)
+        for name in ("scale", "get_scale", "unscale_", "step", "update"):
+            own = getattr(scaling, name.rstrip("_"))
+            self._wrap(torch.amp.GradScaler, name, own, untraced=name != "step")
+        for kind in ("norm", "value"):
+            self._wrap(clip_grad, name := f"clip_grad_{kind}_", partial(scaling.clip, kind))
+            self._exits.enter_context(patch.object(torch.nn.utils, name, getattr(clip_grad, name)))
+        base = torch.autograd.function._SingleLevelFunction
+
+        def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
+            original = partial(super(base, kind).apply, **kwargs)
+            return (
+                apply_function(self._calls, kind, original, args)
+                if self._on and not kwargs and not _compiler_is_tracing()
+                else original(*args)
+            )
+
+        self._exits.enter_context(patch.object(base, "apply", classmethod(disable(apply))))
+
+    def _wrap(self, owner: Any, name: str, own: Callable[..., Any], untraced: bool = True) -> None:
+        """`own` takes the original first."""
+        original = getattr(owner, name)
+
+        @wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return own(original, *args, **kwargs)
+
+        new = torch._dynamo.disable(wrapper) if untraced else wrapper
+        self._exits.enter_context(patch.object(owner, name, new))
+
+    def _note_optimizer(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        self._optimizers.add(optimizer)
+
+    def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("disable") and "-packages" not in sys._getframe(2).f_code.co_filename:
+            self._compiling = self._compiling or self._auditor.site()
+        return original(*args, **kwargs)
+
+    def _compile_graph(self, original: Any, *args: Any) -> Any:
+        self._compiling = False
+        return compile_graph(self._calls, original, *args)
+
+    def _backward(self, original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if _compiler_is_tracing():
+            return original(outputs, *args, **kwargs)
+        calls = self._calls
+        calls.link()
+        before = calls.whole_pass, calls.hidden
+        inputs = args[3] if args[3:] else kwargs.get("inputs")
+        calls.whole_pass, self._passes = not inputs, self._passes + 1
+        try:
+            with ExitStack() as stack:
+                if self._passes == 1:
+                    # A pass that builds a graph, as for a gradient penalty, is part of a loss.
+                    stack.enter_context(self._pass(flat(outputs), is_whole=not args[2]))
+                result = original(outputs, *args, **kwargs)
+                for gradients in list(calls.unfinished) if self._passes == 1 else ():
+                    gradients.finish()
+                if self._passes == 1:
+                    calls.hide()
+            return result
+        finally:
+            (calls.whole_pass, calls.hidden), self._passes = before, self._passes - 1
+
+    def _pass(self, losses: list[Any], is_whole: bool) -> Any:
+        with unseen():
+            values = [array(x) for x in losses if is_plain(x)] if self._on else []
+        errors = torch._dynamo.config.suppress_errors
+        if self._compiling and (
+            os.environ.get("TORCHDYNAMO_DISABLE") == "1" or torch._dynamo.config.disable or errors
+        ):
+            self._auditor.unjudged(
+                "forward", OPERATOR, "fell back silently to eager mode", self._compiling
+            )
+        return self._auditor.backward_pass(values, self._scaling.scaler is not None, is_whole)
+
+    def watch(self, on: bool) -> None:
+        if on != self._on:
+            self._on = on
+            self._calls.__enter__() if on else self._calls.__exit__(None, None, None)
+
+    def close(self) -> None:
+        self.watch(False)
+        self._exits.close()
+
+    def submodules(self, module: Any) -> Mapping[str, Any]:
+        inner = (*_WRAPPED, "module") if isinstance(module, _PARALLEL) else _WRAPPED
+        children = vars(module).get("_modules", {})
+        return {k * (k not in inner): x for k, x in children.items() if x is not None}
+
+    def tensors(self, module: Any) -> Mapping[str, Any]:
+        own = {**vars(module).get("_parameters", {}), **vars(module).get("_buffers", {})}
+        return {k: x for k, x in own.items() if x is not None and not x.is_meta}
+
+    def is_trained(self, tensor: Any) -> bool:
+        return isinstance(tensor, torch.Tensor) and tensor.requires_grad and tensor.is_leaf
+
+    def optimized(self) -> list[Any] | None:
+        groups = [group for x in self._optimizers for group in vars(x).get("param_groups", ())]
+        return [x for group in groups for x in group["params"]] if groups else None
+
+    def read(self, tensor: Any) -> Any:
+        with unseen():
+            return array(tensor)
+
+    def gradient(self, tensor: Any) -> Any:
+        return None if tensor.grad is None else self.read(tensor.grad)
+
+
+def _compiler_is_tracing() -> bool:
+    return torch._guards.TracingContext.try_get() is not None

@@ -1,0 +1,222 @@
+"""Seeing each operator call, below autograd and autocast."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from conformance import Auditor
+from conformance_torch._audit.alone import array, flat
+from conformance_torch._audit.equivalents import ATTENTION
+from conformance_torch._audit.gradients import Gradients, edges_of, note_sources
+from conformance_torch._audit.operators import OperatorCall, placeholder
+from conformance_torch._audit.reruns import Reruns
+from conformance_torch._audit.table import in_tf32
+from conformance_torch._audit.tape import Tape
+from conformance_torch._audit.tensors import unseen
+
+_NO_ARITHMETIC = re.compile(
+    r"(new_)?(empty|zeros|ones|full)(_like|_strided|_permuted)?|(resize|set|_amp|lift|sym|is)_.*"
+    r"|record_stream|_local_scalar_dense|_?pin_memory|_cudnn_(rnn_flatten_weight|init_dropout_state)"
+    r"|_use_cudnn_.*|_fused_sdp_choice|_assert.*|_?linalg_check_errors|equal|allclose|_nnz"
+)
+_RESHAPING = re.compile(
+    r"_?(unsafe_)?view.*|t|transpose|permute|(un)?squeeze|alias|detach|_reshape_alias"
+)
+_COMPUTING = re.compile(f"{ATTENTION.pattern}|native_dropout|rrelu.*|.*rnn.*|.*backward.*")
+_NOT_UNIQUE = re.compile(r"_?linalg_(eigh?|svd)")
+_NOT_OURS = ("c10d", "_c10d_functional", "profiler", "fsdp", "_dtensor", "prim")
+
+
+@cache
+def kind_of(function: Any) -> str:
+    name = function.overloadpacket.__name__
+    if function.namespace in _NOT_OURS or _NO_ARITHMETIC.fullmatch(name):
+        return "other"
+    if function.is_view or torch.Tag.inplace_view in function.tags or name == "_unsafe_view":
+        own = name.startswith(("as_strided", "_")) or torch.Tag.inplace_view in function.tags
+        return "reshape" if _RESHAPING.fullmatch(name) else "other" if own else "view"
+    if torch.Tag.nondeterministic_seeded in function.tags and not _COMPUTING.fullmatch(name):
+        return "draw"
+    return "operator"
+
+
+def is_plain(tensor: Any) -> bool:
+    known = tensor.layout in (torch.strided, torch.sparse_coo)
+    subclass = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return known and not (subclass or tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+
+
+class Calls(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, auditor: Auditor) -> None:
+        super().__init__()
+        self.auditor = auditor
+        self.deliver: Callable[..., None] = auditor.backward
+        self.hidden = 0
+        """Above zero, calls belong to something that is judged as a whole."""
+        self.tapes: list[Tape] = []
+        self.whole_pass = True
+        self.unfinished: dict[Gradients, None] = {}
+        self.seen: list[Callable[[OperatorCall], None]] = []
+        self.substitute: Callable[..., Any] | None = None
+        """While a compiled graph is run eagerly: what makes its random draws."""
+        self._pending: Callable[[], None] | None = None
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or torch.compile would silently run eagerly."""
+        return True
+
+    def hide(self, really: bool = True) -> None:
+        self.hidden += really
+
+    def show(self, really: bool = True) -> None:
+        self.hidden -= really
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        with self.auditor.paused(), unseen(saving=True):
+            yield
+
+    def link(self) -> None:
+        """Autograd gives a call its node only once the call has returned."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending()
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if any(x.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for x in types):
+            return NotImplemented
+        if self.hidden:
+            return function(*args, **kwargs)
+        tensors = flat([args, list(kwargs.values())])
+        tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        if not isinstance(function, torch._ops.OpOverload):
+            self.auditor.unjudged("", function.name(), "is a higher-order operator")
+            return function(*args, **kwargs)
+        kind = kind_of(function)
+        # Autograd saves an output through `detach`, while the call that made it is still running.
+        if function is torch.ops.aten.detach.default:
+            tracked = False
+        else:
+            self.link()
+        if self.auditor.between_steps and kind != "other":
+            with unseen():
+                self.auditor.begin_step(tracked and kind == "operator")
+        if not (self.auditor.active or self.tapes) or not all(map(is_plain, tensors)):
+            if tensors and kind == "operator" and self.auditor.active:
+                self.auditor.unjudged("", str(function), "takes a tensor that is not dense")
+            return function(*args, **kwargs)
+        if not self.tapes and (kind == "other" or (kind in ("view", "reshape") and not tracked)):
+            return function(*args, **kwargs)
+        return self._observe(OperatorCall(function, args, kwargs), kind, tracked, args, kwargs)
+
+    def _observe(self, call: OperatorCall, kind: str, tracked: bool, args: Any, kwargs: Any) -> Any:
+        # A compiled graph's eager twin is judged only where eager mode itself is known to err.
+        wanted = self.auditor.active or "ctc" in call.name or (kind != "operator" and tracked)
+        wanted = wanted and bool(call.tensors) and kind not in ("draw", "other")
+        edges = edges_of(call.tensors) if tracked else {}
+        with unseen():
+            reads = [x.read(call.tensors) for x in self.tapes]
+            inputs = [
+                array(x, copy=tracked or i in call.written)
+                if kind == "operator"
+                else placeholder(x)
+                for i, x in enumerate(call.tensors if wanted else ())
+            ]
+        draws = self.substitute and (kind == "draw" or call.name == "native_dropout")
+        result = (partial(self.substitute, call) if self.substitute and draws else call.function)(
+            *args, **kwargs
+        )
+        if not all(map(is_plain, flat(result))):
+            return result
+        with unseen():
+            outputs = call.returned(result)
+            for listener in self.seen:
+                listener(call)
+            if outputs:
+                for tape, read in zip(self.tapes, reads, strict=True):
+                    _record(tape, call, kind, read, outputs)
+                if wanted:
+                    inputs += [array(x) for x in call.tensors[len(inputs) :]]
+                    self._report(call, kind, inputs, outputs, edges)
+                _check_rate(self.auditor, call, outputs)
+        call.release()
+        return result
+
+    def _report(
+        self, call: OperatorCall, kind: str, inputs: list[Any], outputs: list[Any], edges: Any
+    ) -> None:
+        observed, function = call.observed(inputs, outputs), call.function
+        if _NOT_UNIQUE.fullmatch(call.name):
+            self.auditor.unjudged("", observed.operator, "has more than one right result")
+            return
+        named = {k: call.template[k] for k in call.passed}
+        own = {
+            "function": function.__name__,
+            "named": named,
+            "arguments": [],
+            "written": call.written,
+        }
+        code = "" if function.namespace == "aten" else None
+        reruns = Reruns(
+            observed, function, own | {"inputs": call.layouts}, call.state, lambda: code
+        )
+        observed.alone = reruns
+        if kind == "operator":
+            results = range(call.count, len(call.dtypes))
+            # Of equal values, any may be the one whose index is given.
+            indices = outputs[0].is_floating_point() and not call.name.startswith("_foreach")
+            skipped = [
+                i in results or (indices and x.dtype == torch.int64) for i, x in enumerate(outputs)
+            ]
+            found = [None if skip else array(x) for x, skip in zip(outputs, skipped, strict=True)]
+            self.auditor.forward(observed, found)
+        # An operator that writes to a view has its node on the base. Its backward calls are judged.
+        if edges and not any(call.tensors[i]._is_view() for i in call.written if i in edges):
+            if kind != "reshape":
+                observed.site = observed.site or self.auditor.site()
+                reruns.remember(call.tensors if kind == "operator" else ())
+            hooked = kind != "reshape" and (self.auditor.active or "ctc" in call.name)
+            self._pending = partial(
+                self.follow, reruns, edges, outputs, math.inf if hooked else None
+            )
+
+    def follow(self, reruns: Reruns, edges: Any, outputs: Sequence[Any], since: Any) -> None:
+        note_sources(reruns.observed, edges, outputs)
+        if since is not None:
+            Gradients(self, reruns, edges, outputs, since)
+
+
+def _record(tape: Tape, call: OperatorCall, kind: str, read: list[int], outputs: list[Any]) -> None:
+    read = read + tape.read(call.tensors[len(read) :])
+    tape.written |= {call.tensors[i].untyped_storage().data_ptr() for i in call.written}
+    if kind == "draw" or (kind == "other" and not call.function.is_view and not call.written):
+        read = tape.read([x.clone() for x in outputs]) + [read[i] for i in call.written]
+        apply = (lambda x: [x[1].copy_(x[0])]) if call.written else list
+        tape.add(apply, read, outputs, rounds=False)
+    else:
+        dtype = "tf32" if call.tensors and in_tf32(call.name, call.tensors[0]) else None
+        how = {"rounds": kind == "operator", "detaches": call.name == "detach", "dtype": dtype}
+        tape.add(call.apply, read, outputs, **how)
+
+
+def _check_rate(auditor: Auditor, call: OperatorCall, outputs: list[Any]) -> None:
+    """Other draws are taken as they come."""
+    rate = call.template.get("p")
+    if call.name in ("bernoulli_", "native_dropout") and isinstance(rate, float) and auditor.active:
+        mask, kept = (outputs[0], rate) if call.name == "bernoulli_" else (outputs[1], 1 - rate)
+        count, found = mask.numel(), float(mask.count_nonzero())
+        if abs(found - count * kept) > 7 * math.sqrt(count * kept * (1 - kept)) + 12:
+            cause = f"it keeps a share of {found / count:.3g}, where {kept:.3g} was asked for"
+            auditor.report("forward", f"aten.{call.name}", cause)

@@ -1,0 +1,63 @@
+"""The random numbers of a graph that inductor compiled, for its eager twin to use."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+from conformance_torch._audit.operators import OperatorCall
+
+_INTEGERS = torch.iinfo(torch.int64)
+
+
+@cache
+def _generator(distribution: str) -> Callable[..., Any]:
+    from torch._inductor import inductor_prims
+
+    def draw(like: Any, seed: Any) -> Any:
+        return inductor_prims.random(
+            [like.shape[0]], inductor_prims.lookup_seed(seed, 0), distribution
+        )
+
+    draw.__code__ = draw.__code__.replace(co_name=f"draw_{distribution}")
+    return torch.compile(draw, fullgraph=True, dynamic=True)  # type: ignore[no-any-return]
+
+
+def seeds(count: int, device: Any) -> Any:
+    """A graph takes one for each of its draws from the usual generator, all at its start."""
+    return torch.randint(_INTEGERS.min, _INTEGERS.max, [count], device=device)
+
+
+class InductorDraws:
+    def __init__(self, shapes: list[tuple[str, int]], device: Any) -> None:
+        """`shapes` has each draw's operator and size, from a run on eager mode's own numbers."""
+        self.in_dropout = True
+        self._values = []
+        for (name, size), seed in zip(shapes, seeds(len(shapes), device), strict=True):
+            if name not in (
+                "bernoulli_",
+                "native_dropout",
+                "rand",
+                "rand_like",
+                "randn",
+                "randn_like",
+            ):
+                raise NotImplementedError(f"inductor's numbers for {name} are not known")
+            like = torch.empty(max(size, 2), device=device)
+            with torch.no_grad(), torch.autocast(like.device.type, enabled=False):
+                draw = _generator("randn" if name.startswith("randn") else "rand")
+                self._values.append(draw(like, seed.reshape(1).clone())[:size])
+
+    def __call__(self, call: OperatorCall, *args: Any, **kwargs: Any) -> Any:
+        result = call.function(*args, **kwargs)
+        out, rate = result[1] if call.name == "native_dropout" else result, call.template.get("p")
+        # They are laid out in the order of the tensor's memory.
+        order = sorted(range(out.ndim), key=lambda axis: -out.stride(axis))
+        values = self._values.pop(0).reshape([out.shape[axis] for axis in order])
+        values = values.permute([order.index(axis) for axis in range(out.ndim)])
+        if call.name == "native_dropout":
+            return args[0] * (values > rate) / (1 - rate), values > rate
+        if call.name == "bernoulli_":
+            values = values > 1 - rate if self.in_dropout else values < rate
+        return out.copy_(values)

@@ -1,0 +1,158 @@
+"""Kernels that have no float64 form on the CPU, or that draw random numbers, in other terms."""
+
+import re
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from conformance_torch._audit.alone import Table
+from conformance_torch._audit.tensors import random_state, same_draws, set_random_state
+
+aten = torch.ops.aten
+ATTENTION = re.compile(r"_scaled_dot_product_\w+_attention(_for_cpu)?")
+LARGE = 2**18
+
+
+def _attention(a: Any) -> Any:
+    key, value = (x.repeat_interleave(a.query.shape[1] // x.shape[1], 1) for x in (a.key, a.value))
+    scores = a.query @ key.mT * (a.scale or a.query.shape[-1] ** -0.5)
+    mask = vars(a).get("attn_mask", vars(a).get("attn_bias"))
+    scores = scores if mask is None else scores + mask
+    if a.is_causal:
+        scores = scores.masked_fill(torch.ones(scores.shape[-2:]).triu(1) > 0, -torch.inf)
+    weights = aten._safe_softmax(scores, -1)
+    return (weights * a.drawn / (1 - a.dropout_p) if a.dropout_p else weights) @ value
+
+
+def _kept_by_attention(function: Any, named: Table, state: Any) -> Any:
+    """The kernel keeps no mask. With equal scores and one-hot values, its output is the mask."""
+    query, key, value = (torch.zeros_like(named[x]) for x in ("query", "key", "value"))
+    (keys, size), parts = value.shape[-2:], []
+    own = {k: torch.zeros_like(x) if torch.is_tensor(x) else x for k, x in named.items()}
+    with same_draws(query.device):
+        for start in range(0, keys, size):
+            value.zero_()[..., start : start + size, :].diagonal(0, -2, -1).fill_(1)
+            set_random_state(query.device, state)
+            parts.append(function(**own | {"query": query, "key": key, "value": value})[0] > 0)
+    return torch.cat(parts, -1)[..., :keys]
+
+
+def _lstm_cell(gates: Any, cell: Any) -> tuple[Any, Any]:
+    enter, forget, fresh, leave = gates.chunk(4, -1)
+    cell = forget.sigmoid() * cell + enter.sigmoid() * fresh.tanh()
+    return leave.sigmoid() * cell.tanh(), cell
+
+
+def _lstm_layer(a: Any) -> Any:
+    hidden, cell, outputs = a.hx_, a.cx_, []
+    for x in a.input.flip(0) if a.reverse else a.input:
+        gates = x @ a.weight0.T + hidden @ a.weight1.T
+        hidden, cell = _lstm_cell(gates + a.weight2 + a.weight3 if a.has_biases else gates, cell)
+        outputs.append(hidden)
+    return torch.stack(outputs[::-1] if a.reverse else outputs), hidden, cell
+
+
+def _recurrent(a: Any) -> Any:
+    function = (torch.rnn_relu, torch.rnn_tanh, torch.lstm, torch.gru)[a.mode]
+    if a.train and a.dropout:
+        raise NotImplementedError("cuDNN keeps its dropout masks to itself")
+    state = a.hx if a.cx is None else (a.hx, a.cx)
+    rest = (a.weight, a.weight_stride0 > 3, a.num_layers, 0.0, a.train, a.bidirectional)
+    if a.batch_sizes:
+        return function(a.input, torch.tensor(a.batch_sizes), state, *rest)
+    return function(a.input, state, *rest, a.batch_first)
+
+
+def _batch_norm(a: Any) -> Any:
+    momentum = vars(a).get("momentum", vars(a).get("exponential_average_factor"))
+    rest = (vars(a).get("training", True), momentum, vars(a).get("eps", vars(a).get("epsilon")))
+    return aten.native_batch_norm(a.input, a.weight, a.bias, a.running_mean, a.running_var, *rest)[
+        0
+    ]
+
+
+def _grouped_product(a: Any) -> Any:
+    x, other = a.self, a.mat2
+    if a.offs is None:
+        return x @ other
+    spans = [slice(*pair) for pair in zip([0, *a.offs.tolist()], a.offs.tolist(), strict=False)]
+    if other.ndim == 3:
+        rows = torch.cat([x[span] @ own for span, own in zip(spans, other, strict=True)])
+        return torch.nn.functional.pad(rows, (0, 0, 0, len(x) - len(rows)), value=torch.nan)
+    if x.ndim == 3:
+        return torch.cat([own @ other[:, span] for span, own in zip(spans, x, strict=True)], 1)
+    return torch.stack([x[:, span] @ other[span] for span in spans])
+
+
+def _rms_norm(a: Any) -> Any:
+    axes = list(range(-len(a.normalized_shape), 0))
+    eps = torch.finfo(torch.float32).eps if a.eps is None else a.eps
+    unit = a.input * (a.input.square().mean(axes, keepdim=True) + eps).rsqrt()
+    return unit if a.weight is None else unit * a.weight
+
+
+def _likelihood(a: Any) -> Any:
+    """With the divisor as a constant, each row's gradient can be judged by itself."""
+    total = aten.nll_loss_forward(a.self, a.target, a.weight, 2, a.ignore_index)[0]
+    return total / a.drawn
+
+
+EQUIVALENTS: dict[str, Callable[[Any], Any]] = {
+    "native_dropout": lambda a: (
+        a.input * a.drawn / (1 - a.p) if a.train and a.p < 1 else a.input * a.drawn
+    ),
+    "rrelu_with_noise": lambda a: a.self * a.drawn,
+    "rrelu_with_noise_": lambda a: a.self.mul_(a.drawn),
+    "_softmax": lambda a: a.self.softmax(a.dim),
+    "_log_softmax": lambda a: a.self.log_softmax(a.dim),
+    "mkldnn_rnn_layer": _lstm_layer,
+    "_cudnn_rnn": _recurrent,
+    "_grouped_mm": _grouped_product,
+    "_fused_rms_norm": _rms_norm,
+    "_conv_depthwise2d": lambda a: torch.conv2d(
+        a.self, a.weight, a.bias, a.stride, a.padding, a.dilation, a.self.shape[1]
+    ),
+    "_cudnn_ctc_loss": lambda a: aten._ctc_loss(
+        a.log_probs, a.targets, a.input_lengths, a.target_lengths, a.blank, a.zero_infinity
+    )[0],
+    **dict.fromkeys(
+        ("cudnn_batch_norm", "miopen_batch_norm", "_batch_norm_with_update"), _batch_norm
+    ),
+}
+
+
+def equivalent(name: str, named: Table) -> Callable[[Table], Any] | None:
+    """`named` are the call's own arguments. `drawn` is added to those that the result takes."""
+    function = _attention if ATTENTION.fullmatch(name) else EQUIVALENTS.get(name)
+    if is_large_mean(name, named):
+        function = _likelihood
+    elif name.startswith("rrelu") and not named["training"]:
+        return None
+    return function and (lambda given: function(SimpleNamespace(**given)))
+
+
+def is_large_mean(name: str, named: Table) -> bool:
+    return bool(
+        name == "nll_loss_forward" and named["reduction"] == 1 and named["self"].numel() > LARGE
+    )
+
+
+def state_before(function: Any, named: Table) -> Any:
+    """The generator's, if the call is about to draw from it."""
+    draws = torch.Tag.nondeterministic_seeded in function.tags and named.get("dropout_p", 1)
+    tensors = [x for x in named.values() if isinstance(x, torch.Tensor)]
+    return random_state(tensors[0].device) if draws and tensors else None
+
+
+def drawn_by(function: Any, named: Table, results: list[Any], state: Any) -> Any:
+    """What a finished call's equivalent needs besides its arguments, such as a random mask."""
+    name = function.overloadpacket.__name__
+    if name == "native_dropout" or is_large_mean(name, named):
+        return results[1]
+    if name.startswith("rrelu_with_noise") and "noise" in named and named.get("training"):
+        return named["noise"]
+    if ATTENTION.fullmatch(name) and named["dropout_p"]:
+        return _kept_by_attention(function, named, state)
+    return None

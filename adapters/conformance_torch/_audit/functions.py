@@ -1,0 +1,182 @@
+"""Custom autograd functions, and checkpointing of the reentrant kind, which is one."""
+
+import inspect
+import sys
+import textwrap
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import CheckpointFunction
+
+from conformance import Observed
+from conformance_torch._audit.alone import Table, array, flat, native
+from conformance_torch._audit.calls import Calls, is_plain
+from conformance_torch._audit.gradients import edges_of
+from conformance_torch._audit.journal import Journal
+from conformance_torch._audit.operators import Slot
+from conformance_torch._audit.reruns import RECOMPUTED, Reruns
+from conformance_torch._audit.tape import Tape
+from conformance_torch._audit.tensors import (
+    coarsest,
+    dtype_of,
+    layout_of,
+    random_state,
+    runner,
+    same_draws,
+    set_random_state,
+    unseen,
+)
+
+
+def apply_function(calls: Calls, kind: Any, apply: Callable[..., Any], args: Sequence[Any]) -> Any:
+    tensors = list({id(x): x for x in args if isinstance(x, torch.Tensor)}.values())
+    tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    # DDP's and FSDP's only mark a place in the backward pass.
+    if calls.hidden or kind.__module__.startswith(("torch.distributed", "torch.nn.parallel")):
+        return apply(*args)
+    calls.link()
+    with unseen():
+        calls.auditor.begin_step(tracked)
+    if kind is CheckpointFunction and calls.auditor.active:
+        return _checkpointed(calls, apply, args)
+    if not tracked or not (calls.auditor.active or calls.tapes) or not all(map(is_plain, tensors)):
+        return apply(*args)
+    numbers = {id(x): Slot(i) for i, x in enumerate(tensors)}
+    template, edges = [numbers.get(id(x), x) for x in args], edges_of(tensors)
+    layouts, tape, outer = [layout_of(x) for x in tensors], Tape(honours_detach=False), calls.tapes
+    with unseen():
+        inputs, state = [array(x, copy=True) for x in tensors], random_state(tensors[0].device)
+        reads = [x.read(tensors) for x in outer]
+    versions, autocast = [x._version for x in tensors], autocast_now(tensors[0].device.type)
+    tape.start(tensors)
+    calls.tapes = [tape]
+    try:
+        outputs = flat(result := apply(*args))
+    finally:
+        calls.tapes = outer
+    with unseen():
+        tape.end(outputs)
+        for own, read in zip(outer, reads, strict=True):
+            own.add(partial(_filled, kind.apply, template), read, outputs, rounds=False)
+    names = list(inspect.signature(kind.forward).parameters)[-len(args) :] + ["input"] * len(args)
+    observed = Observed(
+        operator=kind.__name__.removeprefix("GeneratedBackwardFor_"),
+        kind="function",
+        inputs=inputs,
+        names=[names[template.index(Slot(i))] for i in range(len(tensors))],
+        dtype=coarsest({*tape.dtypes, *map(dtype_of, (*tensors, *outputs))}),
+        run=runner(tape.replay, layouts),
+        probes=_probes(calls, kind, template, layouts, state),
+        site=calls.auditor.site(),
+    )
+    written = [i for i, x in enumerate(tensors) if x._version != versions[i]]
+    call = {
+        "function": "",
+        "named": {},
+        "arguments": template,
+        "inputs": layouts,
+        "written": written,
+    }
+    observed.alone = reruns = Reruns(
+        observed, kind.apply, call | autocast, state, partial(_code, kind, template)
+    )
+    reruns.remember(tensors)
+    if not any(tensors[i]._is_view() for i in written):
+        calls.follow(reruns, edges, outputs, sys.maxsize)
+    return result
+
+
+def autocast_now(device: str) -> Table:
+    dtype = {"torch": str(torch.get_autocast_dtype(device)).removeprefix("torch.")}
+    return {"autocast": [device, dtype, True]} if torch.is_autocast_enabled(device) else {}
+
+
+def _filled(function: Callable[..., Any], template: Sequence[Any], tensors: Any) -> list[Any]:
+    return flat(function(*(tensors[x.number] if isinstance(x, Slot) else x for x in template)))
+
+
+def _probes(calls: Calls, kind: Any, template: Any, layouts: list[Table], state: Any) -> list[Any]:
+    """The user's own forward, which alone knows what a kernel outside torch computes."""
+
+    def forward(dtype: str | None, inputs: Any) -> list[Any]:
+        device = layouts[0]["device"]
+        with unseen(), calls.auditor.unchanged(kind, template), same_draws(device), torch.no_grad():
+            set_random_state(device, state)
+            own = [x | {"dtype": dtype} if dtype and "float" in x["dtype"] else x for x in layouts]
+            tensors = [native(*pair, strided=False) for pair in zip(inputs, own, strict=True)]
+            with Journal():
+                return [array(x, copy=True) for x in _filled(kind.apply, template, tensors)]
+
+    own = coarsest(x["dtype"] for x in layouts)
+    wider = ["float64", "float32"][: 1 + own.endswith("16")]
+    return [*((partial(forward, x), x) for x in wider), (partial(forward, None), own)]
+
+
+def _code(kind: Any, template: Sequence[Any]) -> str | None:
+    """The class's source, if it needs nothing of the script's but modules and numbers."""
+    if not all(isinstance(x, Slot | int | float | str | None) for x in template):
+        return None
+    try:
+        lines = [
+            textwrap.dedent(inspect.getsource(kind.forward)),
+            textwrap.dedent(inspect.getsource(kind.backward)),
+        ]
+    except (OSError, TypeError):
+        return None
+    if "setup_context" in vars(kind):
+        lines.append(textwrap.dedent(inspect.getsource(kind.setup_context)))
+    needs = []
+    for method in (kind.forward, kind.backward):
+        used = inspect.getclosurevars(inspect.unwrap(method))
+        for name, x in {**used.globals, **used.nonlocals}.items():
+            if not isinstance(x, ModuleType | int | float | str):
+                return None
+            needs.append(
+                f"import {x.__name__} as {name}" if isinstance(x, ModuleType) else f"{name} = {x!r}"
+            )
+    body = textwrap.indent("\n".join(lines), "    ")
+    head = "\n".join(dict.fromkeys(needs))
+    return f"{head}\n\n\nclass Custom(torch.autograd.Function):\n{body}\n\nFUNCTION = Custom.apply"
+
+
+def _checkpointed(calls: Calls, apply: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """Its calls are judged as they are recomputed, so the two runs must give the same."""
+    function, *rest = args
+    first: list[Any] = []
+    auditor, site, trained = calls.auditor, calls.auditor.site(), []
+
+    def twice(*given: Any) -> Any:
+        result = function(*given)
+        with calls.aside():
+            now = [x.detach().double().cpu() for x in flat(result) if x.is_floating_point()]
+            pairs = zip(first, now, flat(result), strict=False)
+            gaps = [
+                (a - b).norm() > 16 * torch.finfo(x.dtype).eps * a.norm()
+                for a, b, x in pairs
+                if x.is_floating_point()
+            ]
+            first[:] = first or [x.clone() for x in now]
+        if any(gaps):
+            auditor.report("backward", "checkpoint", RECOMPUTED, site)
+        return result
+
+    def see(call: Any) -> None:
+        if any(x.requires_grad for x in call.tensors):
+            trained.append(auditor.site())
+
+    differentiating = torch.is_grad_enabled()
+    calls.seen.append(see)
+    try:
+        result = apply(twice, *rest)
+    finally:
+        calls.seen.remove(see)
+    if differentiating and trained and not any(x.requires_grad for x in flat(result)):
+        cause = (
+            "the gradient is silently dropped: no input of this reentrant checkpoint needs one, so "
+            "its parameters get none. Pass use_reentrant=False"
+        )
+        auditor.report("backward", "checkpoint", cause, site._replace(module=trained[0].module))
+    return result

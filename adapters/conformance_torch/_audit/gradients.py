@@ -1,0 +1,111 @@
+"""The gradients that really enter and leave a call's part of the autograd graph."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from conformance import Observed
+from conformance_torch._audit.alone import array
+from conformance_torch._audit.reruns import Reruns
+from conformance_torch._audit.tensors import layout_of, unseen
+
+if TYPE_CHECKING:
+    from conformance_torch._audit.calls import Calls
+
+_KEY = "conformance"
+Edges = dict[int, tuple[Any, int]]
+
+
+def edges_of(tensors: Sequence[Any]) -> Edges:
+    """Where each input's gradient goes: to a node's input, or to a leaf."""
+    return {i: (x.grad_fn or x, x.output_nr) for i, x in enumerate(tensors) if x.requires_grad}
+
+
+def note_sources(observed: Observed, edges: Edges, outputs: Sequence[Any]) -> None:
+    known = {i: getattr(x, "metadata", {}).get((_KEY, number)) for i, (x, number) in edges.items()}
+    observed.sources = [known.get(i) for i in range(len(observed.inputs))]
+    observed.leaves = dict.fromkeys(edges) | dict(observed.leaves)
+    for i, x in enumerate(outputs):
+        if x.grad_fn is not None:
+            x.grad_fn.metadata[_KEY, x.output_nr] = observed, i
+
+
+class Gradients:
+    """Its hooks keep it alive, so it keeps no node."""
+
+    def __init__(
+        self, calls: "Calls", reruns: Reruns, edges: Edges, outputs: Sequence[Any], since: int
+    ) -> None:
+        """The call made the nodes whose numbers are from `since` on."""
+        self._calls, self._reruns, self._size = calls, reruns, len(outputs)
+        self._deliver: Callable[..., None] = calls.deliver
+        inputs = {(id(x), number): i for i, (x, number) in edges.items()}
+        ends: dict[tuple[int, int], int] = {}
+        for i, x in enumerate(outputs):
+            if x.grad_fn is not None and (id(x.grad_fn), x.output_nr) not in inputs:
+                ends.setdefault((id(x.grad_fn), x.output_nr), i)
+        nodes = list({id(outputs[i].grad_fn): outputs[i].grad_fn for i in ends.values()}.values())
+        self._wanted: set[int] = set()
+        for node in nodes:
+            routes = []
+            for following, number in node.next_functions:
+                key = id(getattr(following, "variable", following)), number
+                routes.append((inputs.get(key), ends.get(key)))
+                is_new = following and not hasattr(following, "variable") and key not in inputs
+                if is_new and following._sequence_nr() >= since and following not in nodes:
+                    nodes.append(following)
+            self._wanted |= {i for i, _ in routes if i is not None}
+            own = {number: i for (at, number), i in ends.items() if at == id(node)}
+            node.register_prehook(partial(self._entering, own))
+            node.register_hook(partial(self._leaving, routes))
+        self._nodes = len(nodes)
+        self._reset()
+
+    def _reset(self) -> None:
+        self._given: dict[int, Any] = {}
+        self._found: dict[int, Any] = {}
+        self._left, self._layouts = self._nodes, dict[int, Any]()
+        self._calls.unfinished.pop(self, None)
+
+    def _entering(self, outputs: dict[int, int], gradients: Sequence[Any]) -> None:
+        observed = self._reruns.observed
+        self._calls.unfinished[self] = None
+        with self._calls.aside():
+            for number, i in outputs.items():
+                if (dy := gradients[number]) is not None and observed.inputs:
+                    self._layouts[i] = layout_of(dy)
+                    _add(self._given, i, array(dy, copy=observed.kind != "operator"))
+        self._calls.hide(observed.kind != "function")
+
+    def _leaving(self, routes: list[tuple[Any, Any]], gradients: Sequence[Any], _: Any) -> None:
+        self._calls.show(self._reruns.observed.kind != "function")
+        self._left -= 1
+        with self._calls.aside():
+            for (target, output), gradient in zip(routes, gradients, strict=False):
+                if gradient is not None and target is not None:
+                    _add(self._found, target, array(gradient, copy=self._nodes > 1))
+                # An output that feeds another gets this share from within the call.
+                elif gradient is not None and output is not None:
+                    _add(self._given, output, -array(gradient).astype(np.float64))
+        if not self._left:
+            self.finish(torch._C._autograd._get_current_graph_task_keep_graph())
+
+    def finish(self, keep: bool = True) -> None:
+        observed, found, given = self._reruns.observed, self._found, self._given
+        # A pass for some inputs alone leaves out the others, which is no fault.
+        if self._calls.whole_pass:
+            found = dict.fromkeys(sorted(self._wanted)) | found
+        self._reruns.gradients = [self._layouts.get(i) for i in range(self._size)]
+        self._reset()
+        if given and observed.inputs:
+            with unseen():
+                self._deliver(observed, [given.get(i) for i in range(self._size)], found)
+        if not keep and self._deliver == self._calls.auditor.backward:
+            observed.release()
+
+
+def _add(totals: dict[int, Any], key: int, values: Any) -> None:
+    totals[key] = np.asarray(totals[key] + values.astype(np.float64)) if key in totals else values

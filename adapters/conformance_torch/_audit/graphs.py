@@ -1,0 +1,280 @@
+"""Graphs that torch.compile made: the real ones run, and are held to their eager meaning."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from conformance import Observed
+from conformance_torch._audit.alone import array, flat, native
+from conformance_torch._audit.calls import Calls, is_plain
+from conformance_torch._audit.draws import InductorDraws, seeds
+from conformance_torch._audit.functions import autocast_now
+from conformance_torch._audit.gradients import edges_of
+from conformance_torch._audit.operators import Slot
+from conformance_torch._audit.reruns import Reruns
+from conformance_torch._audit.source import check_source
+from conformance_torch._audit.tape import Tape
+from conformance_torch._audit.tensors import (
+    coarsest,
+    dtype_of,
+    layout_of,
+    random_state,
+    runner,
+    same_draws,
+    set_random_state,
+    unseen,
+)
+
+OPERATOR = "torch.compile"
+
+
+class _Eager(torch.fx.Interpreter):
+    draws: InductorDraws | None = None
+
+    def run_node(self, node: Any) -> Any:
+        if self.draws:
+            self.draws.in_dropout = "bernoulli" not in str(node.target)
+        return super().run_node(node)
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if getattr(target, "__name__", "") != "tag_activation_checkpoint":
+            return super().call_function(target, args, kwargs)
+        inner = _Eager(args[0])
+        inner.draws = self.draws
+        return inner.run(*args[1:])
+
+
+class Graph:
+    """Made before the back end gets Dynamo's graph, which it may change."""
+
+    def __init__(self, calls: Calls, module: Any, backend: Any) -> None:
+        self._calls, self._backend = (
+            calls,
+            getattr(backend, "compiler_name", None) or getattr(backend, "__name__", "custom"),
+        )
+        self._module = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
+        self._whole = not getattr(
+            getattr(module, "compile_subgraph_reason", None), "graph_break", True
+        )
+        self._names = [x.name for x in module.graph.find_nodes(op="placeholder")]
+
+    def __call__(self, compiled: Callable[..., Any], *args: Any) -> Any:
+        calls, tensors = self._calls, list({id(x): x for x in flat(args)}.values())
+        tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        calls.link()
+        if not calls.hidden:
+            with unseen():
+                calls.auditor.begin_step(tracked)
+        judged = calls.auditor.active and not calls.hidden and bool(tensors)
+        if judged and not all(map(is_plain, tensors)):
+            calls.auditor.unjudged("", OPERATOR, "takes a subclass of Tensor")
+        if not judged or not all(map(is_plain, tensors)):
+            with self._out_of_sight():
+                return compiled(*args)
+        device = next((x.device for x in tensors if x.device.type != "cpu"), "cpu")
+        numbers = {id(x): Slot(i) for i, x in enumerate(tensors)}
+        template, edges = (
+            [numbers.get(id(x), x) for x in args],
+            edges_of(tensors) if tracked else {},
+        )
+        with unseen():
+            inputs, before = [array(x, copy=True) for x in tensors], random_state(device)
+            twins = [_twin(x, own) for x, own in zip(tensors, inputs, strict=True)]
+        if self._whole:
+            check_source(calls, lambda: _Eager(self._module).run(*args), tensors, device)
+        since, saved = torch.autograd._get_sequence_nr(), list[Any]()
+        with self._out_of_sight(), _noting_saved(saved):
+            outputs = flat(result := compiled(*args))
+        calls.auditor.count(f"calls of graphs compiled by {self._backend}")
+        shadows: list[Any] = []
+        try:
+            with calls.aside():
+                tape = self._tape(template, twins, (device, before, random_state(device)), shadows)
+                tape.anchor([x for x in saved if _address(x) not in map(_address, tensors)])
+                now = [array(x) for x in tensors]
+                written = [
+                    i
+                    for i, x in enumerate(twins)
+                    if _address(x) in tape.written or _differ(now[i], inputs[i])
+                ]
+                if any(
+                    list(map(_address, tensors)).count(_address(tensors[i])) > 1 for i in written
+                ):
+                    raise NotImplementedError(
+                        "it writes to an input that shares memory with another"
+                    )
+                written = [i for i in written if all(tensors[i] is not x for x in outputs)]
+                tape.outputs += written
+                outputs += [tensors[i] for i in written]
+                found = [array(x) for x in outputs]
+        except Exception as error:
+            for phase in ("", "backward")[: 1 + tracked]:
+                calls.auditor.unjudged(
+                    phase, OPERATOR, f"has no eager twin: {error}".splitlines()[0]
+                )
+            return result
+        layouts = [layout_of(x) for x in tensors]
+        leaves = {i: x for i, x in enumerate(tensors) if i in edges and x.is_leaf}
+        observed = Observed(
+            operator=OPERATOR,
+            kind="graph",
+            inputs=inputs,
+            names=[self._names[template.index(Slot(i))] for i in range(len(tensors))],
+            dtype=coarsest({*tape.dtypes, *map(dtype_of, outputs)}),
+            run=runner(tape.replay, layouts),
+            leaves=leaves
+            | {-1 - i: x for i, x in enumerate(outputs) if i >= len(outputs) - len(written)},
+        )
+        call = {
+            "function": "",
+            "named": {},
+            "arguments": template,
+            "inputs": layouts,
+            "written": written,
+        }
+        call |= autocast_now(torch.device(device).type) | (
+            {"differentiable": list(edges)} if edges else {}
+        )
+        observed.alone = reruns = Reruns(observed, compiled, call, before, self._code)
+        reruns.remember(tensors)
+        calls.auditor.forward(observed, found)
+        for shadow in shadows:
+            calls.auditor.backward(*shadow)
+        if edges:
+            calls.follow(reruns, edges, outputs, since)
+        return result
+
+    @contextmanager
+    def _out_of_sight(self) -> Iterator[None]:
+        self._calls.hide()
+        try:
+            with (
+                _disable_current_modes()
+                if torch._C._len_torch_dispatch_stack() == 1
+                else np.errstate()
+            ):
+                yield
+        finally:
+            self._calls.show()
+
+    def _tape(self, template: list[Any], twins: list[Any], states: Any, shadows: list[Any]) -> Tape:
+        """The generator's state after the real call tells whose random numbers it used."""
+        device, before, after = states
+        shapes: list[tuple[str, int]] = []
+        fresh = [x.detach().clone().requires_grad_(x.requires_grad) for x in twins]
+        with same_draws(device):
+            set_random_state(device, before)
+            tape = self._recorded(template, twins, None, shapes, shadows)
+            as_eager = torch.equal(random_state(device), after)
+            inductor = self._backend == "inductor" and not torch._inductor.config.fallback_random
+            if as_eager and not (shapes and inductor):
+                return tape
+            set_random_state(device, before)
+            draws = InductorDraws(shapes, device)
+            set_random_state(device, before)
+            seeds(len(shapes), device)
+            if not torch.equal(random_state(device), after):
+                raise NotImplementedError("its random numbers cannot be repeated")
+            twins[:] = [x.clone() if x.requires_grad else x for x in fresh]
+            shadows.clear()
+            return self._recorded(template, twins, draws, [], shadows)
+
+    def _recorded(
+        self,
+        template: list[Any],
+        twins: list[Any],
+        draws: Any,
+        shapes: list[Any],
+        shadows: list[Any],
+    ) -> Tape:
+        calls, tape, eager = self._calls, Tape(honours_detach=True), _Eager(self._module)
+
+        def draw(call: Any, *args: Any, **kwargs: Any) -> Any:
+            result = draws(call, *args, **kwargs) if draws else call.function(*args, **kwargs)
+            shapes.append((call.name, flat(result)[0].numel()))
+            return result
+
+        eager.draws, before = draws, (calls.tapes, calls.deliver, calls.whole_pass)
+        tape.start(twins)
+        calls.tapes, calls.substitute, calls.deliver = [tape], draw, lambda *x: shadows.append(x)
+        try:
+            with calls:
+                outputs = flat(
+                    eager.run(*(twins[x.number] if isinstance(x, Slot) else x for x in template))
+                )
+            calls.link()
+            tape.end(outputs)
+            ends = [x for x in outputs if x.requires_grad]
+            if ends and any(
+                "ctc" in str(x.target) or "autograd_function" in str(x.target)
+                for x in self._module.graph.nodes
+            ):
+                calls.tapes, calls.whole_pass = [], True
+                with same_draws(ends[0].device):
+                    torch.autograd.backward(ends, [torch.randn_like(x) for x in ends])
+        finally:
+            (calls.tapes, calls.deliver, calls.whole_pass), calls.substitute = before, None
+        return tape
+
+    def _code(self) -> str | None:
+        """Dynamo's graph as a function, with the compiler's settings that are not the defaults."""
+        known = self._backend in torch._dynamo.list_backends(exclude_tags=())
+        if not known or any(x.op in ("get_attr", "call_module") for x in self._module.graph.nodes):
+            return None
+        body = self._module.code.strip().replace("def forward(self, ", "def graph(")
+        owners = (torch._functorch.config, torch._inductor.config)
+        settings = [
+            line
+            for x in owners
+            for line in x.codegen_config().splitlines()
+            if line.startswith("torch.")
+        ]
+        head = ["import math, operator", "from math import inf, nan", "from torch import device"]
+        head += ["import torch._functorch.config", "import torch._inductor.config", *settings]
+        last = f"FUNCTION = torch.compile(graph, backend={self._backend!r})"
+        return "\n".join([*head, "", "", body, "", "", last])
+
+
+def _twin(tensor: Any, values: Any) -> Any:
+    """Not a leaf, so that the graph may write to it."""
+    own = native(values, layout_of(tensor), strided=not tensor.is_contiguous())
+    return own.requires_grad_().clone() if tensor.requires_grad and torch.is_grad_enabled() else own
+
+
+def _address(tensor: Any) -> int:
+    return int(tensor.untyped_storage().data_ptr()) or -id(tensor)
+
+
+def _differ(a: Any, b: Any) -> bool:
+    return not np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
+
+
+@contextmanager
+def _noting_saved(saved: list[Any]) -> Iterator[None]:
+    context = torch.autograd.function.FunctionCtx
+    original = context.save_for_backward
+
+    def save(self: Any, *tensors: Any) -> None:
+        saved.extend(flat(tensors))
+        original(self, *tensors)
+
+    with patch.object(context, "save_for_backward", save):
+        yield
+
+
+def compile_graph(
+    calls: Calls, original: Any, output: Any, module: Any, inputs: Sequence[Any]
+) -> Any:
+    graph = Graph(calls, module, output.compiler_fn)
+    compiled = original(output, module, inputs)
+
+    def call(*args: Any) -> Any:
+        return graph(compiled, *args)
+
+    return call

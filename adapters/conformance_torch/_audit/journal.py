@@ -1,0 +1,33 @@
+"""Undoing what a second run of the user's code writes to tensors."""
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from conformance_torch._audit.alone import flat
+from conformance_torch._audit.operators import OperatorCall
+
+
+class Journal(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._made: dict[int, Any] = {}
+        self._before: list[tuple[Any, Any]] = []
+
+    def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = OperatorCall(function, args, kwargs or {})
+        for tensor in (call.tensors[i] for i in call.written):
+            if tensor.untyped_storage()._cdata not in self._made:
+                if tensor.requires_grad and torch.is_grad_enabled():
+                    raise NotImplementedError("the write would enter the script's autograd graph")
+                self._before.append((tensor, tensor.clone()))
+        result = function(*args, **kwargs or {})
+        if not function.is_view and not function._schema.is_mutable:
+            self._made |= {x.untyped_storage()._cdata: x for x in flat(result)}
+        return result
+
+    def __exit__(self, *details: Any) -> None:
+        super().__exit__(*details)
+        for tensor, values in reversed(self._before):
+            tensor.data.copy_(values)

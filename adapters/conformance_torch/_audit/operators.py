@@ -1,0 +1,186 @@
+"""One call of an ATen operator: as a function of float64 tensors, and as the audit's record."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map
+
+from conformance import Observed
+from conformance_torch._audit import table
+from conformance_torch._audit.alone import Table, array, flat, native
+from conformance_torch._audit.equivalents import LARGE, drawn_by, equivalent, state_before
+from conformance_torch._audit.tensors import (
+    Noise,
+    coarsest,
+    dtype_of,
+    is_float,
+    layout_of,
+    raised,
+    runner,
+    unseen,
+)
+
+
+class Slot(NamedTuple):
+    """Stands for a call's input of this number."""
+
+    number: int
+
+
+def substituted(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    if isinstance(value, kind):
+        return replace(value)
+    if isinstance(value, list | tuple) and any(isinstance(x, kind | list | tuple) for x in value):
+        return [substituted(x, kind, replace) for x in value]
+    return value
+
+
+@cache
+def _signature(function: Any) -> tuple[Table, list[str]]:
+    """Each argument with its default, and those that it writes to."""
+    arguments = function._schema.arguments
+    written = [x.name for x in arguments if x.alias_info and x.alias_info.is_write]
+    # Their schemas do not say so.
+    if function.overloadpacket.__name__ in ("native_batch_norm", "cudnn_batch_norm"):
+        written = ["running_mean", "running_var"]
+    return {x.name: x.default_value for x in arguments}, written
+
+
+class OperatorCall:
+    """Made before the call, and completed by `returned`. After `release` it keeps no tensor."""
+
+    def __init__(self, function: Any, args: Sequence[Any], kwargs: Table) -> None:
+        defaults, written = _signature(function)
+        self.function, self.name = function, function.overloadpacket.__name__
+        self._given = dict(zip(defaults, args, strict=False)) | kwargs
+        self._named = named = defaults | self._given
+        by_id = {id(x): (k, x) for k, own in reversed(named.items()) for x in flat(own)}
+        order = list(dict.fromkeys(id(x) for own in named.values() for x in flat(own)))
+        self.names = [by_id[x][0] for x in order]
+        self.tensors = [by_id[x][1] for x in order]
+        self.template = {
+            k: substituted(x, torch.Tensor, lambda own: Slot(order.index(id(own))))
+            for k, x in named.items()
+        }
+        self.passed = list(self._given)
+        self.written = list(
+            dict.fromkeys(order.index(id(x)) for k in written for x in flat(named[k]))
+        )
+        self.layouts = [layout_of(x) for x in self.tensors]
+        self._equivalent = equivalent(self.name, named) if function.namespace == "aten" else None
+        self.state = state_before(function, named)
+
+    def returned(self, result: Any) -> list[Any]:
+        """The outputs, with the inputs that it wrote to. What it drew becomes one more input."""
+        results = flat(result)
+        self.dtypes = [dtype_of(x) for x in results]
+        self.count = min(len(results), table.judged_outputs(self.name, len(results)))
+        if (drawn := drawn_by(self.function, self._named, results, self.state)) is not None:
+            self.template["drawn"] = Slot(len(self.tensors))
+            self.tensors.append(drawn.clone())
+            self.names.append("drawn")
+            self.layouts.append(layout_of(self.tensors[-1]))
+        self._kept = [i for i in self.written if all(self.tensors[i] is not x for x in results)]
+        self._kept = [] if self.name.startswith("rrelu") else self._kept
+        return results + [self.tensors[i] for i in self._kept]
+
+    def release(self) -> None:
+        self.tensors, self._given, self._named = [], {}, {}
+
+    def apply(self, tensors: Sequence[Any], widen: bool = True) -> list[Any]:
+        """It writes to `tensors` as the real call did. An output that it lacks is left empty."""
+        named = {
+            k: substituted(x, Slot, lambda x: tensors[x.number]) for k, x in self.template.items()
+        }
+        named = tree_map(lambda x: _on_cpu(x, widen), named)
+        if self._equivalent:
+            results = flat(self._equivalent(named))
+        else:
+            results = flat(self._call({k: named[k] for k in self.passed}))
+        results += [torch.empty(0)] * (len(self.dtypes) - len(results))
+        return [raised(x) if widen else x for x in results] + [tensors[i] for i in self._kept]
+
+    def _call(self, named: Table) -> Any:
+        try:
+            return self.function(**named | {k: False for k in named if k == "pin_memory"})
+        except NotImplementedError:
+            if (decomposed := torch._decomp.decomposition_table.get(self.function)) is None:
+                raise
+            return decomposed(*named.values())
+
+    def observed(self, inputs: list[Any], outputs: list[Any]) -> Observed:
+        dtype = coarsest(dtype_of(x) for x in (*self.tensors, *outputs[: self.count]))
+        dtype = "tf32" if table.in_tf32(self.name, self.tensors[0]) else dtype
+        real = not any(x.is_complex() or x.is_sparse for x in (*self.tensors, *outputs))
+        compares = not any(map(is_float, outputs))
+
+        def function(tensors: list[Any], noise: Noise, backward: bool) -> list[Any]:
+            results = self.apply(
+                [x.clone() if i in self.written else x for i, x in enumerate(tensors)]
+            )
+            for x in results if noise and backward and not self.function.is_view else ():
+                x.data.copy_(noise(x.data, dtype))
+            return results
+
+        return Observed(
+            operator=f"{self.function.namespace}.{self.name}",
+            inputs=inputs,
+            names=["input" if x == "self" else x for x in self.names],
+            dtype=dtype,
+            run=self._as_it_is if compares else runner(function, self.layouts),
+            device=self.tensors[0].device.type,
+            axes=self._axes(outputs) if real else (),
+            equation=self._equation() if real and is_float(outputs[0]) else None,
+            running_sum=table.has_running_sum(self.name),
+        )
+
+    def _as_it_is(self, inputs: Any, *_: Any, **__: Any) -> list[Any]:
+        """A comparison is exact, and its scalar is first rounded to the tensor's dtype."""
+        with unseen(), torch.no_grad():
+            pairs = zip(inputs, self.layouts, strict=True)
+            tensors = [native(x, own | {"device": "cpu"}, strided=False) for x, own in pairs]
+            return [array(x) for x in self.apply(tensors, widen=False)]
+
+    def _equation(self) -> Any:
+        own = self.function.namespace == "aten" and table.equation(self.name, self._named)
+        if not own or not all(x.numel() for x in self.tensors):
+            return None
+        slots = (self.template.get(name) for name in own[2])
+        positions = [x.number if x else None for x in slots]
+        given = [x for x in positions if x is not None]
+        return (*own[:2], positions) if len(set(given)) == len(given) else None
+
+    def _axes(self, outputs: list[Any]) -> list[str]:
+        tensors = [*self.tensors, *outputs]
+        if all(x.numel() <= LARGE for x in tensors):
+            return []
+        letters = table.letters(self.function, self._named, outputs[0])
+        named = [(k, x) for k, own in self._named.items() for x in flat(own)]
+        if not letters or len({(id(x), letters(k, x)) for k, x in named}) > len(
+            {id(x) for _, x in named}
+        ):
+            return []
+        pairs = zip([*self.names, *[""] * len(outputs)], tensors, strict=True)
+        return [
+            "".join(
+                "." if n == 1 else x
+                for x, n in zip(letters(k, own).ljust(own.ndim, "."), own.shape, strict=False)
+            )
+            for k, own in pairs
+        ]
+
+
+def _on_cpu(value: Any, widen: bool) -> Any:
+    if isinstance(value, torch.device):
+        return torch.device("cpu")
+    if widen and isinstance(value, torch.dtype) and (value.is_floating_point or value.is_complex):
+        return torch.complex128 if value.is_complex else torch.float64
+    return value
+
+
+def placeholder(tensor: Any) -> Any:
+    """For the input of a view, whose values do not matter to its gradient."""
+    return np.broadcast_to(np.float32(0), (*tensor.shape, *[2] * tensor.is_complex()))

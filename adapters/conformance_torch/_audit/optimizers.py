@@ -1,0 +1,235 @@
+"""Optimizers' steps, and what is done to gradients before them."""
+
+import copy
+import re
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+
+from conformance import Observed, Weight
+from conformance_torch._audit.alone import Table, array
+from conformance_torch._audit.calls import Calls, is_plain
+from conformance_torch._audit.tensors import coarsest, dtype_of, exact, layout_of, unseen
+
+_KNOWN = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+_SETTINGS = re.compile(
+    "params|param_names|(initial_|max_|min_|swa_)?lr|betas|eps|weight_decay|(base_|max_)?momentum"
+    "|dampening|nesterov|maximize|foreach|fused|capturable|differentiable|amsgrad|name"
+    "|decoupled_weight_decay"
+)
+_LARGEST_TWIN = 2**25
+
+
+def _function(step: Any) -> Any:
+    return step.__wrapped__ if getattr(step, "hooked", False) else step
+
+
+def _is_known(optimizer: Any) -> bool:
+    """Its step is torch's own."""
+    owner = next(x for x in type(optimizer).__mro__ if "step" in vars(x) and _defines_step(x))
+    return owner in _KNOWN
+
+
+def _defines_step(kind: type) -> bool:
+    """torch puts a wrapper of an inherited step into each subclass."""
+    step, inherited = vars(kind)["step"], getattr(super(kind, kind), "step", None)
+    while hasattr(step, "__wrapped__") and step is not inherited:
+        step = step.__wrapped__
+    return step is not inherited and step not in _unwrapped(inherited)
+
+
+def _unwrapped(function: Any) -> list[Any]:
+    return (
+        [function, *_unwrapped(function.__wrapped__)]
+        if hasattr(function, "__wrapped__")
+        else [function]
+    )
+
+
+def _rule(optimizer: Any, group: Table, known: bool) -> Table | None:
+    names = " ".join(x.__name__ for x in type(optimizer).__mro__).lower()
+    foreign = not type(optimizer).__module__.startswith("torch.")
+    usual = all(map(_SETTINGS.fullmatch, group)) and "lr" in group
+    if not (known or (foreign and usual)) or group.get("amsgrad"):
+        return None
+    rule = {
+        "learning_rate": float(group["lr"]),
+        "weight_decay": float(group.get("weight_decay", 0)),
+    }
+    if "adam" in names and "betas" in group and "eps" in group:
+        rule |= {f"beta{i}": float(x) for i, x in enumerate(group["betas"][:2], 1)}
+        decoupled = bool(group.get("decoupled_weight_decay", "adamw" in names))
+        return rule | {"name": "adam", "eps": float(group["eps"]), "decoupled": decoupled}
+    if "sgd" not in names:
+        return None
+    rule |= {name: float(group.get(name, 0)) for name in ("momentum", "dampening")}
+    return rule | {"name": "sgd", "nesterov": bool(group.get("nesterov"))}
+
+
+def _read(optimizer: Any, parameter: Any, parts: int) -> list[Any]:
+    state = optimizer.state.get(parameter, {})
+    named = [
+        state[x] for x in ("exp_avg", "exp_avg_sq", "momentum_buffer") if state.get(x) is not None
+    ]
+    kept = named or [x for x in state.values() if torch.is_tensor(x) and x.shape == parameter.shape]
+    with unseen():
+        weight, *rest = (
+            None if x is None else array(x) for x in (parameter, parameter.grad, *kept[:parts])
+        )
+    zeros = np.broadcast_to(np.zeros((), weight.dtype), weight.shape)
+    return [weight, *(zeros if x is None else x for x in rest), *[zeros] * (parts - len(kept))]
+
+
+class Steps:
+    """torch's hooks around every optimizer's step."""
+
+    def __init__(self, calls: Calls) -> None:
+        self._calls, self._auditor = calls, calls.auditor
+        self._running: list[tuple[Any, list[Callable[[], None]]]] = []
+        self._counts: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+
+    def before(self, optimizer: Any, args: tuple[Any, ...], kwargs: Table) -> Any:
+        nested, after = any(x is optimizer for x, _ in self._running), list[Callable[[], None]]()
+        self._running.append((optimizer, after))
+        closure = kwargs.get("closure") or next(iter(args[1:]), None)
+        if nested or not callable(closure):
+            after += [] if nested else self._begin(optimizer)
+            return None
+        calls = Counter[str]()
+
+        def evaluated() -> Any:
+            """The update starts once the closure has made the gradients."""
+            loss = closure()
+            if not calls and not isinstance(optimizer, torch.optim.LBFGS):
+                after.extend(torch._dynamo.disable(self._begin)(optimizer, once=calls))
+            calls["closure"] += 1
+            return loss
+
+        return (
+            (args[:1] + args[2:], kwargs | {"closure": evaluated})
+            if "closure" in kwargs
+            else ((args[0], evaluated, *args[2:]), kwargs)
+        )
+
+    def after(self, optimizer: Any, *_: Any) -> None:
+        for action in self._running.pop()[1]:
+            action()
+        if not self._running:
+            self._counts[optimizer] = self._counts.get(optimizer, 0) + 1
+            self._auditor.end_step()
+
+    def _begin(self, optimizer: Any, once: Any = None) -> list[Callable[[], None]]:
+        overflowed = getattr(optimizer, "found_inf", None)
+        if not self._auditor.audited_now or (overflowed is not None and float(overflowed)):
+            return []
+        with unseen():
+            weights, known = list(self._weights(optimizer)), _is_known(optimizer)
+            known = known and all(x.rule for x in weights)
+            check = self._auditor.update(type(optimizer).__name__, weights, certain=known)
+            twin = (
+                None
+                if known or not self._auditor.active
+                else _Twin(self._calls, optimizer, weights)
+            )
+        self._calls.hide(known)
+
+        def finish() -> None:
+            self._calls.show(known)
+            with unseen():
+                check()
+                if twin:
+                    twin.finish(skip=bool(once and once["closure"] > 1))
+
+        return [finish]
+
+    def _weights(self, optimizer: Any) -> Any:
+        scale, known = getattr(optimizer, "grad_scale", None), _is_known(optimizer)
+        for group in optimizer.param_groups:
+            rule = _rule(optimizer, group, known)
+            factor = (-1 if group.get("maximize") else 1) / (1.0 if scale is None else float(scale))
+            for parameter in (x for x in group["params"] if x.grad is not None):
+                state, adam = optimizer.state.get(parameter, {}), rule and rule["name"] == "adam"
+                count = state.get("step", self._counts.get(optimizer, 0) * bool(state))
+                count = int(count) if adam else int(any(map(torch.is_tensor, state.values())))
+                yield Weight(
+                    tensor=parameter,
+                    dtype=coarsest([dtype_of(parameter)]),
+                    rule=rule and rule | {"count": count},
+                    read=partial(_read, optimizer, parameter, 2 if adam else 1 if rule else 0),
+                    factor=factor,
+                )
+
+
+class _Twin:
+    """The same optimizer on float64 copies. Its calls are judged one by one as well."""
+
+    def __init__(self, calls: Calls, optimizer: Any, weights: list[Weight]) -> None:
+        self._calls, self._optimizer, self._dtypes, self._draws = (
+            calls,
+            optimizer,
+            set[str](),
+            False,
+        )
+        self._weights = [x.tensor for x in weights]
+        states = [x for own in self._weights for x in optimizer.state.get(own, {}).values()]
+        tensors = [*self._weights, *(x.grad for x in self._weights)]
+        tensors += [x for x in states if torch.is_tensor(x) and x.is_floating_point() and x.ndim]
+        self._state: Table | None = None
+        plain = all(map(is_plain, tensors)) and not torch.distributed.is_initialized()
+        if plain and 0 < sum(x.numel() for x in self._weights) <= _LARGEST_TWIN:
+            own = {k: x for k, x in vars(optimizer).items() if not callable(x) and "hooks" not in k}
+            self._tensors, self._inputs = tensors, [array(x, copy=True) for x in tensors]
+            others = [x for group in optimizer.param_groups for x in group["params"]]
+            try:
+                self._state = copy.deepcopy(own, {id(x): x for x in (*tensors, *others)})
+            except (TypeError, RuntimeError):
+                self._state = None
+        calls.seen.append(self._see)
+
+    def _see(self, call: Any) -> None:
+        self._dtypes.update(call.dtypes)
+        self._draws |= torch.Tag.nondeterministic_seeded in call.function.tags
+
+    def finish(self, skip: bool) -> None:
+        self._calls.seen.remove(self._see)
+        if self._state is None or self._draws or skip:
+            return
+        pairs = zip(self._weights, self._inputs, strict=False)
+        changes = [np.asarray(array(x).astype(np.float64) - old) for x, old in pairs]
+        try:
+            with self._calls.aside():
+                self._run(self._inputs)
+        except Exception:
+            return
+        observed = Observed(
+            operator=type(self._optimizer).__name__,
+            inputs=self._inputs,
+            names=["weight"] * len(self._inputs),
+            dtype=coarsest({*self._dtypes, *map(dtype_of, self._weights)}),
+            run=self._run,
+            leaves={-1 - i: x for i, x in enumerate(self._weights)},
+        )
+        self._calls.auditor.forward(observed, changes)
+
+    def _run(self, inputs: Any, *_: Any, noise: float = 0.0, seed: int = 0) -> list[Any]:
+        """Each weight's change."""
+        count, random = len(self._weights), np.random.default_rng(seed)
+        copies = [exact(x, layout_of(own)) for x, own in zip(inputs, self._tensors, strict=True)]
+        for weight, gradient in zip(copies[:count], copies[count:], strict=False):
+            weight.requires_grad_().grad = gradient
+        twin = object.__new__(type(self._optimizer))
+        memo = {id(x): own for x, own in zip(self._tensors, copies, strict=True)}
+        vars(twin).update(copy.deepcopy(self._state, memo))
+        twin._optimizer_step_pre_hooks = twin._optimizer_step_post_hooks = {}
+        with unseen(), self._calls.auditor.unchanged(type(twin)):
+            _function(type(twin).step)(twin)
+        changes = []
+        for own, new, old in zip(self._weights, map(array, copies), inputs, strict=False):
+            rounding = bool(noise) * torch.finfo(own.dtype).eps * random.uniform(-1, 1, new.shape)
+            changes.append(np.asarray(new * (1 + rounding) - old))
+        return changes

@@ -1,0 +1,1 @@
+"""Benchmarks of `conformance audit`: planted faults, published models, and its cost."""

@@ -1,0 +1,70 @@
+"""The faults of `scripts/planted.py`, with where each must be found, and its right variants."""
+
+import re
+from typing import Any, NamedTuple
+
+
+class Planted(NamedTuple):
+    phase: str
+    where: str
+    """A regular expression."""
+    operator: str
+    cause: str = ""
+    """Part of it. Without one, no cause is expected."""
+
+    def score(self, findings: list[dict[str, Any]]) -> list[bool]:
+        """Caught, placed and explained, by the first finding."""
+        placed = any(
+            x["phase"] == self.phase
+            and re.fullmatch(self.where, x["where"])
+            and self.operator in x["operator"]
+            and "planted.py:" in x["source"]
+            for x in findings[:1]
+        )
+        return [bool(findings), placed, placed and (self.cause or "?") in findings[0]["cause"]]
+
+
+_ANY = r".*\.(weight|bias|gain)"
+FAULTS = {
+    "softmax_off": Planted("forward", "attention", "softmax", "scaled by 1.0001"),
+    "softmax_off_in_every_dtype": Planted("forward", "attention", "softmax", "scaled by 1.0001"),
+    "softmax_off_in_bfloat16": Planted("forward", "attention", "softmax", "scaled by 1.1"),
+    "softmax_gradient_off": Planted("backward", "attention", "softmax", "scaled by 1.001"),
+    "gelu_approximate": Planted("forward", "act", "gelu", "sigmoid(1.702 x)"),
+    "norm_eps": Planted("forward", "norm", "layer_norm", "eps is"),
+    "product_in_bfloat16": Planted("forward", "attention", "bmm", "rounded to bfloat16"),
+    "product_loses_a_row": Planted("forward", "front", "addmm", "all in [47, :]"),
+    "convolution_gradient_off": Planted("backward", "mixer.conv", "convolution", "by 1.002"),
+    "embedding_gradient_off": Planted("backward", "embedding", "embedding", "scaled by 1.01"),
+    "softplus_formula": Planted("backward", "mixer.act", "softplus", "not the derivative"),
+    "dropout_rate": Planted("forward", "mixer.dropout", "bernoulli", "keeps a share"),
+    "custom_backward_off": Planted("backward", "mixer", "Gate", "scaled by 1.01"),
+    "numpy_kernel_off": Planted("backward", "mixer", "Gate", "scaled by 1.01"),
+    "reads_first_element": Planted("backward", "mixer", "Gate", "not the derivative"),
+    "gradient_dropped": Planted("backward", "mixer", "Gate", "gain is zero"),
+    "input_refilled": Planted("backward", "front", "addmm", "overwritten"),
+    "weight_changed": Planted("backward", "head", "addmm", "overwritten"),
+    "checkpoint_forgets": Planted("backward", "mixer.dropout", "", "recomputes"),
+    "reentrant_checkpoint_forgets": Planted("backward", "model|mixer", "checkpoint", "recomputes"),
+    "reentrant_without_input": Planted("backward", "front", "checkpoint", "silently dropped"),
+    "masked_row": Planted("forward", "attention", "softmax", "first to produce NaN"),
+    "log_of_negative": Planted("forward", "mixer", "log", "first to produce NaN"),
+    "root_of_zero": Planted("backward", "mixer", "sqrt", "first to produce"),
+    "compiled_forward_off": Planted("forward", "model", "compile", "scaled by 1.001"),
+    "compiled_gradient_off": Planted("backward", "attention.qkv.weight", "compile", "by 1.001"),
+    "compiled_branch": Planted("forward", "model", "compile", "in eager mode"),
+    "compiled_custom_backward_off": Planted("backward", "model|mixer", "", "scaled by 1.01"),
+    "uncorrected": Planted("update", _ANY, "AdamW", "no bias correction"),
+    "uncorrected_by_hand": Planted("update", _ANY, "AdamW", "no bias correction"),
+    "coupled_decay": Planted("update", _ANY, "AdamW", "coupled"),
+    "other_beta": Planted("update", _ANY, "AdamW", "beta2 is 0.99"),
+    "rmsprop_kernel_off": Planted("update", ".*", "addcdiv"),
+    "clipping_off": Planted("update", _ANY, "clip_grad_norm_", "scaled by 0.99"),
+    "clips_scaled": Planted("update", ".*", "clip_grad_norm_", "before unscaling"),
+}
+CONTROLS = [
+    *("plain", "bfloat16", "float16", "fused", "fused float16", "numpy_kernel", "by_hand"),
+    *("checkpoint", "reentrant_checkpoint", "checkpoint bfloat16", "straight_through"),
+    *("compiled", "compiled bfloat16", "compiled counts_calls", "inductor", "inductor bfloat16"),
+    *("SGD", "Adam", "RMSprop", "Adagrad", "Adafactor", "NAdam", "RAdam", "Adadelta", "Rprop"),
+]

@@ -1,0 +1,34 @@
+"""Running audits of PyTorch scripts, one after another."""
+
+import json
+import os
+import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from conformance._engine.workers.settings import make_settings
+from conformance._io.targets import find_target
+
+SCRIPTS = Path(__file__).parent / "scripts"
+
+
+def torch_python() -> str:
+    return make_settings().interpreter(find_target("torch_dynamic").adapter)
+
+
+@contextmanager
+def audits(*preloaded: str) -> Iterator[Callable[..., dict[str, Any]]]:
+    """Gives a function from a script and its arguments, after any --steps=N, to the result."""
+    command = [torch_python(), "-m", "benchmarks.audit.forking", *preloaded]
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    with subprocess.Popen(command, cwd=SCRIPTS.parents[2], env=environment, **pipes) as process:
+
+        def audit(*words: object) -> dict[str, Any]:
+            assert process.stdin and process.stdout
+            print(json.dumps(list(map(str, words))), file=process.stdin, flush=True)
+            return dict(json.loads(process.stdout.readline()))
+
+        yield audit
