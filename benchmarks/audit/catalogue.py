@@ -32,7 +32,7 @@ FAULTS = {
     "softmax_gradient_off": Planted("backward", "attention", "softmax", "scaled by 1.001"),
     "gelu_approximate": Planted("forward", "act", "gelu", "sigmoid(1.702 x)"),
     "norm_eps": Planted("forward", "norm", "layer_norm", "eps is"),
-    "product_in_bfloat16": Planted("forward", "attention", "bmm", "rounded to bfloat16"),
+    "product_rounded": Planted("forward", "attention", "bmm", "rounded to bfloat16"),
     "product_loses_a_row": Planted("forward", "front", "addmm", "all in [47, :]"),
     "convolution_gradient_off": Planted("backward", "mixer.conv", "convolution", "by 1.002"),
     "embedding_gradient_off": Planted("backward", "embedding", "embedding", "scaled by 1.01"),

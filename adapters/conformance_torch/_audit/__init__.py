@@ -14,12 +14,15 @@ import torch
 import torch._dynamo
 from torch._dynamo.output_graph import OutputGraph
 from torch.nn.utils import clip_grad
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from conformance import Auditor
 from conformance_torch._audit.alone import array, flat
 from conformance_torch._audit.calls import Calls, is_plain
-from conformance_torch._audit.functions import apply_function
+from conformance_torch._audit.functions import apply_function, note_unseen
 from conformance_torch._audit.graphs import OPERATOR, compile_graph
 from conformance_torch._audit.optimizers import Steps
 from conformance_torch._audit.scaling import Scaling
@@ -66,17 +69,16 @@ class TorchWatcher:
         for kind in ("norm", "value"):
             self._wrap(clip_grad, name := f"clip_grad_{kind}_", partial(scaling.clip, kind))
             self._exits.enter_context(patch.object(torch.nn.utils, name, getattr(clip_grad, name)))
-        base = torch.autograd.function._SingleLevelFunction
+        unbound = vars(torch.autograd.Function)["apply"]
 
         def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
-            original = partial(super(base, kind).apply, **kwargs)
-            return (
-                apply_function(self._calls, kind, original, args)
-                if self._on and not kwargs and not _compiler_is_tracing()
-                else original(*args)
-            )
+            original = unbound.__get__(None, kind)
+            if not self._on or kwargs or _compiler_is_tracing():
+                return original(*args, **kwargs)
+            return apply_function(self._calls, kind, original, args)
 
-        self._exits.enter_context(patch.object(base, "apply", classmethod(disable(apply))))
+        own = classmethod(disable(apply))
+        self._exits.enter_context(patch.object(torch.autograd.Function, "apply", own))
 
     def _wrap(self, owner: Any, name: str, own: Callable[..., Any], untraced: bool = True) -> None:
         """`own` takes the original first."""
@@ -115,6 +117,8 @@ class TorchWatcher:
                 if self._passes == 1:
                     # A pass that builds a graph, as for a gradient penalty, is part of a loss.
                     stack.enter_context(self._pass(flat(outputs), is_whole=not args[2]))
+                if self._auditor.active:
+                    note_unseen(self._auditor, flat(outputs))
                 result = original(outputs, *args, **kwargs)
                 for gradients in list(calls.unfinished) if self._passes == 1 else ():
                     gradients.finish()

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
-from conformance import Observed
+from conformance import Auditor, Observed
 from conformance_torch._audit.alone import Table, array, flat, native
 from conformance_torch._audit.calls import Calls, is_plain
 from conformance_torch._audit.gradients import edges_of
@@ -30,12 +30,27 @@ from conformance_torch._audit.tensors import (
     unseen,
 )
 
+_MARKERS = ("torch.distributed", "torch.nn.parallel")
+"""DDP's and FSDP's functions only mark a place in the backward pass."""
+
+
+def note_unseen(auditor: Auditor, losses: Sequence[Any]) -> None:
+    """A function or a compiled graph whose forward escaped the audit must not pass for judged."""
+    nodes = list({x.grad_fn: None for x in losses if x.grad_fn})
+    seen = set(nodes)
+    for node in nodes:
+        kind = getattr(node, "_forward_cls", CheckpointFunction)
+        if not (kind is CheckpointFunction or kind.__module__.startswith(_MARKERS) or node.metadata):
+            auditor.unjudged("backward", kind.__name__, "was applied out of the audit's sight")
+        new = {x for x, _ in node.next_functions if x} - seen
+        seen |= new
+        nodes += new
+
 
 def apply_function(calls: Calls, kind: Any, apply: Callable[..., Any], args: Sequence[Any]) -> Any:
     tensors = list({id(x): x for x in args if isinstance(x, torch.Tensor)}.values())
     tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    # DDP's and FSDP's only mark a place in the backward pass.
-    if calls.hidden or kind.__module__.startswith(("torch.distributed", "torch.nn.parallel")):
+    if calls.hidden or kind.__module__.startswith(_MARKERS):
         return apply(*args)
     calls.link()
     with unseen():

@@ -59,6 +59,7 @@ class Gradients:
                     nodes.append(following)
             self._wanted |= {i for i, _ in routes if i is not None}
             own = {number: i for (at, number), i in ends.items() if at == id(node)}
+            node.metadata[_KEY] = True
             node.register_prehook(partial(self._entering, own))
             node.register_hook(partial(self._leaving, routes))
         self._nodes = len(nodes)

@@ -42,7 +42,7 @@ KERNELS: dict[str, tuple[Any, ...]] = {
         "native_layer_norm",
         lambda y, x, _, w, b, eps: ((x - y[1]) * (y[2] ** -2 + 1e-3).rsqrt() * w + b, *y[1:]),
     ),
-    "product_in_bfloat16": ("bmm", lambda y, *_: y.bfloat16().to(y.dtype)),
+    "product_rounded": ("bmm", lambda y, *_: y.bfloat16().to(y.dtype)),
     "product_loses_a_row": ("addmm", last_row_lost),
     "convolution_gradient_off": (
         "convolution_backward",
@@ -149,7 +149,9 @@ class AdamWByHand(torch.optim.Optimizer):
             mean, square = (state.setdefault(x, torch.zeros_like(weight)) for x in "mv")
             mean.lerp_(weight.grad, 0.1)
             square.lerp_(weight.grad**2, 0.01)
-            first, second = (1, 1) if "uncorrected_by_hand" in ASKED else (1 - 0.9**count, 1 - 0.99**count)
+            first, second = (
+                (1, 1) if "uncorrected_by_hand" in ASKED else (1 - 0.9**count, 1 - 0.99**count)
+            )
             weight -= 0.01 / first * mean / ((square / second).sqrt() + 1e-8)
 
 
@@ -166,8 +168,10 @@ def spoil_adam(**changes: Any) -> None:
 
 def spoilt_backend(graph: Any, _: Any) -> Any:
     from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.aot_autograd import make_boxed_func
 
     def backward(own: Any, _: Any) -> Any:
+        @make_boxed_func
         def run(*given: Any) -> Any:
             return [x * 1.001 if x is not None and x.shape == (96, 32) else x for x in own(*given)]
 
@@ -175,7 +179,7 @@ def spoilt_backend(graph: Any, _: Any) -> Any:
 
     if "compiled_forward_off" in ASKED:
         return lambda *given: [x * 1.001 for x in graph(*given)]
-    return aot_autograd(fw_compiler=lambda own, _: own, bw_compiler=backward)(graph, _)
+    return aot_autograd(fw_compiler=lambda own, _: make_boxed_func(own), bw_compiler=backward)(graph, _)
 
 
 def make_optimizer(parameters: list[Any]) -> Any:
