@@ -39,7 +39,11 @@ class Listener:
 
     def step_began(self) -> None: ...
 
+    def backward_began(self) -> None: ...
+
     def backward_ended(self, losses: Tensors) -> None: ...
+
+    def rescaling(self, how: Mapping[str, Any]) -> None: ...
 
     def gradients_ready(self) -> None:
         """Before anything clips, unscales or applies them."""
@@ -176,6 +180,7 @@ class Audit:
         if self.active and state_of(losses):
             self._not_finite("forward", "the loss")
         self._trace.clear()
+        self._tell(lambda x: x.backward_began() if is_whole else None)
         self._passes, self._phase, self._ready = 1, "backward", False
         try:
             yield
@@ -246,6 +251,7 @@ class Audit:
         self, operator: str, tensors: Sequence[Any], how: Mapping[str, Any]
     ) -> Callable[[], None]:
         self._prepare()
+        self._tell(lambda x: x.rescaling(how))
         if not self.active or not tensors:
             return lambda: None
         with self.paused():
