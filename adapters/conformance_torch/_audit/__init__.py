@@ -22,6 +22,7 @@ from torch.optim.optimizer import (
 from conformance import Auditor
 from conformance_torch._audit.alone import array, flat
 from conformance_torch._audit.calls import Calls, is_plain
+from conformance_torch._audit.controls import Controls
 from conformance_torch._audit.functions import apply_function, note_unseen
 from conformance_torch._audit.graphs import OPERATOR, compile_graph
 from conformance_torch._audit.optimizers import Steps
@@ -45,6 +46,7 @@ class TorchWatcher:
         self._auditor, self._calls, self._on = auditor, Calls(auditor), False
         self._scaling, self._exits = Scaling(self._calls), ExitStack()
         self._passes, self._compiling = 0, None
+        self.controls = Controls()
         known = (x for x in gc.get_objects() if issubclass(type(x), torch.optim.Optimizer))
         self._optimizers = WeakSet(known)
         # Graphs from before the audit would run unseen.
@@ -131,6 +133,7 @@ class TorchWatcher:
     def _pass(self, losses: list[Any], is_whole: bool) -> Any:
         with unseen():
             values = [array(x) for x in losses if is_plain(x)] if self._on else []
+            self.controls.see_loss(losses, self._scaling.scaler is not None)
         errors = torch._dynamo.config.suppress_errors
         if self._compiling and (
             os.environ.get("TORCHDYNAMO_DISABLE") == "1" or torch._dynamo.config.disable or errors

@@ -1,0 +1,127 @@
+"""Setting a script's weights, and seeing how it shares them among ranks."""
+
+import gc
+import re
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from conformance_torch._audit.alone import array, flat
+from conformance_torch._audit.tensors import unseen
+
+_INEXACT_HOOKS = re.compile("powersgd|localsgd|quantiz|optimizer", re.IGNORECASE)
+
+
+class Controls:
+    def __init__(self) -> None:
+        self.loss_is_scaled = False
+        self._group: Any = None
+        self._sharing: dict[int, str] = {}
+        self._sharded: dict[int, Any] = {}
+        """FSDP's own record of each shard."""
+
+    def seed(self, number: int) -> None:
+        torch.manual_seed(number)
+
+    def random_state(self) -> bytes:
+        with unseen():
+            devices = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+            return b"".join(array(x).tobytes() for x in (torch.get_rng_state(), *devices))
+
+    def write(self, tensor: Any, values: Any) -> None:
+        with unseen(), torch.no_grad():
+            whole = torch.from_numpy(np.array(values, order="C"))
+            whole = torch.view_as_complex(whole) if tensor.is_complex() else whole
+            local, part = getattr(tensor, "_local_tensor", tensor), whole
+            for axis, start in enumerate(shard[1] if (shard := self.shard(tensor)) else ()):
+                part = part.narrow(axis, min(start, part.shape[axis]), local.shape[axis])
+            if local.layout == torch.strided and not torch.equal(local.cpu(), part.to(local.dtype)):
+                local.data.copy_(part)
+            gathered = self._gathered(tensor)
+            if gathered is not None and gathered.untyped_storage().size():
+                gathered.data.copy_(whole)
+
+    def see_loss(self, outputs: Any, by_scaler: bool) -> None:
+        nodes = [x.grad_fn for x in flat(outputs) if x.grad_fn]
+        nodes = [x for own in nodes for x, _ in own.next_functions if x] if by_scaler else nodes
+        self.loss_is_scaled = any(x.name().startswith(("Div", "Mul")) for x in nodes)
+
+    def gather(self, data: bytes, seconds: float) -> list[bytes] | None:
+        """Over a group that torch does not know of, so the script's own are numbered as before."""
+        if self._group is None:
+            if not dist.is_initialized():
+                return None
+            store = dist.PrefixStore("audit", dist.distributed_c10d._get_default_store())
+            place = dist.get_rank(), dist.get_world_size()
+            self._group = dist.ProcessGroupGloo(store, *place, timedelta(seconds=seconds))
+        group, found = self._group, []
+        with unseen():
+            for rank in range(group.size()):
+                size = torch.tensor([len(data)], device="cpu")
+                group.broadcast(size, rank).wait()
+                own = bytearray(data if rank == group.rank() else int(size))
+                group.broadcast(torch.frombuffer(own, dtype=torch.uint8), rank).wait()
+                found.append(bytes(own))
+        return found
+
+    def survey(self) -> None:
+        self._sharing, self._sharded = {}, {}
+        fsdp = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_param")
+        for x in gc.get_objects() if dist.is_initialized() else ():
+            if issubclass(type(x), torch.nn.parallel.DistributedDataParallel):
+                hooks = " ".join(repr(hook) for hook, _ in x._comm_hooks)
+                exact = not _INEXACT_HOOKS.search(hooks)
+                kind = "replicated" if exact and _spans_all(x.process_group) else "other"
+                for name, parameter in x.module.named_parameters():
+                    if name not in x.parameters_to_ignore:
+                        self._sharing[id(parameter)] = kind
+            elif fsdp and type(x) is fsdp.FSDPParam:
+                self._sharded[id(x.sharded_param)] = x
+                whole = _spans_all(x.mesh_info.mesh)
+                self._sharing[id(x.sharded_param)] = "sharded" if whole else "other"
+
+    def _gathered(self, tensor: Any) -> Any:
+        own = getattr(self._sharded.get(id(tensor)), "_unsharded_param", None)
+        return None if hasattr(own, "_local_tensor") else own
+
+    def lasting(self, tensor: Any) -> Any:
+        shards = (x.sharded_param for x in self._sharded.values())
+        return next((x for x in shards if self._gathered(x) is tensor), tensor)
+
+    def sharing(self, tensor: Any) -> str:
+        return self._sharing.get(id(tensor), "other" * hasattr(tensor, "_local_tensor"))
+
+    def shard(self, tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+        if not hasattr(tensor, "_local_tensor") or not tensor.ndim:
+            return None
+        from torch.distributed.tensor._utils import compute_local_shape_and_global_offset as locate
+
+        with unseen():
+            _, start = locate(tensor.shape, tensor.device_mesh, tensor.placements)
+            return tuple(tensor.shape), tuple(start)
+
+    def on_gradient(self, tensor: Any, seen: Callable[[Any], None]) -> Callable[[], None]:
+        """On the node that accumulates it, which `autograd.grad` does not reach."""
+        own = self._gathered(tensor) if hasattr(tensor, "_local_tensor") else tensor
+        if own is None or not own.requires_grad:
+            return lambda: None
+
+        def hook(gradients: Any) -> None:
+            if gradients[0] is not None:
+                with unseen():
+                    seen(array(gradients[0]))
+
+        with unseen(), torch.enable_grad():
+            # A gathered parameter may have no storage now, and so cannot be viewed.
+            node = torch.ops.aten.alias(own).grad_fn.next_functions[0][0]
+        handle = node.register_prehook(hook)
+        return lambda: node and handle.remove()
+
+
+def _spans_all(group: Any) -> bool:
+    return bool(group.size() == dist.get_world_size())
