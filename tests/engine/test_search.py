@@ -77,7 +77,7 @@ def test_faults_are_shrunk_and_reproduced_and_a_death_ends_nothing(tmp_path):
         '{ rank = 1, bias = true, gradients = "bias" }\n  wrong   the worker crashed with SIGABRT'
     )
     assert crash in result.stdout
-    assert re.search(r" (\d+) of \1 pairs of options", result.stdout)
+    assert " 203 of 203 pairs of options" in result.stdout
     assert "again   conformance test -m 'ops and paddle_dynamic'" in result.stdout
 
     script = re.search(r"\{ rank = 3, inputs = 8 }\n(?s:.*?)script  (.*)", result.stdout)[1]
