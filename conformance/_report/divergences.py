@@ -16,7 +16,7 @@ _INTRODUCTION = """\
 Where each framework is known to depart from the reference, which follows PyTorch's documented
 meaning. A *convention* is another reasonable definition. A *defect* goes against the framework's
 own documentation, or loses a result that the dtype could hold. Each was seen with
-[these versions](targets.md#what-has-run), on a CPU. A minimal case gives the
+[these versions](targets.md#what-has-run), on the devices that it names. A minimal case gives the
 [options](operators.md#what-is-searched) that differ from their simplest values.
 
 This page is made from [`divergences.toml`](../golden/divergences.toml) and the adapters' own

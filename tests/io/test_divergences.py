@@ -1,6 +1,7 @@
 """The divergence list: its conditions, its errors, its scripts and its page."""
 
 import subprocess
+from functools import cache
 
 import msgspec
 import pytest
@@ -12,7 +13,7 @@ from conformance._io.goldens.divergences import divergence_lists, load_divergenc
 from conformance._judge.divergences import applying, check_entries, excuses
 from conformance._report.divergences import describe_divergences
 from conformance._spec.operators import all_operators
-from support import CLONE, PRELUDE, python_for
+from support import CLONE, PRELUDE, in_framework, python_for
 
 SHIPPED = load_divergences(SHIPPED_GOLDENS)
 ENTRY = {
@@ -104,9 +105,20 @@ def test_a_misspelt_framework_is_named(tmp_path):
         load(tmp_path, framework="Torch")
 
 
+@cache
+def torch_with_gpu():
+    """Its version, or nothing if it has no GPU."""
+    script = "import torch\nprint(torch.__version__ if torch.cuda.is_available() else '')"
+    return in_framework("torch", script)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("entry", SHIPPED, ids=lambda x: f"{x.framework}-{x.name}")
 def test_each_script_prints_what_the_list_says(tmp_path, entry):
+    if "cpu" not in entry.devices:
+        version = torch_with_gpu()
+        if not entry.concerns("torch_dynamic", {"torch": version}, "cuda"):
+            pytest.skip(f"it needs a GPU and {entry.framework}{entry.versions}")
     libraries = "import conformance_oneflow._libraries\n" * (entry.framework == "oneflow")
     (tmp_path / "script.py").write_text(PRELUDE + libraries + entry.reproduction)
     command = [python_for(entry.framework), "script.py"]
