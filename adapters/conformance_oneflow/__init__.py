@@ -13,6 +13,7 @@ adapter = Adapter(
     ),
     models=("resnet50", "mlp", "gpt2", "llama"),
     axes=("strides", "ranks", "accumulation", "channels_last", "tf32"),
+    audit="conformance_oneflow._audit",
     requires="oneflow",
     install=(
         'Run `pip install ".[oneflow]"` in a clone with Python 3.10 on Linux x86-64, or '

@@ -30,6 +30,7 @@ adapter = Adapter(
     ),
     models=("resnet50", "mlp", "gpt2", "llama"),
     axes=("strides", "ranks", "accumulation", "channels_last", "tf32", "bfloat16", "float16"),
+    audit="conformance_paddle._audit",
     requires="paddle",
     install=(
         'Run `pip install ".[paddle]"` in a clone, or `pip install paddlepaddle setuptools`. '

@@ -162,5 +162,8 @@ class Auditor(Protocol):
     def count(self, evidence: str) -> None:
         """One more of something that the report is to give the number of."""
 
+    def follow_functions(self, kit: Any) -> Any:
+        """For a framework that cannot report its operators: a `Follower` of that `Kit`."""
+
     def unchanged(self, *roots: Any) -> AbstractContextManager[None]:
         """Around a second run of user code: Python's state that `roots` lead to is put back."""

@@ -15,6 +15,7 @@ from conformance._worker.audit import undo
 from conformance._worker.audit.blame import Blame
 from conformance._worker.audit.calls import CallJudge
 from conformance._worker.audit.finite import Trace, state_of
+from conformance._worker.audit.functions.follower import Follower
 from conformance._worker.audit.ledger import Ledger
 from conformance._worker.audit.sites import Names, Site, current_site
 from conformance._worker.audit.updates import UpdateJudge
@@ -71,6 +72,9 @@ class Audit:
         self._frameworks += (framework,)
         self.watchers.append(watcher := importlib.import_module(module).follow(self))
         watcher.watch(True)
+
+    def follow_functions(self, kit: Any) -> Follower:
+        return Follower(kit, self)
 
     def close(self) -> None:
         for watcher in self.watchers:

@@ -1,0 +1,151 @@
+"""Paddle's functions, tensors and modes, as the audit needs them to follow calls."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import paddle
+from paddle.base import core
+
+from conformance_paddle import _audit_call
+
+_OPERATORS = re.compile(
+    "__([ri]?(add|sub|mul|div|truediv|floordiv|pow|mod|matmul|and|or|xor)"
+    "|[gl][te]|eq|ne|neg|pos|abs|invert|[gs]etitem)__|_new_shared_tensor"
+)
+_NO_ARITHMETIC = re.compile(
+    r"(is_|get_|set_(?!value)|enable_|disable_|monkey_|clear_|use_|async_|in_dyn).*|backward|grad"
+    "|gradient|register_hook|retain_grads|requires_grad_|detach_|numpy|item|tolist|value|dim|stride"
+    "|ndimension|element_size|data_ptr|rows|apply_?|save|load|summary|flops|batch|autocast|[fi]info"
+    "|(manual_)?seed|.*_init|.*dlpack|create_.*|reconstruct_from_|resize_|check_shape|pin_memory"
+)
+_NOT_BY_ITSELF = re.compile(
+    r"(c|mp|p|global|partial|share|memcpy|sync|dist|moe)_.*|.*(all_(gather|reduce|to_all)|_v2).*"
+    "|barrier|broadcast_?|reduce_?|reduce_scatter|run_program|print|data|fetch|assert|.*_grad_?"
+    "|coalesce_tensor_?|check_finite_and_unscale_|update_loss_scaling_"
+)
+"""Kernels that talk to other ranks, or have other effects."""
+_F = "paddle.nn.functional"
+_MATMUL = ("x", "other", "transpose_x", "transpose_y", "name")
+_FLOATS = ("float16", "bfloat16", "float32")
+_PLACES = (core.Place, core.CPUPlace, core.CUDAPlace, core.CUDAPinnedPlace)
+
+
+def dtype_of(tensor: Any) -> str:
+    return str(tensor.dtype).rpartition(".")[2].lower()
+
+
+def subclasses(kind: type) -> list[type]:
+    return [kind, *(y for x in type.__subclasses__(kind) for y in subclasses(x))]
+
+
+class Kit:
+    package, reproducer = "paddle", _audit_call.__name__
+    tensor_type, module_type = paddle.Tensor, paddle.nn.Layer
+    parameter_type = paddle.base.framework.EagerParamBase
+    sequences = (type(paddle.empty([0]).shape),)
+    plain = (paddle.dtype, core.VarDesc.VarType, *_PLACES)
+    signatures = {  # noqa: RUF012
+        f"{_F}.linear": ("x", "transposed", "bias", "name"),
+        f"{_F}.softmax": ("x", "axis", "dtype", "name"),
+        f"{_F}.log_softmax": ("x", "axis", "dtype", "name"),
+        f"{_F}.gelu": ("x", "approximate", "name"),
+        f"{_F}.layer_norm": ("x", "normalized_shape", "weight", "bias", "epsilon", "name"),
+        f"{_F}.conv2d": (
+            *("x", "weight", "bias", "stride", "padding", "dilation", "groups"),
+            *("data_format", "name"),
+        ),
+        f"{_F}.conv._conv_nd": (
+            *("x", "weight", "bias", "stride", "padding", "padding_algorithm", "dilation"),
+            *("groups", "data_format", "channel_dim", "op_type", "use_cudnn", "name"),
+        ),
+        **dict.fromkeys(("paddle.matmul", "paddle.Tensor.matmul"), _MATMUL),
+        "paddle.Tensor.__matmul__": _MATMUL[:2],
+    }
+    defaults = {"softmax": {"axis": -1}, "log_softmax": {"axis": -1}}  # noqa: RUF012
+    listed_as = dict.fromkeys(("paddle.Tensor.unfold", "paddle.unfold"), "sliding_window")
+    read, make = staticmethod(_audit_call.read), staticmethod(_audit_call.make)
+    gradients = staticmethod(_audit_call.gradients)
+    is_eager, records = staticmethod(paddle.in_dynamic_mode), staticmethod(paddle.is_grad_enabled)
+
+    def functions(self) -> Iterator[tuple[Any, str, str]]:
+        owners = {"paddle": paddle, _F: paddle.nn.functional, "paddle.Tensor": paddle.Tensor}
+        owners |= {"paddle.linalg": paddle.linalg, "paddle._C_ops": paddle._C_ops}
+        for title, owner in owners.items():
+            left_out = _NOT_BY_ITSELF if owner is paddle._C_ops else _NO_ARITHMETIC
+            for name, x in list(vars(owner).items()):
+                wanted = _OPERATORS.fullmatch(name) if name[0] == "_" else not left_out.fullmatch(name)
+                if wanted and callable(x) and inspect.isroutine(x):
+                    yield owner, name, f"{title}.{name}"
+        # The convolution layers call this, and not the public functions.
+        yield paddle.nn.functional.conv, "_conv_nd", f"{_F}.conv._conv_nd"
+
+    def form(self, tensor: Any) -> tuple[str, str, list[int] | None, bool]:
+        device = f"gpu:{tensor.place.gpu_device_id()}" if tensor.place.is_gpu_place() else "cpu"
+        strided = tensor.is_dense() and tensor._is_initialized() and not tensor.is_contiguous()
+        strides = list(tensor.strides) if strided and min(tensor.strides) >= 0 else None
+        return dtype_of(tensor), device, strides, self.is_trained(tensor)
+
+    def write(self, tensor: Any, array: Any) -> None:
+        tensor.get_tensor().set(_audit_call.encoded(array, dtype_of(tensor)), tensor.place)
+
+    def shares_memory(self, a: Any, b: Any) -> bool:
+        return a is b or bool(a._is_shared_buffer_with(b))
+
+    def is_trained(self, tensor: Any) -> bool:
+        return not tensor.stop_gradient and "float" in dtype_of(tensor)
+
+    def widened(self, argument: Any) -> Any:
+        if isinstance(argument, str | paddle.dtype | type):
+            name = getattr(argument, "__name__", None) or str(argument).rpartition(".")[2]
+            if name in _FLOATS:
+                return "float64" if isinstance(argument, str) else paddle.float64
+        return paddle.CPUPlace() if isinstance(argument, _PLACES) else argument
+
+    def node(self, tensor: Any) -> Any:
+        return tensor.grad_fn
+
+    def inputs_of(self, node: Any) -> list[Any]:
+        return [x for x in node.next_functions if x is not None]
+
+    def hook(self, tensor: Any, see: Callable[[Any], None]) -> Callable[[], Any]:
+        return partial(tensor._remove_grad_hook, tensor._register_grad_hook(see))
+
+    def random_state(self) -> tuple[Any, Any]:
+        generators = [core.default_cpu_generator()]
+        if (device := paddle.get_device()).startswith("gpu"):
+            generators.append(core.default_cuda_generator(int(device.partition(":")[2])))
+        states = [(x, x.get_state()) for x in generators]
+        return states, [x.__getstate__() for _, x in states]
+
+    def set_random_state(self, state: Any) -> None:
+        for generator, own in state:
+            generator.set_state(own)
+
+    def autocast(self) -> tuple[Any, ...] | None:
+        own = _autocast()
+        return None if own[1] == core.AmpLevel.O0 else own
+
+    @contextmanager
+    def modes(self, records: bool, autocast: Any) -> Iterator[None]:
+        before = _autocast()
+        _set_autocast(*autocast or ("float32", core.AmpLevel.O0, *before[2:]))
+        try:
+            with paddle.set_grad_enabled(records):
+                yield
+        finally:
+            _set_autocast(*before)
+
+
+def _autocast() -> tuple[Any, ...]:
+    own = core._get_amp_attrs()
+    return own._amp_dtype, own._amp_level, own._use_promote, core._get_amp_op_list()
+
+
+def _set_autocast(dtype: str, level: Any, promote: bool, lists: Any) -> None:
+    own = core._get_amp_attrs()
+    own._amp_dtype, own._amp_level, own._use_promote = dtype, level, promote
+    core._set_amp_op_list(*lists)

@@ -1,0 +1,135 @@
+"""What a compiled region's code means: the calls of an eager run of it, to replay in float64."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from conformance._core.audit import Tensors
+from conformance._worker.audit.functions.invocation import (
+    Invocation,
+    coarsest,
+    evaluate,
+    same,
+    tensors_in,
+    wide,
+)
+from conformance._worker.audit.functions.kit import Form, Kit
+from conformance._worker.audit.functions.meanings import DRAWS
+from conformance._worker.audit.tolerance import unit_of
+
+
+@dataclass
+class _Step:
+    call: Invocation
+    inputs: list[int]
+    outputs: list[int]
+    views: list[bool]
+    constants: list[tuple[Any, Form]] | None
+    """Its results, if they are no function of its inputs."""
+
+
+class Recording:
+    """The eager run gets a copy of each tensor from outside, so that it changes none of them."""
+
+    def __init__(self, kit: Kit) -> None:
+        self._kit, self._steps = kit, list[_Step]()
+        self.tensors: list[Any] = []
+        """The inputs, in order of first use."""
+        self.arrays: list[Any] = []
+        self.written: list[int] = []
+        self.refusal = ""
+        """Why it cannot be replayed."""
+        self._own: dict[int, tuple[Any, Any]] = {}
+        """By the id of a tensor that the code holds: it, and the one that stands in for it."""
+        self._outputs: list[int] = []
+
+    def _inner(self, tensor: Any) -> Any:
+        if id(tensor) not in self._own:
+            array, form = self._kit.read(tensor), self._kit.form(tensor)
+            if array is None:
+                raise ValueError("it reads a tensor that is not dense")
+            copy = self._kit.make(array, form[0], form[1], None, form[3]).clone()
+            self._own |= {id(tensor): (tensor, copy), id(copy): (copy, copy)}
+            self.tensors.append(tensor)
+            self.arrays.append(array)
+        return self._own[id(tensor)][1]
+
+    def call(self, call: Invocation, tensors: list[Any]) -> Any:
+        kit, inner = self._kit, [self._inner(x) for x in tensors]
+        args, kwargs = call.arguments(inner)
+        real = partial(call.function, *args, **kwargs)
+        call.forms = [kit.form(x) for x in inner]
+        result = call.perform(real, inner, [kit.read(x) for x in inner])
+        outputs = call.outputs(result, inner)
+        if call.stateful and outputs:
+            self.refusal = f"passes a {call.stateful} to {call.operator}"
+        drawn = not inner or DRAWS.search(call.operator)
+        constants = [(kit.read(y), kit.form(y)) for y in outputs] if drawn else None
+        views = [any(kit.shares_memory(x, y) for x in inner) for y in outputs]
+        self._own |= {id(y): (y, y) for y in outputs}
+        if outputs:
+            self._steps.append(_Step(call, [*map(id, inner)], [*map(id, outputs)], views, constants))
+        return result
+
+    def finish(self, result: Any, arguments: list[Any], state: list[Any]) -> list[Any]:
+        """Returns its outputs. Of the inputs, only `arguments` and `state` outlive the call."""
+        outputs = [self._inner(y) for y in tensors_in(self._kit, result)]
+        lasting, passed = {*map(id, state)}, {*map(id, arguments)}
+        for i, x in enumerate(self.tensors):
+            changed = not same(self._kit.read(self._inner(x)), self.arrays[i])
+            if (changed and id(x) in lasting) or id(x) in passed:
+                self.written.append(i)
+        self._outputs = [*map(id, outputs), *(id(self._inner(self.tensors[i])) for i in self.written)]
+        self._inputs = [id(self._inner(x)) for x in self.tensors]
+        self._forms = [self._kit.form(x) for x in self.tensors]
+        self._own = {}
+        return outputs
+
+    @property
+    def dtype(self) -> str:
+        return coarsest([x.call.dtype for x in self._steps])
+
+    def run(
+        self,
+        inputs: Tensors,
+        gradients: Any = None,
+        wanted: Sequence[int] = (),
+        noise: float = 0.0,
+        seed: int = 0,
+    ) -> Tensors:
+        random = np.random.default_rng(seed)
+        device = "" if any(x.call.random for x in self._steps) else "cpu"
+
+        def rounded(y: Any, dtype: str) -> Any:
+            if not noise or self._kit.form(y)[0] != "float64":
+                return y
+            factor = 1 + noise * unit_of(dtype) * random.uniform(-1, 1, tuple(y.shape))
+            return y * self._kit.make(np.asarray(factor), *self._kit.form(y)[:2], None, False)
+
+        with self._kit.modes(gradients is not None, None):
+            replay = partial(self._replay, rounded, device, gradients is not None)
+            forms, every = [wide(x, device) for x in self._forms], range(len(inputs))
+            return evaluate(self._kit, replay, inputs, forms, every, gradients, wanted)
+
+    def _replay(
+        self, rounded: Callable[[Any, str], Any], device: str, records: bool, inputs: list[Any]
+    ) -> list[Any]:
+        kit, values = self._kit, dict(zip(self._inputs, inputs, strict=True))
+        for step in self._steps:
+            call, own = step.call, [values[i] for i in step.inputs]
+            if step.constants is not None:
+                outputs = [kit.make(x, *wide(form, device)[:3], False) for x, form in step.constants]
+            else:
+                with kit.modes(records and call.records, None):
+                    outputs = call.apply(own, True)
+            for key, y, is_view in zip(step.outputs, outputs, step.views, strict=True):
+                # A new tensor in a view's place would not see later writes to its base.
+                if not is_view and step.constants is None:
+                    dtype = kit.form(y)[0]
+                    y = y if wide(kit.form(y))[0] == dtype else y.astype("float64")
+                    y = rounded(y, call.dtype or self.dtype)
+                values[key] = y
+        return [values[i] for i in self._outputs]

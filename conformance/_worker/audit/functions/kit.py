@@ -1,0 +1,90 @@
+"""What following a framework's functions needs of its adapter."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from conformance._core.contract import Array
+
+Form = tuple[str, str, Sequence[int] | None, bool]
+"""A tensor's dtype, its device, its strides unless it is contiguous, and if it needs a gradient."""
+
+
+class Region(Protocol):
+    """A compiled function, for one call."""
+
+    operator: str
+    site: Any
+    training: bool
+    buffers: list[Any]
+    run: Callable[..., Any]
+    eager: Callable[..., Any]
+
+    def prove(self, outputs: list[Any]) -> None:
+        """Tell the audit whether these came from compiled code."""
+
+
+class Kit(Protocol):
+    package: str
+    tensor_type: type
+    parameter_type: type
+    module_type: type
+    sequences: tuple[type, ...]
+    """The framework's own lists of tensors."""
+    plain: tuple[type, ...]
+    """The types of its arguments that have no state, such as dtypes and devices."""
+    signatures: Mapping[str, Sequence[str]]
+    """By operator, the names of the arguments of those that the operator table may have."""
+    defaults: Mapping[str, Mapping[str, Any]]
+    """By its last name, those of an operator's defaults in which frameworks differ."""
+    listed_as: Mapping[str, str]
+    """The names under which differences are listed, for operators that are called otherwise."""
+    reproducer: str
+    """The module that has `prepare`."""
+
+    def functions(self) -> Iterable[tuple[Any, str, str]]:
+        """Each one's owner, its attribute there and its full name."""
+
+    def is_eager(self) -> bool: ...
+
+    def read(self, tensor: Any) -> Any:
+        """A copy, or None if it is not a dense tensor with values."""
+
+    def form(self, tensor: Any) -> Form: ...
+
+    def make(
+        self, array: Array, dtype: str, device: str, strides: Sequence[int] | None, trained: bool
+    ) -> Any: ...
+
+    def write(self, tensor: Any, array: Array) -> None:
+        """Only a framework with compiled regions needs this and the next."""
+
+    def shares_memory(self, a: Any, b: Any) -> bool: ...
+
+    def is_trained(self, tensor: Any) -> bool: ...
+
+    def gradients(self, outputs: list[Any], given: list[Any], inputs: list[Any]) -> list[Any]: ...
+
+    def widened(self, argument: Any) -> Any:
+        """float64 for a floating dtype and the CPU for a device. Anything else as it is."""
+
+    def node(self, tensor: Any) -> Any:
+        """In the autograd graph. It is the same object for as long as it is held."""
+
+    def inputs_of(self, node: Any) -> list[Any]: ...
+
+    def hook(self, tensor: Any, see: Callable[[Any], None]) -> Callable[[], Any] | None:
+        """Returns what removes it, if anything can."""
+
+    def random_state(self) -> tuple[Any, Any]:
+        """One to put back, and one to compare."""
+
+    def set_random_state(self, state: Any) -> None: ...
+
+    def records(self) -> bool:
+        """Whether calls are being recorded for a backward pass."""
+
+    def autocast(self) -> tuple[Any, ...] | None:
+        """Its dtype and any other settings, while it is on."""
+
+    def modes(self, records: bool, autocast: Any) -> AbstractContextManager[None]: ...

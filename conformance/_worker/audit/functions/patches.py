@@ -1,0 +1,57 @@
+"""Replacing a framework's functions under every name that they go by, and putting them back."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from types import ModuleType
+from typing import Any
+
+Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+"""It is given the original, the arguments and the keywords."""
+
+
+class Patches:
+    def __init__(self) -> None:
+        self.on = False
+        self._pairs: dict[int, tuple[Any, Any]] = {}
+        """The original and its wrapper, by the id of either."""
+        self._places: dict[tuple[int, str], tuple[Any, Any, Any]] = {}
+        self._scanned: set[str] = set()
+
+    def add(self, owner: Any, name: str, around: Around) -> None:
+        """Nothing changes if that function is wrapped there already."""
+        original = vars(owner).get(name)
+        if original is None or any(original is x for x in self._places.get((id(owner), name), ())):
+            return
+
+        @wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(original, args, kwargs) if self.on else original(*args, **kwargs)
+
+        self._places[id(owner), name] = owner, original, wrapper
+        if isinstance(owner, ModuleType):
+            self._pairs[id(wrapper)] = self._pairs.setdefault(id(original), (original, wrapper))
+        if self.on:
+            setattr(owner, name, wrapper)
+
+    def switch(self, on: bool) -> None:
+        """A function that the script has replaced since is left alone."""
+        if on != self.on:
+            self.on = on
+            self._scan()
+            for (_, name), (owner, original, wrapper) in self._places.items():
+                if vars(owner).get(name) is (original if on else wrapper):
+                    setattr(owner, name, wrapper if on else original)
+
+    def _scan(self) -> None:
+        """For the names that modules have imported."""
+        for title in (sys.modules.keys() - self._scanned) | {"__main__"}:
+            self._scanned.add(title)
+            module = sys.modules.get(title)
+            if type(module) is ModuleType and not title.startswith("conformance"):
+                with suppress(RuntimeError):  # Another thread is importing it.
+                    for name, x in vars(module).items():
+                        if id(x) in self._pairs and (id(module), name) not in self._places:
+                            own = x if x is not self._pairs[id(x)][0] else self._pairs[id(x)][1]
+                            self._places[id(module), name] = module, self._pairs[id(x)][0], own
