@@ -47,6 +47,7 @@ class Kit:
     tensor_type, module_type = paddle.Tensor, paddle.nn.Layer
     parameter_type = paddle.base.framework.EagerParamBase
     sequences = (type(paddle.empty([0]).shape),)
+    generators = ()
     plain = (paddle.dtype, core.VarDesc.VarType, *_PLACES)
     signatures = {  # noqa: RUF012
         f"{_F}.linear": ("x", "transposed", "bias", "name"),
@@ -114,7 +115,7 @@ class Kit:
     def hook(self, tensor: Any, see: Callable[[Any], None]) -> Callable[[], Any]:
         return partial(tensor._remove_grad_hook, tensor._register_grad_hook(see))
 
-    def random_state(self) -> tuple[Any, Any]:
+    def random_state(self, _: Any = ()) -> tuple[Any, Any]:
         generators = [core.default_cpu_generator()]
         if (device := paddle.get_device()).startswith("gpu"):
             generators.append(core.default_cuda_generator(int(device.partition(":")[2])))

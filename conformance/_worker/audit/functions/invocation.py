@@ -66,9 +66,9 @@ def wide(form: Form, device: str = "cpu") -> Form:
 
 
 @contextmanager
-def random_state(kit: Kit, state: Any) -> Iterator[None]:
+def random_state(kit: Kit, state: Any, generators: Sequence[Any] = ()) -> Iterator[None]:
     """The script's own is put back afterwards."""
-    own = kit.random_state()
+    own = kit.random_state(generators)
     kit.set_random_state(state[0])
     try:
         yield
@@ -84,6 +84,7 @@ class Invocation:
     template: Any = None
     """The arguments and the keywords, with a `Slot` for each tensor."""
     forms: list[Form] = field(default_factory=list)
+    generators: list[Any] = field(default_factory=list)
     stateful: str = ""
     """The type of an argument that a second call might change."""
     written: list[int] = field(default_factory=list)
@@ -103,7 +104,9 @@ class Invocation:
             if isinstance(x, kit.tensor_type):
                 tensors.append(x)
                 return Slot(len(tensors) - 1)
-            if not isinstance(x, (*_PLAIN, *kit.plain)):
+            if isinstance(x, kit.generators):
+                self.generators.append(x)
+            elif not isinstance(x, (*_PLAIN, *kit.plain)):
                 self.stateful = type(x).__name__
             return x.copy() if isinstance(x, np.ndarray) else x
 
@@ -115,10 +118,10 @@ class Invocation:
     def perform(self, real: Callable[[], Any], tensors: list[Any], arrays: Tensors) -> Any:
         """Make the real call, and see what else it changes."""
         kit = self.kit
-        before = kit.random_state()
+        before = kit.random_state(self.generators)
         nodes = [kit.node(x) if form[3] and not x.is_leaf else None for x, form in self._of(tensors)]
         result = real()
-        if (after := kit.random_state())[1] != before[1]:
+        if (after := kit.random_state(self.generators))[1] != before[1]:
             self.random = before, after
         # A method writes only to its own tensor, whatever else shares that memory.
         for i, x in enumerate(tensors[: 1 if ".Tensor." in self.operator else None]):
@@ -164,9 +167,9 @@ class Invocation:
         args, kwargs = self.arguments(tensors, exact)
         if not self.random:
             return self.outputs(self.function(*args, **kwargs), tensors)
-        with random_state(self.kit, self.random[0]):
+        with random_state(self.kit, self.random[0], self.generators):
             result = self.function(*args, **kwargs)
-            if self.kit.random_state()[1] != self.random[1][1]:
+            if self.kit.random_state(self.generators)[1] != self.random[1][1]:
                 raise ValueError("it draws other random numbers there")
         return self.outputs(result, tensors)
 

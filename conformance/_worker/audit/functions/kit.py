@@ -31,6 +31,7 @@ class Kit(Protocol):
     module_type: type
     sequences: tuple[type, ...]
     """The framework's own lists of tensors."""
+    generators: tuple[type, ...]
     plain: tuple[type, ...]
     """The types of its arguments that have no state, such as dtypes and devices."""
     signatures: Mapping[str, Sequence[str]]
@@ -76,8 +77,8 @@ class Kit(Protocol):
     def hook(self, tensor: Any, see: Callable[[Any], None]) -> Callable[[], Any] | None:
         """Returns what removes it, if anything can."""
 
-    def random_state(self) -> tuple[Any, Any]:
-        """One to put back, and one to compare."""
+    def random_state(self, generators: Sequence[Any] = ()) -> tuple[Any, Any]:
+        """Of those and the default ones: one to put back, and one to compare."""
 
     def set_random_state(self, state: Any) -> None: ...
 

@@ -98,7 +98,7 @@ def _equation(name: str, given: dict[str, Any], shapes: _Shapes) -> Any:
     x, layer = places["x"], [places.get(k) for k in ("x", "weight", "bias")]
     if name in ("softmax", "log_softmax") and "dtype" not in given and shapes[x]:
         return (name, {"axis": given["axis"] % len(shapes[x])}, [x]) if "axis" in given else None
-    if name == "gelu":
+    if name.startswith("gelu"):
         tanh = given.get("approximate") in (True, "tanh")
         return name, {"approximate": "tanh" if tanh else "none"}, [x]
     if name == "layer_norm" and all(i is None or len(shapes[i]) == 1 for i in layer[1:]):

@@ -1,0 +1,178 @@
+"""The audit of a OneFlow script: function calls and optimizers. An `nn.Graph` is only counted."""
+
+import gc
+import weakref
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import oneflow as flow
+
+from conformance import Auditor, Weight
+from conformance_oneflow._audit_call import read
+from conformance_oneflow._audit_kit import Kit, dtype_of, subclasses
+
+_Optimizer = flow.optim.Optimizer
+_AVERAGES = ("exp_avg", "exp_avg_sq")
+_STATE = {flow.optim.SGD: ("momentum_buf",), flow.optim.Adam: _AVERAGES, flow.optim.AdamW: _AVERAGES}
+_OPAQUE = "runs as one compiled plan, which cannot be looked into: audit the model in eager mode"
+
+
+def follow(auditor: Auditor) -> "Watcher":
+    return Watcher(auditor)
+
+
+def _argument(args: Any, kwargs: Any, place: int, name: str) -> Any:
+    return args[place] if len(args) > place else kwargs.get(name)
+
+
+class Watcher:
+    version, module_type = flow.__version__, flow.nn.Module
+    level = "OneFlow is followed by outermost function call, not by kernel"
+
+    def __init__(self, auditor: Auditor) -> None:
+        self._auditor = auditor
+        self._follower = follower = auditor.follow_functions(Kit())
+        existing = (x for x in gc.get_objects() if issubclass(type(x), _Optimizer))
+        self._optimizers, self._updating = weakref.WeakSet(existing), False
+        always = follower.always
+        always.add(flow.autograd, "backward", partial(self._backward, 2, True))
+        always.add(flow.autograd, "grad", partial(self._backward, 3, False))
+        always.add(flow.Tensor, "register_hook", follower.hook)
+        always.add(flow.nn.Graph, "__call__", self._graph)
+        always.add(_Optimizer, "__init__", self._created)
+        for name, how in (("clip_grad_norm_", "norm"), ("clip_grad_value_", "value")):
+            follower.calls.add(flow.nn.utils, name, partial(self._clip, name, how))
+        for optimizer in self._optimizers:  # Each holds its own decorated method.
+            always.add(optimizer, "step", partial(self._step, optimizer))
+        for kind in subclasses(_Optimizer):
+            self._follow_optimizer(kind)
+        _Optimizer.__init_subclass__ = classmethod(self._follow_optimizer)
+        self._apply = vars(flow.autograd.Function)["apply"]
+        flow.autograd.Function.apply = classmethod(self._function)
+
+    def watch(self, on: bool) -> None:
+        self._follower.watch(on)
+
+    def close(self) -> None:
+        self._follower.close()
+        flow.autograd.Function.apply = self._apply
+        del _Optimizer.__init_subclass__
+
+    def submodules(self, module: Any) -> Mapping[str, Any]:
+        return {k: x for k, x in vars(module).get("_modules", {}).items() if x is not None}
+
+    def tensors(self, module: Any) -> Mapping[str, Any]:
+        own = {**vars(module).get("_parameters", {}), **vars(module).get("_buffers", {})}
+        return {k: x for k, x in own.items() if isinstance(x, flow.Tensor)}
+
+    def is_trained(self, tensor: Any) -> bool:
+        return bool(tensor.requires_grad)
+
+    def optimized(self) -> list[Any] | None:
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        return [x for group in groups for x in group.parameters] if groups else None
+
+    def read(self, tensor: Any) -> Any:
+        with self._follower.inside():
+            return read(tensor)
+
+    def gradient(self, tensor: Any) -> Any:
+        return None if tensor.grad is None else self.read(tensor.grad)
+
+    def _backward(self, place: int, whole: bool, run: Any, args: Any, kwargs: Any) -> Any:
+        roots = args[0] if args else kwargs.get("tensors", kwargs.get("outputs"))
+        retain = _argument(args, kwargs, place, "retain_graph")
+        retain = retain or _argument(args, kwargs, place + 1, "create_graph")
+        return self._follower.backward(partial(run, *args, **kwargs), roots, bool(retain), whole)
+
+    def _function(self, kind: Any, *args: Any) -> Any:
+        if not self._follower.calls.on:
+            return self._apply.__func__(kind, *args)
+        return self._follower.function(kind, self._apply.__func__, args, {})
+
+    def _graph(self, run: Any, args: Any, kwargs: Any) -> Any:
+        follower, trains = self._follower, bool(args[0]._opts)
+        if not follower.is_outermost:
+            return run(*args, **kwargs)
+        if follower.is_audited(trains):
+            for phase in ("forward", "backward", "update")[: 3 if trains else 1]:
+                self._auditor.unjudged(phase, "nn.Graph", _OPAQUE)
+            self._auditor.count("nn.Graph calls")
+        with follower.inside():
+            result = run(*args, **kwargs)
+            if trains:
+                self._auditor.end_step()
+        return result
+
+    def _clip(self, name: str, how: str, run: Any, args: Any, kwargs: Any) -> Any:
+        order = _argument(args, kwargs, 2, "norm_type")
+        if not args or not self._follower.is_outermost or order not in (None, 2):
+            return run(*args, **kwargs)
+        tensors = [args[0]] if isinstance(args[0], flow.Tensor) else list(args[0])
+        limit = _argument(args, kwargs, 1, "max_norm" if how == "norm" else "clip_value")
+        own: Any = {how: float(limit), "dtype": dtype_of(tensors[0]) if tensors else "float32"}
+        before = partial(self._auditor.rescaling, f"oneflow.nn.utils.{name}", tensors, own)
+        return self._follower.around(before, partial(run, tensors, *args[1:], **kwargs), True)
+
+    def _created(self, run: Any, args: Any, kwargs: Any) -> None:
+        run(*args, **kwargs)
+        self._optimizers.add(args[0])
+
+    def _follow_optimizer(self, kind: type, **_: Any) -> None:
+        self._follower.always.add(kind, "step", lambda run, *own: self._step(own[0][0], run, *own))
+
+    def _step(self, optimizer: Any, run: Any, args: Any, kwargs: Any) -> Any:
+        follower, real = self._follower, partial(run, *args, **kwargs)
+        if self._updating or not follower.is_outermost:
+            return real()
+        self._updating = True
+        try:
+            if follower.calls.on:
+                # A closure changes the gradients once they have been read.
+                closure = any(map(callable, (*args, *kwargs.values())))
+                weights, certain = _weights(optimizer, closure), type(optimizer) in _STATE
+                before = partial(self._auditor.update, type(optimizer).__name__, weights, None, certain)
+                opaque = certain and not closure and all(x.rule for x in weights)
+                result = follower.around(before, real, opaque)
+            else:
+                result = real()
+        finally:
+            self._updating = False
+        with follower.inside():
+            self._auditor.end_step()
+        return result
+
+
+def _weights(optimizer: Any, closure: bool) -> list[Weight]:
+    kind = next((x for x in _STATE if isinstance(optimizer, x) and not closure), None)
+    return [
+        Weight(
+            tensor=x,
+            dtype=dtype_of(x),
+            rule=_rule(optimizer, kind, group.options) if kind and not x.is_global else None,
+            read=partial(_read, optimizer, x, _STATE.get(kind, ())),
+        )
+        for group in optimizer.param_groups
+        for x in group.parameters
+        if x.grad is not None
+    ]
+
+
+def _read(optimizer: Any, parameter: Any, names: tuple[str, ...]) -> list[Any]:
+    weight, state = read(parameter), optimizer._state.get(parameter, {})
+    found = (parameter.grad, *map(state.get, names))
+    return [weight, *(np.zeros_like(weight) if x is None else read(x) for x in found)]
+
+
+def _rule(optimizer: Any, kind: Any, options: dict[str, Any]) -> dict[str, Any] | None:
+    if options.get("maximize") or options.get("amsgrad") or not options.get("do_bias_correction", 1):
+        return None
+    rule = {"count": optimizer._state["step"], "learning_rate": float(options["lr"])}
+    rule["weight_decay"] = float(options["weight_decay"])
+    if kind is flow.optim.SGD:
+        rule |= {k: options[k] for k in ("momentum", "dampening", "nesterov")}
+        return rule | {"name": "sgd", "damped_first_step": True}
+    rule |= dict(zip(("beta1", "beta2"), options["betas"], strict=True))
+    return rule | {"name": "adam", "eps": options["eps"], "decoupled": kind is flow.optim.AdamW}

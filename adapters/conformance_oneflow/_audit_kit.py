@@ -1,0 +1,118 @@
+"""OneFlow's functions, tensors and modes, as the audit needs them to follow calls."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import oneflow as flow
+
+from conformance_oneflow import _audit_call
+
+_internal = flow._oneflow_internal
+_OPERATORS = re.compile(
+    "__([ri]?(add|sub|mul|truediv|floordiv|pow|mod|matmul|and|or|xor)"
+    "|[gl][te]|eq|ne|neg|abs|invert|[gs]etitem)__"
+)
+_NO_ARITHMETIC = re.compile(
+    r"(is_|get_|set_|clear_|check_|comm_|local_|convert_|distributed_).*|.*(global|consistent).*"
+    "|dispatch_(?!.*_update$).*|.*(seed|dlpack|buffer|deprecate|decorator|numpy).*|backward|item"
+    "|register_hook|retain_grad|requires_grad_|tolist|size|dim|ndimension|nelement|numel|stride"
+    "|storage_offset|element_size|pin_memory|to_local|send|recv|save|load|Generator|script|ignore"
+    "|dtypes|[fi]info|assign_local_tensor"
+)
+_F = "oneflow.nn.functional"
+_MATMUL = ("x", "other", "transpose_a", "transpose_b", "alpha")
+_CONV = ("x", "weight", "bias", "stride", "padding", "dilation", "groups", "channel_pos")
+_SHARED = {"softmax": ("x", "axis"), "log_softmax": ("x", "axis"), "matmul": _MATMUL}
+_SHARED |= {"conv2d": _CONV, "gelu": ("x", "approximate")}
+
+
+def dtype_of(tensor: Any) -> str:
+    return str(tensor.dtype).rpartition(".")[2]
+
+
+def subclasses(kind: type) -> list[type]:
+    return [kind, *(y for x in type.__subclasses__(kind) for y in subclasses(x))]
+
+
+class Kit:
+    package, reproducer = "oneflow", _audit_call.__name__
+    tensor_type, parameter_type, module_type = flow.Tensor, flow.nn.Parameter, flow.nn.Module
+    sequences, generators = (_internal.TensorTuple, flow.Size), (_internal.Generator,)
+    plain = (flow.dtype, flow.device, _internal.one.OpExpr)
+    signatures = {  # noqa: RUF012
+        **{
+            f"{owner}.{name}": names
+            for owner in ("oneflow", "oneflow._C", "oneflow.Tensor", _F)
+            for name, names in _SHARED.items()
+        },
+        "oneflow.Tensor.__matmul__": _MATMUL[:2],
+        "oneflow._C.gelu_with_approximate": ("x", "approximate"),
+        f"{_F}.linear": ("x", "weight", "bias"),
+        f"{_F}.layer_norm": ("x", "normalized_shape", "weight", "bias", "eps"),
+    }
+    defaults: dict[str, Any] = {}  # noqa: RUF012
+    listed_as: dict[str, str] = {}  # noqa: RUF012
+    read, make = staticmethod(_audit_call.read), staticmethod(_audit_call.make)
+    gradients, records = staticmethod(_audit_call.gradients), staticmethod(flow.is_grad_enabled)
+
+    def functions(self) -> Iterator[tuple[Any, str, str]]:
+        owners = {_F: flow.nn.functional, "oneflow": flow, "oneflow.Tensor": flow.Tensor}
+        owners |= {"oneflow.linalg": flow.linalg, "oneflow._C": flow._C}
+        for title, owner in owners.items():
+            for name, x in list(vars(owner).items()):
+                private = name[0] == "_"
+                wanted = _OPERATORS.fullmatch(name) if private else not _NO_ARITHMETIC.fullmatch(name)
+                if wanted and callable(x) and inspect.isroutine(x):
+                    yield owner, name, f"{title}.{name}"
+
+    def is_eager(self) -> bool:
+        return not _internal.lazy_mode.is_enabled()
+
+    def form(self, tensor: Any) -> tuple[str, str, list[int] | None, bool]:
+        local = not tensor.is_global
+        device = str(tensor.device) if local and tensor.is_cuda else "cpu"
+        strides = list(tensor.stride()) if local and not tensor.is_contiguous() else None
+        return dtype_of(tensor), device, strides, tensor.requires_grad
+
+    def is_trained(self, tensor: Any) -> bool:
+        return bool(tensor.requires_grad)
+
+    def widened(self, argument: Any) -> Any:
+        if isinstance(argument, flow.dtype) and argument.is_floating_point:
+            return flow.float64
+        return flow.device("cpu") if isinstance(argument, flow.device) else argument
+
+    def node(self, tensor: Any) -> Any:
+        return tensor.grad_fn
+
+    def inputs_of(self, node: Any) -> list[Any]:
+        return [x for x in node.next_functions if x is not None]
+
+    def hook(self, tensor: Any, see: Callable[[Any], None]) -> None:
+        tensor.register_hook(see)
+
+    def random_state(self, generators: Sequence[Any] = ()) -> tuple[Any, Any]:
+        states = [(x, x.get_state()) for x in (flow.default_generator, *generators)]
+        return states, [x.numpy().tobytes() for _, x in states]
+
+    def set_random_state(self, state: Any) -> None:
+        for generator, own in state:
+            generator.set_state(own)
+
+    def autocast(self) -> tuple[Any, ...] | None:
+        if not flow.is_autocast_enabled():
+            return None
+        device = "cuda" if flow.cuda.is_available() else "cpu"
+        dtype = flow.get_autocast_gpu_dtype() if device == "cuda" else flow.get_autocast_cpu_dtype()
+        return str(dtype).rpartition(".")[2], device, dtype
+
+    @contextmanager
+    def modes(self, records: bool, autocast: Any) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(flow.enable_grad() if records else flow.no_grad())
+            if own := autocast or self.autocast():
+                stack.enter_context(flow.autocast(*own[1:], enabled=bool(autocast)))
+            yield
