@@ -18,7 +18,8 @@ def read(tensor: Any) -> Any:
         np.add.at(array, rows.rows(), values)
         return array
     if not tensor.is_dense() or not (tensor._is_initialized() or 0 in tensor.shape):
-        return None
+        # A recurrent layer's dropout state has no values until its kernel gives it some.
+        return np.zeros(0, "uint8") if tensor.dtype == paddle.uint8 else None
     array = np.array(tensor.numpy(), order="C")
     if tensor.dtype == paddle.bfloat16:
         return np.array(array.astype("uint32") << 16).view("float32")

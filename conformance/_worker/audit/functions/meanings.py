@@ -100,7 +100,7 @@ def _equation(name: str, given: dict[str, Any], shapes: _Shapes) -> Any:
         return (name, {"axis": given["axis"] % len(shapes[x])}, [x]) if "axis" in given else None
     if name.startswith("gelu"):
         tanh = given.get("approximate") in (True, "tanh")
-        return name, {"approximate": "tanh" if tanh else "none"}, [x]
+        return "gelu", {"approximate": "tanh" if tanh else "none"}, [x]
     if name == "layer_norm" and all(i is None or len(shapes[i]) == 1 for i in layer[1:]):
         size = given["normalized_shape"]
         axes = 1 if isinstance(size, int) else len(size)
