@@ -68,3 +68,27 @@ CONTROLS = [
     *("compiled", "compiled bfloat16", "compiled counts_calls", "inductor", "inductor bfloat16"),
     *("SGD", "Adam", "RMSprop", "Adagrad", "Adafactor", "NAdam", "RAdam", "Adadelta", "Rprop"),
 ]
+VARIED = [
+    *("recurrent", "transformer", "sparse", "bags", "spectral", "segmentation", "warping"),
+    *("indexing", "linear_algebra", "eigenvalues", "variational", "parametrised", "speech"),
+    *("custom_operator", "adversarial", "per_example", "by_hand", "quasi_newton", "whole_loop"),
+    *("graph_breaks", "compiled_update", "short_weights", "double", "orthogonalised"),
+]
+"""In `scripts/varied.py`."""
+_ZOOS = {
+    "transformers": "gpt2 llama bert roberta distilbert albert t5 bart opt gpt_neox gemma2 mixtral",
+    "timm": "vit_tiny_patch16_224 convnext_atto efficientnet_b0 regnety_002 mobilevit_xxs",
+    "torchvision": "resnet18 mobilenet_v3_small squeezenet1_1 shufflenet_v2_x0_5 swin_t",
+}
+MODELS = [f"{library}/{name}" for library, names in _ZOOS.items() for name in names.split()]
+_COMPILED = ("gpt2", "llama", "bert", "vit_tiny_patch16_224", "resnet18")
+PUBLISHED = [
+    f"{words}{dtype}"
+    for words in (
+        *MODELS,
+        *("transformers/gpt2 trainer", "transformers/llama trainer"),
+        *("transformers/bert lightning", "torchvision/resnet18 lightning"),
+        *(f"{x} compiled" for x in MODELS if x.endswith(tuple(f"/{y}" for y in _COMPILED))),
+    )
+    for dtype in ("", " bfloat16")
+]

@@ -32,3 +32,9 @@ def audits(*preloaded: str) -> Iterator[Callable[..., dict[str, Any]]]:
             return dict(json.loads(process.stdout.readline()))
 
         yield audit
+
+
+def judged_share(result: dict[str, Any]) -> float:
+    phases = result["coverage"].values()
+    judged = sum(x["sharp"] + x["loose"] for x in phases)
+    return float(judged / max(judged + sum(x["unjudged"] for x in phases), 1))

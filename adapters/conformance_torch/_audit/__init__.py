@@ -105,7 +105,7 @@ class TorchWatcher:
         return compile_graph(self._calls, original, *args)
 
     def _backward(self, original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if _compiler_is_tracing():
+        if _compiler_is_tracing() or torch._C._are_functorch_transforms_active():
             return original(outputs, *args, **kwargs)
         calls = self._calls
         calls.link()

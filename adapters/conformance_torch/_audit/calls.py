@@ -29,7 +29,6 @@ _RESHAPING = re.compile(
     r"_?(unsafe_)?view.*|t|transpose|permute|(un)?squeeze|alias|detach|_reshape_alias"
 )
 _COMPUTING = re.compile(f"{ATTENTION.pattern}|native_dropout|rrelu.*|.*rnn.*|.*backward.*")
-_NOT_UNIQUE = re.compile(r"_?linalg_(eigh?|svd)")
 _NOT_OURS = ("c10d", "_c10d_functional", "profiler", "fsdp", "_dtensor", "prim")
 
 
@@ -49,6 +48,7 @@ def kind_of(function: Any) -> str:
 def is_plain(tensor: Any) -> bool:
     known = tensor.layout in (torch.strided, torch.sparse_coo)
     subclass = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    subclass = subclass or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     return known and not (subclass or tensor.is_meta or tensor.is_quantized or tensor.is_nested)
 
 
@@ -158,7 +158,7 @@ class Calls(TorchDispatchMode):
         self, call: OperatorCall, kind: str, inputs: list[Any], outputs: list[Any], edges: Any
     ) -> None:
         observed, function = call.observed(inputs, outputs), call.function
-        if _NOT_UNIQUE.fullmatch(call.name):
+        if call.name == "linalg_eig":
             self.auditor.unjudged("", observed.operator, "has more than one right result")
             return
         named = {k: call.template[k] for k in call.passed}

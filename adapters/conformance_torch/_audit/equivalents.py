@@ -99,6 +99,32 @@ def _likelihood(a: Any) -> Any:
     return total / a.drawn
 
 
+def _symmetric(x: Any) -> Any:
+    """torch's gradient is that of a symmetric matrix, though the kernel reads one triangle."""
+    return (x + x.mH) / 2 if (x - x.mH).norm() <= 1e-3 * x.norm() else x
+
+
+def _signs(vectors: Any, found: Any) -> Any:
+    """Each column's is free, so it is taken from the kernel's."""
+    overlap = (vectors.detach().conj() * found).sum(-2, keepdim=True)
+    return overlap.sgn().where(overlap != 0, 1)
+
+
+def _eigenvectors(a: Any) -> Any:
+    values, vectors = torch.linalg.eigh(_symmetric(a.A), a.UPLO)
+    return (values, vectors * _signs(vectors, a.drawn)) if a.compute_v else values
+
+
+def _singular_vectors(a: Any) -> Any:
+    left, values, right = torch.linalg.svd(a.A, full_matrices=False)
+    if not a.compute_uv:
+        return a.drawn, values
+    if a.full_matrices and a.A.shape[-1] != a.A.shape[-2]:
+        raise NotImplementedError("with full_matrices, it has more than one right result")
+    signs = _signs(left, a.drawn)
+    return left * signs, values, right * signs.mH
+
+
 EQUIVALENTS: dict[str, Callable[[Any], Any]] = {
     "native_dropout": lambda a: (
         a.input * a.drawn / (1 - a.p) if a.train and a.p < 1 else a.input * a.drawn
@@ -110,6 +136,10 @@ EQUIVALENTS: dict[str, Callable[[Any], Any]] = {
     "mkldnn_rnn_layer": _lstm_layer,
     "_cudnn_rnn": _recurrent,
     "_grouped_mm": _grouped_product,
+    "_coalesce": lambda a: a.self.clone(),
+    "linalg_cholesky_ex": lambda a: torch.linalg.cholesky_ex(_symmetric(a.self), upper=a.upper),
+    "_linalg_eigh": _eigenvectors,
+    "_linalg_svd": _singular_vectors,
     "_fused_rms_norm": _rms_norm,
     "_conv_depthwise2d": lambda a: torch.conv2d(
         a.self, a.weight, a.bias, a.stride, a.padding, a.dilation, a.self.shape[1]
@@ -149,8 +179,10 @@ def state_before(function: Any, named: Table) -> Any:
 def drawn_by(function: Any, named: Table, results: list[Any], state: Any) -> Any:
     """What a finished call's equivalent needs besides its arguments, such as a random mask."""
     name = function.overloadpacket.__name__
-    if name == "native_dropout" or is_large_mean(name, named):
+    if name in ("native_dropout", "_linalg_eigh") or is_large_mean(name, named):
         return results[1]
+    if name == "_linalg_svd":
+        return results[0]
     if name.startswith("rrelu_with_noise") and "noise" in named and named.get("training"):
         return named["noise"]
     if ATTENTION.fullmatch(name) and named["dropout_p"]:

@@ -131,7 +131,7 @@ def _probes(calls: Calls, kind: Any, template: Any, layouts: list[Table], state:
 
 
 def _code(kind: Any, template: Sequence[Any]) -> str | None:
-    """The class's source, if it needs nothing of the script's but modules and numbers."""
+    """The class's source, if it needs nothing of the script's but modules and literals."""
     if not all(isinstance(x, Slot | int | float | str | None) for x in template):
         return None
     try:
@@ -147,7 +147,7 @@ def _code(kind: Any, template: Sequence[Any]) -> str | None:
     for method in (kind.forward, kind.backward):
         used = inspect.getclosurevars(inspect.unwrap(method))
         for name, x in {**used.globals, **used.nonlocals}.items():
-            if not isinstance(x, ModuleType | int | float | str):
+            if not isinstance(x, ModuleType) and not _is_literal(x):
                 return None
             needs.append(
                 f"import {x.__name__} as {name}" if isinstance(x, ModuleType) else f"{name} = {x!r}"
@@ -155,6 +155,12 @@ def _code(kind: Any, template: Sequence[Any]) -> str | None:
     body = textwrap.indent("\n".join(lines), "    ")
     head = "\n".join(dict.fromkeys(needs))
     return f"{head}\n\n\nclass Custom(torch.autograd.Function):\n{body}\n\nFUNCTION = Custom.apply"
+
+
+def _is_literal(value: Any) -> bool:
+    if isinstance(value, list | tuple | set):
+        return all(map(_is_literal, value))
+    return isinstance(value, int | float | str | None)
 
 
 def _checkpointed(calls: Calls, apply: Callable[..., Any], args: Sequence[Any]) -> Any:

@@ -27,7 +27,8 @@ def edges_of(tensors: Sequence[Any]) -> Edges:
 def note_sources(observed: Observed, edges: Edges, outputs: Sequence[Any]) -> None:
     known = {i: getattr(x, "metadata", {}).get((_KEY, number)) for i, (x, number) in edges.items()}
     observed.sources = [known.get(i) for i in range(len(observed.inputs))]
-    observed.leaves = dict.fromkeys(edges) | dict(observed.leaves)
+    leaves = {i: x if torch.is_tensor(x) else None for i, (x, _) in edges.items()}
+    observed.leaves = leaves | dict(observed.leaves)
     for i, x in enumerate(outputs):
         if x.grad_fn is not None:
             x.grad_fn.metadata[_KEY, x.output_nr] = observed, i

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -226,7 +227,9 @@ class _Twin:
         memo = {id(x): own for x, own in zip(self._tensors, copies, strict=True)}
         vars(twin).update(copy.deepcopy(self._state, memo))
         twin._optimizer_step_pre_hooks = twin._optimizer_step_post_hooks = {}
-        with unseen(), self._calls.auditor.unchanged(type(twin)):
+        # A setting may default to the dtype's epsilon, as Adafactor's does.
+        limits = patch.object(torch, "finfo", return_value=torch.finfo(self._weights[0].dtype))
+        with unseen(), limits, self._calls.auditor.unchanged(type(twin)):
             _function(type(twin).step)(twin)
         changes = []
         for own, new, old in zip(self._weights, map(array, copies), inputs, strict=False):

@@ -182,8 +182,7 @@ class CallJudge:
         call, target = problem.observed, differences.target
         aligned = np.sign(dx) * next(differences.sizes())
         slope, error = differences.along(aligned)
-        own = float(np.sum(dx * aligned))
-        if own and (slope == 0 or error > abs(own) > 0) and _is_flat(differences):
+        if dx.any() and _is_flat(differences):
             return "which is flat there: it is taken for a straight-through estimator"
         if slope < -error and call.kind == "function" and _is_identity(differences):
             return "but its opposite: it is taken for a gradient reversal"

@@ -95,9 +95,17 @@ def reachable_direction(
 ) -> tuple[Array, float]:
     """A random one of the ways in which the calls before it can move that input, and their
     coarsest rounding. A gradient's error across all such directions reaches no parameter."""
-    left, unit = _MOST_CALLS, 0.0
+    left, unit, known = _MOST_CALLS, 0.0, dict[Any, Any]()
 
     def direction(call: Observed, index: int) -> Any:
+        """A tensor that is used twice moves alike both times."""
+        source, leaf = call.sources[index] if call.sources else None, call.leaves.get(index)
+        key = source or ((call, -1 - index) if leaf is None else id(leaf))
+        if key not in known:
+            known[key] = fresh(call, index)
+        return known[key]
+
+    def fresh(call: Observed, index: int) -> Any:
         nonlocal left, unit
         source = call.sources[index] if call.sources else None
         if source and source[0].kind == "operator" and (left := left - 1) > 0:

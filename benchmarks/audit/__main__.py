@@ -1,0 +1,77 @@
+"""``python -m benchmarks.audit``."""
+
+import re
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from queue import SimpleQueue
+from typing import Any
+
+import click
+
+from benchmarks.audit.catalogue import CONTROLS, FAULTS, PUBLISHED, VARIED
+from benchmarks.audit.trial import SCRIPTS, audits, judged_share
+
+_PARTS = {
+    "faults": ("planted.py", list(FAULTS)),
+    "controls": ("planted.py", CONTROLS),
+    "varied": ("varied.py", [x + dtype for x in VARIED for dtype in ("", " bfloat16")]),
+    "published": ("published.py", PUBLISHED),
+}
+
+
+@click.command()
+@click.argument("part", type=click.Choice(list(_PARTS)))
+@click.argument("only", default="")
+@click.option("--seeds", default=1, show_default=True)
+@click.option("--jobs", default=2, show_default=True, help="audits at a time")
+def main(part: str, only: str, seeds: int, jobs: int) -> None:
+    """Audit scripts with planted faults, or right ones. ONLY is a pattern of their names."""
+    script, names = _PARTS[part]
+    cases = [f"{x} {seed}" for seed in range(seeds) for x in names if re.search(only, x)]
+    scores = []
+    for case, (result, seconds) in zip(cases, _results(script, cases, jobs), strict=True):
+        fault = FAULTS.get(case.split()[0])
+        scores.append(fault.score(result["findings"]) if fault else [_is_passed(result)])
+        figures = f"{judged_share(result):.2%} judged, {seconds:.0f} s"
+        click.echo(f"{case} {list(map(int, scores[-1]))}: {result['verdict']}, {figures}")
+        for line in _remarks(result) if not all(scores[-1]) else ():
+            click.echo(f"    {line}")
+    labels = ("caught", "placed", "explained") if part == "faults" else ("conform",)
+    totals = list(map(sum, zip(*scores, strict=True)))
+    click.echo(", ".join(f"{n} of {len(scores)} {x}" for n, x in zip(totals, labels, strict=False)))
+    sys.exit(min(totals[:2], default=0) < len(scores))
+
+
+def _results(script: str, cases: list[str], jobs: int) -> Iterator[tuple[dict[str, Any], float]]:
+    preloaded = ("transformers.modeling_utils", "timm") * (script == "published.py")
+    with ExitStack() as stack:
+        idle: SimpleQueue[Any] = SimpleQueue()
+        for _ in range(min(jobs, len(cases))):
+            idle.put(stack.enter_context(audits(*preloaded)))
+
+        def one(case: str) -> tuple[dict[str, Any], float]:
+            audit, start = idle.get(), time.perf_counter()
+            try:
+                return audit(SCRIPTS / script, *case.split()), time.perf_counter() - start
+            finally:
+                idle.put(audit)
+
+        yield from stack.enter_context(ThreadPoolExecutor(jobs)).map(one, cases)
+
+
+def _is_passed(result: dict[str, Any]) -> bool:
+    return bool(result["verdict"] == "conforms")
+
+
+def _remarks(result: dict[str, Any]) -> Iterator[str]:
+    yield from filter(None, [result["doubt"]])
+    for x in result["findings"][:4]:
+        place = f"step {x['step']}, {x['phase']}, {x['where']}, {x['operator']} ({x['context']})"
+        yield f"{place}: {x['error']}, allowed {x['allowed']}; {x['cause']}"
+
+
+if __name__ == "__main__":
+    main()
