@@ -10,7 +10,7 @@ import torch
 from conformance import Observed
 from conformance_torch._audit.alone import array
 from conformance_torch._audit.reruns import Reruns
-from conformance_torch._audit.tensors import layout_of, unseen
+from conformance_torch._audit.tensors import layout_of, random_state, unseen
 
 if TYPE_CHECKING:
     from conformance_torch._audit.calls import Calls
@@ -80,12 +80,18 @@ class Gradients:
                 if (dy := gradients[number]) is not None and observed.inputs:
                     self._layouts[i] = layout_of(dy)
                     _add(self._given, i, array(dy, copy=observed.kind != "operator"))
+            self._random = self._random_state()
         self._calls.hide(observed.kind != "function")
+
+    def _random_state(self) -> Any:
+        layouts = self._layouts.values() if self._reruns.observed.kind != "operator" else ()
+        return [array(random_state(x)).tobytes() for x in {x["device"] for x in layouts}]
 
     def _leaving(self, routes: list[tuple[Any, Any]], gradients: Sequence[Any], _: Any) -> None:
         self._calls.show(self._reruns.observed.kind != "function")
         self._left -= 1
         with self._calls.aside():
+            self._reruns.redraws |= self._random != self._random_state()
             for (target, output), gradient in zip(routes, gradients, strict=False):
                 if gradient is not None and target is not None:
                     _add(self._found, target, array(gradient, copy=self._nodes > 1))

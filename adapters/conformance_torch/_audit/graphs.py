@@ -1,6 +1,7 @@
 """Graphs that torch.compile made: the real ones run, and are held to their eager meaning."""
 
 import copy
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -62,7 +63,7 @@ class Graph:
         self._whole = not getattr(
             getattr(module, "compile_subgraph_reason", None), "graph_break", True
         )
-        self._names = [x.name for x in module.graph.find_nodes(op="placeholder")]
+        self._names = [_name(x) for x in module.graph.find_nodes(op="placeholder")]
 
     def __call__(self, compiled: Callable[..., Any], *args: Any) -> Any:
         calls, tensors = self._calls, list({id(x): x for x in flat(args)}.values())
@@ -239,6 +240,13 @@ class Graph:
         head += ["import torch._functorch.config", "import torch._inductor.config", *settings]
         last = f"FUNCTION = torch.compile(graph, backend={self._backend!r})"
         return "\n".join([*head, "", "", body, "", "", last])
+
+
+def _name(placeholder: Any) -> str:
+    """`L['self']._modules['fc']._parameters['bias']` is `fc.bias`."""
+    source = getattr(getattr(placeholder, "_dynamo_source", None), "name", placeholder.name)
+    path = re.sub(r"(^[LG]|\._[a-z]+)\['(\w+)'\]", r".\2", source() if callable(source) else source)
+    return re.sub(r"^\.((self|fn)\.)?", "", path)
 
 
 def _twin(tensor: Any, values: Any) -> Any:

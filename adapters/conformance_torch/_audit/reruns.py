@@ -17,6 +17,7 @@ from conformance_torch._audit.operators import Slot
 from conformance_torch._audit.tensors import same_draws, unseen
 
 RECOMPUTED = "the checkpointed region recomputes something other than its forward did"
+_REDRAWS = "its backward draws random numbers anew, and so has another mask than its forward had"
 
 
 def saving_hooks() -> str:
@@ -54,6 +55,8 @@ class Reruns:
     memories: dict[int, Memory] = field(default_factory=dict)
     gradients: list[Table | None] = field(default_factory=list)
     """The layouts of the outputs' gradients, once backward has run."""
+    redraws: bool = False
+    """Its backward took random numbers."""
 
     def remember(self, tensors: Sequence[Any]) -> None:
         plain = (i for i, x in enumerate(tensors) if x.layout == torch.strided)
@@ -68,7 +71,7 @@ class Reruns:
         call = self.call | {"operator": "call", "wanted": list(wanted), "gradients": self.gradients}
         call |= {"named": {k: _encoded(x) for k, x in call["named"].items()}, "strided": True}
         call |= {"arguments": _encoded(call["arguments"])}
-        yield self._rerun("", call | {"strided": False}, arrays)
+        yield self._rerun(_REDRAWS * self.redraws, call | {"strided": False}, arrays)
         cause = "it is right on contiguous copies, and wrong for the strides that it was given"
         yield self._rerun(cause, call, arrays)
         with unseen():

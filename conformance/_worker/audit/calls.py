@@ -235,6 +235,7 @@ def _check(phase: str, problem: Problem, target: int, found: Any, expected: Any)
         allowed = np.where(free, np.inf, allowed) if free.any() else allowed
     what = f"gradient of {names[target]}" if problem.given is not None else "output"
     what += f" {target}" * (problem.given is None and target > 0)
+    what = "new value" if problem.given is None and -1 - target in call.leaves else what
     own = found if found.dtype.kind == "f" else found.astype(np.float64)
     return TensorCheck(phase, "", what, own, expected, allowed, problem.call(target), finite=False)
 
