@@ -10,7 +10,7 @@ import torch
 from conformance import Observed
 from conformance_torch._audit.alone import array
 from conformance_torch._audit.reruns import Reruns
-from conformance_torch._audit.tensors import layout_of, unseen
+from conformance_torch._audit.tensors import layout_of, random_state, unseen
 
 if TYPE_CHECKING:
     from conformance_torch._audit.calls import Calls
@@ -27,7 +27,8 @@ def edges_of(tensors: Sequence[Any]) -> Edges:
 def note_sources(observed: Observed, edges: Edges, outputs: Sequence[Any]) -> None:
     known = {i: getattr(x, "metadata", {}).get((_KEY, number)) for i, (x, number) in edges.items()}
     observed.sources = [known.get(i) for i in range(len(observed.inputs))]
-    observed.leaves = dict.fromkeys(edges) | dict(observed.leaves)
+    leaves = {i: x if torch.is_tensor(x) else None for i, (x, _) in edges.items()}
+    observed.leaves = leaves | dict(observed.leaves)
     for i, x in enumerate(outputs):
         if x.grad_fn is not None:
             x.grad_fn.metadata[_KEY, x.output_nr] = observed, i
@@ -79,12 +80,18 @@ class Gradients:
                 if (dy := gradients[number]) is not None and observed.inputs:
                     self._layouts[i] = layout_of(dy)
                     _add(self._given, i, array(dy, copy=observed.kind != "operator"))
+            self._random = self._random_state()
         self._calls.hide(observed.kind != "function")
+
+    def _random_state(self) -> Any:
+        layouts = self._layouts.values() if self._reruns.observed.kind != "operator" else ()
+        return [array(random_state(x)).tobytes() for x in {x["device"] for x in layouts}]
 
     def _leaving(self, routes: list[tuple[Any, Any]], gradients: Sequence[Any], _: Any) -> None:
         self._calls.show(self._reruns.observed.kind != "function")
         self._left -= 1
         with self._calls.aside():
+            self._reruns.redraws |= self._random != self._random_state()
             for (target, output), gradient in zip(routes, gradients, strict=False):
                 if gradient is not None and target is not None:
                     _add(self._found, target, array(gradient, copy=self._nodes > 1))

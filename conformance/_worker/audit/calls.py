@@ -182,8 +182,7 @@ class CallJudge:
         call, target = problem.observed, differences.target
         aligned = np.sign(dx) * next(differences.sizes())
         slope, error = differences.along(aligned)
-        own = float(np.sum(dx * aligned))
-        if own and (slope == 0 or error > abs(own) > 0) and _is_flat(differences):
+        if dx.any() and _is_flat(differences):
             return "which is flat there: it is taken for a straight-through estimator"
         if slope < -error and call.kind == "function" and _is_identity(differences):
             return "but its opposite: it is taken for a gradient reversal"
@@ -236,6 +235,7 @@ def _check(phase: str, problem: Problem, target: int, found: Any, expected: Any)
         allowed = np.where(free, np.inf, allowed) if free.any() else allowed
     what = f"gradient of {names[target]}" if problem.given is not None else "output"
     what += f" {target}" * (problem.given is None and target > 0)
+    what = "new value" if problem.given is None and -1 - target in call.leaves else what
     own = found if found.dtype.kind == "f" else found.astype(np.float64)
     return TensorCheck(phase, "", what, own, expected, allowed, problem.call(target), finite=False)
 
