@@ -47,6 +47,8 @@ class Observed:
     """For each input, the call and the output that it came from, where that is known."""
     leaves: Mapping[int, Any] = field(default_factory=dict)
     """The inputs of a graph that may be parameters, as the framework's tensors."""
+    variant: str = ""
+    """Its options, if calls on the same shapes may have different formulas for the gradient."""
     running_sum: bool = False
     """Its kernel adds up its terms one after another."""
     alone: Callable[[Tensors | None, Sequence[int]], Iterable[Rerun]] = lambda *_: ()

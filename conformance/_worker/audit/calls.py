@@ -115,7 +115,7 @@ class CallJudge:
         """The framework's float64 gradient may share a mistake with the one that was judged."""
         call = problem.observed
         for i, check in checks.items():
-            key = call.operator, i, *(x.shape for x in call.inputs)
+            key = call.operator, call.variant, i, *(x.shape for x in call.inputs)
             small = all(x.size <= _MOST_FOR_DIFFERENCES for x in problem.inputs)
             if call.kind != "graph" and not check.call and key not in self._proved and small:
                 differences = Differences(call.run, "float64", problem.inputs, _dy(problem), i)

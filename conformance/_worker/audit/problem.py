@@ -76,7 +76,8 @@ class Problem:
         if not (equation := self.observed.equation):
             return None
         kind, options, positions = equation
-        operator = equations_of(kind)(**options, conventions=(ONE_PASS_VARIANCE,))
+        conventions = (ONE_PASS_VARIANCE, *options.get("conventions", ()))
+        operator = equations_of(kind)(**{**options, "conventions": conventions})
         given = (None if i is None else self.inputs[i] for i in positions)
         arguments = dict(zip(operator.arguments, given, strict=False))
         if self.gradients is None:
