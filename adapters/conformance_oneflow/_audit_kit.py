@@ -8,7 +8,7 @@ from typing import Any
 
 import oneflow as flow
 
-from conformance_oneflow import _audit_call
+from conformance_oneflow import _audit_call, _audit_table
 
 _internal = flow._oneflow_internal
 _OPERATORS = re.compile(
@@ -23,10 +23,6 @@ _NO_ARITHMETIC = re.compile(
     "|dtypes|[fi]info|assign_local_tensor"
 )
 _F = "oneflow.nn.functional"
-_MATMUL = ("x", "other", "transpose_a", "transpose_b", "alpha")
-_CONV = ("x", "weight", "bias", "stride", "padding", "dilation", "groups", "channel_pos")
-_SHARED = {"softmax": ("x", "axis"), "log_softmax": ("x", "axis"), "matmul": _MATMUL}
-_SHARED |= {"conv2d": _CONV, "gelu": ("x", "approximate")}
 
 
 def dtype_of(tensor: Any) -> str:
@@ -42,19 +38,8 @@ class Kit:
     tensor_type, parameter_type, module_type = flow.Tensor, flow.nn.Parameter, flow.nn.Module
     sequences, generators = (_internal.TensorTuple, flow.Size), (_internal.Generator,)
     plain = (flow.dtype, flow.device, _internal.one.OpExpr)
-    signatures = {  # noqa: RUF012
-        **{
-            f"{owner}.{name}": names
-            for owner in ("oneflow", "oneflow._C", "oneflow.Tensor", _F)
-            for name, names in _SHARED.items()
-        },
-        "oneflow.Tensor.__matmul__": _MATMUL[:2],
-        "oneflow._C.gelu_with_approximate": ("x", "approximate"),
-        f"{_F}.linear": ("x", "weight", "bias"),
-        f"{_F}.layer_norm": ("x", "normalized_shape", "weight", "bias", "eps"),
-    }
-    defaults: dict[str, Any] = {}  # noqa: RUF012
-    listed_as: dict[str, str] = {}  # noqa: RUF012
+    signatures, defaults = _audit_table.SIGNATURES, _audit_table.DEFAULTS
+    conventions, listed_as = _audit_table.CONVENTIONS, _audit_table.LISTED_AS
     read, make = staticmethod(_audit_call.read), staticmethod(_audit_call.make)
     gradients, records = staticmethod(_audit_call.gradients), staticmethod(flow.is_grad_enabled)
 

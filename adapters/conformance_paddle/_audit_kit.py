@@ -10,7 +10,7 @@ from typing import Any
 import paddle
 from paddle.base import core
 
-from conformance_paddle import _audit_call
+from conformance_paddle import _audit_call, _audit_table
 
 _OPERATORS = re.compile(
     "__([ri]?(add|sub|mul|div|truediv|floordiv|pow|mod|matmul|and|or|xor)"
@@ -29,7 +29,6 @@ _NOT_BY_ITSELF = re.compile(
 )
 """Kernels that talk to other ranks, or have other effects."""
 _F = "paddle.nn.functional"
-_MATMUL = ("x", "other", "transpose_x", "transpose_y", "name")
 _FLOATS = ("float16", "bfloat16", "float32")
 _PLACES = (core.Place, core.CPUPlace, core.CUDAPlace, core.CUDAPinnedPlace)
 
@@ -49,25 +48,8 @@ class Kit:
     sequences = (type(paddle.empty([0]).shape),)
     generators = ()
     plain = (paddle.dtype, core.VarDesc.VarType, *_PLACES)
-    signatures = {  # noqa: RUF012
-        f"{_F}.linear": ("x", "transposed", "bias", "name"),
-        f"{_F}.softmax": ("x", "axis", "dtype", "name"),
-        f"{_F}.log_softmax": ("x", "axis", "dtype", "name"),
-        f"{_F}.gelu": ("x", "approximate", "name"),
-        f"{_F}.layer_norm": ("x", "normalized_shape", "weight", "bias", "epsilon", "name"),
-        f"{_F}.conv2d": (
-            *("x", "weight", "bias", "stride", "padding", "dilation", "groups"),
-            *("data_format", "name"),
-        ),
-        f"{_F}.conv._conv_nd": (
-            *("x", "weight", "bias", "stride", "padding", "padding_algorithm", "dilation"),
-            *("groups", "data_format", "channel_dim", "op_type", "use_cudnn", "name"),
-        ),
-        **dict.fromkeys(("paddle.matmul", "paddle.Tensor.matmul"), _MATMUL),
-        "paddle.Tensor.__matmul__": _MATMUL[:2],
-    }
-    defaults = {"softmax": {"axis": -1}, "log_softmax": {"axis": -1}}  # noqa: RUF012
-    listed_as = dict.fromkeys(("paddle.Tensor.unfold", "paddle.unfold"), "sliding_window")
+    signatures, defaults = _audit_table.SIGNATURES, _audit_table.DEFAULTS
+    conventions, listed_as = _audit_table.CONVENTIONS, _audit_table.LISTED_AS
     read, make = staticmethod(_audit_call.read), staticmethod(_audit_call.make)
     gradients = staticmethod(_audit_call.gradients)
     is_eager, records = staticmethod(paddle.in_dynamic_mode), staticmethod(paddle.is_grad_enabled)

@@ -34,10 +34,12 @@ class Kit(Protocol):
     generators: tuple[type, ...]
     plain: tuple[type, ...]
     """The types of its arguments that have no state, such as dtypes and devices."""
-    signatures: Mapping[str, Sequence[str]]
-    """By operator, the names of the arguments of those that the operator table may have."""
+    signatures: Mapping[str, tuple[str, str]]
+    """By operator, its kind in the operator table and its arguments, each as NAME or THEIRS:OURS."""
     defaults: Mapping[str, Mapping[str, Any]]
-    """By its last name, those of an operator's defaults in which frameworks differ."""
+    """By kind, the defaults in which frameworks differ."""
+    conventions: Mapping[str, tuple[Sequence[str], Sequence[str]]]
+    """By kind, the listed conventions that change its equation, and those that widen its bound."""
     listed_as: Mapping[str, str]
     """The names under which differences are listed, for operators that are called otherwise."""
     reproducer: str

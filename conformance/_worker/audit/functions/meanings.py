@@ -6,6 +6,13 @@ from functools import partial
 from typing import Any
 
 from conformance._core.audit import Observed, Rerun, Tensors
+from conformance._worker.audit.functions.equations import (
+    Equation,
+    bound,
+    equation_of,
+    is_channels_last,
+    is_swapped,
+)
 from conformance._worker.audit.functions.invocation import Invocation, Slot, mapped
 
 DRAWS = re.compile(
@@ -19,17 +26,12 @@ _POINTWISE = re.compile(
     r"|abs|pow|where|cast|astype|clone|detach|contiguous|dropout)_?"
 )
 _RUNNING_SUMS = re.compile("norm|embedding|cumsum|pool|nll_loss")
-_SYNONYMS = {"input": "x", "dim": "axis", "y": "other"}
 _LETTERS = "abcdefghijkl"
 _Shapes = list[tuple[int, ...]]
 
 
 def observed(call: Invocation, inputs: list[Any], outputs: Tensors) -> Observed:
-    name, given = call.operator.rpartition(".")[2].strip("_"), _bound(call)
-    given = given and {**call.kit.defaults.get(name, {}), **given}
-    if name == "conv_nd" and inputs[0].ndim == 4:
-        name, algorithm = "conv2d", given.get("padding_algorithm", "EXPLICIT")
-        given |= {} if algorithm == "EXPLICIT" else {"padding": algorithm}
+    kind, given = bound(call)
     shapes = [x.shape for x in inputs]
     names = [f"input {i}" if len(inputs) > 1 else "the input" for i in range(len(inputs))]
     for key, x in (given or call.template[1]).items():
@@ -44,12 +46,26 @@ def observed(call: Invocation, inputs: list[Any], outputs: Tensors) -> Observed:
         dtype=call.dtype,
         run=call.exactly,
         device=call.device.replace("gpu", "cuda").partition(":")[0],
-        axes=() if whole else _axes(call, name, given, shapes, outputs[0].shape),
-        equation=_equation(name, given, shapes) if given else None,
-        running_sum=call.device == "cpu" and bool(_RUNNING_SUMS.search(name)),
+        axes=() if whole else _axes(call, kind, given, shapes, outputs[0].shape),
+        variant=repr((call.template, call.forms)),
+        running_sum=call.device == "cpu" and bool(_RUNNING_SUMS.search(call.operator)),
+        alone=partial(_reruns, call, inputs),
     )
-    own.alone = partial(_reruns, call, inputs)
+    equation = None if outputs[0] is None else equation_of(call, kind, given, inputs, outputs[0])
+    if equation and equation.into:
+        own.run = partial(_by_equation, call, equation, len(outputs))
+    elif equation:
+        own.equation = equation.kind, equation.options, equation.positions
     return own
+
+
+def _by_equation(
+    call: Invocation, equation: Equation, count: int, inputs: Tensors, *rest: Any, **noise: Any
+) -> Tensors:
+    """The gradients are the framework's, which finite differences then hold to this forward."""
+    if rest and rest[0] is not None:
+        return call.exactly(inputs, *rest, **noise)
+    return [equation.forward(inputs), *(call.exactly(inputs)[1:] if count > 1 else ())]
 
 
 def unrepeatable(call: Invocation, inputs: Tensors, outputs: Tensors) -> str:
@@ -74,64 +90,6 @@ def _stays_inside(size: int, args: Any, kwargs: Any) -> bool:
     return bool(sum((n - 1) * k for n, k in zip(*lists, strict=True)) < size)
 
 
-def _bound(call: Invocation) -> dict[str, Any]:
-    """Its arguments by name, without those that are None. Empty if any is unknown."""
-    names, (args, kwargs) = call.kit.signatures.get(call.operator, ()), call.template
-    synonyms = _SYNONYMS | ({"weight": "transposed"} if "transposed" in names else {})
-    given = dict(zip(names, args, strict=False)) | {
-        synonyms.get(k, k): x for k, x in kwargs.items() if k != "name" and x is not None
-    }
-    if len(args) > len(names) or given.keys() - set(names):
-        return {}
-    return {k: x for k, x in given.items() if x is not None and k != "name"}
-
-
-def _pair(x: Any) -> tuple[int, ...] | None:
-    own = tuple(x) if isinstance(x, list | tuple) else (x, x)
-    return own if len(own) == 2 and all(isinstance(n, int) for n in own) else None
-
-
-def _equation(name: str, given: dict[str, Any], shapes: _Shapes) -> Any:
-    places = {k: x.index for k, x in given.items() if isinstance(x, Slot)}
-    if "x" not in places or places.keys() - {"x", "other", "weight", "transposed", "bias"}:
-        return None
-    x, layer = places["x"], [places.get(k) for k in ("x", "weight", "bias")]
-    if name in ("softmax", "log_softmax") and "dtype" not in given and shapes[x]:
-        return (name, {"axis": given["axis"] % len(shapes[x])}, [x]) if "axis" in given else None
-    if name.startswith("gelu"):
-        tanh = given.get("approximate") in (True, "tanh")
-        return "gelu", {"approximate": "tanh" if tanh else "none"}, [x]
-    if name == "layer_norm" and all(i is None or len(shapes[i]) == 1 for i in layer[1:]):
-        size = given["normalized_shape"]
-        axes = 1 if isinstance(size, int) else len(size)
-        return name, {"eps": given.get("eps", given.get("epsilon", 1e-5)), "axes": axes}, layer
-    if name == "linear" and "weight" in places:
-        return name, {}, layer
-    if name == "linear" and "bias" not in places:
-        return "matmul", {}, [x, places["transposed"]]
-    if name == "matmul" and "other" in places and given.get("alpha", 1) == 1:
-        swapped = [k for k in ("x", "other") if _is_swapped(given, k, shapes)]
-        options = {"transpose": swapped[0] if swapped else "none"}
-        return (name, options, [x, places["other"]]) if len(swapped) < 2 else None
-    if name == "conv2d" and _is_channels_first(given) and len(shapes[x]) == 4:
-        defaults = {"stride": 1, "padding": 0, "dilation": 1}
-        pairs = {k: _pair(given.get(k, n)) for k, n in defaults.items()}
-        if given.get("padding") in ("same", "SAME") and pairs["stride"] == (1, 1):
-            return "conv", pairs | {"padding": "same", "groups": given.get("groups", 1)}, layer
-        if all(pairs.values()):
-            return "conv", pairs | {"groups": given.get("groups", 1)}, layer
-    return None
-
-
-def _is_swapped(given: dict[str, Any], key: str, shapes: _Shapes) -> bool:
-    flags = ("transpose_x", "transpose_a") if key == "x" else ("transpose_y", "transpose_b")
-    return any(given.get(flag) for flag in flags) and len(shapes[given[key].index]) > 1
-
-
-def _is_channels_first(given: dict[str, Any]) -> bool:
-    return given.get("data_format", given.get("channel_pos", "NCHW")) in ("NCHW", "channels_first")
-
-
 def _broadcast(shape: Sequence[int], whole: Sequence[int]) -> str:
     own = zip(reversed(shape), reversed(whole), reversed(_LETTERS[: len(whole)]), strict=False)
     return "".join(letter if n == size else "." for n, size, letter in own)[::-1]
@@ -146,7 +104,7 @@ def _axes(
     letters: dict[str, str] = {}
     if name == "linear":
         letters = {"x": rows + "z", "weight": "yz", "transposed": "zy", "bias": "y", "": rows + "y"}
-    elif name == "conv2d" and _is_channels_first(given):
+    elif name == "conv" and not is_channels_last(given):
         i, o = "io" if given.get("groups", 1) == 1 else ".."
         letters = {"x": f"n{i}..", "weight": f"{o}{i}..", "bias": o, "": f"n{o}.."}
     elif name in ("softmax", "log_softmax") and rank and isinstance(given.get("axis"), int):
@@ -156,7 +114,7 @@ def _axes(
         letters = {"": rows[:-1] + "xy"}
         for key, own in (("x", "xz"), ("other", "zy")):
             batch = _broadcast(shapes[given[key].index][:-2], output[:-2])
-            letters[key] = batch + own[:: -1 if _is_swapped(given, key, shapes) else 1]
+            letters[key] = batch + own[:: -1 if is_swapped(given, key, 2) else 1]
     found = {x.index: letters.get(k, "") for k, x in given.items() if isinstance(x, Slot)}
     axes = [*(found.get(i, "") for i in range(len(shapes))), letters.get("", "")]
     return axes if letters and [*map(len, axes)] == [*map(len, shapes), rank] else []
