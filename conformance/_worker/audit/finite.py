@@ -3,6 +3,7 @@
 Masks are infinite on purpose, so making one is no fault until it reaches that far.
 """
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from conformance._core.audit import Observed, Tensors
 from conformance._worker.audit.problem import is_float
 
-_ON_PURPOSE = ("fill", "where", "full", "pad")
+_ON_PURPOSE = re.compile(r"fill|where|full|pad(\b|_|\d)")
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Trace:
             kind = ("infinity", "NaN")[after - 1]
             how = ("from finite inputs", "from an input that holds infinity", "")[before]
             cause = f"the first to produce {kind}: {how}" if how else "its input already holds NaN"
-            if after == 2 or not any(word in call.operator for word in _ON_PURPOSE):
+            if after == 2 or not _ON_PURPOSE.search(call.operator):
                 self._live.append(Origin(phase, call.operator, call.site, cause))
 
     def origin(self) -> Origin | None:
