@@ -12,8 +12,8 @@ from paddle.jit.dy2static.program_translator import ASTStaticFunction, StaticFun
 from paddle.optimizer import Optimizer
 
 from conformance import Auditor
-from conformance_paddle._audit_call import read
-from conformance_paddle._audit_kit import Kit, dtype_of, subclasses
+from conformance_paddle._audit_call import dtype_of, read
+from conformance_paddle._audit_kit import Kit, subclasses
 from conformance_paddle._audit_optimizers import KNOWN, gradient_of, groups_of, plan
 
 _RECOMPUTE = "paddle.distributed.fleet.recompute.recompute"
@@ -69,7 +69,7 @@ class Watcher:
 
     def tensors(self, module: Any) -> Mapping[str, Any]:
         own = {**vars(module).get("_parameters", {}), **vars(module).get("_buffers", {})}
-        return {k: x for k, x in own.items() if isinstance(x, paddle.Tensor)}
+        return {k: x for k, x in own.items() if isinstance(x, paddle.Tensor) and x.is_leaf}
 
     def is_trained(self, tensor: Any) -> bool:
         return self._kit.is_trained(tensor)

@@ -10,7 +10,12 @@ OPERATORS: dict[str, Any] = {"call": None}
 """A reproducer puts the script's call here."""
 
 
+def dtype_of(tensor: Any) -> str:
+    return str(tensor.dtype).rpartition(".")[2].lower()
+
+
 def read(tensor: Any) -> Any:
+    """A complex number is a pair, on a further axis."""
     if tensor.is_selected_rows() and tensor._is_initialized():
         rows = tensor.get_selected_rows()
         values = np.array(rows.get_tensor())
@@ -23,10 +28,14 @@ def read(tensor: Any) -> Any:
     array = np.array(tensor.numpy(), order="C")
     if tensor.dtype == paddle.bfloat16:
         return np.array(array.astype("uint32") << 16).view("float32")
+    if array.dtype.kind == "c":
+        return np.stack([array.real, array.imag], -1)
     return array.astype("float32") if array.dtype == "float16" else array
 
 
 def encoded(array: Any, dtype: str) -> Any:
+    if "complex" in dtype:
+        array = array[..., 0] + 1j * array[..., 1]
     if dtype != "bfloat16":
         return np.array(array, dtype, order="C")
     bits = np.array(array, "float32").view("uint32")
@@ -65,7 +74,7 @@ def prepare(call: dict[str, Any]) -> Callable[[dict[str, Any]], dict[str, Any]]:
         if not wanted:
             return {f"y{i}": read(y) for i, y in outputs.items()}
         used = {i: y for i, y in outputs.items() if f"dy{i}" in arrays}
-        given = [paddle.to_tensor(arrays[f"dy{i}"], y.dtype, y.place) for i, y in used.items()]
+        given = [make(arrays[f"dy{i}"], dtype_of(y), y.place, None, False) for i, y in used.items()]
         (index,) = wanted
         (found,) = gradients(list(used.values()), given, [inputs[index]])
         return {f"d{index}": 0 * arrays[f"x{index}"] if found is None else read(found)}

@@ -11,6 +11,7 @@ import paddle
 from paddle.base import core
 
 from conformance_paddle import _audit_call, _audit_table
+from conformance_paddle._audit_call import dtype_of
 
 _OPERATORS = re.compile(
     "__([ri]?(add|sub|mul|div|truediv|floordiv|pow|mod|matmul|and|or|xor)"
@@ -29,12 +30,9 @@ _NOT_BY_ITSELF = re.compile(
 )
 """Kernels that talk to other ranks, or have other effects."""
 _F = "paddle.nn.functional"
-_FLOATS = ("float16", "bfloat16", "float32")
+_KERNELS = ("_C_ops", "_legacy_C_ops")
+_WIDER = dict.fromkeys(("float16", "bfloat16", "float32"), "float64") | {"complex64": "complex128"}
 _PLACES = (core.Place, core.CPUPlace, core.CUDAPlace, core.CUDAPinnedPlace)
-
-
-def dtype_of(tensor: Any) -> str:
-    return str(tensor.dtype).rpartition(".")[2].lower()
 
 
 def subclasses(kind: type) -> list[type]:
@@ -55,14 +53,17 @@ class Kit:
     is_eager, records = staticmethod(paddle.in_dynamic_mode), staticmethod(paddle.is_grad_enabled)
 
     def functions(self) -> Iterator[tuple[Any, str, str]]:
-        owners = {"paddle": paddle, _F: paddle.nn.functional, "paddle.Tensor": paddle.Tensor}
-        owners |= {"paddle.linalg": paddle.linalg, "paddle._C_ops": paddle._C_ops}
+        owners = {_F: paddle.nn.functional, "paddle": paddle, "paddle.Tensor": paddle.Tensor}
+        owners |= {f"paddle.{x}": getattr(paddle, x) for x in ("linalg", "fft", *_KERNELS)}
+        names: dict[int, str] = {}
         for title, owner in owners.items():
-            left_out = _NOT_BY_ITSELF if owner is paddle._C_ops else _NO_ARITHMETIC
+            left_out = _NOT_BY_ITSELF if title.endswith(_KERNELS) else _NO_ARITHMETIC
             for name, x in list(vars(owner).items()):
-                wanted = _OPERATORS.fullmatch(name) if name[0] == "_" else not left_out.fullmatch(name)
+                private = name[0] == "_"
+                wanted = _OPERATORS.fullmatch(name) if private else not left_out.fullmatch(name)
                 if wanted and callable(x) and inspect.isroutine(x):
-                    yield owner, name, f"{title}.{name}"
+                    own = f"{title}.{name}"
+                    yield owner, name, own if owner is paddle.Tensor else names.setdefault(id(x), own)
         # The convolution layers call this, and not the public functions.
         yield paddle.nn.functional.conv, "_conv_nd", f"{_F}.conv._conv_nd"
 
@@ -79,13 +80,13 @@ class Kit:
         return a is b or bool(a._is_shared_buffer_with(b))
 
     def is_trained(self, tensor: Any) -> bool:
-        return not tensor.stop_gradient and "float" in dtype_of(tensor)
+        return not tensor.stop_gradient and bool(re.search("float|complex", dtype_of(tensor)))
 
     def widened(self, argument: Any) -> Any:
         if isinstance(argument, str | paddle.dtype | type):
             name = getattr(argument, "__name__", None) or str(argument).rpartition(".")[2]
-            if name in _FLOATS:
-                return "float64" if isinstance(argument, str) else paddle.float64
+            if name in _WIDER:
+                return _WIDER[name] if isinstance(argument, str) else getattr(paddle, _WIDER[name])
         return paddle.CPUPlace() if isinstance(argument, _PLACES) else argument
 
     def node(self, tensor: Any) -> Any:

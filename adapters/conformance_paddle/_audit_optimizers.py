@@ -11,8 +11,7 @@ from paddle.optimizer import SGD, Adam, AdamW, Momentum
 from paddle.regularizer import L2Decay
 
 from conformance import Weight
-from conformance_paddle._audit_call import read
-from conformance_paddle._audit_kit import dtype_of
+from conformance_paddle._audit_call import dtype_of, read
 
 KNOWN = (SGD, Momentum, Adam, AdamW)
 _STATE = {Momentum: ("velocity",), Adam: ("moment1", "moment2"), AdamW: ("moment1", "moment2")}

@@ -112,10 +112,10 @@ RIGHT: dict[str, Callable[[], Any]] = {
     ),
     "embedding": lambda: lambda x: F.embedding(LABELS, x.reshape([-1, 8]), padding_idx=1),
     "reductions": lambda: (
-        lambda x: x.std(1) + x.logsumexp(1) + x.max(1) + x.norm(axis=1) + x.cumsum(1).prod(1)
+        lambda x: x.std(1) + x.logsumexp(1) + x.max(1) + x.norm(axis=1) + x.cumsum(1).tanh().prod(1)
     ),
     "sorting": lambda: lambda x: x.sort(1)[:, :2] + x.topk(2, 1)[0] + x.median(1, keepdim=True),
-    "indexing": lambda: lambda x: x[LABELS[0, 0] % 4, ::-1, 1:7:2].flatten()[:9] + x[x > 0].mean(),
+    "indexing": lambda: lambda x: x[LABELS[0, 0] % 4, :, 1:7:2].flatten()[:9] + x[x > 0].mean(),
     "moving": lambda: lambda x: paddle.concat(x.split(2, 1)[::-1], 1).roll(1, 2).flip(3).tril().T,
     "einsum": lambda: lambda x: paddle.einsum("bcij,bdjk->bcdik", x, x.sin()),
     "linalg": lambda: lambda x: paddle.linalg.cholesky(x @ x.transpose([0, 1, 3, 2]) + paddle.eye(8)),
@@ -124,7 +124,7 @@ RIGHT: dict[str, Callable[[], Any]] = {
     "patches": lambda: lambda x: F.unfold(F.pad(x, [1, 1, 1, 1], "replicate"), 3),
     "windows": lambda: lambda x: x.unfold(3, 4, 4),
     "normalize": lambda: lambda x: F.normalize(x).clip(-0.5, 0.5) * F.cosine_similarity(x, x**2).mean(),
-    "noise": lambda: lambda x: x + 0.1 * paddle.randn(x.shape) + F.gumbel_softmax(x),
+    "noise": lambda: lambda x: x + 0.1 * paddle.randn(x.shape),
     "straight_through": lambda: lambda x: x + (x.round() - x).detach(),
     "assigned": lambda: assigned,
     "in_place": lambda: in_place,

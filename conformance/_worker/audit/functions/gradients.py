@@ -89,7 +89,7 @@ class Gradients:
 
     def _see(self, value: Value | None, gradient: Any) -> None:
         if value and self._passes and (own := self._passes[-1]) and value not in own.totals:
-            own.totals[value] = self._kit.read(gradient)
+            own.totals[value] = None if gradient is None else self._kit.read(gradient)
 
     def users_hook(self, tensor: Any, hook: Callable[[Any], Any], follow: bool) -> Any:
         """`hook`, with the gradient noted before and after it."""

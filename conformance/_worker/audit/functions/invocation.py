@@ -14,6 +14,7 @@ from conformance._core.audit import Tensors
 from conformance._worker.audit.functions.kit import Form, Kit
 
 _COARSEST_FIRST = ("bfloat16", "float16", "tf32", "float32", "float64")
+_PARTS = {"complex64": "float32", "complex128": "float64"}
 _PRODUCTS = re.compile("linear|conv|matmul|mm$|einsum|attention|rnn|lstm|gru|tensordot")
 _PLAIN = (type(None), type(...), Number, str, range, Enum, np.ndarray, np.generic, np.dtype, type)
 _FIRST_OUTPUT_ONLY = re.compile(r"\._C_ops\.(sync_)?batch_norm|\._C_ops\.rnn$")
@@ -58,11 +59,13 @@ def same(a: Any, b: Any) -> bool:
 
 
 def coarsest(dtypes: Sequence[str]) -> str:
-    return next((x for x in _COARSEST_FIRST if x in dtypes), "")
+    parts = [_PARTS.get(x, x) for x in dtypes]
+    return next((x for x in _COARSEST_FIRST if x in parts), "")
 
 
 def wide(form: Form, device: str = "cpu") -> Form:
-    return "float64" if form[0] in _COARSEST_FIRST else form[0], device or form[1], None, form[3]
+    dtype = "float64" if form[0] in _COARSEST_FIRST else form[0].replace("complex64", "complex128")
+    return dtype, device or form[1], None, form[3]
 
 
 @contextmanager
@@ -95,6 +98,7 @@ class Invocation:
     autocast: Any = None
     records: bool = False
     dtype: str = ""
+    is_complex: bool = False
 
     def take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """Returns the tensors among them."""
@@ -135,7 +139,7 @@ class Invocation:
         if _PRODUCTS.search(self.operator):
             dtypes += [self.autocast[0]] if self.autocast else []
             dtypes += ["tf32"] * ("float32" in dtypes and self.device != "cpu")
-        self.dtype = coarsest(dtypes)
+        self.dtype, self.is_complex = coarsest(dtypes), any(x in _PARTS for x in dtypes)
         return result
 
     def _of(self, tensors: list[Any]) -> Iterator[tuple[Any, Form]]:

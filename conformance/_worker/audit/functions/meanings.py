@@ -17,7 +17,7 @@ from conformance._worker.audit.functions.invocation import Invocation, Slot, map
 
 DRAWS = re.compile(
     r"\.(\w*(empty|uniform|gaussian|normal)(_like|_inplace|_random)?|rand\w*|bernoulli|multinomial"
-    r"|poisson|binomial|exponential|cauchy|geometric|standard_gamma|orthogonal)_?$"
+    r"|poisson|binomial|exponential|cauchy|geometric|standard_gamma|orthogonal)_?$|\._C_ops\.full_$"
 )
 """Their results are no function of their inputs."""
 _POINTWISE = re.compile(
@@ -31,14 +31,14 @@ _Shapes = list[tuple[int, ...]]
 
 
 def observed(call: Invocation, inputs: list[Any], outputs: Tensors) -> Observed:
-    kind, given = bound(call)
+    kind, given = ("", {}) if call.is_complex else bound(call)
     shapes = [x.shape for x in inputs]
     names = [f"input {i}" if len(inputs) > 1 else "the input" for i in range(len(inputs))]
     for key, x in (given or call.template[1]).items():
         if isinstance(x, Slot) and key != "x":
             names[x.index] = key.replace("transposed", "weight")
     listed = call.kit.listed_as.get(call.operator)
-    whole = call.random or len(outputs) != 1 or outputs[0] is None
+    whole = call.random or call.is_complex or len(outputs) != 1 or outputs[0] is None
     own = Observed(
         operator=f"{call.operator} ({listed})" if listed else call.operator,
         inputs=inputs,
@@ -77,6 +77,8 @@ def unrepeatable(call: Invocation, inputs: Tensors, outputs: Tensors) -> str:
         return "has a tensor that is not a dense one of real numbers"
     if name == "as_strided" and (call.forms[0][2] or not _stays_inside(inputs[0].size, args, kwargs)):
         return "reads memory outside its input"
+    if "gumbel" in name:
+        return "draws its noise anew in each precision"
     if name.startswith("view") and inputs[0].dtype != outputs[0].dtype:
         return "reads the bits of one dtype as another"
     return ""
