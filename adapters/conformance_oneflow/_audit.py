@@ -15,7 +15,11 @@ from conformance_oneflow._audit_kit import Kit, dtype_of, subclasses
 
 _Optimizer = flow.optim.Optimizer
 _AVERAGES = ("exp_avg", "exp_avg_sq")
-_STATE = {flow.optim.SGD: ("momentum_buf",), flow.optim.Adam: _AVERAGES, flow.optim.AdamW: _AVERAGES}
+_STATE = {
+    flow.optim.SGD: ("momentum_buf",),
+    flow.optim.Adam: _AVERAGES,
+    flow.optim.AdamW: _AVERAGES,
+}
 _OPAQUE = "runs as one compiled plan, which cannot be looked into: audit the model in eager mode"
 
 
@@ -133,7 +137,9 @@ class Watcher:
                 # A closure changes the gradients once they have been read.
                 closure = any(map(callable, (*args, *kwargs.values())))
                 weights, certain = _weights(optimizer, closure), type(optimizer) in _STATE
-                before = partial(self._auditor.update, type(optimizer).__name__, weights, None, certain)
+                before = partial(
+                    self._auditor.update, type(optimizer).__name__, weights, None, certain
+                )
                 opaque = certain and not closure and all(x.rule for x in weights)
                 result = follower.around(before, real, opaque)
             else:
@@ -167,7 +173,11 @@ def _read(optimizer: Any, parameter: Any, names: tuple[str, ...]) -> list[Any]:
 
 
 def _rule(optimizer: Any, kind: Any, options: dict[str, Any]) -> dict[str, Any] | None:
-    if options.get("maximize") or options.get("amsgrad") or not options.get("do_bias_correction", 1):
+    if (
+        options.get("maximize")
+        or options.get("amsgrad")
+        or not options.get("do_bias_correction", 1)
+    ):
         return None
     rule = {"count": optimizer._state["step"], "learning_rate": float(options["lr"])}
     rule["weight_decay"] = float(options["weight_decay"])

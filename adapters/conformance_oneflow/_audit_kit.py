@@ -49,7 +49,9 @@ class Kit:
         for title, owner in owners.items():
             for name, x in list(vars(owner).items()):
                 private = name[0] == "_"
-                wanted = _OPERATORS.fullmatch(name) if private else not _NO_ARITHMETIC.fullmatch(name)
+                wanted = (
+                    _OPERATORS.fullmatch(name) if private else not _NO_ARITHMETIC.fullmatch(name)
+                )
                 if wanted and callable(x) and inspect.isroutine(x):
                     yield owner, name, f"{title}.{name}"
 

@@ -103,7 +103,9 @@ class Watcher:
             return follower.function(kind, apply, args, kwargs)
         if follower.recording:
             raise NotImplementedError("it uses recompute")
-        return follower.transparent(partial(self._recompute, partial(apply, kind), args, kwargs), args)
+        return follower.transparent(
+            partial(self._recompute, partial(apply, kind), args, kwargs), args
+        )
 
     def _recompute(self, run: Any, args: Any, kwargs: Any) -> Any:
         if self._follower.is_outermost and self._follower.is_audited(True):
@@ -189,7 +191,9 @@ def _layers() -> list[Any]:
 def _buffers(layers: list[Any]) -> list[Any]:
     """Batch norm's statistics are parameters that need no gradient."""
     own = (x for layer in layers for x in (*layer.parameters(), *layer.buffers()))
-    return list({id(x): x for x in own if isinstance(x, paddle.Tensor) and x.stop_gradient}.values())
+    return list(
+        {id(x): x for x in own if isinstance(x, paddle.Tensor) and x.stop_gradient}.values()
+    )
 
 
 def _has_program(nodes: list[Any]) -> bool:

@@ -63,7 +63,11 @@ class Kit:
                 wanted = _OPERATORS.fullmatch(name) if private else not left_out.fullmatch(name)
                 if wanted and callable(x) and inspect.isroutine(x):
                     own = f"{title}.{name}"
-                    yield owner, name, own if owner is paddle.Tensor else names.setdefault(id(x), own)
+                    yield (
+                        owner,
+                        name,
+                        own if owner is paddle.Tensor else names.setdefault(id(x), own),
+                    )
         # The convolution layers call this, and not the public functions.
         yield paddle.nn.functional.conv, "_conv_nd", f"{_F}.conv._conv_nd"
 

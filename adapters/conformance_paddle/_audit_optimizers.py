@@ -100,12 +100,17 @@ def _rule(
 ) -> dict[str, Any] | None:
     defaults = getattr(optimizer, "_default_dict", {})
     switches = ("_amsgrad", "_lazy_mode", "_use_multi_tensor")
-    if any(getattr(optimizer, x, False) for x in switches) or gradient_of(parameter).is_selected_rows():
+    if (
+        any(getattr(optimizer, x, False) for x in switches)
+        or gradient_of(parameter).is_selected_rows()
+    ):
         return None
     if group.keys() - _OF_GROUPS - defaults.keys() or group.get("lazy_mode"):
         return None
     own = getattr(parameter, "regularizer", None)
-    rate = optimizer.get_lr() * (getattr(parameter, "optimize_attr", None) or {}).get("learning_rate", 1)
+    rate = optimizer.get_lr() * (getattr(parameter, "optimize_attr", None) or {}).get(
+        "learning_rate", 1
+    )
     if kind is AdamW:
         wanted = optimizer._apply_decay_param_fun or (lambda _: True)
         decay = _decay(group.get("weight_decay", defaults["weight_decay"]))

@@ -37,7 +37,10 @@ SIGNATURES = {
         f"{_CONV} output_padding dilation groups output_size {_END}",
     ),
     f"{_F}.max_pool2d": ("max_pool", f"{_POOL} return_mask ceil_mode {_END}"),
-    f"{_F}.avg_pool2d": ("avg_pool", f"{_POOL} ceil_mode exclusive divisor_override:divisor {_END}"),
+    f"{_F}.avg_pool2d": (
+        "avg_pool",
+        f"{_POOL} ceil_mode exclusive divisor_override:divisor {_END}",
+    ),
     f"{_F}.adaptive_max_pool2d": ("adaptive_max_pool", "x output_size return_mask name"),
     f"{_F}.adaptive_avg_pool2d": ("average_pool", f"x output_size {_END}"),
     f"{_F}.interpolate": (

@@ -41,7 +41,7 @@ def audited(steps: int, command: list[str]) -> dict[str, object]:
 
 
 def main() -> None:
-    for module in ("torch._dynamo", *sys.argv[1:]):
+    for module in sys.argv[1:]:
         importlib.import_module(module)
     for line in sys.stdin:
         words = json.loads(line)

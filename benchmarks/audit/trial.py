@@ -19,9 +19,10 @@ def torch_python() -> str:
 
 
 @contextmanager
-def audits(*preloaded: str) -> Iterator[Callable[..., dict[str, Any]]]:
+def audits(*preloaded: str, python: str = "") -> Iterator[Callable[..., dict[str, Any]]]:
     """Gives a function from a script and its arguments, after any --steps=N, to the result."""
-    command = [torch_python(), "-m", "benchmarks.audit.forking", *preloaded]
+    preloaded = preloaded if python else ("torch._dynamo", *preloaded)
+    command = [python or torch_python(), "-m", "benchmarks.audit.forking", *preloaded]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     environment = os.environ | {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     with subprocess.Popen(command, cwd=SCRIPTS.parents[2], env=environment, **pipes) as process:

@@ -35,7 +35,8 @@ class Checked(click.Group):
             ctx.with_resource(redirect_stdout(Escaping(sys.stdout)))
             ctx.with_resource(redirect_stderr(Escaping(sys.stderr)))
             try:
-                _check_arguments(click.Context(command, ctx, name), rest)
+                own = click.Context(command, ctx, name, **command.context_settings)
+                _check_arguments(own, rest)
                 given = command.make_context(name, list(rest), ctx).params
                 ctx.with_resource(guarding(_outputs(name, given)))
                 protect(_inputs(name, given))

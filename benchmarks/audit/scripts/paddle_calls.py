@@ -118,12 +118,16 @@ RIGHT: dict[str, Callable[[], Any]] = {
     "indexing": lambda: lambda x: x[LABELS[0, 0] % 4, :, 1:7:2].flatten()[:9] + x[x > 0].mean(),
     "moving": lambda: lambda x: paddle.concat(x.split(2, 1)[::-1], 1).roll(1, 2).flip(3).tril().T,
     "einsum": lambda: lambda x: paddle.einsum("bcij,bdjk->bcdik", x, x.sin()),
-    "linalg": lambda: lambda x: paddle.linalg.cholesky(x @ x.transpose([0, 1, 3, 2]) + paddle.eye(8)),
+    "linalg": lambda: (
+        lambda x: paddle.linalg.cholesky(x @ x.transpose([0, 1, 3, 2]) + paddle.eye(8))
+    ),
     "spectrum": lambda: lambda x: paddle.fft.rfft(x).abs(),
     "grid_sample": lambda: lambda x: F.grid_sample(x, x[..., :2].tanh()),
     "patches": lambda: lambda x: F.unfold(F.pad(x, [1, 1, 1, 1], "replicate"), 3),
     "windows": lambda: lambda x: x.unfold(3, 4, 4),
-    "normalize": lambda: lambda x: F.normalize(x).clip(-0.5, 0.5) * F.cosine_similarity(x, x**2).mean(),
+    "normalize": lambda: (
+        lambda x: F.normalize(x).clip(-0.5, 0.5) * F.cosine_similarity(x, x**2).mean()
+    ),
     "noise": lambda: lambda x: x + 0.1 * paddle.randn(x.shape),
     "straight_through": lambda: lambda x: x + (x.round() - x).detach(),
     "assigned": lambda: assigned,
@@ -138,11 +142,15 @@ WRONG: dict[str, Callable[[], Any]] = {
     "bare_group_norm": lambda: nn.GroupNorm(2, 6, weight_attr=False, bias_attr=False),
     "frozen_batch_norm_bias": lambda: frozen_bias(nn.BatchNorm2D(6)),
     "dilated_same": lambda: nn.Conv2D(6, 4, 3, padding="SAME", dilation=2),
-    "causal_and_mask": lambda: lambda x: F.scaled_dot_product_attention(x, x, x, MASK, is_causal=True),
+    "causal_and_mask": lambda: (
+        lambda x: F.scaled_dot_product_attention(x, x, x, MASK, is_causal=True)
+    ),
     "pool_divisor": lambda: nn.AvgPool2D(3, 2, 1, divisor_override=4),
     "pool_extra_window": lambda: nn.AvgPool2D(3, 3, 1, ceil_mode=True, exclusive=False),
     "one_pixel": lambda: nn.Upsample(size=[1, 4], mode="bilinear"),
-    "smoothing_ignoring": lambda: lambda x: F.cross_entropy(x, LABELS, None, 0, label_smoothing=0.1),
+    "smoothing_ignoring": lambda: (
+        lambda x: F.cross_entropy(x, LABELS, None, 0, label_smoothing=0.1)
+    ),
     "very_negative_silu": lambda: lambda x: F.silu(x - 100 * (GAINS < 1).astype(x.dtype)),
 }
 

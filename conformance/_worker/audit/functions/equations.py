@@ -167,7 +167,9 @@ def _norm(kind: str, given: Given, shapes: Given) -> Equation:
         _require(axes == 1 or not shapes.keys() & {"weight", "bias"})
         return Equation(kind, options | {"axes": axes}, _LAYER)
     if kind != "batch_norm":
-        return _in_layout(given, Equation(kind, options | {"groups": given.get("groups", 0)}, _LAYER))
+        return _in_layout(
+            given, Equation(kind, options | {"groups": given.get("groups", 0)}, _LAYER)
+        )
     _require(("weight" in given) == ("bias" in given))
     _require((axis := given.get("axis", 1)) in (1, len(shapes["x"]) - 1))
     training = bool(not given["frozen"] if "frozen" in given else given.get("training"))

@@ -80,7 +80,9 @@ class Gradients:
 
     def is_stray(self, tensor: Any) -> bool:
         """It comes from a call that was not seen."""
-        return self._kit.is_trained(tensor) and not tensor.is_leaf and id(tensor) not in self._values
+        return (
+            self._kit.is_trained(tensor) and not tensor.is_leaf and id(tensor) not in self._values
+        )
 
     def _new(self, tensor: Any, node: Any) -> Value:
         own = self._values[id(tensor)] = Value(tensor, node, tensor.is_leaf, step=self._step)
@@ -123,7 +125,9 @@ class Gradients:
         if seen := link.observed:
             makers = (x.maker if x else None for x in link.inputs)
             seen.sources = [(x[0].observed, x[1]) if x and x[0].observed else None for x in makers]
-            own_leaves = {i: x.tensor for i, x in enumerate(link.inputs) if x and not seen.sources[i]}
+            own_leaves = {
+                i: x.tensor for i, x in enumerate(link.inputs) if x and not seen.sources[i]
+            }
             seen.leaves = {**own_leaves, **seen.leaves}
 
     @contextmanager
@@ -157,7 +161,9 @@ class Gradients:
                 links.add(link)
                 left += [x.node for x in link.inputs if x and not x.is_leaf]
             elif before := self._kit.inputs_of(node):
-                self._auditor.unjudged("backward", node.name(), "comes from no function that is seen")
+                self._auditor.unjudged(
+                    "backward", node.name(), "comes from no function that is seen"
+                )
                 unknown |= {id(x): x for x in before}
                 left += before
         return sorted(links, key=lambda x: -x.number), unknown

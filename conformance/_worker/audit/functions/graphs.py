@@ -71,7 +71,9 @@ class Recording:
         views = [any(kit.shares_memory(x, y) for x in inner) for y in outputs]
         self._own |= {id(y): (y, y) for y in outputs}
         if outputs:
-            self._steps.append(_Step(call, [*map(id, inner)], [*map(id, outputs)], views, constants))
+            self._steps.append(
+                _Step(call, [*map(id, inner)], [*map(id, outputs)], views, constants)
+            )
         return result
 
     def finish(self, result: Any, arguments: list[Any], state: list[Any]) -> list[Any]:
@@ -82,7 +84,10 @@ class Recording:
             changed = not same(self._kit.read(self._inner(x)), self.arrays[i])
             if (changed and id(x) in lasting) or id(x) in passed:
                 self.written.append(i)
-        self._outputs = [*map(id, outputs), *(id(self._inner(self.tensors[i])) for i in self.written)]
+        self._outputs = [
+            *map(id, outputs),
+            *(id(self._inner(self.tensors[i])) for i in self.written),
+        ]
         self._inputs = [id(self._inner(x)) for x in self.tensors]
         self._forms = [self._kit.form(x) for x in self.tensors]
         self._own = {}
@@ -121,7 +126,9 @@ class Recording:
         for step in self._steps:
             call, own = step.call, [values[i] for i in step.inputs]
             if step.constants is not None:
-                outputs = [kit.make(x, *wide(form, device)[:3], False) for x, form in step.constants]
+                outputs = [
+                    kit.make(x, *wide(form, device)[:3], False) for x, form in step.constants
+                ]
             else:
                 with kit.modes(records and call.records, None):
                     outputs = call.apply(own, True)

@@ -123,7 +123,9 @@ class Invocation:
         """Make the real call, and see what else it changes."""
         kit = self.kit
         before = kit.random_state(self.generators)
-        nodes = [kit.node(x) if form[3] and not x.is_leaf else None for x, form in self._of(tensors)]
+        nodes = [
+            kit.node(x) if form[3] and not x.is_leaf else None for x, form in self._of(tensors)
+        ]
         result = real()
         if (after := kit.random_state(self.generators))[1] != before[1]:
             self.random = before, after
@@ -187,7 +189,11 @@ class Invocation:
             return evaluate(self.kit, lambda x: self.apply(x, True), *own)
 
     def again(
-        self, inputs: Tensors, gradients: Any = None, wanted: Sequence[int] = (), plain: bool = False
+        self,
+        inputs: Tensors,
+        gradients: Any = None,
+        wanted: Sequence[int] = (),
+        plain: bool = False,
     ) -> Tensors:
         """As the script called it, or on `plain`, contiguous tensors."""
         forms = [(x[0], x[1], None if plain else x[2], x[3]) for x in self.forms]

@@ -75,7 +75,9 @@ def unrepeatable(call: Invocation, inputs: Tensors, outputs: Tensors) -> str:
         return f"takes a {call.stateful}, which a second call might change"
     if any(x is None for x in inputs) or all(y is None for y in outputs):
         return "has a tensor that is not a dense one of real numbers"
-    if name == "as_strided" and (call.forms[0][2] or not _stays_inside(inputs[0].size, args, kwargs)):
+    if name == "as_strided" and (
+        call.forms[0][2] or not _stays_inside(inputs[0].size, args, kwargs)
+    ):
         return "reads memory outside its input"
     if "gumbel" in name:
         return "draws its noise anew in each precision"

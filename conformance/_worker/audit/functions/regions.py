@@ -71,7 +71,9 @@ def function(follower: Any, kind: Any, apply: Any, args: Any, kwargs: Any) -> An
     return result
 
 
-def _forward_only(call: Invocation, inputs: Tensors, gradients: Any = None, *_: Any, **__: Any) -> Any:
+def _forward_only(
+    call: Invocation, inputs: Tensors, gradients: Any = None, *_: Any, **__: Any
+) -> Any:
     if gradients is not None:
         raise ValueError("a backward of the user's own is no reference for itself")
     return call.exactly(inputs)
@@ -140,7 +142,11 @@ def graph(follower: Any, region: Region, args: Any, kwargs: Any) -> Any:
     if not follower.is_audited(region.training):
         with _unwrapped(follower):
             return compiled()
-    recording, random, arguments = Recording(kit), kit.random_state(), tensors_in(kit, (args, kwargs))
+    recording, random, arguments = (
+        Recording(kit),
+        kit.random_state(),
+        tensors_in(kit, (args, kwargs)),
+    )
     meant, drawn = list[Any](), None
     try:
         with _without_trace(follower, region, random, args, kwargs):
@@ -191,7 +197,8 @@ def _observed(region: Region, recording: Recording, arguments: list[Any], count:
         names=[f"input {numbers[id(x)]}" if id(x) in numbers else "it" for x in tensors],
         dtype=recording.dtype,
         run=recording.run,
-        leaves=leaves | {-1 - j: leaves[i] for j, i in enumerate(recording.written, count) if i in leaves},
+        leaves=leaves
+        | {-1 - j: leaves[i] for j, i in enumerate(recording.written, count) if i in leaves},
         site=region.site,
     )
 
