@@ -10,7 +10,8 @@ from typing import Any
 import paddle
 from paddle.base import core
 
-from conformance_paddle import _audit_call
+from conformance_paddle import _audit_call, _audit_table
+from conformance_paddle._audit_call import dtype_of
 
 _OPERATORS = re.compile(
     "__([ri]?(add|sub|mul|div|truediv|floordiv|pow|mod|matmul|and|or|xor)"
@@ -29,13 +30,9 @@ _NOT_BY_ITSELF = re.compile(
 )
 """Kernels that talk to other ranks, or have other effects."""
 _F = "paddle.nn.functional"
-_MATMUL = ("x", "other", "transpose_x", "transpose_y", "name")
-_FLOATS = ("float16", "bfloat16", "float32")
+_KERNELS = ("_C_ops", "_legacy_C_ops")
+_WIDER = dict.fromkeys(("float16", "bfloat16", "float32"), "float64") | {"complex64": "complex128"}
 _PLACES = (core.Place, core.CPUPlace, core.CUDAPlace, core.CUDAPinnedPlace)
-
-
-def dtype_of(tensor: Any) -> str:
-    return str(tensor.dtype).rpartition(".")[2].lower()
 
 
 def subclasses(kind: type) -> list[type]:
@@ -49,38 +46,28 @@ class Kit:
     sequences = (type(paddle.empty([0]).shape),)
     generators = ()
     plain = (paddle.dtype, core.VarDesc.VarType, *_PLACES)
-    signatures = {  # noqa: RUF012
-        f"{_F}.linear": ("x", "transposed", "bias", "name"),
-        f"{_F}.softmax": ("x", "axis", "dtype", "name"),
-        f"{_F}.log_softmax": ("x", "axis", "dtype", "name"),
-        f"{_F}.gelu": ("x", "approximate", "name"),
-        f"{_F}.layer_norm": ("x", "normalized_shape", "weight", "bias", "epsilon", "name"),
-        f"{_F}.conv2d": (
-            *("x", "weight", "bias", "stride", "padding", "dilation", "groups"),
-            *("data_format", "name"),
-        ),
-        f"{_F}.conv._conv_nd": (
-            *("x", "weight", "bias", "stride", "padding", "padding_algorithm", "dilation"),
-            *("groups", "data_format", "channel_dim", "op_type", "use_cudnn", "name"),
-        ),
-        **dict.fromkeys(("paddle.matmul", "paddle.Tensor.matmul"), _MATMUL),
-        "paddle.Tensor.__matmul__": _MATMUL[:2],
-    }
-    defaults = {"softmax": {"axis": -1}, "log_softmax": {"axis": -1}}  # noqa: RUF012
-    listed_as = dict.fromkeys(("paddle.Tensor.unfold", "paddle.unfold"), "sliding_window")
+    signatures, defaults = _audit_table.SIGNATURES, _audit_table.DEFAULTS
+    conventions, listed_as = _audit_table.CONVENTIONS, _audit_table.LISTED_AS
     read, make = staticmethod(_audit_call.read), staticmethod(_audit_call.make)
     gradients = staticmethod(_audit_call.gradients)
     is_eager, records = staticmethod(paddle.in_dynamic_mode), staticmethod(paddle.is_grad_enabled)
 
     def functions(self) -> Iterator[tuple[Any, str, str]]:
-        owners = {"paddle": paddle, _F: paddle.nn.functional, "paddle.Tensor": paddle.Tensor}
-        owners |= {"paddle.linalg": paddle.linalg, "paddle._C_ops": paddle._C_ops}
+        owners = {_F: paddle.nn.functional, "paddle": paddle, "paddle.Tensor": paddle.Tensor}
+        owners |= {f"paddle.{x}": getattr(paddle, x) for x in ("linalg", "fft", *_KERNELS)}
+        names: dict[int, str] = {}
         for title, owner in owners.items():
-            left_out = _NOT_BY_ITSELF if owner is paddle._C_ops else _NO_ARITHMETIC
+            left_out = _NOT_BY_ITSELF if title.endswith(_KERNELS) else _NO_ARITHMETIC
             for name, x in list(vars(owner).items()):
-                wanted = _OPERATORS.fullmatch(name) if name[0] == "_" else not left_out.fullmatch(name)
+                private = name[0] == "_"
+                wanted = _OPERATORS.fullmatch(name) if private else not left_out.fullmatch(name)
                 if wanted and callable(x) and inspect.isroutine(x):
-                    yield owner, name, f"{title}.{name}"
+                    own = f"{title}.{name}"
+                    yield (
+                        owner,
+                        name,
+                        own if owner is paddle.Tensor else names.setdefault(id(x), own),
+                    )
         # The convolution layers call this, and not the public functions.
         yield paddle.nn.functional.conv, "_conv_nd", f"{_F}.conv._conv_nd"
 
@@ -97,13 +84,13 @@ class Kit:
         return a is b or bool(a._is_shared_buffer_with(b))
 
     def is_trained(self, tensor: Any) -> bool:
-        return not tensor.stop_gradient and "float" in dtype_of(tensor)
+        return not tensor.stop_gradient and bool(re.search("float|complex", dtype_of(tensor)))
 
     def widened(self, argument: Any) -> Any:
         if isinstance(argument, str | paddle.dtype | type):
             name = getattr(argument, "__name__", None) or str(argument).rpartition(".")[2]
-            if name in _FLOATS:
-                return "float64" if isinstance(argument, str) else paddle.float64
+            if name in _WIDER:
+                return _WIDER[name] if isinstance(argument, str) else getattr(paddle, _WIDER[name])
         return paddle.CPUPlace() if isinstance(argument, _PLACES) else argument
 
     def node(self, tensor: Any) -> Any:
