@@ -28,7 +28,8 @@ def audits(*preloaded: str, python: str = "") -> Iterator[Callable[..., dict[str
     with subprocess.Popen(command, cwd=SCRIPTS.parents[2], env=environment, **pipes) as process:
 
         def audit(*words: object) -> dict[str, Any]:
-            assert process.stdin and process.stdout
+            assert process.stdin
+            assert process.stdout
             print(json.dumps(list(map(str, words))), file=process.stdin, flush=True)
             return dict(json.loads(process.stdout.readline()))
 

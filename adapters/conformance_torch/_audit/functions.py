@@ -40,7 +40,9 @@ def note_unseen(auditor: Auditor, losses: Sequence[Any]) -> None:
     seen = set(nodes)
     for node in nodes:
         kind = getattr(node, "_forward_cls", CheckpointFunction)
-        if not (kind is CheckpointFunction or kind.__module__.startswith(_MARKERS) or node.metadata):
+        if not (
+            kind is CheckpointFunction or kind.__module__.startswith(_MARKERS) or node.metadata
+        ):
             auditor.unjudged("backward", kind.__name__, "was applied out of the audit's sight")
         new = {x for x, _ in node.next_functions if x} - seen
         seen |= new

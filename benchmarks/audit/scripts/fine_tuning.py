@@ -1,4 +1,4 @@
-"""Fine-tunes distilgpt2 on 4 rows of 128 tokens. Prints each step's seconds, and its peak memory."""
+"""Fine-tunes distilgpt2 on 4 rows of 128 tokens. Prints each step's seconds, and peak memory."""
 
 import json
 import resource

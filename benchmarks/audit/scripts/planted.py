@@ -179,7 +179,9 @@ def spoilt_backend(graph: Any, _: Any) -> Any:
 
     if "compiled_forward_off" in ASKED:
         return lambda *given: [x * 1.001 for x in graph(*given)]
-    return aot_autograd(fw_compiler=lambda own, _: make_boxed_func(own), bw_compiler=backward)(graph, _)
+    return aot_autograd(fw_compiler=lambda own, _: make_boxed_func(own), bw_compiler=backward)(
+        graph, _
+    )
 
 
 def make_optimizer(parameters: list[Any]) -> Any:

@@ -25,7 +25,9 @@ def language_model() -> Any:
     own = {k: x for k, x in SMALL.items() if hasattr(usual, k) or k == "decoder_start_token_id"}
     own = {k: x for k, x in own.items() if not isinstance(getattr(type(usual), k, 0), property)}
     config = transformers.AutoConfig.for_model(name, use_cache=False, **own)
-    head = "Seq2SeqLM" if config.is_encoder_decoder else "MaskedLM" if "bert" in name else "CausalLM"
+    head = (
+        "Seq2SeqLM" if config.is_encoder_decoder else "MaskedLM" if "bert" in name else "CausalLM"
+    )
     return getattr(transformers, f"AutoModelFor{head}").from_config(config)
 
 
@@ -45,7 +47,10 @@ def make_batch() -> dict[str, Any]:
     if library != "transformers":
         size = 32 if "vit" in name else 64
         return {"images": torch.randn(4, 3, size, size), "labels": torch.randint(10, (4,))}
-    tokens, seen = torch.randint(3, 99, (4, 16)), torch.arange(16) < torch.tensor([[16], [16], [12], [7]])
+    tokens, seen = (
+        torch.randint(3, 99, (4, 16)),
+        torch.arange(16) < torch.tensor([[16], [16], [12], [7]]),
+    )
     return {"input_ids": tokens, "attention_mask": seen.long(), "labels": tokens.where(seen, -100)}
 
 
@@ -60,7 +65,9 @@ def with_trainer() -> None:
 
     settings = {"max_steps": 4, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
     own = {"bf16": "bfloat16" in ASKED, "use_cpu": DEVICE == "cpu", "logging_steps": 1}
-    arguments = TrainingArguments(mkdtemp(), save_strategy="no", disable_tqdm=True, **settings, **own)
+    arguments = TrainingArguments(
+        mkdtemp(), save_strategy="no", disable_tqdm=True, **settings, **own
+    )
     Trainer(model, arguments, train_dataset=rows).train()
 
 
