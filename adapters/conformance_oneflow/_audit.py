@@ -11,6 +11,7 @@ import oneflow as flow
 
 from conformance import Auditor, Weight
 from conformance_oneflow._audit_call import read
+from conformance_oneflow._audit_controls import Controls
 from conformance_oneflow._audit_kit import Kit, dtype_of, subclasses
 
 _Optimizer = flow.optim.Optimizer
@@ -34,6 +35,7 @@ def _argument(args: Any, kwargs: Any, place: int, name: str) -> Any:
 class Watcher:
     version, module_type = flow.__version__, flow.nn.Module
     level = "OneFlow is followed by outermost function call, not by kernel"
+    controls = Controls()
 
     def __init__(self, auditor: Auditor) -> None:
         self._auditor = auditor

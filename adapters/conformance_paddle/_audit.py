@@ -13,6 +13,7 @@ from paddle.optimizer import Optimizer
 
 from conformance import Auditor
 from conformance_paddle._audit_call import dtype_of, read
+from conformance_paddle._audit_controls import Controls
 from conformance_paddle._audit_kit import Kit, subclasses
 from conformance_paddle._audit_optimizers import KNOWN, gradient_of, groups_of, plan
 
@@ -30,6 +31,7 @@ def _argument(args: Any, kwargs: Any, place: int, name: str) -> Any:
 class Watcher:
     version, module_type = paddle.__version__, paddle.nn.Layer
     level = "Paddle is followed by outermost function call, not by kernel"
+    controls = Controls()
     read = staticmethod(read)
 
     def __init__(self, auditor: Auditor) -> None:

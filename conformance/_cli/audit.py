@@ -12,6 +12,7 @@ from conformance._cli.output import print_json
 from conformance._core.errors import COULD_NOT_JUDGE, CannotJudge
 
 if TYPE_CHECKING:
+    from conformance._engine.audit import AuditOutcome
     from conformance._report.files import Outputs
 
 _COUNT = click.IntRange(min=1)
@@ -24,6 +25,8 @@ _COUNT = click.IntRange(min=1)
 @click.option("--steps", type=_COUNT, metavar="N", help="audit the first N, then end (default: 3)")
 @click.option("--every", type=_COUNT, metavar="N", help="run to the end, and audit every Nth step")
 @click.option("--python", multiple=True, metavar="PATH", help="the script's interpreter")
+@click.option("--against", metavar='"SCRIPT ARGS"', help="a trusted command that should train alike")
+@click.option("--against-python", metavar="PATH", help="its interpreter (default: the script's)")
 @click.option(
     "--reproducer",
     metavar="DIR",
@@ -40,6 +43,8 @@ def audit(
     steps: int | None,
     every: int | None,
     python: tuple[str, ...],
+    against: str | None,
+    against_python: str | None,
     reproducer: Path | None,
     outputs: Outputs,
     allow_inconclusive: bool,
@@ -47,18 +52,45 @@ def audit(
 ) -> int:
     """Check each call, gradient and update of a training script against float64.
 
-    Options come before SCRIPT. All that follows it is the script's.
+    Options come before SCRIPT. All that follows it is the script's. Under torchrun --no-python,
+    the ranks are also compared with each other.
     """
-    from conformance._core.coverage import best
-    from conformance._core.verdict import exit_status_of
     from conformance._engine.audit import DEFAULT_STEPS, audit_script
     from conformance._engine.audit.process import Script
-    from conformance._engine.results.build import this_command
-    from conformance._report.text import describe_audit
+    from conformance._engine.audit.ranks import Ranks
+    from conformance._engine.audit.trusted import parse_command
     from conformance._worker.audit.auditor import Plan
 
+    if against_python and not against:
+        raise CannotJudge('--against-python needs --against "SCRIPT ARGS".')
+    if against and every:
+        raise CannotJudge("--against compares each step from the first: use --steps, not --every.")
     own = Script([*["-m"] * is_module, script, *script_arguments], python, quiet=as_json)
-    outcome = audit_script(own, Plan(steps or (None if every else DEFAULT_STEPS), every or 1))
+    plan, trusted = Plan(steps or (None if every else DEFAULT_STEPS), every or 1), None
+    if against:
+        trusted = Script(parse_command(against), [against_python or own.interpreter()])
+    ranks = Ranks.as_launched()
+    if ranks.rank:
+        return ranks.follow(own, plan)
+    outcome = audit_script(own, plan, trusted, ranks)
+    status = _report(outcome, script, reproducer, outputs, allow_inconclusive, as_json)
+    ranks.announce(status)
+    return status
+
+
+def _report(
+    outcome: AuditOutcome,
+    script: str,
+    reproducer: Path | None,
+    outputs: Outputs,
+    allow_inconclusive: bool,
+    as_json: bool,
+) -> int:
+    from conformance._core.coverage import best
+    from conformance._core.verdict import exit_status_of
+    from conformance._engine.results.build import this_command
+    from conformance._report.text import describe_audit
+
     verdict, written = outcome.verdict, None
     if reproducer and verdict.findings:
         try:
@@ -72,6 +104,7 @@ def audit(
         document |= {"notices": verdict.notices, "divergences": verdict.divergences}
         document |= {key: getattr(outcome.summary, key) for key in _IN_JSON}
         document |= {"summary": verdict.summary, "doubt": verdict.doubt, "reproducer": written}
+        document |= {"against": verdict.against}
         print_json(document | ({"error": outcome.error} if outcome.error else {}))
     elif verdict.differs or not outcome.error:
         click.echo(describe_audit(outcome.result) + f"\n  script  {written}" * bool(written))

@@ -1,31 +1,35 @@
-"""What a watcher may offer beyond watching: as its `controls`, or as methods of its own."""
+"""What a watcher may offer beyond watching, as its attribute `controls`."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from conformance._core.contract import Array
 
+Shard = tuple[tuple[int, ...], tuple[int, ...]]
+"""A tensor's whole shape, and where one rank's part of it starts."""
+
 
 class Controls(Protocol):
-    """For ``--against``. The first two are enough."""
+    """For ``--against``."""
 
     def seed(self, number: int) -> None: ...
-
-    def write(self, tensor: Any, values: Array) -> None:
-        """In place, and unseen by autograd. The values are those of the whole tensor."""
 
     def random_state(self) -> bytes:
         """It changes whenever the framework draws a random number."""
 
+    def is_parameter(self, tensor: Any) -> bool:
+        """Trained or frozen, but no buffer."""
 
+    def write(self, tensor: Any, values: Array) -> None:
+        """In place, and unseen by autograd. The values are those of the whole tensor."""
+
+
+@runtime_checkable
 class RankControls(Protocol):
     """For a script that a launcher started several times."""
 
     loss_is_scaled: bool
     """The script multiplied or divided its last loss, so a sum over ranks may be meant."""
-
-    def gather(self, data: bytes, seconds: float) -> list[bytes] | None:
-        """Every rank's. None if the script has no process group. It raises if a rank is lost."""
 
     def survey(self) -> None:
         """Look for the script's parallel wrappers, which the other methods then know of."""
@@ -34,10 +38,10 @@ class RankControls(Protocol):
         """The parameter of which this may be a gathered copy."""
 
     def sharing(self, tensor: Any) -> str:
-        """As a wrapper declares: "replicated" or "sharded" over all ranks, "other", or "" if none."""
+        """As a wrapper declares: "replicated" or "sharded" over all ranks, "other", or nothing."""
 
-    def shard(self, tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
-        """The whole shape and where this rank's part starts, if it holds only a part."""
+    def shard(self, tensor: Any) -> Shard | None:
+        """None if this rank holds all of it."""
 
     def on_gradient(self, tensor: Any, seen: Callable[[Array], None]) -> Callable[[], None]:
         """`seen` gets this rank's own gradients, whole. What it returns removes the hook."""

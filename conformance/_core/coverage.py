@@ -86,6 +86,24 @@ def worst(coverages: Iterable[Coverage]) -> Coverage:
     }
 
 
+def added(coverages: Iterable[Coverage]) -> Coverage:
+    """Of checks that each ask something else, so that all of them must be sharp."""
+    phases: dict[str, list[Covered]] = {}
+    for phase, x in (pair for coverage in coverages for pair in coverage.items()):
+        phases.setdefault(phase, []).append(x)
+    return {
+        phase: Covered(
+            sharp=sum(x.sharp for x in own),
+            loose=sum(x.loose for x in own),
+            unjudged=sum(x.unjudged for x in own),
+            check=own[0].check,
+            why="; ".join(dict.fromkeys(x.why for x in own if x.loose or x.unjudged))
+            or own[0].why * (not any(x.sharp for x in own)),
+        )
+        for phase, own in phases.items()
+    }
+
+
 def blunt_phases(coverage: Coverage) -> list[str]:
     """Those that stand in the way of "conforms". Buffers count if the model has any."""
     buffers = coverage.get("buffers", _unseen())

@@ -1,16 +1,20 @@
 """The verdict on a script, from what its audit saw."""
 
+import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 
-from conformance._core.coverage import Covered
+from conformance._core.coverage import PHASES, Covered, added
+from conformance._core.text import some
 from conformance._core.verdict import AuditFinding, Verdict
 from conformance._io.goldens.divergences import Divergence
+from conformance._judge.steps.comparison import Comparison
+from conformance._spec.precision import coarsest
 
-_COARSEST_FIRST = ("bfloat16", "float16", "tf32", "float32", "float64")
 _OF_STRIDES = ("strides", "layout")
 
 
@@ -28,10 +32,62 @@ class Summary(msgspec.Struct):
     reproducer: dict[str, Any] | None = None
     ending: str = ""
     """Empty while the script runs."""
+    stopped: bool = False
+    """The audit ended it."""
+    refusal: str = ""
+    """Why it cannot be compared with a trusted command."""
+
+    @property
+    def ended_well(self) -> bool:
+        return self.ending in ("ended", "exited with status 0")
+
+
+def of_ranks(ranks: Sequence[Summary]) -> Summary:
+    """What several ranks found in the same place is told once."""
+    whole = msgspec.structs.replace(ranks[0], steps=min(x.steps for x in ranks))
+    if len(ranks) == 1:
+        return whole
+    places: dict[tuple[str, ...], AuditFinding] = {}
+    for rank, x in ((rank, x) for rank, own in enumerate(ranks) for x in own.findings):
+        context = "; ".join(filter(None, (f"rank {rank}", x.context)))
+        places.setdefault((x.phase, x.where, x.operator, x.source), replace(x, context=context))
+    whole.findings = sorted(places.values(), key=lambda x: x.step)
+    whole.coverage = added(x.coverage for x in ranks)
+    whole.evidence = dict(sum((Counter(x.evidence) for x in ranks), Counter()))
+    whole.notices = list(dict.fromkeys(text for x in ranks for text in x.notices))
+    whole.dtypes = sorted({dtype for x in ranks for dtype in x.dtypes})
+    whole.refusal = next((x.refusal for x in ranks if x.refusal), "")
+    # A rank that has taken all its steps may fail only because the audit ended another.
+    done = min((x.steps for x in ranks if x.stopped), default=math.inf)
+    failed = {i: x for i, x in enumerate(ranks) if not x.ended_well and x.steps < done}
+    endings = (f"{x.ending.rstrip('.')} on rank {rank}" for rank, x in failed.items())
+    whole.ending = some(endings, 3, ", and ") or (whole.ending if whole.ended_well else "ended")
+    return whole
+
+
+def with_comparison(verdict: Verdict, comparison: Comparison) -> Verdict:
+    """A wrong call explains a difference in the same phase, so it stays in front."""
+    findings = verdict.findings
+    for x in comparison.findings:
+        place = x.step, PHASES.index(x.phase)
+        at = sum((own.step, PHASES.index(own.phase)) <= place for own in findings)
+        findings = [*findings[:at], x, *findings[at:]]
+    first = bool(findings) and findings[0] in comparison.findings
+    doubts = dict.fromkeys(x.why for x in comparison.coverage.values())
+    return replace(
+        verdict,
+        findings=findings,
+        against=comparison.against if first else verdict.against,
+        dtype=coarsest([verdict.dtype, comparison.dtype]),
+        summary=f"{comparison.summary}; {verdict.summary}",
+        notices=[*comparison.notices, *verdict.notices],
+        coverage=added([verdict.coverage, comparison.coverage]),
+        doubt="; ".join(filter(None, (*doubts, verdict.doubt))),
+    )
 
 
 def judge_audit(summary: Summary, script: str, listed: Sequence[Divergence]) -> Verdict:
-    dtype = next((x for x in _COARSEST_FIRST if x in summary.dtypes), "")
+    dtype = coarsest(summary.dtypes)
     coverage = dict(summary.coverage)
     doubts = [
         f"{phase} was not judged sharply: {x.why}"

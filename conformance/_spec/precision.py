@@ -7,6 +7,7 @@ is six standard deviations.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -97,6 +98,12 @@ PRECISIONS = {
         Precision("tf32", 2.0**-24, 4 * 2.0**-24, 2.0**-124, 3.4e38),
     )
 }
+
+
+def coarsest(dtypes: Iterable[str]) -> str:
+    """Empty if none of them is a floating-point format."""
+    given = set(dtypes)
+    return next((x for x in ("bfloat16", "float16", "tf32", "float32", "float64") if x in given), "")
 
 
 def precision_of(setup: Setup, loss_scale: float = 1.0) -> Precision:

@@ -4,7 +4,6 @@ import gc
 import re
 import sys
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -20,10 +19,11 @@ _INEXACT_HOOKS = re.compile("powersgd|localsgd|quantiz|optimizer", re.IGNORECASE
 class Controls:
     def __init__(self) -> None:
         self.loss_is_scaled = False
-        self._group: Any = None
         self._sharing: dict[int, str] = {}
         self._sharded: dict[int, Any] = {}
         """FSDP's own record of each shard."""
+        self._shards: dict[int, Any] = {}
+        """By the gathered copy."""
 
     def seed(self, number: int) -> None:
         torch.manual_seed(number)
@@ -32,6 +32,9 @@ class Controls:
         with unseen():
             devices = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
             return b"".join(array(x).tobytes() for x in (torch.get_rng_state(), *devices))
+
+    def is_parameter(self, tensor: Any) -> bool:
+        return isinstance(tensor, torch.nn.Parameter)
 
     def write(self, tensor: Any, values: Any) -> None:
         with unseen(), torch.no_grad():
@@ -51,24 +54,6 @@ class Controls:
         nodes = [x for own in nodes for x, _ in own.next_functions if x] if by_scaler else nodes
         self.loss_is_scaled = any(x.name().startswith(("Div", "Mul")) for x in nodes)
 
-    def gather(self, data: bytes, seconds: float) -> list[bytes] | None:
-        """Over a group that torch does not know of, so the script's own are numbered as before."""
-        if self._group is None:
-            if not dist.is_initialized():
-                return None
-            store = dist.PrefixStore("audit", dist.distributed_c10d._get_default_store())
-            place = dist.get_rank(), dist.get_world_size()
-            self._group = dist.ProcessGroupGloo(store, *place, timedelta(seconds=seconds))
-        group, found = self._group, []
-        with unseen():
-            for rank in range(group.size()):
-                size = torch.tensor([len(data)], device="cpu")
-                group.broadcast(size, rank).wait()
-                own = bytearray(data if rank == group.rank() else int(size))
-                group.broadcast(torch.frombuffer(own, dtype=torch.uint8), rank).wait()
-                found.append(bytes(own))
-        return found
-
     def survey(self) -> None:
         self._sharing, self._sharded = {}, {}
         fsdp = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_param")
@@ -84,14 +69,15 @@ class Controls:
                 self._sharded[id(x.sharded_param)] = x
                 whole = _spans_all(x.mesh_info.mesh)
                 self._sharing[id(x.sharded_param)] = "sharded" if whole else "other"
+        shards = (x.sharded_param for x in self._sharded.values())
+        self._shards = {id(self._gathered(x)): x for x in shards}
 
     def _gathered(self, tensor: Any) -> Any:
         own = getattr(self._sharded.get(id(tensor)), "_unsharded_param", None)
         return None if hasattr(own, "_local_tensor") else own
 
     def lasting(self, tensor: Any) -> Any:
-        shards = (x.sharded_param for x in self._sharded.values())
-        return next((x for x in shards if self._gathered(x) is tensor), tensor)
+        return self._shards.get(id(tensor), tensor)
 
     def sharing(self, tensor: Any) -> str:
         return self._sharing.get(id(tensor), "other" * hasattr(tensor, "_local_tensor"))

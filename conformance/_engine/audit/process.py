@@ -21,6 +21,7 @@ from conformance._worker.audit.auditor import Plan
 from conformance._worker.audit.script import SUMMARY, ScriptService
 from conformance._worker.channel import load_message
 
+OUTPUT = "output"
 _EXIT_SECONDS = 10
 
 
@@ -32,6 +33,9 @@ class Script:
     """Each a path, or FRAMEWORK=PATH."""
     quiet: bool = False
     """Its standard output goes to the standard error."""
+    hidden: bool = False
+    """It has no input, and all its output goes to a file."""
+    environment: Mapping[str, str] | None = None
 
     @property
     def name(self) -> str:
@@ -61,38 +65,59 @@ class Script:
         files = (Path(x) for x in paths if Path(x).is_file())
         return next((x.read_text(encoding="utf-8", errors="replace") for x in files), "")
 
+    def execute(self, job: dict[str, Any], folder: Path) -> int:
+        """Returns the exit status."""
+        python, (theirs, mine) = self.interpreter(), os.pipe()
+        own = {"service": ScriptService, "requires": "numpy", "lifeline": theirs}
+        arguments = write_job(job | own, ("conformance", *job["audits"].values()), folder)
+        streams: dict[str, Any] = {"stdout": sys.__stderr__ if self.quiet else None}
+        with open(theirs, "rb"), open(mine, "wb"), (folder / OUTPUT).open("wb") as output:
+            if self.hidden:
+                streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            process = subprocess.Popen(
+                [python, *arguments], env=self.environment, pass_fds=[theirs], **streams
+            )
+            try:
+                return process.wait()
+            except KeyboardInterrupt:
+                with suppress(subprocess.TimeoutExpired):
+                    process.terminate()
+                    process.wait(_EXIT_SECONDS)
+                return process.returncode or 1
+
 
 def audit_modules() -> dict[str, str]:
     """By the framework's import name."""
     return {x.requires: x.audit for x in all_adapters() if x.audit}
 
 
-def run_script(
-    script: Script,
-    plan: Plan,
-    folder: Path,
-    more: Mapping[str, Any] | None = None,
-    environment: Mapping[str, str] | None = None,
-) -> Summary:
+def run_script(script: Script, plan: Plan, folder: Path, **more: Any) -> Summary:
     """`more` is added to its job."""
-    python, audits = script.interpreter(), audit_modules()
-    theirs, mine = os.pipe()
-    job = {"service": ScriptService, "requires": "numpy", "lifeline": theirs, "audits": audits}
-    job |= {"command": script.command, "plan": asdict(plan), **(more or {})}
-    arguments = write_job(job, ("conformance", *audits.values()), folder)
-    output = sys.__stderr__ if script.quiet else None
-    with open(theirs, "rb"), open(mine, "wb"):
-        process = subprocess.Popen(
-            [python, *arguments], stdout=output, env=environment, pass_fds=[theirs]
-        )
-        try:
-            status = process.wait()
-        except KeyboardInterrupt:
-            with suppress(subprocess.TimeoutExpired):
-                process.terminate()
-                process.wait(_EXIT_SECONDS)
-            status = process.returncode or 1
+    folder.mkdir(exist_ok=True)
+    job = {"audits": audit_modules(), "command": script.command, "plan": asdict(plan), **more}
+    status = script.execute(job, folder)
     saved = load_message(folder / SUMMARY) if (folder / SUMMARY).exists() else {}
     summary = msgspec.convert(saved, Summary)
     summary.ending = summary.ending or describe_ending(status)
     return summary
+
+
+def shortfall(summary: Summary, plan: Plan) -> str:
+    """Why a script gave less than was asked for, to follow its name."""
+    after = f"after {summary.steps} step{'s' * (summary.steps != 1)}"
+    if not summary.ended_well:
+        return f"{summary.ending.rstrip('.')} ({after})."
+    if not summary.frameworks:
+        known = ", ".join(audit_modules())
+        return f"imported none of the frameworks that can be audited: {known}."
+    if not summary.steps:
+        lacking = "took no optimizer step" if summary.optimizers else "made no backward pass"
+        return (
+            f"never trained: it {lacking}. Check its arguments. Training in a process that the "
+            "script starts is not seen: start the audit under the launcher instead."
+        )
+    if summary.ending != "ended" and summary.steps < (plan.steps or 0):
+        return (
+            f"exited early, {after} of {plan.steps}. If that is all, pass --steps {summary.steps}."
+        )
+    return ""

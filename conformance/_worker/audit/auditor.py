@@ -38,6 +38,10 @@ class Plan:
 class Listener:
     """A check that spans a whole step. It is told only of audited ones."""
 
+    def is_ready(self) -> bool:
+        """Whether a call without a gradient may begin the first step."""
+        return True
+
     def step_began(self) -> None: ...
 
     def backward_began(self) -> None: ...
@@ -115,7 +119,8 @@ class Audit:
             return
         if self.ledger.step < 0:
             site = self.site()
-            if site.constructing or not (differentiable or site.module is not None):
+            in_model = site.module is not None and all(x.is_ready() for x in self.listeners)
+            if site.constructing or not (differentiable or in_model):
                 return
         elif not differentiable:
             self._after_step += 1

@@ -13,16 +13,13 @@ from typing import Any
 
 import numpy as np
 
+from conformance._core.errors import CannotJudge
 from conformance._worker.audit.auditor import Audit, Enough, Plan
-from conformance._worker.audit.peers import Peers
-from conformance._worker.audit.record import Step, save_steps
 from conformance._worker.audit.recorder import Recorder
 from conformance._worker.audit.weights import Handover
 from conformance._worker.channel import save_message
 
 SUMMARY = "summary"
-ENDED_WELL = ("ended", "exited with status 0")
-_SEED = 0
 
 
 class AfterImport:
@@ -73,50 +70,33 @@ class ScriptService:
         self._job, self._folder, self._process = job, folder, os.getpid()
         self._audit = Audit(Plan(**job["plan"]), self._save)
         self._audit.judging = job.get("judging", True)
-        self._ending, self._peers = "", Peers(*job.get("ranks", (0, 1)))
-        self._others: list[dict[str, Any]] = []
-        """The other ranks' summaries, as they last sent them."""
-        self._shared = 0
-        """How many of this rank's findings rank 0 has."""
-        given = job.get("handover")
-        handover = Handover(self._audit, self._peers, folder, **given) if given else None
-        self._recorder = Recorder(self._audit, self._peers, handover, self._share)
+        self._handover = Handover(**job["handover"]) if "handover" in job else None
+        self._recorder: Recorder | None = None
+        self._ending, self._refusal, self._stopped = "", "", False
 
     def serve(self) -> None:
-        if "handover" in self._job:
-            random.seed(_SEED)
-            np.random.seed(_SEED)
-        with AfterImport(self._audit, self._job["audits"], self._imported):
+        if self._handover:
+            random.seed(0)
+            np.random.seed(0)
+        with AfterImport(self._audit, self._job["audits"], self._record):
             self._ending = self._run(*self._job["command"])
+            if self._recorder and os.getpid() == self._process:
+                self._refusal = self._refusal or self._recorder.refusal
+                with self._audit.paused():
+                    self._recorder.finish(settled=self._stopped)
             self._save()
-            # After a failure, the others may be waiting in a collective of the script's.
-            if self._ending in ENDED_WELL and self._peers.controls:
-                self._share(None)
-                self._save()
 
-    def _imported(self, framework: str) -> None:
-        watcher = self._audit.watchers[-1]
-        controls = self._recorder.controls = getattr(watcher, "controls", watcher)
-        if self._peers.count > 1 and hasattr(controls, "gather"):
-            self._peers.controls = controls
-        elif self._peers.count > 1:
-            self._audit.note(f"ranks are not compared in {framework}: each is audited alone")
-        if "handover" in self._job:
-            if not hasattr(controls, "write"):
-                self._recorder.refusal = f"--against cannot set the weights of a {framework} model."
-                raise Enough
-            controls.seed(_SEED)
-        if self._peers.controls or "handover" in self._job:
-            self._audit.listeners[:] = [self._recorder]
-
-    def _share(self, step: Step | None) -> None:
-        subject = f"the update of step {step.number}" if step else "the script's end"
-        summary = self._audit.summary() | {"reproducer": None, "ending": self._ending}
-        if found := self._peers.gather(subject, [summary, step and vars(step)]):
-            self._others = [x for x, _ in found[1:]]
-            self._shared = len(summary["findings"])
-            if step and not self._peers.rank:
-                save_steps(self._folder, [Step(**x) for _, x in found])
+    def _record(self, framework: str) -> None:
+        """Of several frameworks, the last to be imported."""
+        if (ranks := self._job.get("ranks", 1)) > 1 or self._handover:
+            try:
+                with self._audit.paused():
+                    own = Recorder(self._audit, framework, self._folder, ranks, self._handover)
+            except CannotJudge as reason:
+                self._refusal = str(reason)
+                return
+            others = (x for x in self._audit.listeners if x is not self._recorder)
+            self._audit.listeners[:], self._recorder = [*others, own], own
 
     def _run(self, first: str, *rest: str) -> str:
         try:
@@ -129,7 +109,7 @@ class ScriptService:
                 sys.path.insert(0, os.path.dirname(os.path.realpath(first)))
                 runpy.run_path(first, run_name="__main__")
         except Enough:
-            pass
+            self._stopped = True
         except SystemExit as stop:
             if not isinstance(stop.code, int | None):
                 print(stop.code, file=sys.stderr)
@@ -145,6 +125,5 @@ class ScriptService:
 
     def _save(self) -> None:
         if os.getpid() == self._process:
-            own = {"ending": self._ending, "refusal": self._recorder.refusal}
-            own_ranks = {"others": self._others, "shared": self._shared, "lost": self._peers.lost}
-            save_message(self._folder / SUMMARY, self._audit.summary() | own | own_ranks)
+            own = {"ending": self._ending, "refusal": self._refusal, "stopped": self._stopped}
+            save_message(self._folder / SUMMARY, self._audit.summary() | own)

@@ -1,33 +1,80 @@
-"""Handing the trusted command's weights to another run, at the start of each audited step."""
+"""Handing the trusted command's weights to another run, at the start of each step."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+from conformance._core.contract import Array
 from conformance._core.errors import CannotJudge
 from conformance._core.text import some
-from conformance._worker.audit.auditor import Audit
-from conformance._worker.audit.peers import Peers
 from conformance._worker.channel import load_message, save_message
 
-Shapes = Mapping[str, tuple[tuple[int, ...], bool]]
-"""Each tensor's shape, and whether it is trained."""
+
+class Held(NamedTuple):
+    values: Array
+    role: str
+    """ "trained", "frozen" or "buffer". What no optimizer holds is frozen."""
 
 
-def match(mine: Shapes, theirs: Shapes) -> dict[str, str]:
-    """By name, else by order and shape. Every trained tensor of either side must have a partner."""
-    named = {k: k for k in mine if k in theirs and mine[k][0] == theirs[k][0]}
-    trained, trusted = ([k for k, x in side.items() if x[1]] for side in (mine, theirs))
-    if {*trained, *trusted} <= named.keys():
-        return named
-    for left, right in (list(mine), list(theirs)), (trained, trusted):
-        if [mine[k][0] for k in left] == [theirs[k][0] for k in right]:
-            return dict(zip(left, right, strict=True))
+Model = Mapping[str, Held]
+
+
+@dataclass(frozen=True)
+class Handover:
+    """Without a `source`, this is the trusted command, which saves its weights."""
+
+    source: str = ""
+    noise: float = 0.0
+    """The largest share by which a weight is moved. The opposite one moves each the other way."""
+    seed: int = 0
+    reseed: bool = False
+    """Each step gets other random numbers."""
+
+    def moved(self, held: Held, random: np.random.Generator) -> Array:
+        if not self.noise or held.values.dtype.kind != "f":
+            return held.values
+        return np.asarray(held.values * (1 + self.noise * random.uniform(-1, 1, held.values.shape)))
+
+
+def weights_path(folder: Path, step: int) -> Path:
+    return folder / f"weights-{step}"
+
+
+def save_weights(folder: Path, step: int, model: Model) -> None:
+    save_message(weights_path(folder, step), model)
+
+
+def load_weights(folder: Path, step: int) -> Model:
+    """Empty if the trusted command did not get so far."""
+    path = weights_path(folder, step)
+    return {k: Held(*x) for k, x in load_message(path).items()} if path.exists() else {}
+
+
+def match(mine: Model, theirs: Model) -> tuple[dict[str, str], bool]:
+    """Their name for each tensor, and whether it was found by order.
+
+    Each trained one of either side must have a partner of its shape.
+    """
+    trained, trusted = _names(mine, "trained"), _names(theirs, "trained")
+    tried = [
+        _by_name(mine, theirs, *prefixes)
+        for prefixes in product(_prefixes(trained), _prefixes(trusted))
+    ]
+    named = max(tried, key=lambda x: (len(x.keys() & trained) + len({*x.values()} & {*trusted})))
+    if {*trained} <= named.keys() and {*trusted} <= {*named.values()}:
+        return named, False
+    for roles in (("trained", "frozen", "buffer"), ("trained", "frozen"), ("trained",)):
+        left, right = _names(mine, *roles), _names(theirs, *roles)
+        if [mine[k].values.shape for k in left] == [theirs[k].values.shape for k in right]:
+            return dict(zip(left, right, strict=True)), True
     lone = (
-        some((f"{k} {list(side[k][0])}" for k in names if k not in named), 3) or "nothing"
-        for side, names in ((mine, trained), (theirs, trusted))
+        some((f"{k} {list(side[k].values.shape)}" for k in names if k not in paired), 3)
+        or "nothing"
+        for side, names, paired in ((mine, trained, {*named}), (theirs, trusted, {*named.values()}))
     )
     raise CannotJudge(
         "the two models' parameters match neither by name nor by order and shape. "
@@ -35,40 +82,21 @@ def match(mine: Shapes, theirs: Shapes) -> dict[str, str]:
     )
 
 
-class Handover:
-    """Without a `source` it saves the weights. With `noise`, it moves them by up to that share."""
+def _names(model: Model, *roles: str) -> list[str]:
+    return [k for k, x in model.items() if x.role in roles]
 
-    def __init__(
-        self, audit: Audit, peers: Peers, folder: Path, source: str, noise: float, seed: int
-    ) -> None:
-        self._audit, self._peers, self._folder, self._source = audit, peers, folder, source
-        self._noise, self._random = noise, np.random.default_rng(seed)
 
-    def __call__(self, tensors: Mapping[str, Any], controls: Any) -> dict[str, str]:
-        """Returns the trusted command's name for each tensor."""
-        watcher, step = self._audit.watchers[-1], self._audit.ledger.step
-        if not self._source:
-            own = {k: [watcher.read(x), watcher.is_trained(x)] for k, x in tensors.items()}
-            save_message(self._folder / f"weights-{step}", own)
-            return {}
-        path = Path(self._source) / f"weights-{step}"
-        given = load_message(path) if path.exists() else {}
-        given = (self._peers.gather(f"the start of step {step}", given) or [given])[0]
-        if not given:
-            return {}
-        shapes = {}
-        for name, x in tensors.items():
-            shard = self._peers.controls and self._peers.controls.shard(x)
-            shapes[name] = shard[0] if shard else watcher.read(x).shape, watcher.is_trained(x)
-        aliases = match(shapes, {k: (x.shape, trained) for k, (x, trained) in given.items()})
-        changed = []
-        for name, alias in aliases.items():
-            values, trained = given[alias]
-            if trained and self._noise:
-                values = values * (1 + self._noise * self._random.uniform(-1, 1, values.shape))
-            if not trained and not np.array_equal(watcher.read(tensors[name]), values, True):
-                changed.append(name)
-            controls.write(tensors[name], np.asarray(values))
-        if changed and not step:
-            self._audit.note(f"not trained, yet taken from the trusted command: {some(changed)}")
-        return aliases
+def _prefixes(names: list[str]) -> Iterator[str]:
+    """What a wrapper may have put before each of them."""
+    words = names[0].split(".") if names else [""]
+    for count in range(len(words)):
+        yield "".join(f"{x}." for x in words[:count])
+
+
+def _by_name(mine: Model, theirs: Model, my_prefix: str, their_prefix: str) -> dict[str, str]:
+    renamed = {k: their_prefix + k[len(my_prefix) :] for k in mine if k.startswith(my_prefix)}
+    return {
+        k: x
+        for k, x in renamed.items()
+        if x in theirs and mine[k].values.shape == theirs[x].values.shape
+    }

@@ -1,0 +1,87 @@
+"""The trusted command of ``--against``: one run for its weights, and more to measure its noise."""
+
+import os
+import re
+import shlex
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from conformance._core.errors import CannotJudge
+from conformance._engine.audit.process import OUTPUT, Script, run_script, shortfall
+from conformance._engine.workers import launcher
+from conformance._judge.audit import Summary
+from conformance._judge.noise import METHODS
+from conformance._judge.steps.against import judge_against
+from conformance._judge.steps.comparison import Comparison
+from conformance._worker.audit.auditor import Plan
+from conformance._worker.audit.record import Step, load_step, step_numbers
+from conformance._worker.audit.weights import Handover
+
+_LINES = 25
+_OF_A_LAUNCHER = re.compile(r"TORCHELASTIC_.*|(GROUP|ROLE)_(RANK|WORLD_SIZE|NAME)|PADDLE_LOCAL_.*")
+
+
+def parse_command(text: str) -> list[str]:
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise CannotJudge(f"--against {text}: {str(error).lower()}.") from None
+    if words in ([], ["-m"]) or re.fullmatch(r"python[\d.]*|torchrun", Path(words[0]).name):
+        raise CannotJudge(
+            f'--against {text}: give "SCRIPT ARGS" or "-m MODULE ARGS". It runs as one process, '
+            "and --against-python names its interpreter."
+        )
+    return words
+
+
+class Trusted:
+    def __init__(self, script: Script, plan: Plan, folder: Path, alone: bool) -> None:
+        """Runs it. Under a launcher it is `alone` in a group of its own."""
+        self._script = replace(script, hidden=True, environment=_one_rank() if alone else None)
+        self._plan, self.folder = plan, folder / "trusted"
+        self._title = f"`{shlex.join(script.command)}`"
+        self._summary, self._steps = self._run(Handover(), self.folder)
+
+    def _run(self, handover: Handover, folder: Path) -> tuple[Summary, list[Step]]:
+        job = {"judging": False, "handover": asdict(handover)}
+        summary = run_script(self._script, self._plan, folder, **job)
+        steps = [load_step(folder, x) for x in step_numbers(folder)]
+        problem = summary.refusal or shortfall(summary, self._plan)
+        if not problem and (broken := [x.why for x in summary.coverage.values() if x.why]):
+            problem = f"could not be recorded: {broken[0]}."
+        if not problem and not steps:
+            problem = "took no step that could be recorded: it has no parameter with a gradient."
+        if problem:
+            lines = (folder / OUTPUT).read_text(encoding="utf-8", errors="replace").splitlines()
+            tail = "".join(f"\n  {x}" for x in lines[-_LINES:])
+            again = ", run again with its weights moved by rounding," * bool(handover.source)
+            message = f"the trusted command {self._title}{again} {problem}"
+            raise CannotJudge(message + f" Its output ends:{tail}" * bool(tail))
+        return summary, steps
+
+    def compare(self, summary: Summary, steps: list[list[Step]]) -> Comparison:
+        """Noise is measured only for as long as more of it could change the verdict."""
+        if not summary.frameworks.keys() & self._summary.frameworks.keys():
+            raise CannotJudge(
+                f"{self._title} uses another framework than the script. "
+                "To check a port, use `conformance diagnose --model`."
+            )
+        probes: list[list[Step]] = []
+        while True:
+            found = judge_against(
+                steps, self._steps, probes, summary.dtypes, summary.steps, self._title
+            )
+            if not found.wanted or (probes and not summary.ended_well):
+                return found
+            noise, seed = METHODS[found.dtype].noise, len(probes)
+            # A ReLU that lies within the noise flips in one run of such a pair for certain.
+            for sign in (1, -1):
+                own = Handover(str(self.folder), sign * noise, seed, found.wanted == "draws")
+                probes.append(self._run(own, self.folder / f"noise-{len(probes)}")[1])
+
+
+def _one_rank() -> dict[str, str]:
+    """What a launcher would set for a single process."""
+    kept = {k: x for k, x in os.environ.items() if not _OF_A_LAUNCHER.fullmatch(k)}
+    kept = {k: x for k, x in kept.items() if k not in launcher.RANK_VARIABLES}
+    return kept | launcher.local_variables(1)[0] | {"LOCAL_WORLD_SIZE": "1"}
