@@ -44,7 +44,9 @@ class TorchWatcher:
     def __init__(self, auditor: Auditor) -> None:
         self._auditor, self._calls, self._on = auditor, Calls(auditor), False
         self._scaling, self._exits = Scaling(self._calls), ExitStack()
-        self._passes, self._compiling = 0, None
+        self._passes = 0
+        self._compiling: Any = None
+        """Where the script asked for compiling, until a graph is compiled."""
         known = (x for x in gc.get_objects() if issubclass(type(x), torch.optim.Optimizer))
         self._optimizers = WeakSet(known)
         # Graphs from before the audit would run unseen.

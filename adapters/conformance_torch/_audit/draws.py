@@ -51,7 +51,8 @@ class InductorDraws:
 
     def __call__(self, call: OperatorCall, *args: Any, **kwargs: Any) -> Any:
         result = call.function(*args, **kwargs)
-        out, rate = result[1] if call.name == "native_dropout" else result, call.template.get("p")
+        out = result[1] if call.name == "native_dropout" else result
+        rate: Any = call.template.get("p")
         # They are laid out in the order of the tensor's memory.
         order = sorted(range(out.ndim), key=lambda axis: -out.stride(axis))
         values = self._values.pop(0).reshape([out.shape[axis] for axis in order])

@@ -79,9 +79,8 @@ def _read(optimizer: Any, parameter: Any, parts: int) -> list[Any]:
     ]
     kept = named or [x for x in state.values() if torch.is_tensor(x) and x.shape == parameter.shape]
     with unseen():
-        weight, *rest = (
-            None if x is None else array(x) for x in (parameter, parameter.grad, *kept[:parts])
-        )
+        weight = array(parameter)
+        rest = [None if x is None else array(x) for x in (parameter.grad, *kept[:parts])]
     zeros = np.broadcast_to(np.zeros((), weight.dtype), weight.shape)
     return [weight, *(zeros if x is None else x for x in rest), *[zeros] * (parts - len(kept))]
 

@@ -68,7 +68,8 @@ class Reruns:
         arrays = {f"x{i}": x for i, x in enumerate(inputs)}
         arrays |= {f"dy{i}": x for i, x in enumerate(given or ()) if x is not None}
         arrays |= {} if self.state is None else {"random": self.state.numpy()}
-        call = self.call | {"operator": "call", "wanted": list(wanted), "gradients": self.gradients}
+        call: dict[str, Any] = dict(self.call)
+        call |= {"operator": "call", "wanted": list(wanted), "gradients": self.gradients}
         call |= {"named": {k: _encoded(x) for k, x in call["named"].items()}, "strided": True}
         call |= {"arguments": _encoded(call["arguments"])}
         yield self._rerun(_REDRAWS * self.redraws, call | {"strided": False}, arrays)

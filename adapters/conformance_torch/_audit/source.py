@@ -31,22 +31,14 @@ def check_source(
         sides = []
         for run in (graph, lambda: function(*args, **kwargs)):
             with calls.auditor.unchanged(called), same_draws(device), Journal():
-                states = (
-                    random.getstate(),
-                    np.random.get_state()[1].tobytes(),
-                    np.random.get_state()[2],
-                )
+                states = _python_draws()
                 with torch.compiler.set_stance("force_eager"):
                     own = [
                         x
                         for x in tree_leaves(run())
                         if torch.is_tensor(x) and x.is_floating_point()
                     ]
-                if states != (
-                    random.getstate(),
-                    np.random.get_state()[1].tobytes(),
-                    np.random.get_state()[2],
-                ):
+                if states != _python_draws():
                     return
                 sides.append(
                     [(x, x.detach().clone()) for x in own if all(x is not y for y in tensors)]
@@ -100,3 +92,9 @@ def _compiled_call() -> tuple[Any, Any, Any] | None:
         frame = frame.f_back
     found = frame.f_locals if frame else {}
     return (found["fn"], found["args"], found["kwargs"]) if "fn" in found else None
+
+
+def _python_draws() -> tuple[Any, ...]:
+    """Where Python's and NumPy's generators stand."""
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2]

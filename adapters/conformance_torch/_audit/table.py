@@ -54,7 +54,9 @@ def equation(name: str, a: Table) -> Equation | None:
         return name, {k: x for k, x in a.items() if k == "approximate"}, ["self"]
     affine = ["input", "weight", "bias"]
     if name == "convolution" and a["input"].ndim == 4 and not a["transposed"]:
-        options = {k: tuple(a[k] * 2)[:2] for k in ("stride", "padding", "dilation")}
+        options: dict[str, Any] = {
+            k: tuple(a[k] * 2)[:2] for k in ("stride", "padding", "dilation")
+        }
         return "conv", options | {"groups": a["groups"]}, affine
     if name == "native_layer_norm":
         return "layer_norm", {"eps": a["eps"], "axes": len(a["normalized_shape"])}, affine

@@ -141,7 +141,7 @@ class AdamWByHand(torch.optim.Optimizer):
     def __init__(self, parameters: Any) -> None:
         super().__init__(parameters, {"lr": 0.01, "betas": (0.9, 0.99), "eps": 1e-8})
 
-    @torch.no_grad()
+    @torch.no_grad()  # type: ignore[untyped-decorator]
     def step(self) -> None:
         for weight in (x for x in self.param_groups[0]["params"] if x.grad is not None):
             state = self.state[weight]
@@ -171,11 +171,10 @@ def spoilt_backend(graph: Any, _: Any) -> Any:
     from torch._functorch.aot_autograd import make_boxed_func
 
     def backward(own: Any, _: Any) -> Any:
-        @make_boxed_func
         def run(*given: Any) -> Any:
             return [x * 1.001 if x is not None and x.shape == (96, 32) else x for x in own(*given)]
 
-        return run
+        return make_boxed_func(run)
 
     if "compiled_forward_off" in ASKED:
         return lambda *given: [x * 1.001 for x in graph(*given)]
@@ -185,11 +184,12 @@ def spoilt_backend(graph: Any, _: Any) -> Any:
 
 
 def make_optimizer(parameters: list[Any]) -> Any:
-    for fault, changes in {
+    faults: dict[str, dict[str, Any]] = {
         "uncorrected": {},
         "coupled_decay": {"decoupled_weight_decay": False},
         "other_beta": {"beta2": 0.99},
-    }.items():
+    }
+    for fault, changes in faults.items():
         if fault in ASKED:
             spoil_adam(**changes)
     if ASKED & {"by_hand", "uncorrected_by_hand"}:

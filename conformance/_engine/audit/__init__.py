@@ -36,7 +36,9 @@ class AuditOutcome:
 
     def write_reproducer(self, folder: Path) -> Path:
         if not (own := self.summary.reproducer):
-            raise CannotJudge("the first finding does not show in one call by itself.")
+            raise CannotJudge(
+                "the first finding needs the script's own code, or does not show in one call."
+            )
         first = self.verdict.findings[0]
         title = f"{self.result.version}: {getattr(first, 'operator', '')}, {first.phase}"
         expected = {name: Expectation(*x) for name, x in own["expected"].items()}

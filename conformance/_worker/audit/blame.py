@@ -73,7 +73,7 @@ def judged(check: TensorCheck) -> Finding | None:
     if check.found.shape == check.expected.shape:
         allowed = np.broadcast_to(check.allowed, check.expected.shape)
         if not (read := np.isfinite(allowed)).all():
-            parts = (x[read] for x in (check.found, check.expected, allowed))
+            parts = check.found[read], check.expected[read], allowed[read]
             check = TensorCheck(check.phase, check.where, check.what, *parts, finite=False)
     judge = Judge()
     if check.found.size:

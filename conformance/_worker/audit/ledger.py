@@ -42,7 +42,7 @@ class Ledger:
         where = next(filter(None, named), found.where or operator)
         kind = [type(module).__name__] if module is not None and tensor is None else []
         inside = [f"called at {site.library}"] if site and site.library else []
-        details = {
+        details: dict[str, Any] = {
             "where": where,
             "context": "; ".join(filter(None, (*kind, found.context, *inside))),
         }

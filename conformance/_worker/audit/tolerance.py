@@ -53,7 +53,7 @@ def tabled(problem: Problem, target: int, call: Call) -> Any:
     precision = PRECISIONS["float32" if dtype in MIXED else dtype]
     bound = getattr(Operator, f"{call.method}_bound")(operator, precision, *call.arguments.values())
     bound = bound if call.index is None else bound[call.index]
-    weight = call.arguments.get("weight")
+    weight: Any = call.arguments.get("weight")
     if hasattr(operator, "may_use_winograd") and call.index in (None, 0, 1):
         result = "y" if call.index is None else ("dx", "dweight")[call.index]
         if operator.may_use_winograd(problem.observed.device, np.shape(weight)):

@@ -18,7 +18,7 @@ _MOST_OBJECTS = 200_000
 @contextlib.contextmanager
 def unchanged(*roots: Any) -> Iterator[None]:
     """The containers, attributes, globals and closures that `roots` lead to, and random states."""
-    restorers = [partial(random.setstate, random.getstate())]
+    restorers: list[Callable[[], Any]] = [partial(random.setstate, random.getstate())]
     restorers += [partial(np.random.set_state, np.random.get_state()), *_restorers(roots)]
     try:
         with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
@@ -61,8 +61,8 @@ def _restorers(roots: tuple[Any, ...]) -> Iterator[Callable[[], Any]]:
             yield partial(x.setstate, x.getstate())
         elif isinstance(x, np.random.Generator):
             yield partial(setattr, x.bit_generator, "state", x.bit_generator.state)
-        elif isinstance(own := getattr(x, "__dict__", None), dict):
-            left += (own, type(x)) if callable(x) else (own,)
+        elif isinstance(attributes := getattr(x, "__dict__", None), dict):
+            left += (attributes, type(x)) if callable(x) else (attributes,)
 
 
 def _may_change(name: str, value: Any) -> bool:

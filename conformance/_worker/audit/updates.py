@@ -165,7 +165,8 @@ def _step_check(
 ) -> TensorCheck:
     """A kernel may round its settings to float32 before it takes 1 - beta."""
     settings = dict(weight.rule or {})
-    kind, count = {"sgd": SGD, "adam": Adam}[settings.pop("name")], settings.pop("count")
+    kind: Any = {"sgd": SGD, "adam": Adam}[settings.pop("name")]
+    count = settings.pop("count")
     old = [old[0], old[1].astype(np.float64) * weight.factor, *old[2:]]
     rounded = {k: scalar(x) if isinstance(x, float) else x for k, x in settings.items()}
     checks = []
