@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 from collections.abc import Iterator
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from conformance._core.contract import Adapter
@@ -31,13 +32,16 @@ def make_script(adapter: Adapter, operator: str, code: str = "") -> str:
 
 def _inlined(module: str, seen: set[str]) -> Iterator[Statement]:
     """Its statements, with those of its package's modules in place of their imports."""
-    spec = importlib.util.find_spec(module)
+    top, *inner = module.split(".")
+    spec = importlib.util.find_spec(top)
+    for name in inner:  # `find_spec` would import the packages that it is in.
+        spec = spec and PathFinder.find_spec(name, spec.submodule_search_locations)
     assert spec is not None
     seen.add(module)
     source = Path(str(spec.origin)).read_text(encoding="utf-8")
     for node in ast.parse(source).body:
         origin = (node.module or "") if isinstance(node, ast.ImportFrom) else ""
-        if origin.partition(".")[0] in ("conformance", module.partition(".")[0]):
+        if origin.partition(".")[0] in ("conformance", top):
             yield from () if origin in (*seen, "conformance") else _inlined(origin, seen)
         elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
             first = min(x.lineno for x in (node, *getattr(node, "decorator_list", ())))
