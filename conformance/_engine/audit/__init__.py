@@ -42,7 +42,9 @@ class AuditOutcome:
     def write_reproducer(self, folder: Path) -> Path:
         first = self.verdict.findings[0]
         if not (own := self.summary.reproducer) or self.verdict.against != "float64":
-            raise CannotJudge("the first finding does not show in one call by itself.")
+            raise CannotJudge(
+                "the first finding needs the script's own code, or does not show in one call."
+            )
         title = f"{self.result.version}: {getattr(first, 'operator', '')}, {first.phase}"
         expected = {name: Expectation(*x) for name, x in own["expected"].items()}
         reproducer = Reproducer(title, own["call"], own["inputs"], expected, own.get("code", ""))
