@@ -19,7 +19,9 @@ def torch_python() -> str:
 
 
 @contextmanager
-def audits(*preloaded: str, python: str = "", server: str = "forking") -> Iterator[Callable[..., dict[str, Any]]]:
+def audits(
+    *preloaded: str, python: str = "", server: str = "forking"
+) -> Iterator[Callable[..., dict[str, Any]]]:
     """Gives a function from a script and its arguments, after any --steps=N, to the result."""
     preloaded = preloaded if python else ("torch._dynamo", *preloaded)
     command = [python or torch_python(), "-m", f"benchmarks.audit.{server}", *preloaded]

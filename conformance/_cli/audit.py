@@ -25,7 +25,9 @@ _COUNT = click.IntRange(min=1)
 @click.option("--steps", type=_COUNT, metavar="N", help="audit the first N, then end (default: 3)")
 @click.option("--every", type=_COUNT, metavar="N", help="run to the end, and audit every Nth step")
 @click.option("--python", multiple=True, metavar="PATH", help="the script's interpreter")
-@click.option("--against", metavar='"SCRIPT ARGS"', help="a trusted command that should train alike")
+@click.option(
+    "--against", metavar='"SCRIPT ARGS"', help="a trusted command that should train alike"
+)
 @click.option("--against-python", metavar="PATH", help="its interpreter (default: the script's)")
 @click.option(
     "--reproducer",

@@ -103,7 +103,9 @@ PRECISIONS = {
 def coarsest(dtypes: Iterable[str]) -> str:
     """Empty if none of them is a floating-point format."""
     given = set(dtypes)
-    return next((x for x in ("bfloat16", "float16", "tf32", "float32", "float64") if x in given), "")
+    return next(
+        (x for x in ("bfloat16", "float16", "tf32", "float32", "float64") if x in given), ""
+    )
 
 
 def precision_of(setup: Setup, loss_scale: float = 1.0) -> Precision:

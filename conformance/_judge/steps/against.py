@@ -197,7 +197,9 @@ def _obstacle(script: Step, trusted: Step, dtype: str) -> str:
     for name, x in trusted.weights.items():
         if norm(script.weights.get(name, x) - x) > unit * norm(x):
             return f"{name} was changed between the step's first call and its backward pass"
-    moved = [any(not np.array_equal(x, s.old[k]) for k, x in s.new.items()) for s in (script, trusted)]
+    moved = [
+        any(not np.array_equal(x, s.old[k]) for k, x in s.new.items()) for s in (script, trusted)
+    ]
     if moved[0] != moved[1] and not (script, trusted)[moved[0]].has_optimizer:
         return "only one updates its weights: without an optimizer, each backward pass is a step"
     return ""

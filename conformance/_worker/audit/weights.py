@@ -64,7 +64,7 @@ def match(mine: Model, theirs: Model) -> tuple[dict[str, str], bool]:
         _by_name(mine, theirs, *prefixes)
         for prefixes in product(_prefixes(trained), _prefixes(trusted))
     ]
-    named = max(tried, key=lambda x: (len(x.keys() & trained) + len({*x.values()} & {*trusted})))
+    named = max(tried, key=lambda x: len(x.keys() & trained) + len({*x.values()} & {*trusted}))
     if {*trained} <= named.keys() and {*trusted} <= {*named.values()}:
         return named, False
     for roles in (("trained", "frozen", "buffer"), ("trained", "frozen"), ("trained",)):

@@ -1,0 +1,85 @@
+"""Many commands for the price of one import: ``python -m benchmarks.audit.forking_command``.
+
+It reads a JSON list from each line: a number of ranks, then arguments to ``conformance audit``.
+It prints rank 0's result, with each rank's exit status. Each script is a fork of this process.
+"""
+
+import importlib
+import json
+import os
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+from conformance._cli import main as command
+from conformance._engine.audit.process import OUTPUT, Script
+from conformance._engine.workers import launcher
+from conformance._worker.audit.script import ScriptService
+
+
+def _fork(action: Callable[[], None], environment: Mapping[str, str], *outputs: Path) -> int:
+    if child := os.fork():
+        return child
+    status: Any = 1
+    try:
+        for number, path in enumerate(outputs, 1):
+            os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
+        with patch.dict(os.environ, environment, clear=True):
+            action()
+        status = 0
+    except SystemExit as stop:
+        status = stop.code
+    except BaseException:
+        traceback.print_exc()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def _wait(child: int) -> int:
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def _execute(script: Script, job: dict[str, Any], folder: Path) -> int:
+    outputs = [folder / OUTPUT] * (1 + script.hidden)
+    environment = script.environment or dict(os.environ)
+    return _wait(_fork(lambda: ScriptService(job, folder).serve(), environment, *outputs))
+
+
+def _as_rank(words: list[str]) -> None:
+    sys.argv[1:] = ["audit", "--json", *words]
+    with patch.object(Script, "execute", _execute):
+        command()
+
+
+def audited(ranks: int, words: list[str]) -> dict[str, Any]:
+    variables = launcher.local_variables(ranks) if ranks > 1 else [{}]
+    port = {launcher.PORT_VARIABLE: launcher.local_variables(1)[0]["MASTER_PORT"]}
+    with TemporaryDirectory() as name:
+        output, errors = Path(name, "output"), Path(name, "errors")
+        children = [
+            _fork(partial(_as_rank, words), os.environ | port | own, output, errors)
+            for own in variables
+        ]
+        found = {"statuses": list(map(_wait, children)), "stderr": errors.read_text("utf-8")}
+        with suppress(ValueError):
+            found |= json.loads(output.read_text("utf-8"))
+        return found
+
+
+def main() -> None:
+    for module in ("conformance._engine.audit", "conformance._report.text", *sys.argv[1:]):
+        importlib.import_module(module)
+    for line in sys.stdin:
+        ranks, *words = json.loads(line)
+        print(json.dumps(audited(int(ranks), words)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
