@@ -4,6 +4,7 @@ It reads a JSON list from each line: a number of ranks, then arguments to ``conf
 It prints rank 0's result, with each rank's exit status. Each script is a fork of this process.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -76,6 +77,8 @@ def audited(ranks: int, words: list[str]) -> dict[str, Any]:
 def main() -> None:
     for module in ("conformance._engine.audit", "conformance._report.text", *sys.argv[1:]):
         importlib.import_module(module)
+    # An audit looks through all objects, which a fork would have to copy.
+    gc.freeze()
     for line in sys.stdin:
         ranks, *words = json.loads(line)
         print(json.dumps(audited(int(ranks), words)), flush=True)

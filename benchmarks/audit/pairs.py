@@ -86,7 +86,8 @@ RIGHT = {
     "fsdp_in_bfloat16": Pair(f"fsdp {_GPT} short_shards", None, 2),
     "ddp_against_one": Pair("ddp accumulate=2 no_sync seed=99", _RAGGED, 2),
     "fsdp_against_one": Pair("fsdp seed=99", f"{_RAGGED} clip=0.1", 2),
-    "three_shards_against_one": Pair("fsdp seed=99", _GPT, 3),
+    "prefetched_shards_against_one": Pair("fsdp prefetch seed=99", _GPT, 2),
+    "four_shards_against_one": Pair("fsdp seed=99", _GPT, 4),
 }
 UNDECIDABLE = {
     "accumulation_with_dropout": Pair("accumulate=2", f"{_GPT} dropout=0.1 blocks=2"),

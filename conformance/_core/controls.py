@@ -34,6 +34,9 @@ class RankControls(Protocol):
     def survey(self) -> None:
         """Look for the script's parallel wrappers, which the other methods then know of."""
 
+    def is_gathering(self) -> bool:
+        """A wrapper is in the middle of copying weights, so that setting them would be lost."""
+
     def lasting(self, tensor: Any) -> Any:
         """The parameter of which this may be a gathered copy."""
 

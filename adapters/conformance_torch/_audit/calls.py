@@ -95,6 +95,9 @@ class Calls(TorchDispatchMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        # A sharded tensor finds its result's shape by a call on fake tensors.
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            return function(*args, **kwargs)
         if any(x.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for x in types):
             return NotImplemented
         if self.hidden:

@@ -3,6 +3,7 @@
 import gc
 import re
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from conformance_torch._audit.alone import array, flat
 from conformance_torch._audit.tensors import unseen
 
+_FSDP = "torch.distributed.fsdp._fully_shard"
 _INEXACT_HOOKS = re.compile("powersgd|localsgd|quantiz|optimizer", re.IGNORECASE)
 
 
@@ -24,6 +26,7 @@ class Controls:
         """FSDP's own record of each shard."""
         self._shards: dict[int, Any] = {}
         """By the gathered copy."""
+        self._groups: list[Any] = []
 
     def seed(self, number: int) -> None:
         torch.manual_seed(number)
@@ -38,6 +41,9 @@ class Controls:
 
     def write(self, tensor: Any, values: Any) -> None:
         with unseen(), torch.no_grad():
+            # What FSDP has fetched ahead would replace the new values.
+            while self._groups:
+                self._groups.pop().wait_for_unshard()
             whole = torch.from_numpy(np.array(values, order="C"))
             whole = torch.view_as_complex(whole) if tensor.is_complex() else whole
             local, part = getattr(tensor, "_local_tensor", tensor), whole
@@ -55,8 +61,8 @@ class Controls:
         self.loss_is_scaled = any(x.name().startswith(("Div", "Mul")) for x in nodes)
 
     def survey(self) -> None:
-        self._sharing, self._sharded = {}, {}
-        fsdp = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_param")
+        self._sharing, self._sharded, self._groups = {}, {}, []
+        fsdp = sys.modules.get(f"{_FSDP}._fsdp_param_group")
         for x in gc.get_objects() if dist.is_initialized() else ():
             if issubclass(type(x), torch.nn.parallel.DistributedDataParallel):
                 hooks = " ".join(repr(hook) for hook, _ in x._comm_hooks)
@@ -65,12 +71,18 @@ class Controls:
                 for name, parameter in x.module.named_parameters():
                     if name not in x.parameters_to_ignore:
                         self._sharing[id(parameter)] = kind
+            elif fsdp and type(x) is fsdp.FSDPParamGroup:
+                self._groups.append(x)
             elif fsdp and type(x) is fsdp.FSDPParam:
                 self._sharded[id(x.sharded_param)] = x
                 whole = _spans_all(x.mesh_info.mesh)
                 self._sharing[id(x.sharded_param)] = "sharded" if whole else "other"
         shards = (x.sharded_param for x in self._sharded.values())
         self._shards = {id(self._gathered(x)): x for x in shards}
+
+    def is_gathering(self) -> bool:
+        modules = (str(x.f_globals.get("__name__")) for x, _ in traceback.walk_stack(None))
+        return any(x.startswith(_FSDP) for x in modules)
 
     def _gathered(self, tensor: Any) -> Any:
         own = getattr(self._sharded.get(id(tensor)), "_unsharded_param", None)

@@ -121,6 +121,8 @@ def parallel(model: nn.Module) -> Any:
             if "undivided" in GIVEN:
                 part.set_force_sum_reduction_for_comms(True)
                 part.set_gradient_divide_factor(1)
+        if "prefetch" in GIVEN:
+            model.set_modules_to_forward_prefetch(list(model.blocks))
         return model
     if RANKS == 1 or "ddp" not in GIVEN:
         return model

@@ -47,6 +47,9 @@ class Recorder(Listener):
             self._controls.seed(_SEED)
 
     def is_ready(self) -> bool:
+        """Until there is an optimizer, the model to train may not have been built."""
+        if self._ranks and self._ranks.is_gathering():
+            return False
         return not self._handover or self._watcher.optimized() is not None
 
     def step_began(self) -> None:
