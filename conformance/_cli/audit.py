@@ -106,7 +106,6 @@ def _report(
         document |= {"notices": verdict.notices, "divergences": verdict.divergences}
         document |= {key: getattr(outcome.summary, key) for key in _IN_JSON}
         document |= {"summary": verdict.summary, "doubt": verdict.doubt, "reproducer": written}
-        document |= {"against": verdict.against}
         print_json(document | ({"error": outcome.error} if outcome.error else {}))
     elif verdict.differs or not outcome.error:
         click.echo(describe_audit(outcome.result) + f"\n  script  {written}" * bool(written))

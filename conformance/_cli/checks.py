@@ -3,9 +3,10 @@
 Commands call nothing here. Their parameters are known by name.
 """
 
+import shlex
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -104,6 +105,8 @@ def _inputs(command: str, given: Mapping[str, Any]) -> Iterator[Path]:
         yield given["baseline"]
     if command == "audit" and given.get("script"):
         yield Path(given["script"])
+        with suppress(ValueError):
+            yield from map(Path, shlex.split(given.get("against") or "")[:1])
     if given.get("against_python"):
         yield Path(given["against_python"]).expanduser()
     own = ("model", "loss", "optimizer") if command == "diagnose" else ()

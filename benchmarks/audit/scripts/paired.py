@@ -43,7 +43,7 @@ class Block(nn.Module):
         if "sdpa" in GIVEN:
             x = x + F.scaled_dot_product_attention(q, k, v, is_causal="acausal" not in GIVEN)
         else:
-            mask = torch.full((TOKENS, TOKENS), -torch.inf).triu(1)
+            mask = torch.full((TOKENS, TOKENS), -torch.inf, dtype=q.dtype).triu(1)
             x = x + (q @ k.mT / WIDTH**0.5 + mask).softmax(-1) @ v
         h = F.gelu(self.up(x.detach() if "detach" in GIVEN else x))
         return x + F.dropout(self.down(h), number("dropout", 0))
@@ -58,7 +58,8 @@ class Decoder(nn.Module):
         self.head = nn.Linear(WIDTH, WORDS)
 
     def forward(self, tokens: Any) -> Any:
-        x = self.embed(tokens) + (self.position * torch.arange(WIDTH)).sin()
+        x = self.embed(tokens)
+        x = x + (self.position * torch.arange(WIDTH)).sin().to(x.dtype)
         for block in self.blocks:
             x = run(block, x)
         return self.head(x)

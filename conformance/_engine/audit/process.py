@@ -44,9 +44,14 @@ class Script:
     def interpreter(self) -> str:
         """The one named, else that of a framework which the script imports."""
         named = [x for x in self.pythons if re.match(r"\w+=", x)]
-        for path in (x for x in self.pythons if x not in named):
-            return executable("the script", path)
         settings, text = make_settings(named), self._text()
+        for path in (x for x in self.pythons if x not in named):
+            try:
+                return executable("the script", path)
+            except CannotJudge:
+                raise CannotJudge(
+                    f"the interpreter for {self.name}, {path}, is not an executable."
+                ) from None
         adapters = [x for x in all_adapters() if x.audit]
         imported = [x for x in adapters if re.search(rf"(import|from) +{x.requires}\b", text)]
         found = {}

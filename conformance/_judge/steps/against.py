@@ -16,7 +16,10 @@ from conformance._spec.precision import PRECISIONS, coarsest
 from conformance._worker.audit.record import Step
 
 _MOST_PROBES, _RESEEDED_PROBES = 6, 2
-_NOISY = "the trusted command's own rounding noise is as large as the difference"
+_NOISY = (
+    "the difference is within the trusted command's own noise, which is too large to tell, as "
+    "from ReLUs that flip or batches that are not seeded"
+)
 _RANDOM = (
     "the two draw other random numbers, as for dropout, which may explain the difference: "
     "turn that off in both"
@@ -87,9 +90,8 @@ class _Judge:
         self, ranks: Sequence[Step], script: Step, trusted: Step, probes: list[Step]
     ) -> dict[str, Gap] | None:
         """None if they part. Clipping hides a wrong scale, so they are compared before it."""
-        applied = gradient_gaps("applied", script, trusted, probes, self._dtype)
-        early = [_before_clipping(x) for x in (script, trusted, *probes)]
-        unclipped = gradient_gaps("applied", early[0], early[1], early[2:], self._dtype)
+        applied = self._gaps(script, trusted, *probes)
+        unclipped = self._gaps(*map(_before_clipping, (script, trusted, *probes)))
         # With another limit, a script may clip a sum and divide it afterwards.
         if script.clipping != trusted.clipping and not _wrong(applied):
             unclipped = applied
@@ -104,6 +106,14 @@ class _Judge:
         for name, gap in applied.items():
             self._count("backward", name, gap.is_sharp and unclipped[name].is_sharp)
         return applied
+
+    def _gaps(self, script: Step, trusted: Step, *probes: Step) -> dict[str, Gap]:
+        gaps = gradient_gaps(script, trusted, probes, self._dtype)
+        for name in (k for k in _wrong(gaps) if self._unlike):
+            # A layer may have been dropped at random in one run alone.
+            if any(name in x.sizes and not norm(x.ready.get(name, 0)) for x in (script, trusted)):
+                gaps[name] = replace(gaps[name], allowed=math.inf, is_sharp=False)
+        return gaps
 
     def _updates(self, script: Step, trusted: Step, gradients: Mapping[str, Gap]) -> bool:
         names = [k for k in script.aliases if k in script.old or k in trusted.old]

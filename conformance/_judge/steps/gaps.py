@@ -45,15 +45,15 @@ def _is_sharp(error: float, allowed: float, size: float, dtype: str) -> bool:
 
 
 def gradient_gaps(
-    key: str, script: Step, trusted: Step, probes: Sequence[Step], dtype: str
+    script: Step, trusted: Step, probes: Sequence[Step], dtype: str
 ) -> dict[str, Gap]:
-    """Of the sketches named `key`. A missing gradient counts as zero."""
-    mine, theirs = getattr(script, key), getattr(trusted, key)
+    """Of those applied. A missing gradient counts as zero."""
+    mine, theirs = script.applied, trusted.applied
     names = [k for k in script.aliases if k in mine or k in theirs]
     roots = {k: math.sqrt(script.sizes.get(k) or trusted.sizes[k]) for k in names}
     sizes = {k: norm(theirs.get(k, 0)) for k in names}
     noises = {
-        k: max((norm(getattr(x, key).get(k, 0) - theirs.get(k, 0)) for x in probes), default=0.0)
+        k: max((norm(x.applied.get(k, 0) - theirs.get(k, 0)) for x in probes), default=0.0)
         for k in names
     }
     # A few runs may by chance miss the noise of one small tensor, but not that of most.
@@ -94,9 +94,8 @@ def update_gap(name: str, key: str, runs: Sequence[Sequence[Step]], dtype: str) 
     def agreeing(run: Sequence[Step]) -> Array:
         kept = np.ones(old.shape, bool)
         for own, theirs in zip(run, trusted, strict=True):
-            if name in own.gradient and name in theirs.gradient:
-                expected = theirs.gradient[name]
-                kept &= np.abs(own.gradient[name] - expected) <= floor * np.abs(expected)
+            mine, wanted = (x.gradient.get(name, 0) for x in (own, theirs))
+            kept &= np.abs(mine - wanted) <= floor * np.abs(wanted)
         return kept
 
     def beyond_rounding(run: Sequence[Step], kept: Array) -> float:
