@@ -11,11 +11,13 @@ from typing import Any
 
 import click
 
-from benchmarks.audit.catalogue import CONTROLS, FAULTS, PUBLISHED, VARIED
+from benchmarks.audit.catalogue import CONTROLS, FAULTS, PUBLISHED, UPSTREAM, VARIED
 from benchmarks.audit.trial import SCRIPTS, audits, judged_share
 
 _PARTS = {
     "faults": ("planted.py", list(FAULTS)),
+    "upstream": ("upstream.py", list(UPSTREAM)),
+    "avoided": ("upstream.py", [f"{x} avoided" for x in UPSTREAM]),
     "controls": ("planted.py", CONTROLS),
     "varied": ("varied.py", [x + dtype for x in VARIED for dtype in ("", " bfloat16")]),
     "published": ("published.py", PUBLISHED),
@@ -31,15 +33,15 @@ def main(part: str, only: str, seeds: int, jobs: int) -> None:
     """Audit scripts with planted faults, or right ones. ONLY is a pattern of their names."""
     script, names = _PARTS[part]
     cases = [f"{x} {seed}" for seed in range(seeds) for x in names if re.search(only, x)]
-    scores = []
+    faults, scores = {"faults": FAULTS, "upstream": UPSTREAM}.get(part, {}), []
     for case, (result, seconds) in zip(cases, _results(script, cases, jobs), strict=True):
-        fault = FAULTS.get(case.split()[0])
+        fault = faults.get(case.split()[0])
         scores.append(fault.score(result["findings"]) if fault else [_is_passed(result)])
         figures = f"{judged_share(result):.2%} judged, {seconds:.0f} s"
         click.echo(f"{case} {list(map(int, scores[-1]))}: {result['verdict']}, {figures}")
         for line in _remarks(result) if not all(scores[-1]) else ():
             click.echo(f"    {line}")
-    labels = ("caught", "placed", "explained") if part == "faults" else ("conform",)
+    labels = ("caught", "placed", "explained") if faults else ("conform",)
     totals = list(map(sum, zip(*scores, strict=True)))
     click.echo(", ".join(f"{n} of {len(scores)} {x}" for n, x in zip(totals, labels, strict=False)))
     sys.exit(min(totals[:2], default=0) < len(scores))

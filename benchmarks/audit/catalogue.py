@@ -1,4 +1,4 @@
-"""The faults of `scripts/planted.py`, with where each must be found, and its right variants."""
+"""The faults of the scripts, with where each must be found, and their right variants."""
 
 import re
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ class Planted(NamedTuple):
             x["phase"] == self.phase
             and re.fullmatch(self.where, x["where"])
             and self.operator in x["operator"]
-            and "planted.py:" in x["source"]
+            and re.search(r"scripts/\w+\.py:\d+$", x["source"])
             for x in findings[:1]
         )
         return [bool(findings), placed, placed and (self.cause or "?") in findings[0]["cause"]]
@@ -62,6 +62,15 @@ FAULTS = {
     "clipping_off": Planted("update", _ANY, "clip_grad_norm_", "scaled by 0.99"),
     "clips_scaled": Planted("update", ".*", "clip_grad_norm_", "before unscaling"),
 }
+UPSTREAM = {
+    "lone_sample": Planted("backward", "norm", "batch_norm", "`lone_sample_strides`"),
+    "ctc_of_scores": Planted("backward", ".*ctc.*", "ctc_loss", "not the derivative"),
+    "recomputed_slopes": Planted("backward", "1|.*RReLU.*", "rrelu", "recomputes"),
+    "recomputed_mask": Planted("backward", "0.(weight|bias)", "compile", "random"),
+    "reused_buffer": Planted("backward", "weight", "compile", "overwritten"),
+    "reordered_writes": Planted("update", "weight", "compile"),
+}
+"""In `scripts/upstream.py`."""
 CONTROLS = [
     *("plain", "bfloat16", "float16", "fused", "fused float16", "numpy_kernel", "by_hand"),
     *("checkpoint", "reentrant_checkpoint", "checkpoint bfloat16", "straight_through"),
