@@ -1,4 +1,4 @@
-"""``python -m benchmarks.audit.pairs``: scripts against trusted commands, and ranks against ranks."""
+"""``python -m benchmarks.audit.pairs``: scripts against trusted commands, and their ranks."""
 
 import re
 import shlex

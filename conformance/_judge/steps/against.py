@@ -198,9 +198,9 @@ def _obstacle(script: Step, trusted: Step, dtype: str) -> str:
         return "the script did not get the trusted command's weights"
     if any(script.sharing[k] == "other" for k in script.starts):
         return "the ranks split the model in a way that cannot be put together"
-    if script.overflows != trusted.overflows or bool(script.applied) < bool(trusted.applied):
-        if script.unscaling != 1 or trusted.unscaling != 1 or script.overflows + trusted.overflows:
-            return "loss scaling skipped other batches in the two: start from a lower scale"
+    is_scaled = script.unscaling != 1 or trusted.unscaling != 1
+    if script.overflows != trusted.overflows or (is_scaled and not (script.new and trusted.new)):
+        return "loss scaling skipped other batches in the two: start from a lower scale"
     if not all(math.isfinite(norm(x)) for x in trusted.applied.values()):
         return "the trusted command's gradients are not finite"
     unit = 4 * (PRECISIONS[dtype].short or PRECISIONS[dtype].unit)

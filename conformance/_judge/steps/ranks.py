@@ -55,7 +55,7 @@ class _Judge:
         self._names = self._data_parallel()
 
     def _data_parallel(self) -> list[str]:
-        """Without a wrapper, unequal weights may be one model's parts. Then gradients differ too."""
+        """Without a wrapper, ranks with other weights and gradients may hold a model's parts."""
         ranks, sharing = self._ranks, self._whole.sharing
         common = [k for k in self._used if all(x.sizes.get(k) == ranks[0].sizes[k] for x in ranks)]
         bare = [k for k in common if not sharing[k]]
