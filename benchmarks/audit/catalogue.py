@@ -68,7 +68,7 @@ UPSTREAM = {
     "recomputed_slopes": Planted("backward", "1|.*RReLU.*", "rrelu", "recomputes"),
     "recomputed_mask": Planted("backward", "0.(weight|bias)", "compile", "random"),
     "reused_buffer": Planted("backward", "weight", "compile", "overwritten"),
-    "reordered_writes": Planted("update", "weight", "compile"),
+    "reordered_writes": Planted("update", "last", "compile"),
 }
 """In `scripts/upstream.py`."""
 CONTROLS = [
