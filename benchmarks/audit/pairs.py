@@ -53,6 +53,7 @@ RIGHT = {
     "same": Pair(""),
     "other_initial_weights": Pair("seed=99", _GPT),
     "wrapper_prefix": Pair("wrapped seed=99", _GPT),
+    "trained_in_a_constructor": Pair("in_a_constructor seed=99"),
     "frozen_layer": Pair("seed=99", f"{_GPT} frozen=embed.weight"),
     "accumulation": Pair("accumulate=4 loss=means", _GPT),
     "accumulation_by_tokens": Pair("accumulate=2", f"{_RAGGED} clip=0.1"),

@@ -82,6 +82,7 @@ def test_what_cannot_be_told_is_inconclusive(audit, name):
         (Pair("", trusted="raise_at=1"), "raised ValueError: a planted error (after 1 step)"),
         (Pair("decoder"), "Only the script has embed.weight [40, 16]"),
         pytest.param(Pair("", trusted="steps=0"), "never trained", marks=pytest.mark.slow),
+        pytest.param(Pair("in_a_constructor", "by_hand"), "__init__", marks=pytest.mark.slow),
         pytest.param(Pair("raise_at=1"), "raised ValueError", marks=pytest.mark.slow),
     ],
 )

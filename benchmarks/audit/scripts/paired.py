@@ -220,5 +220,10 @@ def main() -> None:
                     x.clamp_(-0.2, 0.2)
 
 
+class Experiment:
+    def __init__(self) -> None:
+        main()
+
+
 if __name__ == "__main__":
-    main()
+    Experiment() if "in_a_constructor" in GIVEN else main()

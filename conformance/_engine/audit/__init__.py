@@ -59,6 +59,8 @@ def audit_script(
     script.interpreter()
     with scratch_folder() as folder:
         trusted = Trusted(against, plan, folder, alone=ranks.count > 1) if against else None
+        if trusted:
+            trusted.run()
         ranks.hand_out(trusted.folder if trusted else None)
         job = {"handover": {"source": str(trusted.folder)}} if trusted else {}
         own = run_script(script, plan, folder / "script", ranks=ranks.count, **job)

@@ -36,10 +36,13 @@ def parse_command(text: str) -> list[str]:
 
 class Trusted:
     def __init__(self, script: Script, plan: Plan, folder: Path, alone: bool) -> None:
-        """Runs it. Under a launcher it is `alone` in a group of its own."""
+        """Under a launcher it is `alone` in a group of its own."""
         self._script = replace(script, hidden=True, environment=_one_rank() if alone else None)
         self._plan, self.folder = plan, folder / "trusted"
         self._title = f"`{shlex.join(script.command)}`"
+        self._summary, self._steps = Summary(), list[Step]()
+
+    def run(self) -> None:
         self._summary, self._steps = self._run(Handover(), self.folder)
 
     def _run(self, handover: Handover, folder: Path) -> tuple[Summary, list[Step]]:

@@ -120,7 +120,10 @@ class Audit:
         if self.ledger.step < 0:
             site = self.site()
             in_model = site.module is not None and all(x.is_ready() for x in self.listeners)
-            if site.constructing or not (differentiable or in_model):
+            optimizing = any(x.optimized() is not None for x in self.watchers)
+            # A constructor may try its model out, or train it.
+            building = site.constructing and not (in_model and differentiable and optimizing)
+            if building or not (differentiable or in_model):
                 return
         elif not differentiable:
             self._after_step += 1

@@ -97,6 +97,11 @@ class Recorder(Listener):
 
     def _hand_over(self, handover: Handover, tensors: Mapping[str, Any]) -> None:
         step, optimized = self._step, self._watcher.optimized()
+        if optimized is None and self._audit.site().constructing:
+            raise CannotJudge(
+                "it trains inside a constructor and has no optimizer, so the start of its first "
+                "step cannot be told. Move the training out of `__init__`."
+            )
         used = {*map(id, self._trained.values() if optimized is None else optimized)}
         mine = {}
         for name, values in self._arrays(self._watcher.read, tensors):
