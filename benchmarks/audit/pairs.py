@@ -121,6 +121,9 @@ FAULTS = {
         Pair("accumulate=4 loss=means", f"{_RAGGED} bfloat16"), "mean of means"
     ),
     "loss_off_by_a_thousandth": _gradient(Pair("times=1.001", _GPT), "1.001 times"),
+    "off_behind_relus": _gradient(
+        Pair("accumulate=2 times=1.01", "convolutions"), "1.01 times", "stem.0.weight"
+    ),
     "never_zeroed": _gradient(Pair("no_zero"), "zero the gradients", step=1),
     "zeroed_each_pass": _gradient(Pair("accumulate=2 zero_each"), "only the last"),
     "detached_branch": _gradient(Pair("detach", _GPT), "the losses agree"),

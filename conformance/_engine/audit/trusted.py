@@ -53,7 +53,10 @@ class Trusted:
         if not problem and (broken := [x.why for x in summary.coverage.values() if x.why]):
             problem = f"could not be recorded: {broken[0]}."
         if not problem and not steps:
-            problem = "took no step that could be recorded: it has no parameter with a gradient."
+            problem = (
+                "took no step that can be compared. That needs a module's parameters, and an "
+                "optimizer that takes one gradient a step, outside any compiled training graph."
+            )
         if problem:
             lines = (folder / OUTPUT).read_text(encoding="utf-8", errors="replace").splitlines()
             tail = "".join(f"\n  {x}" for x in lines[-_LINES:])

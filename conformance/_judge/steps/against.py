@@ -100,9 +100,11 @@ class _Judge:
             loss = sum(sum(x.losses) * x.unscaling for x in ranks) / len(ranks)
             losses = loss, sum(trusted.losses) * trusted.unscaling
             hint = causes.hints(script, trusted, losses, floor_of(self._dtype))
-            return self._part("backward", unclipped, cause, hint)
+            self._part("backward", unclipped, cause, hint)
+            return None
         if _wrong(applied):
-            return self._part("update", applied, "", causes.of_clipping(script, trusted))
+            self._part("update", applied, "", causes.of_clipping(script, trusted))
+            return None
         for name, gap in applied.items():
             self._count("backward", name, gap.is_sharp and unclipped[name].is_sharp)
         return applied
@@ -116,9 +118,8 @@ class _Judge:
         return gaps
 
     def _updates(self, script: Step, trusted: Step, gradients: Mapping[str, Gap]) -> bool:
-        names = [k for k in script.aliases if k in script.old or k in trusted.old]
         key = "settled" if all(x[-1].settled for x in self._runs) else "new"
-        gaps = {k: update_gap(k, key, self._runs, self._dtype) for k in names}
+        gaps = {k: update_gap(k, key, self._runs, self._dtype) for k in gradients}
         vanishing = {k for k, x in gradients.items() if x.vanishes}
         if wrong := _wrong(gaps):
             cause = causes.of_updates(wrong, script, trusted)

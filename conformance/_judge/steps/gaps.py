@@ -13,6 +13,7 @@ from conformance._judge.steps.comparison import norm, share
 from conformance._spec.precision import PRECISIONS, coarsest
 from conformance._worker.audit.record import Step
 
+_SMALL = 32
 _ALL_NOISE = 0.7
 """Two runs' values differ by about 1.4 times their size if both are nothing but rounding."""
 
@@ -65,7 +66,8 @@ def gradient_gaps(
         zeros = np.zeros_like(mine[name] if name in mine else theirs[name])
         found, expected = mine.get(name, zeros), theirs.get(name, zeros)
         error, scale = norm(found - expected), largest * roots[name]
-        allowed = max(floor * size, METHODS[dtype].margin * max(noises[name], usual * size))
+        noise = max(noises[name], usual * size * (found.size < _SMALL))
+        allowed = max(floor * size, METHODS[dtype].margin * noise)
         vanishes = noises[name] >= _ALL_NOISE * size and size <= floor * scale
         # It may be what is left of terms as large as the model's other gradients.
         least = floor if vanishes else PRECISIONS[dtype].few
