@@ -65,6 +65,7 @@ FAULTS = {
 UPSTREAM = {
     "lone_sample": Planted("backward", "norm", "batch_norm", "`lone_sample_strides`"),
     "ctc_of_scores": Planted("backward", ".*ctc.*", "ctc_loss", "not the derivative"),
+    "short_sum": Planted("backward", "1", "layer_norm", "one running sum in bfloat16"),
     "recomputed_slopes": Planted("backward", "1|.*RReLU.*", "rrelu", "recomputes"),
     "recomputed_mask": Planted("backward", "0.(weight|bias)", "compile", "random"),
     "reused_buffer": Planted("backward", "weight", "compile", "overwritten"),

@@ -49,8 +49,8 @@ class Observed:
     """The inputs of a graph that may be parameters, as the framework's tensors."""
     variant: str = ""
     """Its options, if calls on the same shapes may have different formulas for the gradient."""
-    running_sum: bool = False
-    """Its kernel adds up its terms one after another."""
+    running_sum: bool | tuple[str, ...] = False
+    """Its kernel adds up its terms one after another, or does for these inputs' gradients."""
     alone: Callable[[Tensors | None, Sequence[int]], Iterable[Rerun]] = lambda *_: ()
     """Runs it again as the script did, given the output gradients and wanted inputs, if any."""
     circumstance: str = ""

@@ -134,7 +134,7 @@ class OperatorCall:
             device=self.tensors[0].device.type,
             axes=self._axes(outputs) if real else (),
             equation=self._equation() if real and is_float(outputs[0]) else None,
-            running_sum=table.has_running_sum(self.name),
+            running_sum=table.has_running_sum(self.name, self.tensors[0]),
         )
 
     def _as_it_is(self, inputs: Any, *_: Any, **__: Any) -> list[Any]:

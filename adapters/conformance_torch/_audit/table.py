@@ -28,7 +28,9 @@ def judged_outputs(name: str, count: int) -> int:
     return 3 if _RECURRENT.search(name) else 1 if _FIRST_ONLY.search(name) else count
 
 
-def has_running_sum(name: str) -> bool:
+def has_running_sum(name: str, tensor: Any) -> bool | tuple[str, ...]:
+    if name == "native_layer_norm" and tensor.is_cpu:
+        return "weight", "bias"
     return bool(_RUNNING_SUM.fullmatch(name))
 
 

@@ -44,6 +44,16 @@ def ctc_of_scores() -> None:
     train(model, loss)
 
 
+def short_sum() -> None:
+    model, x = nn.Sequential(nn.Linear(6, 8), nn.LayerNorm(8)), torch.randn(2000, 6)
+
+    def loss() -> Any:
+        hidden = model[0](x)
+        return (model[1](hidden if AVOIDED else hidden.bfloat16()).float() - 3).square().mean()
+
+    train(model, loss)
+
+
 def recomputed_slopes() -> None:
     model, x = nn.Sequential(nn.Linear(6, 20), nn.RReLU()), torch.randn(10, 6)
     run = model if AVOIDED else lambda x: checkpoint(model, x, use_reentrant=False)

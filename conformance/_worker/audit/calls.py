@@ -72,6 +72,10 @@ class CallJudge:
         rough = {i: x for i, x in checks.items() if x.excess() > 1}
         checks |= (held := self._widened(problem, rough))
         wrong = {i: x for i, x in held.items() if x.excess() > 1}
+        summed = call.dtype in MIXED and all(_is_running_sum(problem, i) for i in wrong)
+        if wrong and summed and (call.equation or not backward):
+            self._blame.wrong(problem, wrong, f"its kernel keeps one running sum in {call.dtype}")
+            return False
         if wrong and backward and call.kind != "graph":
             return all(
                 self._by_differences(phase, problem, i, x.found, x) for i, x in wrong.items()
@@ -102,14 +106,22 @@ class CallJudge:
                     held |= {i: _wider(x, allowed[i]) for i, x in open_.items()}
                     if all(held[i].excess() <= 1 for i in open_):
                         break
-        for i, check in rough.items():
-            if call.running_sum and held[i].excess() > 1:
-                drift = tolerance.terms(problem, check.expected) * tolerance.unit_of(call.dtype) / 2
-                size = np.abs(check.expected) + tolerance.typical(check.expected)
-                held[i] = _wider(held[i], held[i].allowed + min(drift, 1) * size)
-                if held[i].excess() <= 1 and _is_loose(held[i], call.dtype, 0.0):
-                    self._ledger.notices[_drifting(call, held[i])] = None
+        for i in (i for i in rough if held[i].excess() > 1 and _is_running_sum(problem, i)):
+            held[i] = self._as_running_sum(problem, held[i])
         return held
+
+    def _as_running_sum(self, problem: Problem, check: TensorCheck) -> TensorCheck:
+        """Each term is rounded with the total so far. In 16 bits, that can lose most of a sum."""
+        call, count = problem.observed, tolerance.terms(problem, check.expected)
+        size = np.abs(check.expected) + tolerance.typical(check.expected)
+        allowed = check.allowed + min(count * tolerance.unit_of(call.dtype) / 2, 1) * size
+        if call.dtype in MIXED:
+            if _is_lost(check, call.dtype):
+                return check
+            allowed = allowed + check.allowed * math.sqrt(count) / 2
+        if (check := _wider(check, allowed)).excess() <= 1 and _is_loose(check, call.dtype, 0.0):
+            self._ledger.notices[_drifting(call, check)] = None
+        return check
 
     def _prove_formula(self, phase: str, problem: Problem, checks: dict[int, TensorCheck]) -> bool:
         """The framework's float64 gradient may share a mistake with the one that was judged."""
@@ -268,3 +280,16 @@ def _drifting(call: Observed, check: TensorCheck) -> str:
         f"{call.operator} at {call.site.source} is off by {_scale_error(check):.0e}: its kernel "
         f"keeps one running sum in {call.dtype}, which can lose that much"
     )
+
+
+def _is_running_sum(problem: Problem, target: int) -> bool:
+    own, backward = problem.observed.running_sum, problem.given is not None
+    return own if isinstance(own, bool) else backward and problem.observed.names[target] in own
+
+
+def _is_lost(check: TensorCheck, dtype: str) -> bool:
+    """It is off by what must fail, and is not merely what is left of terms that cancel."""
+    read = np.isfinite(check.allowed) & np.isfinite(check.expected)
+    parts = check.found - check.expected, check.expected, check.allowed
+    error, size, noise = (np.linalg.norm(x[read]) for x in parts)
+    return bool(error > sharp_error(dtype) * size and size > noise)
