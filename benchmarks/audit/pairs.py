@@ -172,13 +172,13 @@ def commands(python: str = "") -> AbstractContextManager[Audit]:
 
 @click.command()
 @click.argument("only", default="")
-@click.option("--seeds", default=1, show_default=True)
-def main(only: str, seeds: int) -> None:
+@click.option("--seed", "seeds", multiple=True, default=[0], help="may be repeated (default: 0)")
+def main(only: str, seeds: tuple[int, ...]) -> None:
     """Audit right and wrong pairs. ONLY is a pattern of their names."""
     pairs = RIGHT | UNDECIDABLE | {k: x.pair for k, x in FAULTS.items()}
     passed, tried = Counter[str](), Counter[str]()
     with commands() as audit:
-        for seed, name in ((i, x) for i in range(seeds) for x in pairs if re.search(only, x)):
+        for seed, name in ((i, x) for i in seeds for x in pairs if re.search(only, x)):
             start, result = time.perf_counter(), pairs[name].run(audit, seed)
             scores = _scores(name, result)
             passed.update(k for k, x in scores.items() if x)
