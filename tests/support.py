@@ -75,7 +75,7 @@ def shell_script(path, body):
 def sabotaged(folder, framework, code):
     """An interpreter that runs `code` before its script."""
     (folder / "sabotage.py").write_text(
-        f"{PRELUDE}{code}\nsys.argv = [x for x in sys.argv[1:] if x != '-B']\n"
+        f"{PRELUDE}{code}\nsys.argv = sys.argv[1:]\n"
         "runpy.run_path(sys.argv[0], run_name='__main__')\n"
     )
     body = f'exec "{python_for(framework)}" "{folder}/sabotage.py" "$@"'

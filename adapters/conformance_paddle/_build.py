@@ -15,11 +15,16 @@ from conformance_paddle._profiler import peak_memory, profile, synchronise
 from conformance_paddle._program import ProgramTrainer
 from conformance_paddle._user_model import PaddleModel
 
-__all__ = ["build", "environment", "open_model", "peak_memory", "profile", "synchronise"]
+__all__ = ["build", "environment", "open_model", "peak_memory", "preload", "profile", "synchronise"]
 
 # Importing Paddle 3.3.0 sets it to 0, and cuBLAS and cuDNN have not read it yet.
 if TF32_OVERRIDE is None:
     os.environ.pop("NVIDIA_TF32_OVERRIDE", None)
+
+
+def preload() -> bool:
+    """A build for a device opens its driver on import."""
+    return not paddle.device.get_available_device() and not paddle.is_compiled_with_cuda()
 
 
 def environment(mode: str, device: str) -> Environment:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -40,7 +41,13 @@ def make_model(setup: Setup) -> Any:
     import torchvision
 
     norm = partial(torch.nn.BatchNorm2d, eps=setup.bn_eps, momentum=setup.bn_momentum)
-    return torchvision.models.resnet50(num_classes=setup.classes, norm_layer=norm)
+    # Every weight is loaded next, and drawing them takes as long as a step.
+    with patch.multiple(torch.nn.init, kaiming_normal_=_zeros, kaiming_uniform_=_zeros):
+        return torchvision.models.resnet50(num_classes=setup.classes, norm_layer=norm)
+
+
+def _zeros(weight: Any, **_: Any) -> Any:
+    return torch.nn.init.zeros_(weight)
 
 
 class _Layer(torch.nn.Module):

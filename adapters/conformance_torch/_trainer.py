@@ -17,7 +17,13 @@ from conformance_torch._replica import Replica
 from conformance_torch._taps import Tapper, Tensors
 from conformance_torch._user_model import open_model
 
-__all__ = ["build", "environment", "open_model", "peak_memory", "profile", "synchronise"]
+__all__ = ["build", "environment", "open_model", "peak_memory", "preload", "profile", "synchronise"]
+
+
+def preload() -> bool:
+    """torchvision imports Dynamo too, as any optimizer would."""
+    environment("dynamic", "cpu")
+    return True
 
 
 def build(setup: Setup) -> "TorchTrainer":

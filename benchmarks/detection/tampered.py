@@ -1,6 +1,6 @@
 """An interpreter whose framework has been tampered with, for ``--python``.
 
-Run as ``python tampered.py FRAMEWORK NAME -B SCRIPT ...``, it plants NAME and then runs SCRIPT.
+Run as ``python tampered.py FRAMEWORK NAME SCRIPT ...``, it plants NAME and then runs SCRIPT.
 """
 
 import runpy
@@ -15,7 +15,7 @@ def make_interpreter(folder: Path, python: str, framework: str, name: str) -> Pa
     from benchmarks.detection.controls import CONTROLS
 
     variables = CONTROLS[name].environment if name in CONTROLS else {}
-    words = ["env", *(f"{k}={v}" for k, v in variables.items()), python, "-B", __file__]
+    words = ["env", *(f"{k}={v}" for k, v in variables.items()), python, __file__]
     path = folder / f"python-{framework}-{name}"
     path.write_text(f'#!/bin/sh\nexec {shlex.join([*words, framework, name])} "$@"\n')
     path.chmod(0o755)
@@ -31,7 +31,7 @@ def _main() -> None:
 
     if plant := (FAULTS[name] if name in FAULTS else CONTROLS[name]).plant:
         plant(KITS[framework]())
-    sys.argv = [argument for argument in arguments if argument != "-B"]
+    sys.argv = arguments
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from conformance._core.contract import IMAGES, AnyBatch, Array, Arrays, Batch, TokenBatch
 
-_CACHED_ELEMENTS = 2**14
+_CACHED_ELEMENTS = 2**15
 
 
 def blocks(*arrays: Array) -> Iterator[list[Array]]:

@@ -23,6 +23,7 @@ from conformance._engine.workers.clients import TrainingClient, processes, setup
 from conformance._engine.workers.connection import Connection
 from conformance._engine.workers.settings import Settings
 from conformance._engine.workers.slots import occupy
+from conformance._engine.workers.spares import Spares
 from conformance._io.files import locked
 from conformance._io.inputs import make_inputs
 from conformance._io.leftovers import scratch_folder
@@ -74,6 +75,7 @@ class Pool:
         self.scratch = scratch or self._owned.enter_context(scratch_folder())
         self.progress = progress
         self._threads = ThreadPoolExecutor(settings.workers)
+        self._spares = self._owned.enter_context(closing(Spares(settings.workers)))
         self._training_slots = settings.training_slots
         self._tasks: dict[Hashable, Future[Any]] = {}
         self._connections: dict[Connection, str] = {}
@@ -132,7 +134,9 @@ class Pool:
         """A worker to drive step by step, once the machine has room for it."""
         target, recipe = request.target, request.recipe
         options = dataclasses.asdict(request.variation) if target is REFERENCE else {}
-        given = target, recipe, request.dtype, self.settings, self.scratch
+        # Forked workers share a hash seed and addresses, which could make a run seem repeatable.
+        spares = None if request.attempt else self._spares
+        given = target, recipe, request.dtype, self.settings, self.scratch, spares
         with (
             self.occupy(processes(target, recipe)),
             self.watching(TrainingClient(*given, options=options), label) as client,
@@ -144,10 +148,7 @@ class Pool:
 
     def inputs_folder(self, recipe: Recipe) -> Path:
         """It holds the recipe's inputs, which are made once."""
-        sources = repr(
-            (recipe.digest, recipe.data.path, recipe.data.tokenizer, recipe.init.weights)
-        )
-        folder = self.scratch / hashlib.sha256(sources.encode()).hexdigest()[:16]
+        folder = self.scratch / _key(*_sources(recipe))
         with locked(folder):
             if not (folder / "digest").exists():
                 inputs = make_inputs(recipe)
@@ -187,21 +188,23 @@ class Pool:
             "target": target.name,
             "recipe": recipe.name,
             "recipe_digest": recipe.digest,
-            "inputs_digest": self.inputs_digest(recipe),
             "dtype": request.dtype,
             "model": recipe.model.name,
             "config": recipe.config,
         }
         setup = setup_for(target, recipe, request.dtype, self.settings)
         asked = request.variation, request.replay, request.attempt, request.graph
-        key = hashlib.sha256(repr((python, identity, setup, asked)).encode()).hexdigest()[:16]
+        key = _key(python, identity, _sources(recipe), setup, asked)
         found, tensors = self.once(f"run-{target.name}-{key}", partial(self._train, request))
+        identity["inputs_digest"] = self.inputs_digest(recipe)
         return Run(msgspec.convert(identity | found, RunInfo), tensors)
 
     def _train(self, request: RunRequest) -> tuple[Job, Arrays]:
-        recipe, folder = request.recipe, self.inputs_folder(request.recipe)
+        recipe = request.recipe
         label = f"{request}{' / perturbed' if request.variation.noise else ''}"
         with self.client(request, label) as client:
+            # They are made while the worker imports its framework.
+            folder = self.inputs_folder(recipe)
             found, feed = client.introduce(), StoredBatches(folder)
             run = TargetRun(recipe.steps, RunState(), request.replay)
             run.begin(client, folder)
@@ -214,3 +217,11 @@ class Pool:
                 sizes = len(next(feed.training())[0]), len(feed.held_out()[0])
                 found["graph"] = client.check_graph(sizes, recipe.seed, update=not replay)
         return msgspec.to_builtins(found, builtin_types=[np.ndarray]), run.recording.tensors()
+
+
+def _sources(recipe: Recipe) -> tuple[object, ...]:
+    return recipe.digest, recipe.data.path, recipe.data.tokenizer, recipe.init.weights
+
+
+def _key(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

@@ -75,7 +75,7 @@ class TensorCheck:
         in_order = expected.size > _BLOCKWISE_FROM and all(x.flags.c_contiguous for x in arrays)
         pieces = blocks(*arrays) if in_order else [list(arrays)]
         with np.errstate(all="ignore"):
-            worst = float(np.max([(np.abs(f - e) / a).max() for f, e, a in pieces]))
+            worst = float(np.max([_worst_share(*piece) for piece in pieces]))
         # Among finite numbers that is all that the full rule says, and much quicker.
         if math.isfinite(worst):
             return worst
@@ -102,3 +102,9 @@ class TensorCheck:
         scale = np.abs(self.expected).max() or np.abs(self.found).max()
         worst = float(error.flat[np.argmax(error / self.allowed)] / scale)
         return worst, worst / excess
+
+
+def _worst_share(found: Array, expected: Array, allowed: Array) -> Any:
+    """In place, and in the order in which `expected` lies in memory."""
+    gap = np.subtract(found, expected, out=np.empty_like(expected, np.float64))
+    return np.divide(np.abs(gap, out=gap), allowed, out=gap).max()

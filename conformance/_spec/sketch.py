@@ -13,13 +13,16 @@ import numpy as np
 from conformance._core.contract import Array
 
 WIDTH = 8
+_AT_ONCE = 2**16
 
 
 def sketch(tensor: Array) -> Any:
     matrix = tensor.reshape(len(tensor), -1)
     left = _directions(matrix.shape[0], 0, "float64")
     right = _directions(matrix.shape[1], 1, tensor.dtype.name)
-    return np.einsum("rk,rk->k", left, matrix @ right)
+    # BLAS would first copy a large matrix, which takes longer than so thin a product.
+    parts = np.array_split(matrix, 1 + matrix.size // _AT_ONCE)
+    return np.einsum("rk,rk->k", left, np.concatenate([part @ right for part in parts]))
 
 
 @cache

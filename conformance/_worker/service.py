@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from conformance._core.contract import Refused, Setup, Unavailable
+from conformance._worker import forks
 from conformance._worker.channel import Channel
 from conformance._worker.machine import describe_driver
 
@@ -30,12 +31,12 @@ _LAST_FRAMES = 10
 
 class Service:
     def __init__(self, job: Job, folder: Path) -> None:
-        self._job, self._folder = job, folder
+        self._job, self._folder, self._forked = job, folder, False
 
     def serve(self) -> None:
         channel = Channel.inherited(self._job["channel"])
         self.stage(f"importing {self._job['requires']}")
-        channel.send(outcome_of(self.introduce))
+        channel.send(outcome_of(self._begin, channel) | {"forked": self._forked})
         while True:
             request = channel.receive()
             if request["stage"]:
@@ -43,6 +44,19 @@ class Service:
             with np.errstate(all="ignore"):
                 channel.send(outcome_of(perform, self, request))
             del request
+
+    def _begin(self, channel: Channel) -> Job:
+        if self._job.get("forks") and hasattr(self._adapter, "preload"):
+            with _importing():
+                may_fork = self._adapter.preload()
+            if may_fork:
+                job, self._folder = forks.fork_for_each_job(channel, self._folder)
+                self._job, self._forked = self._job | job, True
+        return self.introduce()
+
+    def leave(self) -> None:
+        """The process that forked this one answers."""
+        forks.leave()
 
     def stage(self, text: str) -> None:
         """The parent shows it, and takes any change for a sign of life."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from conformance._core.errors import Skipped
 from conformance._core.verdict import Finding
 from conformance._engine.workers.connection import Connection, worker_folder
 from conformance._engine.workers.settings import Settings
+from conformance._engine.workers.spares import Spares
 from conformance._io.files import write_failure
 from conformance._io.inputs import make_setup
 from conformance._io.recipes import Recipe
@@ -37,13 +39,15 @@ class TargetClient(Connection):
         dtype: str,
         settings: Settings,
         scratch: Path,
+        spares: Spares | None = None,
         **more: Any,
     ) -> None:
         self.setup = setup_for(target, recipe, dtype, settings)
         job = training_job(target, recipe, self.setup) | more
-        super().__init__(
-            target.adapter, service, job, worker_folder(scratch, target.name), settings
-        )
+        # Ranks find each other through their own variables, and a driver may not survive a fork.
+        plain = job["ranks"] == 1 and self.setup.device == "cpu" and sys.platform == "linux"
+        folder = worker_folder(scratch, target.name)
+        super().__init__(target.adapter, service, job, folder, settings, spares if plain else None)
 
     def introduce(self) -> Job:
         """The run's `device`, `platform` and `versions`."""

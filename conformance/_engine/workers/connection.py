@@ -10,9 +10,16 @@ from typing import Any
 
 from conformance._core.contract import Adapter, Refused
 from conformance._core.errors import CannotJudge, Skipped, WorkerFailed
-from conformance._engine.workers.group import ProcessGroup, describe_ending, rank_folder
+from conformance._engine.workers.group import (
+    ProcessGroup,
+    describe_ending,
+    rank_folder,
+    worker_environment,
+)
 from conformance._engine.workers.settings import Settings, missing
+from conformance._engine.workers.spares import Spare, Spares
 from conformance._worker.channel import Channel
+from conformance._worker.forks import LOG
 from conformance._worker.service import PROGRESS, Job, Service
 
 _POLL_SECONDS = 0.25
@@ -24,19 +31,37 @@ class Connection:
     """The worker starts at once, and `introduce` comes first."""
 
     def __init__(
-        self, adapter: Adapter, service: type[Service], job: Job, folder: Path, settings: Settings
+        self,
+        adapter: Adapter,
+        service: type[Service],
+        job: Job,
+        folder: Path,
+        settings: Settings,
+        spares: Spares | None = None,
     ) -> None:
+        """With `spares`, it may be forked from one, and may leave one there."""
         self.folder, self._adapter, self._settings = folder, adapter, settings
         self.is_sound = True
         """False once the worker has raised or died."""
+        self._spares, self._forked, self._idle = spares, False, False
+        self._group: ProcessGroup | None = None
+        self._ending: Job = {}
+        variables = worker_environment(job.get("setup", {}), settings)
+        self._kind = adapter.module, service, frozenset(variables.items())
+        if spares and (spare := spares.take(self._kind)):
+            self._group, self._channel = spare.group, spare.channel
+            self._channel.send([job, str(folder)])
+            return
         mine, theirs = socket.socketpair()
         mine.settimeout(settings.timeout)
-        self._channel, self._group, self._ending = Channel(mine), None, dict[str, Any]()
+        self._channel = Channel(mine)
         with theirs:
             job = {"service": service, "device": settings.device, "channel": theirs.fileno()} | job
+            job["forks"] = spares is not None
             try:
                 self._group = ProcessGroup(adapter, job, folder, settings)
             except OSError as error:
+                self._channel.close()
                 self._ending = {"died": describe_start_failure(error)}
             except BaseException:
                 self._channel.close()
@@ -76,18 +101,26 @@ class Connection:
             group.kill()
 
     def close(self) -> None:
-        if group := self._group:
-            group.close()
-            self._group = None
-        self._channel.close()
+        group, spares, left = self._group, self._spares, False
+        try:
+            left = self._forked and self._idle and "result" in self.ask("", "leave")
+        finally:
+            self._group, self._forked = None, False
+            if left and group and spares:
+                spares.keep(Spare(self._kind, group, self._channel))
+            elif group:
+                group.close()
+                self._channel.close()
 
     def _exchange(self, request: Job | None) -> Job:
         if (group := self._group) and not self._ending:
             try:
+                self._idle = False
                 if request:
                     self._channel.send(request)
                 self._await_reply(group)
                 reply: Job = self._channel.receive()
+                self._idle, self._forked = True, reply.pop("forked", self._forked)
                 return reply if "result" in reply else group.fault() or reply
             except Refused as reason:
                 self._ending = {"died": f"sent too much: {reason}"}
@@ -132,7 +165,7 @@ class Connection:
         if rank or rank_folder(self.folder, 1).exists():
             # Rank 0 waits for whichever hangs.
             who = "some rank" if what.startswith("hung") else f"rank {rank}"
-        lines = tail(rank_folder(self.folder, rank) / "log.txt", _LOG_LINES)
+        lines = tail(rank_folder(self.folder, rank) / LOG, _LOG_LINES)
         log, python = (
             "".join(f"\n  | {x}" for x in lines),
             self._settings.interpreter(self._adapter),

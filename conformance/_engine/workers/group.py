@@ -18,6 +18,7 @@ from conformance._core.locations import PACKAGE
 from conformance._engine.workers import launcher, rendezvous
 from conformance._engine.workers.settings import Settings
 from conformance._worker.channel import load_message
+from conformance._worker.forks import LOG
 from conformance._worker.replica import OUTCOME, ReplicaService
 from conformance._worker.service import Job
 
@@ -123,14 +124,14 @@ class ProcessGroup:
         job = job | {"module": adapter.module, "requires": adapter.requires}
         arguments = write_job(job, modules, folder)
         descriptors = [job[key] for key in ("channel", "leader") if key in job]
-        with (folder / "log.txt").open("wb") as log:
+        with (folder / LOG).open("wb") as log:
             process = subprocess.Popen(
-                [python, "-B", *arguments],
+                [python, *arguments],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 cwd=folder,
-                env=_environment(job.get("setup", {}), self._settings) | variables,
+                env=worker_environment(job.get("setup", {}), self._settings) | variables,
                 pass_fds=[*descriptors, *job.get("others", ())],
                 start_new_session=True,
             )
@@ -193,7 +194,7 @@ def describe_ending(status: int) -> str:
     return f"crashed: it exited with status {status} and no result."
 
 
-def _environment(setup: Job, settings: Settings) -> dict[str, str]:
+def worker_environment(setup: Job, settings: Settings) -> dict[str, str]:
     # Under someone else's rank variables, OneFlow's import would wait for the other ranks.
     found = {name: x for name, x in os.environ.items() if name not in launcher.RANK_VARIABLES}
     found |= dict.fromkeys(_THREAD_VARIABLES, str(setup.get("threads", settings.threads)))

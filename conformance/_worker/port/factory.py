@@ -86,6 +86,8 @@ def draw_inputs(adapter: Any, spec: str, setup: Setup, seed: int) -> list[Arrays
 
 def find(spec: str) -> Callable[..., Any]:
     source, _, name = spec.rpartition(":")
+    # Bytecode would litter the user's folders, and hide an edit made in the same second.
+    sys.dont_write_bytecode = True
     fix = f"It must import in {sys.executable}, from {Path.cwd()} or PYTHONPATH."
     with blaming(f"importing your {source}", fix):
         if source.endswith(".py"):

@@ -1,0 +1,44 @@
+"""Processes that have imported a framework, and wait to fork a worker for the next job."""
+
+import threading
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from conformance._engine.workers.group import ProcessGroup
+from conformance._worker.channel import Channel
+
+
+class Spare(NamedTuple):
+    kind: Hashable
+    """It serves only the jobs that would have been started the same way."""
+    group: ProcessGroup
+    channel: Channel
+
+    def close(self) -> None:
+        self.group.close()
+        self.channel.close()
+
+
+class Spares:
+    def __init__(self, most: int) -> None:
+        self._most, self._lock = most, threading.Lock()
+        self._waiting: list[Spare] = []
+
+    def take(self, kind: Hashable) -> Spare | None:
+        with self._lock:
+            for spare in self._waiting:
+                if spare.kind == kind and spare.group.processes[0].poll() is None:
+                    self._waiting.remove(spare)
+                    return spare
+        return None
+
+    def keep(self, *spares: Spare) -> None:
+        """Those that have waited longest make room."""
+        with self._lock:
+            self._waiting += spares
+            while len(self._waiting) > self._most:
+                self._waiting.pop(0).close()
+
+    def close(self) -> None:
+        self._most = 0
+        self.keep()
