@@ -3,16 +3,18 @@
 import sys
 import tempfile
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 import click
 
 from benchmarks.overhead.bare import TARGETS
 from benchmarks.overhead.comparisons import Comparisons, Row
+from benchmarks.overhead.growth import growth
 from conformance._engine.workers.settings import make_settings
 from conformance._io.targets import find_target
 
-PARTS = ("start-up", "run", "steps", "graph", "suite")
+PARTS = ("start-up", "run", "steps", "graph", "suite", "first", "ports", "oneflow", "growth")
 
 
 @click.command()
@@ -25,9 +27,7 @@ PARTS = ("start-up", "run", "steps", "graph", "suite")
     show_default=True,
 )
 @click.option("--only", multiple=True, type=click.Choice(PARTS), default=PARTS)
-@click.option(
-    "--rounds", type=click.IntRange(min=1), default=3, help="of `run`, `steps` and `graph`"
-)
+@click.option("--rounds", type=click.IntRange(min=1), default=3, help="of the shorter parts")
 @click.option("--threads", type=int)
 @click.option("--python", multiple=True, metavar="FRAMEWORK=PATH")
 def main(
@@ -41,8 +41,13 @@ def main(
     click.echo("| what | the suite | bare | ratio | limit |\n|---|---|---|---|---|")
     missed = False
     with tempfile.TemporaryDirectory() as scratch:
-        comparisons = Comparisons(make_settings(python, threads=threads), Path(scratch), rounds)
-        for row in _rows(comparisons, names, only):
+        settings, torch = make_settings(python, threads=threads), find_target("torch_dynamic")
+        comparisons = Comparisons(settings, Path(scratch), rounds)
+        rows = _rows(comparisons, names, only)
+        if "growth" in only:
+            own = comparisons.flags, settings.interpreter(torch.adapter), Path(scratch)
+            rows = chain(rows, growth(*own))
+        for row in rows:
             missed |= row.figure > row.limit
             click.echo(_line(row))
     sys.exit(missed)
@@ -59,6 +64,12 @@ def _rows(comparisons: Comparisons, names: tuple[str, ...], only: tuple[str, ...
         yield from comparisons.graph(find_target(name))
     for name in names if "suite" in only else ():
         yield from comparisons.suite(find_target(name))
+    if "first" in only:
+        yield from comparisons.first_verdict()
+    if "ports" in only:
+        yield from comparisons.ports()
+    if "oneflow" in only:
+        yield from comparisons.largest_worker()
 
 
 def _line(row: Row) -> str:

@@ -13,7 +13,8 @@ from pathlib import Path
 from statistics import median
 from typing import Literal, NamedTuple
 
-from benchmarks.overhead.meter import Cost, measure
+from benchmarks.overhead.meter import Cost, measure, seconds_until
+from benchmarks.ports.catalogue import PORTS
 from conformance._core.axes import FULL
 from conformance._engine.workers.clients import TrainingClient
 from conformance._engine.workers.settings import Settings
@@ -21,7 +22,14 @@ from conformance._io.inputs import make_inputs, make_setup, make_weights, open_f
 from conformance._io.recipes import load_recipe
 from conformance._io.targets import REFERENCE, KnownTarget, find_target
 
-_COMMAND = (sys.executable, "-m", "conformance")
+COMMAND = (sys.executable, "-m", "conformance")
+_PORTS = {
+    "ResNet-18": {
+        "model": "paddle.vision.models:resnet18",
+        "against_model": "torchvision.models:resnet18",
+    },
+    "a small ViT": PORTS["vit"].functions,
+}
 _SAME_LOSS = 1e-4
 """Of the first step, which shows that both sides train the same model on the same batch."""
 
@@ -44,15 +52,15 @@ class Comparisons:
 
     def __init__(self, settings: Settings, scratch: Path, rounds: int) -> None:
         self._settings, self._scratch, self._rounds = settings, scratch, range(rounds)
-        self._flags = ["--threads", str(settings.threads)]
-        self._flags += [f"--python={name}={path}" for name, path in settings.pythons.items()]
+        self.flags = ["--threads", str(settings.threads)]
+        self.flags += [f"--python={name}={path}" for name, path in settings.pythons.items()]
 
     def run(self, target: KnownTarget, recipe: str = "standard") -> Iterator[Row]:
         words = ["run", recipe, "--target", target.name, "--out", str(self._scratch), "--json"]
         ours, bare = [], []
         for _ in self._rounds:
             bare.append(self._bare(target, recipe, "float32"))
-            ours.append(measure([*_COMMAND, *words, *self._flags]))
+            ours.append(measure([*COMMAND, *words, *self.flags]))
         first = json.loads(ours[0].output)["runs"][0]["losses"][0]
         if not math.isclose(first, json.loads(bare[0].output)["losses"][0], rel_tol=_SAME_LOSS):
             raise SystemExit(f"the bare script does not train what {target.name} does.")
@@ -73,8 +81,40 @@ class Comparisons:
         with ThreadPoolExecutor(self._settings.workers) as threads:
             list(threads.map(lambda run: self._bare(*run), runs))
         bare = time.perf_counter() - start
-        ours = measure([*_COMMAND, "test", "-m", target.name, *self._flags])
-        yield Row(f"`pytest conformance -m {target.name}`", ours.seconds, bare, 1.5)
+        chosen = ["-m", target.name, "-k", " or ".join(recipes)]
+        ours = measure([*COMMAND, "test", *chosen, *self.flags])
+        yield Row(f"`pytest conformance -m {target.name}` on ResNet-50", ours.seconds, bare, 1.25)
+
+    def first_verdict(self) -> Iterator[Row]:
+        """The README's first command. Its first test is the float64 one."""
+        target, ours, bare = find_target("paddle_static"), [], []
+        words = [*COMMAND, "test", "-m", target.name, "-k", "smoke", "-v", *self.flags]
+        for _ in self._rounds:
+            bare.append(self._bare(target, "smoke", "float64").seconds)
+            ours.append(seconds_until(words, "PASSED"))
+        yield Row("the README's first verdict", median(ours), median(bare), 1.25)
+
+    def ports(self) -> Iterator[Row]:
+        """The bare sides train at the same time, as a check's two workers may."""
+        targets = find_target("paddle_dynamic"), find_target("torch_dynamic")
+        words = ["diagnose", "smoke", *self.flags]
+        words += [f"--target={targets[0].name}", f"--against={targets[1].name}"]
+        for label, functions in _PORTS.items():
+            own = [f"--{name.replace('_', '-')}={x}" for name, x in functions.items()]
+            sides = [
+                (x, "smoke", "float32", y) for x, y in zip(targets, functions.values(), strict=True)
+            ]
+            ours, bare = [], []
+            for _ in self._rounds:
+                with ThreadPoolExecutor() as threads:
+                    bare.append(max(threads.map(lambda side: self._bare(*side).seconds, sides)))
+                ours.append(measure([*COMMAND, *words, *own]).seconds)
+            yield Row(f"a port check of {label}", median(ours), median(bare), 3)
+
+    def largest_worker(self) -> Iterator[Row]:
+        words = ["test", "-m", "oneflow_static", "-k", "classic and replay", *self.flags]
+        size = measure([*COMMAND, *words]).largest_bytes / 2**30
+        yield Row("the largest worker on `oneflow_static`", size, None, 4, "GiB")
 
     def steps(self) -> Iterator[Row]:
         """Each side's first step is left out."""
@@ -85,7 +125,7 @@ class Comparisons:
             replay += self._step_seconds(torch, "float32", "step")
             reference += self._step_seconds(REFERENCE, "float64", "")
         against = "against a float64 torch step"
-        yield Row(f"a replayed step of `standard`, {against}", median(replay), median(bare), 3)
+        yield Row(f"a replayed step of `standard`, {against}", median(replay), median(bare), 1)
         yield Row(f"a step of the reference, {against}", median(reference), median(bare), 1.5)
 
     def graph(self, target: KnownTarget) -> Iterator[Row]:
@@ -108,8 +148,8 @@ class Comparisons:
         yield Row(label, median(checks[1:]), median(steps[1:]), 1)
 
     def start_up(self) -> Iterator[Row]:
-        for label, words in (("--help", []), ("doctor --quick", self._flags)):
-            costs = [measure([*_COMMAND, *label.split(), *words], None, (0, 2)) for _ in range(9)]
+        for label, words in (("--help", []), ("doctor --quick", self.flags)):
+            costs = [measure([*COMMAND, *label.split(), *words], None, (0, 2)) for _ in range(9)]
             yield Row(f"`{label}`", median(x.seconds for x in costs), None, 0.5)
 
     def _step_seconds(
@@ -124,14 +164,16 @@ class Comparisons:
             client.load(0, {"value": make_weights(recipe)})
             return [client.train(x, replay)["seconds"] for x in feed.training(0, 4)][1:]
 
-    def _bare(self, target: KnownTarget, recipe: str, dtype: str) -> Cost:
+    def _bare(self, target: KnownTarget, recipe: str, dtype: str, *factory: str) -> Cost:
         python, script = (
             self._settings.interpreter(target.adapter),
             Path(__file__).with_name("bare.py"),
         )
         variables = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
         environment = os.environ | dict.fromkeys(variables, str(self._settings.threads))
-        return measure([python, str(script), target.name, dtype, self._inputs(recipe)], environment)
+        return measure(
+            [python, str(script), target.name, dtype, self._inputs(recipe), *factory], environment
+        )
 
     def _inputs(self, name: str) -> str:
         if not (folder := self._scratch / name).exists():
