@@ -83,6 +83,7 @@ VARIED = [
     *("indexing", "linear_algebra", "eigenvalues", "variational", "parametrised", "speech"),
     *("custom_operator", "adversarial", "per_example", "by_hand", "quasi_newton", "whole_loop"),
     *("graph_breaks", "compiled_update", "short_weights", "double", "orthogonalised"),
+    "compiled_attention",
 ]
 """In `scripts/varied.py`."""
 _ZOOS = {

@@ -29,6 +29,7 @@ _RESHAPING = re.compile(
     r"_?(unsafe_)?view.*|t|transpose|permute|(un)?squeeze|alias|detach|_reshape_alias"
 )
 _COMPUTING = re.compile(f"{ATTENTION.pattern}|native_dropout|rrelu.*|.*rnn.*|.*backward.*")
+_VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 _NOT_OURS = ("c10d", "_c10d_functional", "profiler", "fsdp", "_dtensor", "prim")
 
 
@@ -203,12 +204,21 @@ def _record(tape: Tape, call: OperatorCall, kind: str, read: list[int], outputs:
     tape.written |= {call.tensors[i].untyped_storage().data_ptr() for i in call.written}
     if kind == "draw" or (kind == "other" and not call.function.is_view and not call.written):
         read = tape.read([x.clone() for x in outputs]) + [read[i] for i in call.written]
-        apply = (lambda x: [x[1].copy_(x[0])]) if call.written else list
+        apply: Any = (lambda x: [x[1].copy_(x[0])]) if call.written else list
         tape.add(apply, read, outputs, rounds=False)
     else:
         dtype = "tf32" if call.tensors and in_tf32(call.name, call.tensors[0]) else None
         how = {"rounds": kind == "operator", "detaches": call.name == "detach", "dtype": dtype}
-        tape.add(call.apply, read, outputs, **how)
+        apply = call.apply
+        if call.function in _VIEWS:
+            address = outputs[0].untyped_storage().data_ptr()
+            apply = partial(_viewed, outputs[0].shape, lambda: address in tape.written)
+        tape.add(apply, read, outputs, **how)
+
+
+def _viewed(shape: Any, is_written: Callable[[], bool], tensors: list[Any]) -> list[Any]:
+    """A float64 copy may have strides that allow no view. Another copy does, if nothing writes."""
+    return [tensors[0].view(shape) if is_written() else tensors[0].reshape(shape)]
 
 
 def _check_rate(auditor: Auditor, call: OperatorCall, outputs: list[Any]) -> None:

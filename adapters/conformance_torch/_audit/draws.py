@@ -8,6 +8,7 @@ import torch
 
 from conformance_torch._audit.operators import OperatorCall
 
+_KNOWN = ("bernoulli_", "native_dropout", "rand", "rand_like", "randn", "randn_like")
 _INTEGERS = torch.iinfo(torch.int64)
 
 
@@ -30,19 +31,12 @@ def seeds(count: int, device: Any) -> Any:
 
 
 class InductorDraws:
-    def __init__(self, shapes: list[tuple[str, int]], device: Any) -> None:
+    def __init__(self, shapes: list[tuple[str, int]], device: Any, saved: list[Any]) -> None:
         """`shapes` has each draw's operator and size, from a run on eager mode's own numbers."""
         self.in_dropout = True
-        self._values = []
+        self._values, self._masks = [], [x for x in saved if x.dtype == torch.bool]
         for (name, size), seed in zip(shapes, seeds(len(shapes), device), strict=True):
-            if name not in (
-                "bernoulli_",
-                "native_dropout",
-                "rand",
-                "rand_like",
-                "randn",
-                "randn_like",
-            ):
+            if name not in _KNOWN:
                 raise NotImplementedError(f"inductor's numbers for {name} are not known")
             like = torch.empty(max(size, 2), device=device)
             with torch.no_grad(), torch.autocast(like.device.type, enabled=False):
@@ -58,7 +52,14 @@ class InductorDraws:
         values = self._values.pop(0).reshape([out.shape[axis] for axis in order])
         values = values.permute([order.index(axis) for axis in range(out.ndim)])
         if call.name == "native_dropout":
-            return args[0] * (values > rate) / (1 - rate), values > rate
+            kept = self._kept(values, rate, args[0].dtype)
+            return args[0] * kept / (1 - rate), kept
         if call.name == "bernoulli_":
-            values = values > 1 - rate if self.in_dropout else values < rate
+            values = self._kept(values, 1 - rate, out.dtype) if self.in_dropout else values < rate
         return out.copy_(values)
+
+    def _kept(self, values: Any, rate: float, dtype: Any) -> Any:
+        """In 16 bits a kernel may round the rate, the number or neither. A saved mask tells."""
+        rounded = float(torch.tensor(rate, dtype=dtype))
+        ways = values > rounded, values > rate, values.to(dtype) > rounded
+        return next((x for x in ways if any(x.equal(own) for own in self._masks)), ways[0])

@@ -96,7 +96,8 @@ class Graph:
         shadows: list[Any] = []
         try:
             with calls.aside():
-                tape = self._tape(template, twins, (device, before, random_state(device)), shadows)
+                states = device, before, random_state(device)
+                tape = self._tape(template, twins, states, saved, shadows)
                 tape.anchor([x for x in saved if _address(x) not in map(_address, tensors)])
                 now = [array(x) for x in tensors]
                 written = [
@@ -127,7 +128,9 @@ class Graph:
             kind="graph",
             inputs=inputs,
             names=[self._names[template.index(Slot(i))] for i in range(len(tensors))],
-            dtype=coarsest({*tape.dtypes, *map(dtype_of, outputs)}),
+            dtype=coarsest(
+                {*tape.dtypes, *map(dtype_of, (*outputs, *(tensors[i] for i in edges)))}
+            ),
             run=runner(tape.replay, layouts),
             leaves=leaves
             | {-1 - i: x for i, x in enumerate(outputs) if i >= len(outputs) - len(written)},
@@ -164,7 +167,14 @@ class Graph:
         finally:
             self._calls.show()
 
-    def _tape(self, template: list[Any], twins: list[Any], states: Any, shadows: list[Any]) -> Tape:
+    def _tape(
+        self,
+        template: list[Any],
+        twins: list[Any],
+        states: Any,
+        saved: list[Any],
+        shadows: list[Any],
+    ) -> Tape:
         """The generator's state after the real call tells whose random numbers it used."""
         device, before, after = states
         shapes: list[tuple[str, int]] = []
@@ -177,7 +187,7 @@ class Graph:
             if as_eager and not (shapes and inductor):
                 return tape
             set_random_state(device, before)
-            draws = InductorDraws(shapes, device)
+            draws = InductorDraws(shapes, device, saved)
             set_random_state(device, before)
             seeds(len(shapes), device)
             if not torch.equal(random_state(device), after):
@@ -244,7 +254,8 @@ class Graph:
 
 def _name(placeholder: Any) -> str:
     """`L['self']._modules['fc']._parameters['bias']` is `fc.bias`."""
-    source = getattr(getattr(placeholder, "_dynamo_source", None), "name", placeholder.name)
+    origin = getattr(placeholder.meta.get("grapharg"), "source", None)
+    source = getattr(origin, "name", placeholder.name)
     path = re.sub(r"(^[LG]|\._[a-z]+)\['(\w+)'\]", r".\2", source() if callable(source) else source)
     return re.sub(r"^\.((self|fn)\.)?", "", path)
 

@@ -264,6 +264,19 @@ def graph_breaks() -> None:
     train(model, lambda: compiled(normal(next(sizes), 8)))
 
 
+def compiled_attention() -> None:
+    """Its 16-bit masks are large enough for a number between the rate and its rounding."""
+    model = nn.Linear(16, 16)
+
+    def attend(x: Any) -> Any:
+        heads = model(x).view(8, 256, 2, 8).transpose(1, 2)
+        mixed = functional.scaled_dot_product_attention(heads, heads, heads)
+        return functional.dropout(mixed.transpose(1, 2).reshape(8, 256, 16), 0.1)
+
+    run, loss = torch.compile(attend), torch.compile(lambda y: y.float().exp().mean())
+    train(model, lambda: loss(run(normal(8, 256, 16))))
+
+
 def compiled_update() -> None:
     model = mlp()
     optimizer = torch.optim.Adam(model.parameters())
