@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from benchmarks.audit.catalogue import CONTROLS, FAULTS, PUBLISHED, UPSTREAM, VARIED
+from benchmarks.audit.catalogue import CONTROLS, FAULTS, PUBLISHED, TRACED, UPSTREAM, VARIED
 from benchmarks.audit.trial import SCRIPTS, audits, judged_share
 
 _PARTS = {
@@ -36,12 +36,12 @@ def main(part: str, only: str, seeds: int, jobs: int) -> None:
     faults, scores = {"faults": FAULTS, "upstream": UPSTREAM}.get(part, {}), []
     for case, (result, seconds) in zip(cases, _results(script, cases, jobs), strict=True):
         fault = faults.get(case.split()[0])
-        scores.append(fault.score(result["findings"]) if fault else [_is_passed(result)])
+        scores.append(fault.score(result["findings"]) if fault else [_is_passed(case, result)])
         figures = f"{judged_share(result):.2%} judged, {seconds:.0f} s"
         click.echo(f"{case} {list(map(int, scores[-1]))}: {result['verdict']}, {figures}")
         for line in _remarks(result) if not all(scores[-1]) else ():
             click.echo(f"    {line}")
-    labels = ("caught", "placed", "explained") if faults else ("conform",)
+    labels = ("caught", "placed", "explained") if faults else ("without a false alarm",)
     totals = list(map(sum, zip(*scores, strict=True)))
     click.echo(", ".join(f"{n} of {len(scores)} {x}" for n, x in zip(totals, labels, strict=False)))
     sys.exit(min(totals[:2], default=0) < len(scores))
@@ -64,7 +64,9 @@ def _results(script: str, cases: list[str], jobs: int) -> Iterator[tuple[dict[st
         yield from stack.enter_context(ThreadPoolExecutor(jobs)).map(one, cases)
 
 
-def _is_passed(result: dict[str, Any]) -> bool:
+def _is_passed(case: str, result: dict[str, Any]) -> bool:
+    if result["findings"] and (cause := TRACED.get(case.rpartition(" ")[0])):
+        return all(cause in x["cause"] for x in result["findings"])
     return bool(result["verdict"] == "conforms")
 
 

@@ -103,3 +103,5 @@ PUBLISHED = [
     )
     for dtype in ("", " bfloat16")
 ]
+TRACED = {"torchvision/swin_t bfloat16": UPSTREAM["short_sum"].cause}
+"""Those that meet a real fault of PyTorch's on a CPU, with its cause."""
