@@ -83,6 +83,7 @@ VARIED = [
     *("indexing", "linear_algebra", "eigenvalues", "variational", "parametrised", "speech"),
     *("custom_operator", "adversarial", "per_example", "by_hand", "quasi_newton", "whole_loop"),
     *("graph_breaks", "compiled_update", "short_weights", "double", "orthogonalised"),
+    "compiled_attention",
 ]
 """In `scripts/varied.py`."""
 _ZOOS = {
@@ -102,3 +103,5 @@ PUBLISHED = [
     )
     for dtype in ("", " bfloat16")
 ]
+TRACED = {"torchvision/swin_t bfloat16": UPSTREAM["short_sum"].cause}
+"""Those that meet a real fault of PyTorch's on a CPU, with its cause."""
