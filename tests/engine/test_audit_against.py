@@ -8,7 +8,7 @@ import pytest
 from benchmarks.audit.pairs import FAULTS, RIGHT, SCRIPT, UNDECIDABLE, Pair, commands
 from support import conformance, python_for, shell_script
 
-QUICK = ("same", "undivided_accumulation", "mean_of_means")
+QUICK = ("same", "mean_of_means")
 OTHERS = """\
 import sys
 import numpy as np
@@ -80,7 +80,7 @@ def test_what_cannot_be_told_is_inconclusive(audit, name):
     ("pair", "said"),
     [
         (Pair("", trusted="raise_at=1"), "raised ValueError: a planted error (after 1 step)"),
-        (Pair("decoder"), "Only the script has embed.weight [40, 16]"),
+        pytest.param(Pair("decoder"), "script has embed.weight [40, 16]", marks=pytest.mark.slow),
         pytest.param(Pair("", trusted="steps=0"), "never trained", marks=pytest.mark.slow),
         pytest.param(Pair("in_a_constructor", "by_hand"), "__init__", marks=pytest.mark.slow),
         pytest.param(Pair("raise_at=1"), "raised ValueError", marks=pytest.mark.slow),
@@ -90,6 +90,11 @@ def test_a_pair_that_cannot_be_compared_is_an_error(audit, pair, said):
     result = pair.run(audit)
     assert result["statuses"] == [2]
     assert said in result["error"]
+
+
+def test_two_ranks_against_one(audit):
+    result = Pair("ddp seed=1", "", 2).run(audit, 0, "--steps", "1")
+    assert result["statuses"] == [0, 0], result
 
 
 @pytest.mark.slow

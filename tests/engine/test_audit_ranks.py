@@ -10,13 +10,11 @@ from benchmarks.audit.pairs import FAULTS, RIGHT, SCRIPT, UNDECIDABLE, Pair, com
 from conformance._engine.workers.launcher import LOOPBACK, local_variables
 from support import CLONE, COMMAND, python_for
 
-QUICK = ("ddp_no_sync", "never_synchronized", "shards_undivided")
+pytestmark = pytest.mark.slow
 
 
 def cases(table):
-    pairs = {k: getattr(x, "pair", x) for k, x in table.items()}
-    several = (k for k, x in pairs.items() if x.ranks > 1)
-    return [pytest.param(k, marks=() if k in QUICK else pytest.mark.slow) for k in several]
+    return [k for k, x in table.items() if getattr(x, "pair", x).ranks > 1]
 
 
 @pytest.fixture(scope="module")
@@ -47,34 +45,29 @@ def test_what_cannot_be_told_is_inconclusive(audit, name):
     assert "error" not in result
 
 
-@pytest.mark.slow
 def test_a_rank_that_raises_is_named(audit):
     result = Pair("ddp raise_at=1", None, 2).run(audit)
     assert result["statuses"] == [2, 2]
     assert "a planted error on rank 1" in result["error"]
 
 
-@pytest.mark.slow
 def test_a_trusted_command_that_raises_ends_every_rank(audit):
     result = Pair("ddp", "", 2, "raise_at=0").run(audit)
     assert result["statuses"] == [2, 2]
     assert "the trusted command" in result["error"]
 
 
-@pytest.mark.slow
 def test_ranks_that_read_the_same_batches_get_a_notice(audit):
     result = Pair("ddp unsharded_data", None, 2).run(audit)
     assert result["verdict"] == "conforms"
     assert "the same batches" in result["notices"][0]
 
 
-@pytest.mark.slow
 def test_every_other_step_to_the_end(audit):
     result = Pair("ddp", None, 2).run(audit, 0, "--every", "2")
     assert (result["verdict"], result["steps"], result["audited"]) == ("conforms", 5, 3)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "verdict"),
     [
