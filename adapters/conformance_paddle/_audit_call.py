@@ -75,8 +75,9 @@ def prepare(call: dict[str, Any]) -> Callable[[dict[str, Any]], dict[str, Any]]:
             return {f"y{i}": read(y) for i, y in outputs.items()}
         used = {i: y for i, y in outputs.items() if f"dy{i}" in arrays}
         given = [make(arrays[f"dy{i}"], dtype_of(y), y.place, None, False) for i, y in used.items()]
-        (index,) = wanted
-        (found,) = gradients(list(used.values()), given, [inputs[index]])
+        (index,), trained = wanted, [i for i, form in enumerate(forms) if form[3]]
+        every = gradients(list(used.values()), given, [inputs[i] for i in trained])
+        found = every[trained.index(index)]
         return {f"d{index}": 0 * arrays[f"x{index}"] if found is None else read(found)}
 
     return run

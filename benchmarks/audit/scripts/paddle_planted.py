@@ -120,9 +120,9 @@ class Front(nn.Layer):
         self.linear = nn.Linear(32, 32)
 
     def forward(self, x: Any) -> Any:
-        if "static_write_lost" in ASKED:
+        y = self.linear(x if "input_refilled" in ASKED else x * 2) * 2
+        if "static_write" in ASKED or ("static_write_lost" in ASKED and paddle.in_dynamic_mode()):
             x[:, 0] = 0.0
-        y = self.linear(x).tanh()
         flat = paddle.flatten(y, 1)
         if "static_stale_view" in ASKED:
             y[:, 0] = 0.0
@@ -150,7 +150,7 @@ class Model(nn.Layer):
 paddle.seed(next((int(x) for x in ASKED if x.isdigit()), 0))
 model = Model()
 if any(x.startswith(("static", "sot")) for x in ASKED):
-    for part in (model.front, model.attention):
+    for part in (model.front, model.attention, model.mixer):
         paddle.jit.to_static(part, full_graph="sot" not in ASKED)
 rule = next((x for x in ASKED if x[0].isupper()), "AdamW")
 clip = None if "clips_apart" in ASKED else nn.ClipGradByGlobalNorm(0.25)
@@ -165,7 +165,7 @@ for step in range(5):
     logits = model(tokens[:, :-1], features)
     loss = F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
     if "input_refilled" in ASKED:
-        features.get_tensor().set(np.ones(features.shape, "float32"), features.place)
+        features.get_tensor().set(np.ones(features.shape, "float32"), paddle.CPUPlace())
     if "weight_changed" in ASKED:
         model.head.weight.set_value(model.head.weight.numpy() * 0.9)
     scaler.scale(loss).backward()

@@ -35,6 +35,8 @@ def _restorers(roots: tuple[Any, ...]) -> Iterator[Callable[[], Any]]:
         if id(x := left.popleft()) in seen or isinstance(x, str | int | float | ModuleType):
             continue
         seen[id(x)] = x
+        if str(type(x).__module__).startswith("conformance"):
+            continue  # A wrapped function leads to the audit, which keeps what it finds.
         if isinstance(x, dict):
             yield partial(_put_back, x, dict(x))
             left += x.values()

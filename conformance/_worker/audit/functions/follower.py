@@ -70,12 +70,16 @@ class Follower:
         with self.inside():
             tensors = call.take(args, kwargs)
             if self.recording:
-                return self.recording.call(call, tensors)
-            if not tensors or not self.is_audited(any(x[3] for x in call.forms)):
+                args, kwargs = call.arguments(tensors := self.recording.stand_ins(call, tensors))
+            elif not tensors or not self.is_audited(any(x[3] for x in call.forms)):
                 return function(*args, **kwargs)
             inputs, values = [*map(self.kit.read, tensors)], self.values(tensors)
             result = call.perform(partial(function, *args, **kwargs), tensors, inputs)
-            self._report(call, Link(None, values, tensors), inputs, call.outputs(result, tensors))
+            outputs = call.outputs(result, tensors)
+            if self.recording:
+                self.recording.add(call, tensors, outputs)
+            if tensors:
+                self._report(call, Link(None, values, tensors), inputs, outputs)
             return result
 
     def values(self, tensors: list[Any]) -> list[Any]:
@@ -89,7 +93,8 @@ class Follower:
         if call.dtype and (why := unrepeatable(call, inputs, arrays)):
             self.auditor.unjudged("", call.operator, why)
         elif call.dtype:
-            link.observed, link.shares = observed(call, inputs, arrays), partial(call.again, inputs)
+            link.observed = observed(call, inputs, arrays, link.tensors)
+            link.shares = partial(call.again, inputs)
             self.auditor.forward(link.observed, arrays)
         self.gradients.link(link, outputs)
 

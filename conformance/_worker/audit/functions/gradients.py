@@ -45,6 +45,8 @@ class Link:
     inputs: list[Value | None]
     tensors: list[Any]
     shares: Callable[[Tensors, Sequence[int]], Tensors] | None = None
+    inner: Callable[[Tensors], None] | None = None
+    """Judges the backward of the calls that it is made of, given its outputs' gradients."""
     outputs: list[Value | None] = field(default_factory=list)
     leaks: bool = False
     """It has an output that was not among its results."""
@@ -192,6 +194,8 @@ class Gradients:
             elif value not in partial and all(i in found[link] for link, i in consumers):
                 self._share_out(value, own.totals.get(value), consumers, found)
         for link, gradients in given.items():
+            if link.inner:
+                link.inner(gradients)
             if seen := link.observed:
                 if link.leaks or any(users.get(x) and i not in found[link] for i, x in _used(link)):
                     why = "has a gradient that cannot be told from that of other calls"

@@ -1,6 +1,7 @@
 """What a compiled region's code means: the calls of an eager run of it, to replay in float64."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from conformance._core.audit import Tensors
+from conformance._worker.audit.functions.gradients import Gradients, Link
 from conformance._worker.audit.functions.invocation import (
     Invocation,
     coarsest,
+    differentiate,
     evaluate,
     same,
     tensors_in,
@@ -32,10 +35,13 @@ class _Step:
 
 
 class Recording:
-    """The eager run gets a copy of each tensor from outside, so that it changes none of them."""
+    """The eager run gets a copy of each tensor from outside, so that it changes none of them.
 
-    def __init__(self, kit: Kit) -> None:
-        self._kit, self._steps = kit, list[_Step]()
+    Its calls are judged like any others, since compiled code may share a kernel's mistake.
+    """
+
+    def __init__(self, kit: Kit, gradients: Gradients) -> None:
+        self._kit, self._gradients, self._steps = kit, gradients, list[_Step]()
         self.tensors: list[Any] = []
         """The inputs, in order of first use."""
         self.arrays: list[Any] = []
@@ -45,25 +51,28 @@ class Recording:
         self._own: dict[int, tuple[Any, Any]] = {}
         """By the id of a tensor that the code holds: it, and the one that stands in for it."""
         self._outputs: list[int] = []
+        self._leaves: list[Any] = []
+        self._results: list[Any] = []
 
     def _inner(self, tensor: Any) -> Any:
         if id(tensor) not in self._own:
             array, form = self._kit.read(tensor), self._kit.form(tensor)
             if array is None:
                 raise ValueError("it reads a tensor that is not dense")
-            copy = self._kit.make(array, form[0], form[1], None, form[3]).clone()
+            self._leaves.append(self._kit.make(array, form[0], form[1], None, form[3]))
+            self._gradients.link(Link(None, [], []), [copy := self._leaves[-1].clone()])
             self._own |= {id(tensor): (tensor, copy), id(copy): (copy, copy)}
             self.tensors.append(tensor)
             self.arrays.append(array)
         return self._own[id(tensor)][1]
 
-    def call(self, call: Invocation, tensors: list[Any]) -> Any:
-        kit, inner = self._kit, [self._inner(x) for x in tensors]
-        args, kwargs = call.arguments(inner)
-        real = partial(call.function, *args, **kwargs)
-        call.forms = [kit.form(x) for x in inner]
-        result = call.perform(real, inner, [kit.read(x) for x in inner])
-        outputs = call.outputs(result, inner)
+    def stand_ins(self, call: Invocation, tensors: list[Any]) -> list[Any]:
+        inner = [self._inner(x) for x in tensors]
+        call.forms = [self._kit.form(x) for x in inner]
+        return inner
+
+    def add(self, call: Invocation, inner: list[Any], outputs: list[Any]) -> None:
+        kit = self._kit
         if call.stateful and outputs:
             self.refusal = f"passes a {call.stateful} to {call.operator}"
         drawn = not inner or DRAWS.search(call.operator)
@@ -74,7 +83,6 @@ class Recording:
             self._steps.append(
                 _Step(call, [*map(id, inner)], [*map(id, outputs)], views, constants)
             )
-        return result
 
     def finish(self, result: Any, arguments: list[Any], state: list[Any]) -> list[Any]:
         """Returns its outputs. Of the inputs, only `arguments` and `state` outlive the call."""
@@ -84,14 +92,20 @@ class Recording:
             changed = not same(self._kit.read(self._inner(x)), self.arrays[i])
             if (changed and id(x) in lasting) or id(x) in passed:
                 self.written.append(i)
-        self._outputs = [
-            *map(id, outputs),
-            *(id(self._inner(self.tensors[i])) for i in self.written),
-        ]
+        self._results = outputs + [self._inner(self.tensors[i]) for i in self.written]
+        self._outputs = [*map(id, self._results)]
         self._inputs = [id(self._inner(x)) for x in self.tensors]
         self._forms = [self._kit.form(x) for x in self.tensors]
         self._own = {}
         return outputs
+
+    def backward(self, given: Tensors) -> None:
+        """The eager run's own pass. If it raises, so does the replay, and the coverage tells."""
+        results, self._results = self._results, []
+        with suppress(Exception), self._gradients.backward(results, False, False) as judge:
+            differentiate(self._kit, results, given, self._leaves, ())
+            with self._gradients.unseen():
+                judge()
 
     @property
     def dtype(self) -> str:

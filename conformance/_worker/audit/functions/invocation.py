@@ -220,15 +220,20 @@ def evaluate(
     outputs = apply([x.clone() if backward and i in written else x for i, x in enumerate(leaves)])
     if gradients is None:
         return [kit.read(y) for y in outputs]
-    return differentiate(kit, outputs, gradients, [leaves[i] for i in wanted])
+    return differentiate(kit, outputs, gradients, leaves, wanted)
 
 
-def differentiate(kit: Kit, outputs: list[Any], gradients: Tensors, inputs: list[Any]) -> Tensors:
+def differentiate(
+    kit: Kit, outputs: list[Any], gradients: Tensors, inputs: list[Any], wanted: Sequence[int]
+) -> Tensors:
+    """All gradients are asked for, as in the script: a kernel may take another path for fewer."""
     pairs = zip(outputs, gradients, strict=True)
     used = [(y, dy) for y, dy in pairs if dy is not None and kit.is_trained(y)]
     if not used:
-        return [None] * len(inputs)
+        return [None] * len(wanted)
     given = [kit.make(dy, *kit.form(y)[:2], None, False) for y, dy in used]
+    trained = {i: x for i, x in enumerate(inputs) if x is not None and kit.is_trained(x)}
     with kit.modes(True, None):
-        found = kit.gradients([y for y, _ in used], given, inputs)
-    return [None if x is None else kit.read(x) for x in found]
+        results = kit.gradients([y for y, _ in used], given, [*trained.values()])
+    found = dict(zip(trained, results, strict=True))
+    return [None if found.get(i) is None else kit.read(found[i]) for i in wanted]

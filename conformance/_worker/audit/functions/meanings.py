@@ -1,6 +1,7 @@
 """What is known of a function by its name: its equation, its axes, and how to call it alone."""
 
 import re
+import weakref
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from conformance._worker.audit.functions.equations import (
     is_channels_last,
     is_swapped,
 )
-from conformance._worker.audit.functions.invocation import Invocation, Slot, mapped
+from conformance._worker.audit.functions.invocation import Invocation, Slot, mapped, same
 
 DRAWS = re.compile(
     r"\.(\w*(empty|uniform|gaussian|normal)(_like|_inplace|_random)?|rand\w*|bernoulli|multinomial"
@@ -30,7 +31,7 @@ _LETTERS = "abcdefghijkl"
 _Shapes = list[tuple[int, ...]]
 
 
-def observed(call: Invocation, inputs: list[Any], outputs: Tensors) -> Observed:
+def observed(call: Invocation, inputs: list[Any], outputs: Tensors, tensors: list[Any]) -> Observed:
     kind, given = ("", {}) if call.is_complex else bound(call)
     shapes = [x.shape for x in inputs]
     names = [f"input {i}" if len(inputs) > 1 else "the input" for i in range(len(inputs))]
@@ -49,8 +50,8 @@ def observed(call: Invocation, inputs: list[Any], outputs: Tensors) -> Observed:
         axes=() if whole else _axes(call, kind, given, shapes, outputs[0].shape),
         variant=repr((call.template, call.forms)),
         running_sum=call.device == "cpu" and bool(_RUNNING_SUMS.search(call.operator)),
-        alone=partial(_reruns, call, inputs),
     )
+    own.alone = partial(_reruns, call, weakref.proxy(own), tensors)
     equation = None if outputs[0] is None else equation_of(call, kind, given, inputs, outputs[0])
     if equation and equation.into:
         own.run = partial(_by_equation, call, equation, len(outputs))
@@ -125,8 +126,17 @@ def _axes(
 
 
 def _reruns(
-    call: Invocation, inputs: Tensors, given: Tensors | None, wanted: Sequence[int]
+    call: Invocation,
+    seen: Observed,
+    tensors: list[Any],
+    given: Tensors | None,
+    wanted: Sequence[int],
 ) -> Iterator[Rerun]:
+    inputs = seen.inputs
+    for i, x in enumerate(tensors if wanted else ()):
+        if i not in call.written and not same(call.kit.read(x), inputs[i]):
+            name = seen.names[i].removeprefix("the ")
+            seen.circumstance = f"its saved {name} was overwritten between forward and backward"
     for plain in (True, False) if any(x[2] for x in call.forms) else (True,):
         own = partial(_reproducer, call, inputs, given, wanted, plain)
         yield Rerun(

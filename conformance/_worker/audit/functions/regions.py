@@ -44,16 +44,19 @@ def function(follower: Any, kind: Any, apply: Any, args: Any, kwargs: Any) -> An
         return apply(kind, *args, **kwargs)
     call = Invocation(kit, kind.__name__, again)
     tensors = call.take(args, kwargs)
-    if follower.recording:
+    if recording := follower.recording:
         call.stateful = ""
         with follower.inside():
-            return follower.recording.call(call, tensors)
-    if not follower.is_audited(any(x[3] for x in call.forms)) or not kit.records():
+            args, kwargs = call.arguments(tensors := recording.stand_ins(call, tensors))
+    elif not follower.is_audited(any(x[3] for x in call.forms)) or not kit.records():
         return apply(kind, *args, **kwargs)
     spy = type(kind)(kind.__name__, (kind,), {"backward": staticmethod(backward)})
     inputs, values = [kit.read(x) for x in tensors], follower.values(tensors)
-    result = call.perform(lambda: apply(spy, *args, **kwargs), tensors, inputs)
+    with follower.inside(bool(recording)):  # In a recording it is one call.
+        result = call.perform(lambda: apply(spy, *args, **kwargs), tensors, inputs)
     outputs = call.outputs(result, tensors)
+    if recording:
+        recording.add(call, tensors, outputs)
     link = Link(None, values, tensors, lambda _, wanted: [returned[i] for i in wanted])
     if any(values) and call.dtype and all(x is not None for x in inputs):
         link.observed = Observed(
@@ -142,11 +145,8 @@ def graph(follower: Any, region: Region, args: Any, kwargs: Any) -> Any:
     if not follower.is_audited(region.training):
         with _unwrapped(follower):
             return compiled()
-    recording, random, arguments = (
-        Recording(kit),
-        kit.random_state(),
-        tensors_in(kit, (args, kwargs)),
-    )
+    recording, random = Recording(kit, follower.gradients), kit.random_state()
+    arguments = tensors_in(kit, (args, kwargs))
     meant, drawn = list[Any](), None
     try:
         with _without_trace(follower, region, random, args, kwargs):
@@ -179,6 +179,7 @@ def graph(follower: Any, region: Region, args: Any, kwargs: Any) -> Any:
                 cause = "an output has no gradient, which it has in eager mode"
                 auditor.report("backward", region.operator, cause, region.site)
             link.shares = _shares(follower, region, recording, random, args, kwargs)
+            link.inner = recording.backward
             link.observed = _observed(region, recording, arguments, len(outputs))
             region.prove(outputs)
             outputs += [tensors[i] for i in recording.written]
@@ -220,7 +221,7 @@ def _shares(
                 outputs = call.apply([copies[id(x)] for x in arguments], False)
             written = (recording.tensors[i] for i in recording.written)
             outputs += [copies.get(id(x), x) for x in written]
-            inputs = [leaves.get(id(x := recording.tensors[i]), x) for i in wanted]
-            return differentiate(kit, outputs, given, inputs)
+            inputs = [leaves.get(id(x), x) for x in recording.tensors]
+            return differentiate(kit, outputs, given, inputs, wanted)
 
     return shares
