@@ -54,14 +54,15 @@ class Watcher:
             self._follow_optimizer(kind)
         _Optimizer.__init_subclass__ = classmethod(self._follow_optimizer)
         self._apply = vars(flow.autograd.Function)["apply"]
-        flow.autograd.Function.apply = classmethod(self._function)
+        follower.calls.replace(
+            flow.autograd.Function, "apply", self._apply, classmethod(self._function)
+        )
 
     def watch(self, on: bool) -> None:
         self._follower.watch(on)
 
     def close(self) -> None:
         self._follower.close()
-        flow.autograd.Function.apply = self._apply
         del _Optimizer.__init_subclass__
 
     def submodules(self, module: Any) -> Mapping[str, Any]:
@@ -92,8 +93,6 @@ class Watcher:
         return self._follower.backward(partial(run, *args, **kwargs), roots, bool(retain), whole)
 
     def _function(self, kind: Any, *args: Any) -> Any:
-        if not self._follower.calls.on:
-            return self._apply.__func__(kind, *args)
         return self._follower.function(kind, self._apply.__func__, args, {})
 
     def _graph(self, run: Any, args: Any, kwargs: Any) -> Any:

@@ -53,7 +53,8 @@ class Watcher:
             self._follow_optimizer(kind)
         Optimizer.__init_subclass__ = classmethod(self._follow_optimizer)
         self._apply = vars(paddle.base.core.eager.PyLayer)["apply"]
-        paddle.autograd.PyLayer.apply = classmethod(self._py_layer)
+        paddle.autograd.PyLayer.apply = self._apply
+        calls.replace(paddle.autograd.PyLayer, "apply", self._apply, classmethod(self._py_layer))
 
     def watch(self, on: bool) -> None:
         self._follower.watch(on)
@@ -97,8 +98,6 @@ class Watcher:
             return self._apply.__get__(None, kind)(*args, **kwargs)
 
         follower = self._follower
-        if not follower.calls.on:
-            return apply(kind, *args, **kwargs)
         if kind.__module__ != _RECOMPUTE:
             return follower.function(kind, apply, args, kwargs)
         if follower.recording:
@@ -170,6 +169,8 @@ class _Region:
     def __init__(self, auditor: Auditor, function: Any, run: Any) -> None:
         self._auditor, self._function = auditor, function
         self.run, self.eager = partial(run, function), function.dygraph_function
+        whole = isinstance(function, ASTStaticFunction)
+        self.compiler = f"@paddle.jit.to_static(full_graph={whole})"
         self.training = bool(function._is_train_mode())
         # A plain function names no layer, and may use any.
         layer = function.class_instance

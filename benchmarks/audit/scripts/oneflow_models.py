@@ -6,9 +6,10 @@ python oneflow_models.py convolutions|attention [OPTIMIZER] [graph]
 import sys
 from typing import Any
 
-import conformance_oneflow._libraries  # noqa: F401  It loads what OneFlow's wheel lacks.
 import oneflow as flow
 from oneflow import nn
+
+import conformance_oneflow._libraries  # noqa: F401  It loads what OneFlow's wheel lacks.
 
 
 class Residual(nn.Module):

@@ -3,9 +3,10 @@
 import sys
 from typing import Any
 
-import conformance_oneflow._libraries  # noqa: F401  It loads what OneFlow's wheel lacks.
 import oneflow as flow
 from oneflow import nn
+
+import conformance_oneflow._libraries  # noqa: F401  It loads what OneFlow's wheel lacks.
 
 ASKED = set(sys.argv[1:])
 gelu, softmax, adam = flow._C.gelu_with_approximate, flow.softmax, flow._C.dispatch_adam_update

@@ -12,6 +12,7 @@ import numpy as np
 from conformance._core.audit import Observed, Tensors
 from conformance._worker.audit.problem import is_float
 
+_PASSED_ON = "its input already holds NaN"
 _ON_PURPOSE = re.compile(r"fill|where|full|pad(\b|_|\d)")
 
 
@@ -44,12 +45,13 @@ class Trace:
         elif after > before or (after == 2 and not self._live):
             kind = ("infinity", "NaN")[after - 1]
             how = ("from finite inputs", "from an input that holds infinity", "")[before]
-            cause = f"the first to produce {kind}: {how}" if how else "its input already holds NaN"
+            cause = f"the first to produce {kind}: {how}" if how else _PASSED_ON
             if after == 2 or not _ON_PURPOSE.search(call.operator):
                 self._live.append(Origin(phase, call.operator, call.site, cause))
 
     def origin(self) -> Origin | None:
-        return next(iter(self._live or self._absorbed), None)
+        """A call that only passed a NaN on may have been seen before the one that made it."""
+        return min(self._live or self._absorbed, key=lambda x: x.cause == _PASSED_ON, default=None)
 
     def clear(self) -> None:
         self._live, self._absorbed = [], []

@@ -22,7 +22,7 @@ from conformance._worker.audit.problem import Problem, is_float
 _MASK = 1e4
 """Larger values may be a mask's, which say nothing of the others' size."""
 _RUNS, _SIGMAS = (2, 6, 16), 4
-_SATURATING = re.compile("tanh|sigmoid|elu|expm1")
+SATURATING = re.compile("tanh|sigmoid|elu|expm1")
 
 
 def unit_of(dtype: str) -> float:
@@ -101,7 +101,7 @@ def _size(problem: Problem, result: Array) -> Any:
     if (
         dy is not None
         and dy.shape == result.shape
-        and _SATURATING.search(problem.observed.operator)
+        and SATURATING.search(problem.observed.operator)
     ):
         return np.abs(result) + np.abs(dy)
     return np.abs(result)

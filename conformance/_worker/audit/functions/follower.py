@@ -11,9 +11,9 @@ from conformance._core.audit import Auditor, Tensors
 from conformance._worker.audit.functions import regions
 from conformance._worker.audit.functions.gradients import Gradients, Link
 from conformance._worker.audit.functions.graphs import Recording
-from conformance._worker.audit.functions.invocation import Invocation, tensors_in
+from conformance._worker.audit.functions.invocation import DRAWS, Invocation, tensors_in
 from conformance._worker.audit.functions.kit import Kit
-from conformance._worker.audit.functions.meanings import DRAWS, observed, unrepeatable
+from conformance._worker.audit.functions.meanings import observed, unrepeatable
 from conformance._worker.audit.functions.patches import Around, Patches
 
 
@@ -77,7 +77,7 @@ class Follower:
             result = call.perform(partial(function, *args, **kwargs), tensors, inputs)
             outputs = call.outputs(result, tensors)
             if self.recording:
-                self.recording.add(call, tensors, outputs)
+                self.recording.add(call, tensors, result)
             if tensors:
                 self._report(call, Link(None, values, tensors), inputs, outputs)
             return result

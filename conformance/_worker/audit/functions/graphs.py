@@ -11,6 +11,7 @@ import numpy as np
 from conformance._core.audit import Tensors
 from conformance._worker.audit.functions.gradients import Gradients, Link
 from conformance._worker.audit.functions.invocation import (
+    DRAWS,
     Invocation,
     coarsest,
     differentiate,
@@ -20,18 +21,19 @@ from conformance._worker.audit.functions.invocation import (
     wide,
 )
 from conformance._worker.audit.functions.kit import Form, Kit
-from conformance._worker.audit.functions.meanings import DRAWS
-from conformance._worker.audit.tolerance import unit_of
+from conformance._worker.audit.tolerance import SATURATING, unit_of
 
 
 @dataclass
-class _Step:
+class Step:
     call: Invocation
     inputs: list[int]
     outputs: list[int]
     views: list[bool]
-    constants: list[tuple[Any, Form]] | None
-    """Its results, if they are no function of its inputs."""
+    is_constant: bool
+    """Its results are no function of its inputs."""
+    is_nested: bool
+    """It returns a list."""
 
 
 class Recording:
@@ -41,7 +43,7 @@ class Recording:
     """
 
     def __init__(self, kit: Kit, gradients: Gradients) -> None:
-        self._kit, self._gradients, self._steps = kit, gradients, list[_Step]()
+        self._kit, self._gradients, self.steps = kit, gradients, list[Step]()
         self.tensors: list[Any] = []
         """The inputs, in order of first use."""
         self.arrays: list[Any] = []
@@ -50,7 +52,11 @@ class Recording:
         """Why it cannot be replayed."""
         self._own: dict[int, tuple[Any, Any]] = {}
         """By the id of a tensor that the code holds: it, and the one that stands in for it."""
-        self._outputs: list[int] = []
+        self.forms: list[Form] = []
+        self.inputs: list[int] = []
+        self.outputs: list[int] = []
+        self.constants: dict[int, tuple[Any, Form]] = {}
+        """These three, and the steps, know a tensor by the id that it had in the eager run."""
         self._leaves: list[Any] = []
         self._results: list[Any] = []
 
@@ -71,18 +77,17 @@ class Recording:
         call.forms = [self._kit.form(x) for x in inner]
         return inner
 
-    def add(self, call: Invocation, inner: list[Any], outputs: list[Any]) -> None:
-        kit = self._kit
+    def add(self, call: Invocation, inner: list[Any], result: Any) -> None:
+        kit, outputs = self._kit, call.outputs(result, inner)
         if call.stateful and outputs:
             self.refusal = f"passes a {call.stateful} to {call.operator}"
-        drawn = not inner or DRAWS.search(call.operator)
-        constants = [(kit.read(y), kit.form(y)) for y in outputs] if drawn else None
+        if drawn := not inner or bool(DRAWS.search(call.operator)):
+            self.constants |= {id(y): (kit.read(y), kit.form(y)) for y in outputs}
         views = [any(kit.shares_memory(x, y) for x in inner) for y in outputs]
         self._own |= {id(y): (y, y) for y in outputs}
         if outputs:
-            self._steps.append(
-                _Step(call, [*map(id, inner)], [*map(id, outputs)], views, constants)
-            )
+            keys = [*map(id, inner)], [*map(id, outputs)]
+            self.steps.append(Step(call, *keys, views, drawn, isinstance(result, list | tuple)))
 
     def finish(self, result: Any, arguments: list[Any], state: list[Any]) -> list[Any]:
         """Returns its outputs. Of the inputs, only `arguments` and `state` outlive the call."""
@@ -93,9 +98,9 @@ class Recording:
             if (changed and id(x) in lasting) or id(x) in passed:
                 self.written.append(i)
         self._results = outputs + [self._inner(self.tensors[i]) for i in self.written]
-        self._outputs = [*map(id, self._results)]
-        self._inputs = [id(self._inner(x)) for x in self.tensors]
-        self._forms = [self._kit.form(x) for x in self.tensors]
+        self.outputs = [*map(id, self._results)]
+        self.inputs = [id(self._inner(x)) for x in self.tensors]
+        self.forms = [self._kit.form(x) for x in self.tensors]
         self._own = {}
         return outputs
 
@@ -109,7 +114,7 @@ class Recording:
 
     @property
     def dtype(self) -> str:
-        return coarsest([x.call.dtype for x in self._steps])
+        return coarsest([x.call.dtype for x in self.steps])
 
     def run(
         self,
@@ -120,37 +125,43 @@ class Recording:
         seed: int = 0,
     ) -> Tensors:
         random = np.random.default_rng(seed)
-        device = "" if any(x.call.random for x in self._steps) else "cpu"
+        device = "" if any(x.call.random for x in self.steps) else "cpu"
 
-        def rounded(y: Any, dtype: str) -> Any:
+        def error(y: Any, call: Invocation) -> Any:
+            share = noise * unit_of(call.dtype or self.dtype) * random.uniform(-1, 1, [*y.shape])
+            return self._kit.make(np.asarray(share), *self._kit.form(y)[:2], None, False)
+
+        def rounded(y: Any, call: Invocation, x: Any) -> Any:
             if not noise or self._kit.form(y)[0] != "float64":
                 return y
-            factor = 1 + noise * unit_of(dtype) * random.uniform(-1, 1, tuple(y.shape))
-            return y * self._kit.make(np.asarray(factor), *self._kit.form(y)[:2], None, False)
+            # A gradient such as dy (1 - y^2) is only as exact as its terms, however small it is.
+            saturates = SATURATING.search(call.operator) or "." not in call.operator
+            if saturates and self._kit.is_trained(x) and x.shape == y.shape:
+                y = y + (x - x.detach()) * error(y, call)
+            return y * (1 + error(y, call))
 
         with self._kit.modes(gradients is not None, None):
             replay = partial(self._replay, rounded, device, gradients is not None)
-            forms, every = [wide(x, device) for x in self._forms], range(len(inputs))
+            forms, every = [wide(x, device) for x in self.forms], range(len(inputs))
             return evaluate(self._kit, replay, inputs, forms, every, gradients, wanted)
 
     def _replay(
-        self, rounded: Callable[[Any, str], Any], device: str, records: bool, inputs: list[Any]
+        self, rounded: Callable[..., Any], device: str, records: bool, inputs: list[Any]
     ) -> list[Any]:
-        kit, values = self._kit, dict(zip(self._inputs, inputs, strict=True))
-        for step in self._steps:
+        kit, values = self._kit, dict(zip(self.inputs, inputs, strict=True))
+        for step in self.steps:
             call, own = step.call, [values[i] for i in step.inputs]
-            if step.constants is not None:
-                outputs = [
-                    kit.make(x, *wide(form, device)[:3], False) for x, form in step.constants
-                ]
+            if step.is_constant:
+                constants = map(self.constants.__getitem__, step.outputs)
+                outputs = [kit.make(x, *wide(form, device)[:3], False) for x, form in constants]
             else:
                 with kit.modes(records and call.records, None):
                     outputs = call.apply(own, True)
             for key, y, is_view in zip(step.outputs, outputs, step.views, strict=True):
                 # A new tensor in a view's place would not see later writes to its base.
-                if not is_view and step.constants is None:
+                if not is_view and not step.is_constant:
                     dtype = kit.form(y)[0]
                     y = y if wide(kit.form(y))[0] == dtype else y.astype("float64")
-                    y = rounded(y, call.dtype or self.dtype)
+                    y = rounded(y, call, own[0])
                 values[key] = y
-        return [values[i] for i in self._outputs]
+        return [values[i] for i in self.outputs]

@@ -13,6 +13,11 @@ import numpy as np
 from conformance._core.audit import Tensors
 from conformance._worker.audit.functions.kit import Form, Kit
 
+DRAWS = re.compile(
+    r"\.(\w*(empty|uniform|gaussian|normal)(_like|_inplace|_random)?|rand\w*|bernoulli|multinomial"
+    r"|poisson|binomial|exponential|cauchy|geometric|standard_gamma|orthogonal)_?$|\._C_ops\.full_$"
+)
+"""Their results are no function of their inputs."""
 _COARSEST_FIRST = ("bfloat16", "float16", "tf32", "float32", "float64")
 _PARTS = {"complex64": "float32", "complex128": "float64"}
 _PRODUCTS = re.compile("linear|conv|matmul|mm$|einsum|attention|rnn|lstm|gru|tensordot")

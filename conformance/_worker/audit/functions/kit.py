@@ -14,6 +14,8 @@ class Region(Protocol):
     """A compiled function, for one call."""
 
     operator: str
+    compiler: str
+    """As a decorator, for a reproducer."""
     site: Any
     training: bool
     buffers: list[Any]

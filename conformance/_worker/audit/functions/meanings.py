@@ -14,13 +14,9 @@ from conformance._worker.audit.functions.equations import (
     is_channels_last,
     is_swapped,
 )
-from conformance._worker.audit.functions.invocation import Invocation, Slot, mapped, same
+from conformance._worker.audit.functions.invocation import Invocation, Slot, same
+from conformance._worker.audit.functions.reproducers import can_be_written, code_of_call, reproducer
 
-DRAWS = re.compile(
-    r"\.(\w*(empty|uniform|gaussian|normal)(_like|_inplace|_random)?|rand\w*|bernoulli|multinomial"
-    r"|poisson|binomial|exponential|cauchy|geometric|standard_gamma|orthogonal)_?$|\._C_ops\.full_$"
-)
-"""Their results are no function of their inputs."""
 _POINTWISE = re.compile(
     r"__[ri]?(add|sub|mul|truediv|pow|neg)__|(add|subtract|sub|multiply|mul|divide|div|scale|relu6?"
     r"|leaky_relu|gelu|silu|swish|sigmoid|hardswish|hardsigmoid|hardtanh|tanh|exp|log|r?sqrt|square"
@@ -132,45 +128,16 @@ def _reruns(
     given: Tensors | None,
     wanted: Sequence[int],
 ) -> Iterator[Rerun]:
-    inputs = seen.inputs
+    inputs, code = seen.inputs, can_be_written(call) and code_of_call(call)
     for i, x in enumerate(tensors if wanted else ()):
         if i not in call.written and not same(call.kit.read(x), inputs[i]):
             name = seen.names[i].removeprefix("the ")
             seen.circumstance = f"its saved {name} was overwritten between forward and backward"
     for plain in (True, False) if any(x[2] for x in call.forms) else (True,):
-        own = partial(_reproducer, call, inputs, given, wanted, plain)
+        forms = [(x[0], x[1], None if plain else x[2], x[3]) for x in call.forms]
+        own = (inputs, forms, given, wanted)
         yield Rerun(
             "" if plain else "it is right on contiguous tensors, and wrong at the script's strides",
             partial(call.again, inputs, given, wanted, plain),
-            own if _can_be_written(call) else None,
+            partial(reproducer, call.kit, code, *own) if code else None,
         )
-
-
-def _can_be_written(call: Invocation) -> bool:
-    texts: list[str] = []
-    mapped(call.template, lambda x: texts.append(repr(x)))
-    literal = rf"x\d+|None|True|False|Ellipsis|-?(\d[\d.e+-]*|inf)|'\w*'|{call.kit.package}\.\w+"
-    return not (call.random or call.autocast) and all(re.fullmatch(literal, x) for x in texts)
-
-
-def _reproducer(
-    call: Invocation, inputs: Tensors, given: Tensors | None, wanted: Sequence[int], plain: bool
-) -> dict[str, Any]:
-    args, kwargs = call.template
-    text = ", ".join([*map(repr, args), *(f"{k}={x!r}" for k, x in kwargs.items())])
-    slots = [repr(Slot(i)) for i in range(len(inputs))]
-    lines = [
-        f"def script_call({', '.join(slots)}):",
-        *['    inf = float("inf")'] * bool(re.search(r"\binf\b", text)),
-        *(f"    x{i} = x{i}.clone()" for i in call.written),
-        f"    return [{', '.join([f'{call.operator}({text})', *(slots[i] for i in call.unreturned)])}]",
-        '\n\nOPERATORS["call"] = script_call',
-    ]
-    forms = [(x[0], x[1], None if plain else x[2], x[3] and bool(given)) for x in call.forms]
-    arrays = dict(zip(slots, inputs, strict=True))
-    return {
-        "module": call.kit.reproducer,
-        "call": {"operator": "call", "options": {"forms": forms, "wanted": list(wanted)}},
-        "inputs": arrays | {f"dy{i}": x for i, x in enumerate(given or ()) if x is not None},
-        "code": "\n".join(lines),
-    }

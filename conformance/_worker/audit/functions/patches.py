@@ -29,9 +29,12 @@ class Patches:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return around(original, args, kwargs) if self.on else original(*args, **kwargs)
 
-        self._places[id(owner), name] = owner, original, wrapper
         if isinstance(owner, ModuleType):
             self._pairs[id(wrapper)] = self._pairs.setdefault(id(original), (original, wrapper))
+        self.replace(owner, name, original, wrapper)
+
+    def replace(self, owner: Any, name: str, original: Any, wrapper: Any) -> None:
+        self._places[id(owner), name] = owner, original, wrapper
         if self.on:
             setattr(owner, name, wrapper)
 

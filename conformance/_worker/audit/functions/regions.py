@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.audit import Observed, Tensors
+from conformance._core.audit import Observed, Rerun, Tensors
 from conformance._worker.audit import tolerance
 from conformance._worker.audit.functions.gradients import Link
 from conformance._worker.audit.functions.graphs import Recording
@@ -15,11 +15,20 @@ from conformance._worker.audit.functions.invocation import (
     Invocation,
     coarsest,
     differentiate,
+    evaluate,
     random_state,
     same,
     tensors_in,
 )
 from conformance._worker.audit.functions.kit import Region
+from conformance._worker.audit.functions.reproducers import (
+    can_be_written,
+    code_of_region,
+    defined,
+    reproducer,
+)
+
+_NOT_AS_EAGER = "the same code gives another result in eager mode"
 
 
 def function(follower: Any, kind: Any, apply: Any, args: Any, kwargs: Any) -> Any:
@@ -56,7 +65,7 @@ def function(follower: Any, kind: Any, apply: Any, args: Any, kwargs: Any) -> An
         result = call.perform(lambda: apply(spy, *args, **kwargs), tensors, inputs)
     outputs = call.outputs(result, tensors)
     if recording:
-        recording.add(call, tensors, outputs)
+        recording.add(call, tensors, result)
     link = Link(None, values, tensors, lambda _, wanted: [returned[i] for i in wanted])
     if any(values) and call.dtype and all(x is not None for x in inputs):
         link.observed = Observed(
@@ -178,9 +187,10 @@ def graph(follower: Any, region: Region, args: Any, kwargs: Any) -> Any:
             if any(kit.is_trained(x) and not kit.is_trained(y) for x, y in zip(meant, outputs)):  # noqa: B905
                 cause = "an output has no gradient, which it has in eager mode"
                 auditor.report("backward", region.operator, cause, region.site)
-            link.shares = _shares(follower, region, recording, random, args, kwargs)
+            link.shares = again = _again(follower, region, recording, random, args, kwargs)
             link.inner = recording.backward
             link.observed = _observed(region, recording, arguments, len(outputs))
+            link.observed.alone = partial(_reruns, follower, region, recording, again)
             region.prove(outputs)
             outputs += [tensors[i] for i in recording.written]
             auditor.forward(link.observed, [kit.read(y) for y in outputs])
@@ -195,7 +205,7 @@ def _observed(region: Region, recording: Recording, arguments: list[Any], count:
         operator=region.operator,
         kind="graph",
         inputs=recording.arrays,
-        names=[f"input {numbers[id(x)]}" if id(x) in numbers else "it" for x in tensors],
+        names=[f"input {numbers[id(x)]}" if id(x) in numbers else "the parameter" for x in tensors],
         dtype=recording.dtype,
         run=recording.run,
         leaves=leaves
@@ -204,15 +214,40 @@ def _observed(region: Region, recording: Recording, arguments: list[Any], count:
     )
 
 
-def _shares(
+def _reruns(
+    follower: Any,
+    region: Region,
+    recording: Recording,
+    again: Callable[..., Tensors],
+    given: Tensors | None,
+    wanted: Sequence[int],
+) -> Iterator[Rerun]:
+    """First the eager run's calls, compiled by themselves, and then the region as it is."""
+    kit, constants = follower.kit, recording.constants.values()
+    inputs = [*recording.arrays, *(x for x, _ in constants)]
+    forms = [*recording.forms, *(form for _, form in constants)]
+
+    def results(code: str) -> Tensors:
+        with _unwrapped(follower), kit.modes(given is not None, None):
+            run = defined(kit, code)
+            return evaluate(kit, lambda x: run(*x), inputs, forms, (), given, wanted)
+
+    if all(x.is_constant or can_be_written(x.call) for x in recording.steps):
+        code = code_of_region(recording, region.compiler)
+        written = partial(reproducer, kit, code, inputs, forms, given, wanted)
+        yield Rerun(_NOT_AS_EAGER, partial(results, code), written)
+    yield Rerun(_NOT_AS_EAGER, partial(again, given, wanted))
+
+
+def _again(
     follower: Any, region: Region, recording: Recording, random: Any, args: Any, kwargs: Any
-) -> Callable[[Tensors, Sequence[int]], Tensors]:
+) -> Callable[[Tensors | None, Sequence[int]], Tensors]:
     """The compiled region is run again, on copies of its arguments and its real parameters."""
     kit, call = follower.kit, Invocation(follower.kit, region.operator, region.run)
     arguments = call.take(args, kwargs)
     arrays = [kit.read(x) for x in arguments]
 
-    def shares(given: Tensors, wanted: Sequence[int]) -> Tensors:
+    def again(given: Tensors | None, wanted: Sequence[int]) -> Tensors:
         pairs = zip(arguments, arrays, call.forms, strict=True)
         leaves = {id(x): kit.make(array, *form) for x, array, form in pairs}
         with _without_trace(follower, region, random), _unwrapped(follower):
@@ -221,7 +256,9 @@ def _shares(
                 outputs = call.apply([copies[id(x)] for x in arguments], False)
             written = (recording.tensors[i] for i in recording.written)
             outputs += [copies.get(id(x), x) for x in written]
+            if given is None:
+                return [kit.read(y) for y in outputs]
             inputs = [leaves.get(id(x), x) for x in recording.tensors]
             return differentiate(kit, outputs, given, inputs, wanted)
 
-    return shares
+    return again
