@@ -88,9 +88,10 @@ class Watcher:
 
     def _backward(self, place: int, whole: bool, run: Any, args: Any, kwargs: Any) -> Any:
         roots = args[0] if args else kwargs.get("tensors", kwargs.get("outputs"))
-        retain = _argument(args, kwargs, place, "retain_graph")
-        retain = retain or _argument(args, kwargs, place + 1, "create_graph")
-        return self._follower.backward(partial(run, *args, **kwargs), roots, bool(retain), whole)
+        creates = bool(_argument(args, kwargs, place + 1, "create_graph"))
+        retain = creates or bool(_argument(args, kwargs, place, "retain_graph"))
+        real = partial(run, *args, **kwargs)
+        return self._follower.backward(real, roots, retain, whole, creates and not whole, False)
 
     def _function(self, kind: Any, *args: Any) -> Any:
         return self._follower.function(kind, self._apply.__func__, args, {})

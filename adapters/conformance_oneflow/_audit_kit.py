@@ -40,6 +40,7 @@ class Kit:
     plain = (flow.dtype, flow.device, _internal.one.OpExpr)
     signatures, defaults = _audit_table.SIGNATURES, _audit_table.DEFAULTS
     conventions, listed_as = _audit_table.CONVENTIONS, _audit_table.LISTED_AS
+    results = _audit_table.RESULTS
     read, make = staticmethod(_audit_call.read), staticmethod(_audit_call.make)
     gradients, records = staticmethod(_audit_call.gradients), staticmethod(flow.is_grad_enabled)
 
@@ -71,6 +72,9 @@ class Kit:
         if isinstance(argument, flow.dtype) and argument.is_floating_point:
             return flow.float64
         return flow.device("cpu") if isinstance(argument, flow.device) else argument
+
+    def in_float64(self, operator: str, function: Any) -> Any:
+        return function
 
     def node(self, tensor: Any) -> Any:
         return tensor.grad_fn

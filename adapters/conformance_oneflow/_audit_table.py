@@ -45,4 +45,5 @@ SIGNATURES = {
 }
 DEFAULTS: dict[str, dict[str, Any]] = {"avg_pool": {"count_padding": True}}
 CONVENTIONS = dict.fromkeys(("log_softmax", "cross_entropy"), ((), ("coarse_logarithm",)))
+RESULTS: dict[str, slice] = {}
 LISTED_AS = {f"{_C}.normalization": "batch_norm"}

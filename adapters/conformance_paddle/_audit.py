@@ -1,6 +1,7 @@
 """The audit of a Paddle script: function calls, `to_static` regions and optimizers."""
 
 import gc
+import re
 import sys
 import weakref
 from collections.abc import Mapping
@@ -84,10 +85,10 @@ class Watcher:
 
     def _backward(self, place: int, whole: bool, run: Any, args: Any, kwargs: Any) -> Any:
         roots = args[0] if args else kwargs.get("tensors", kwargs.get("outputs"))
-        retain = _argument(args, kwargs, place, "retain_graph")
-        retain = retain or (not whole and _argument(args, kwargs, place + 1, "create_graph"))
+        creates = not whole and bool(_argument(args, kwargs, place + 1, "create_graph"))
+        retain = creates or bool(_argument(args, kwargs, place, "retain_graph"))
         real = partial(run, *args, **kwargs)
-        return self._follower.backward(real, roots, bool(retain), whole, self._scaled)
+        return self._follower.backward(real, roots, retain, whole, creates, self._scaled)
 
     def _scale(self, run: Any, args: Any, kwargs: Any) -> Any:
         self._scaled = args[0].is_enable()
@@ -169,8 +170,8 @@ class _Region:
     def __init__(self, auditor: Auditor, function: Any, run: Any) -> None:
         self._auditor, self._function = auditor, function
         self.run, self.eager = partial(run, function), function.dygraph_function
-        whole = isinstance(function, ASTStaticFunction)
-        self.compiler = f"@paddle.jit.to_static(full_graph={whole})"
+        self._is_whole = isinstance(function, ASTStaticFunction)
+        self.compiler = f"@paddle.jit.to_static(full_graph={self._is_whole})"
         self.training = bool(function._is_train_mode())
         # A plain function names no layer, and may use any.
         layer = function.class_instance
@@ -179,10 +180,10 @@ class _Region:
 
     def prove(self, outputs: list[Any]) -> None:
         nodes = [x.grad_fn for x in outputs if not x.stop_gradient]
-        if isinstance(self._function, ASTStaticFunction) or _has_program(nodes):
+        if _has_program([*nodes]) if nodes else self._is_whole:
             self._auditor.count("to_static calls that ran a static program")
         elif nodes:
-            self._auditor.note(f"to_static at {self.site.source} fell back to dygraph")
+            self._auditor.note(f"to_static at {self.site.source} ran in dynamic mode, not as a program")
 
 
 def _layers() -> list[Any]:
@@ -201,7 +202,7 @@ def _has_program(nodes: list[Any]) -> bool:
     seen: dict[int, Any] = {}
     while nodes:
         if (node := nodes.pop()) is not None and id(node) not in seen:
-            if "runprogram" in node.name().replace("_", "").lower():
+            if re.search("run_?program|dy2st", node.name().lower()):
                 return True
             seen[id(node)] = node
             nodes += node.next_functions

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.base import core
 
@@ -26,9 +27,9 @@ _NO_ARITHMETIC = re.compile(
 _NOT_BY_ITSELF = re.compile(
     r"(c|mp|p|global|partial|share|memcpy|sync|dist|moe)_.*|.*(all_(gather|reduce|to_all)|_v2).*"
     "|barrier|broadcast_?|reduce_?|reduce_scatter|run_program|print|data|fetch|assert|.*_grad_?"
-    "|coalesce_tensor_?|check_finite_and_unscale_|update_loss_scaling_"
+    "|coalesce_tensor_?|check_finite_and_unscale_|update_loss_scaling_|accuracy|auc"
 )
-"""Kernels that talk to other ranks, or have other effects."""
+"""Kernels that talk to other ranks, keep metrics, or have other effects."""
 _F = "paddle.nn.functional"
 _KERNELS = ("_C_ops", "_legacy_C_ops")
 _WIDER = dict.fromkeys(("float16", "bfloat16", "float32"), "float64") | {"complex64": "complex128"}
@@ -48,6 +49,7 @@ class Kit:
     plain = (paddle.dtype, core.VarDesc.VarType, *_PLACES)
     signatures, defaults = _audit_table.SIGNATURES, _audit_table.DEFAULTS
     conventions, listed_as = _audit_table.CONVENTIONS, _audit_table.LISTED_AS
+    results = _audit_table.RESULTS
     read, make = staticmethod(_audit_call.read), staticmethod(_audit_call.make)
     gradients = staticmethod(_audit_call.gradients)
     is_eager, records = staticmethod(paddle.in_dynamic_mode), staticmethod(paddle.is_grad_enabled)
@@ -93,6 +95,14 @@ class Kit:
                 return _WIDER[name] if isinstance(argument, str) else getattr(paddle, _WIDER[name])
         return paddle.CPUPlace() if isinstance(argument, _PLACES) else argument
 
+    def in_float64(self, operator: str, function: Any) -> Any:
+        if operator == "paddle._C_ops.clip_by_norm":  # It has no such kernel.
+            return lambda x, limit: x * limit / x.square().sum().sqrt().clip(limit)
+        if not operator.rpartition(".")[0].endswith(_KERNELS):
+            return function
+        # A kernel is handed its settings in float32, which shows in 1 - beta.
+        return lambda *args, **kwargs: function(*map(_as_float32, args), **kwargs)
+
     def node(self, tensor: Any) -> Any:
         return tensor.grad_fn
 
@@ -126,6 +136,10 @@ class Kit:
                 yield
         finally:
             _set_autocast(*before)
+
+
+def _as_float32(x: Any) -> Any:
+    return float(np.float32(x)) if isinstance(x, float) else x
 
 
 def _autocast() -> tuple[Any, ...]:

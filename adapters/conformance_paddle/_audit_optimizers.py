@@ -30,7 +30,7 @@ def gradient_of(parameter: Any) -> Any:
 
 
 def plan(optimizer: Any, counts: dict[str, int]) -> tuple[list[Weight], dict[str, float] | None]:
-    """The weights and their clipping. `counts` has the steps that parameters are known to have had."""
+    """The weights and their clipping. `counts` has each parameter's steps, where known."""
     groups = groups_of(optimizer)
     pairs = [(x, group) for group in groups for x in group["params"] if not x.stop_gradient]
     pairs = [(x, group) for x, group in pairs if gradient_of(x) is not None]

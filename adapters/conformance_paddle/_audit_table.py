@@ -75,6 +75,10 @@ CONVENTIONS = {
     "embedding": (("zero_at_padding",), ()),
     "interpolate": ((), ("float32_places",)),
 }
+RESULTS = {
+    **{f"paddle._C_ops.{x}": slice(1) for x in ("batch_norm", "sync_batch_norm_")},
+    "paddle._C_ops.rnn": slice(None, None, 2),
+}
 LISTED_AS = dict.fromkeys(("paddle.Tensor.unfold", "paddle.unfold"), "sliding_window") | {
     f"{_F}.conv._conv_nd": "conv2d"
 }

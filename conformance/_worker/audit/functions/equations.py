@@ -70,19 +70,22 @@ def equation_of(
 def _under_conventions(call: Invocation, plain: Equation, inputs: Tensors, output: Any) -> Equation:
     """A framework's listed conventions apply to those calls whose results show them."""
     exact_ones, bounds = call.kit.conventions.get(plain.kind, ((), ()))
-    options = [
-        replace(plain, options=plain.options | {"conventions": (*own, *bounds)})
-        for own in ((), exact_ones)
-    ]
+
+    def changed(**options: Any) -> Equation:
+        return replace(plain, options=plain.options | options)
 
     def gap(equation: Equation) -> float:
         y = equation.forward(inputs).reshape(output.shape)
         return float(np.nan_to_num(np.abs(y - output) / (np.abs(output) + 1e-6)).max())
 
+    plain = changed(conventions=tuple(bounds)) if bounds else plain
     with suppress(ValueError, IndexError), np.errstate(all="ignore"):
-        if exact_ones and (own := gap(options[0])) > 1e-5 and gap(options[1]) < own / 2:
-            return options[1]
-    return options[0] if bounds else plain
+        if call.dtype == "float64" and "eps" in plain.options:  # A kernel may keep it in float32.
+            plain = min(plain, changed(eps=float(np.float32(plain.options["eps"]))), key=gap)
+        listed = changed(conventions=(*exact_ones, *bounds))
+        if exact_ones and (own := gap(plain)) > 1e-5 and gap(listed) < own / 2:
+            return listed
+    return plain
 
 
 class _Untabled(Exception):

@@ -99,14 +99,15 @@ class Follower:
         self.gradients.link(link, outputs)
 
     def backward(
-        self, run: Callable[[], Any], roots: Any, retain: bool, whole: bool, scaled: bool = False
+        self, run: Callable[[], Any], roots: Any, retain: bool, whole: bool, inner: bool, scaled: bool
     ) -> Any:
-        """A backward pass, which is `whole` if it goes to every leaf."""
+        """A backward pass, which is `whole` if it goes to every leaf, and `inner` if it only adds
+        to a loss, as for a gradient penalty."""
         if not self.is_outermost or self.recording:
             return run()
         roots = tensors_in(self.kit, roots)
         losses: Tensors = [self.kit.read(x) for x in roots] if self.calls.on else []
-        with self.inside(), self.auditor.backward_pass(losses, scaled):
+        with self.inside(), self.auditor.backward_pass(losses, scaled, not inner):
             if not self.auditor.active:
                 return run()
             with self.gradients.backward(roots, whole, retain) as judge:

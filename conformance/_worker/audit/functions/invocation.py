@@ -15,15 +15,13 @@ from conformance._worker.audit.functions.kit import Form, Kit
 
 DRAWS = re.compile(
     r"\.(\w*(empty|uniform|gaussian|normal)(_like|_inplace|_random)?|rand\w*|bernoulli|multinomial"
-    r"|poisson|binomial|exponential|cauchy|geometric|standard_gamma|orthogonal)_?$|\._C_ops\.full_$"
+    r"|poisson|binomial|exponential|cauchy|geometric|standard_gamma|orthogonal)_?$|\.full_$"
 )
 """Their results are no function of their inputs."""
 _COARSEST_FIRST = ("bfloat16", "float16", "tf32", "float32", "float64")
 _PARTS = {"complex64": "float32", "complex128": "float64"}
 _PRODUCTS = re.compile("linear|conv|matmul|mm$|einsum|attention|rnn|lstm|gru|tensordot")
 _PLAIN = (type(None), type(...), Number, str, range, Enum, np.ndarray, np.generic, np.dtype, type)
-_FIRST_OUTPUT_ONLY = re.compile(r"\._C_ops\.(sync_)?batch_norm|\._C_ops\.rnn$")
-"""The others are work space."""
 
 
 @dataclass(frozen=True)
@@ -157,9 +155,8 @@ class Invocation:
         return next((x[1] for x in self.forms if x[1] != "cpu"), "cpu")
 
     def _results(self, result: Any) -> list[Any]:
-        if _FIRST_OUTPUT_ONLY.search(self.operator):
-            result = result[::2] if self.operator.endswith("rnn") else result[0]
-        return tensors_in(self.kit, result)
+        part = self.kit.results.get(self.operator)
+        return tensors_in(self.kit, result[part] if part else result)
 
     def outputs(self, result: Any, tensors: list[Any]) -> list[Any]:
         return self._results(result) + [tensors[i] for i in self.unreturned]
@@ -176,10 +173,12 @@ class Invocation:
 
     def apply(self, tensors: list[Any], exact: bool) -> list[Any]:
         args, kwargs = self.arguments(tensors, exact)
+        widens = exact and self.dtype != "float64"
+        function = self.kit.in_float64(self.operator, self.function) if widens else self.function
         if not self.random:
-            return self.outputs(self.function(*args, **kwargs), tensors)
+            return self.outputs(function(*args, **kwargs), tensors)
         with random_state(self.kit, self.random[0], self.generators):
-            result = self.function(*args, **kwargs)
+            result = function(*args, **kwargs)
             if self.kit.random_state(self.generators)[1] != self.random[1][1]:
                 raise ValueError("it draws other random numbers there")
         return self.outputs(result, tensors)

@@ -37,13 +37,15 @@ class Kit(Protocol):
     plain: tuple[type, ...]
     """The types of its arguments that have no state, such as dtypes and devices."""
     signatures: Mapping[str, tuple[str, str]]
-    """By operator, its kind in the operator table and its arguments, each as NAME or THEIRS:OURS."""
+    """By operator: its kind in the operator table, and each argument as NAME or THEIRS:OURS."""
     defaults: Mapping[str, Mapping[str, Any]]
     """By kind, the defaults in which frameworks differ."""
     conventions: Mapping[str, tuple[Sequence[str], Sequence[str]]]
     """By kind, the listed conventions that change its equation, and those that widen its bound."""
     listed_as: Mapping[str, str]
     """The names under which differences are listed, for operators that are called otherwise."""
+    results: Mapping[str, slice]
+    """For operators that also return work space, which of their outputs count."""
     reproducer: str
     """The module that has `prepare`."""
 
@@ -72,6 +74,9 @@ class Kit(Protocol):
 
     def widened(self, argument: Any) -> Any:
         """float64 for a floating dtype and the CPU for a device. Anything else as it is."""
+
+    def in_float64(self, operator: str, function: Any) -> Any:
+        """What computes in float64 what `function` means in a shorter dtype."""
 
     def node(self, tensor: Any) -> Any:
         """In the autograd graph. It is the same object for as long as it is held."""
