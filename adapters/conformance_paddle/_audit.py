@@ -78,7 +78,7 @@ class Watcher:
 
     def optimized(self) -> list[Any] | None:
         groups = [group for optimizer in self._optimizers for group in groups_of(optimizer)]
-        return [x for group in groups for x in group["params"]] if groups else None
+        return [x for group in groups for x in group["params"]] or None
 
     def gradient(self, tensor: Any) -> Any:
         return None if (own := gradient_of(tensor)) is None else read(own)

@@ -80,7 +80,8 @@ class Kit:
         return dtype_of(tensor), device, strides, self.is_trained(tensor)
 
     def write(self, tensor: Any, array: Any) -> None:
-        tensor.get_tensor().set(_audit_call.encoded(array, dtype_of(tensor)), tensor.place)
+        place = paddle.framework._get_paddle_place(self.form(tensor)[1])
+        tensor.get_tensor().set(_audit_call.encoded(array, dtype_of(tensor)), place)
 
     def shares_memory(self, a: Any, b: Any) -> bool:
         return a is b or bool(a._is_shared_buffer_with(b))
