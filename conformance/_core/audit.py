@@ -41,6 +41,9 @@ class Observed:
     letter alike leaves the same operator, so a sample of a large result can be judged."""
     equation: tuple[str, Mapping[str, Any], Sequence[int | None]] | None = None
     """Its name and options in the operator table, and the inputs that are its arguments there."""
+    bound: Callable[[Tensors, Tensors | None, int], Any] | None = None
+    """The table's tolerance for a result, from the inputs and any output gradients, where the table
+    has the equation only in another layout."""
     probes: Sequence[tuple[Callable[[Tensors], Tensors], str]] = ()
     """Other ways to run a function's forward, each with its dtype, for finite differences."""
     sources: list[tuple[Observed, int] | None] = field(default_factory=list)
@@ -61,7 +64,7 @@ class Observed:
     def release(self) -> None:
         """Once its backward has been judged for the last time."""
         self.inputs, self.sources, self.probes, self.leaves = [], [], (), {}
-        self.run, self.alone = lambda *_, **__: (), lambda *_: ()
+        self.run, self.alone, self.bound = lambda *_, **__: (), lambda *_: (), None
 
 
 @dataclass(frozen=True)

@@ -163,6 +163,26 @@ def speech() -> None:
         finish(F.ctc_loss(logits, labels, lengths, paddle.to_tensor([2, 2])), update)
 
 
+def confident(static: bool = False) -> None:
+    """Rounding is large beside the gradient of a softmax that is nearly 0 or 1."""
+    head, labels = nn.Linear(4, 4), LABELS.reshape([2, 8])
+    head.weight.set_value(12 * paddle.eye(4))
+
+    def loss_of(x: Any) -> Any:
+        own = head(x)[:, :, None]
+        mixed = F.scaled_dot_product_attention(own, own, own)[:, :, 0]
+        return F.cross_entropy(mixed, labels) + F.softmax(head(x))[..., 0].mean()
+
+    run = paddle.jit.to_static(loss_of, full_graph=True) if static else loss_of
+    update = optimizer.SGD(0.1, parameters=head.parameters())
+    for _ in range(3):
+        finish(run(F.one_hot(labels, 4)), update)
+
+
+def static_confident() -> None:
+    confident(static=True)
+
+
 def double() -> None:
     model.to(dtype="float64")
     update = optimizer.Adam(0.01, parameters=model.parameters())

@@ -93,6 +93,8 @@ class CallJudge:
         for i, check in rough.items():
             if check.call:
                 held[i] = _wider(check, tolerance.tabled(problem, i, check.call))
+            elif call.bound:
+                held[i] = _wider(check, call.bound(problem.inputs, problem.gradients, i))
         open_ = {i: held[i] for i, x in rough.items() if not x.call or call.dtype in MIXED}
         if any(x.excess() > 1 for x in open_.values()):
             with suppress(Exception):  # The table may have what the framework lacks in float64.
@@ -149,6 +151,7 @@ class CallJudge:
         if wrong:
             off = np.abs(gap := dx - wrong.expected) > wrong.allowed
             directions.append(np.where(off, np.sign(gap), 0))
+        share = math.nan
         for differences in _ways(problem, target):
             with suppress(Exception):
                 share, resolution = differences.share(dx, allowed, directions)
@@ -162,7 +165,9 @@ class CallJudge:
             if wrong and call.kind == "operator":
                 self._blame.wrong(problem, {target: wrong})
                 return False
-            raise _Blunt("loose", "has a gradient that finite differences cannot confirm")
+            # A step across one of its jumps tells nothing.
+            if not (dx.any() and math.isfinite(share) and _is_flat(differences)):
+                raise _Blunt("loose", "has a gradient that finite differences cannot confirm")
         if reason := self._harmless(problem, differences, dx, allowed):
             at = f" at {call.site.source}" if call.site.source else ""
             self._ledger.notices[f"{call.operator}{at}: {_NOT_THE_DERIVATIVE}, {reason}"] = None

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.audit import Tensors
+from conformance._core.audit import Observed, Tensors
+from conformance._worker.audit import tolerance
 from conformance._spec.operators import equations_of
 from conformance._worker.audit.functions.invocation import Invocation, Slot
-from conformance._worker.audit.problem import exact
+from conformance._worker.audit.problem import Problem, exact
 
 Given = dict[str, Any]
 Shapes = Sequence[tuple[int, ...]]
@@ -28,15 +29,33 @@ class Equation:
     options: dict[str, Any] = field(default_factory=dict)
     arguments: Sequence[str] = ("x",)
     into: Callable[[str, Any], Any] | None = None
-    """From an argument's name and array to the table's layout, if that is another."""
+    """From an argument's name, or "y", and its array to the table's layout, if that is another."""
     back: Callable[[Any], Any] = lambda y: y
     positions: Sequence[int | None] = ()
 
+    def _into(self, name: str, x: Any) -> Any:
+        return self.into(name, x) if self.into else x
+
     def forward(self, inputs: Tensors) -> Any:
-        into = self.into or (lambda _, x: x)
         pairs = zip(self.arguments, self.positions, strict=True)
-        arguments = (None if i is None else into(name, exact(inputs[i])) for name, i in pairs)
+        arguments = (None if i is None else self._into(name, exact(inputs[i])) for name, i in pairs)
         return np.asarray(self.back(equations_of(self.kind)(**self.options).forward(*arguments)))
+
+    def tolerance(self, seen: Observed, inputs: Tensors, given: Tensors | None, target: int) -> Any:
+        """The table's, for a result in the script's layout."""
+        names = dict(zip(self.positions, self.arguments, strict=True))
+        own = [self._into(names.get(i, ""), x) for i, x in enumerate(inputs)]
+        tabled = replace(seen, inputs=own, equation=(self.kind, self.options, self.positions))
+        problem = Problem(tabled, [target], given and [self._into("y", given[0]), *given[1:]])
+        if not (call := problem.call(target)):
+            return 0.0
+        allowed = tolerance.tabled(problem, target, call)
+        if given is None:
+            return self.back(allowed)
+        result = np.empty(inputs[target].shape)
+        places = np.arange(result.size).reshape(result.shape)
+        result.flat[self._into(names[target], places)] = np.broadcast_to(allowed, own[target].shape)
+        return result
 
 
 def bound(call: Invocation) -> tuple[str, Given]:
@@ -112,7 +131,7 @@ def _in_layout(given: Given, own: Equation) -> Equation:
         return own
     return replace(
         own,
-        into=lambda name, x: np.moveaxis(x, -1, 1) if name == "x" else x,
+        into=lambda name, x: np.moveaxis(x, -1, 1) if name in ("x", "y") else x,
         back=lambda y: np.moveaxis(y, 1, -1),
     )
 
@@ -232,6 +251,8 @@ def _loss(kind: str, given: Given, shapes: Given) -> Equation:
     def into(name: str, array: Any) -> Any:
         if name == "x" or (name == "labels" and soft):
             return np.moveaxis(array, axis, 1)
+        if name == "y":
+            return array.reshape(rows if given.get("reduction") == "none" else ())
         return array.reshape(rows) if name == "labels" else array
 
     return replace(own, into=into, back=lambda y: np.reshape(y, shapes["y"]))

@@ -1,5 +1,7 @@
 """What a compiled region's code means: the calls of an eager run of it, to replay in float64."""
 
+import math
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,6 +24,10 @@ from conformance._worker.audit.functions.invocation import (
 )
 from conformance._worker.audit.functions.kit import Form, Kit
 from conformance._worker.audit.tolerance import SATURATING, unit_of
+
+_CANCELS = re.compile(rf"{SATURATING.pattern}|softmax|cross_entropy|^\w+$")
+"""Their gradients, such as dy (1 - y^2), are only as exact as their terms, however small they are.
+A name without a dot is a custom function's."""
 
 
 @dataclass
@@ -134,10 +140,8 @@ class Recording:
         def rounded(y: Any, call: Invocation, x: Any) -> Any:
             if not noise or self._kit.form(y)[0] != "float64":
                 return y
-            # A gradient such as dy (1 - y^2) is only as exact as its terms, however small it is.
-            saturates = SATURATING.search(call.operator) or "." not in call.operator
-            if saturates and self._kit.is_trained(x) and x.shape == y.shape:
-                y = y + (x - x.detach()) * error(y, call)
+            if self._kit.is_trained(x) and _CANCELS.search(call.operator):
+                y = y + _gradient_error(call.operator, (x - x.detach()) * error(x, call), y)
             return y * (1 + error(y, call))
 
         with self._kit.modes(gradients is not None, None):
@@ -165,3 +169,12 @@ class Recording:
                     y = rounded(y, call, own[0])
                 values[key] = y
         return [values[i] for i in self.outputs]
+
+
+def _gradient_error(operator: str, zeros: Any, y: Any) -> Any:
+    """`zeros` has the input's shape, and a rounding error for its slope."""
+    if zeros.shape == y.shape:
+        return zeros * y.detach() if operator.endswith(".softmax") else zeros
+    if "cross_entropy" in operator:  # One rounding in each row.
+        return zeros.mean() * math.sqrt(zeros.shape[-1])
+    return 0.0

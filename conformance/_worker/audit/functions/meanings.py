@@ -3,6 +3,7 @@
 import re
 import weakref
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -51,6 +52,7 @@ def observed(call: Invocation, inputs: list[Any], outputs: Tensors, tensors: lis
     equation = None if outputs[0] is None else equation_of(call, kind, given, inputs, outputs[0])
     if equation and equation.into:
         own.run = partial(_by_equation, call, equation, len(outputs))
+        own.bound = partial(equation.tolerance, replace(own))
     elif equation:
         own.equation = equation.kind, equation.options, equation.positions
     return own
