@@ -12,6 +12,7 @@ from typing import Annotated
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from conformance._core.axes import FULL
 from conformance._core.errors import CannotJudge
@@ -169,7 +170,7 @@ def _is_sketch_name(name: str) -> bool:
     return re.fullmatch(r"sketches-[0-9a-f]{12}\.npz", name) is not None
 
 
-def _read_sketches(folder: Path, name: str, fix: str) -> dict[str, np.typing.NDArray[np.float64]]:
+def _read_sketches(folder: Path, name: str, fix: str) -> dict[str, NDArray[np.float64]]:
     path = folder / name
     if not _is_sketch_name(name) or not path.is_file():
         raise CannotJudge(f"the golden's sketches, {path}, are missing. {fix}")
