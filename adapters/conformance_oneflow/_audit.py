@@ -11,7 +11,7 @@ import oneflow as flow
 
 from conformance import Auditor, Weight
 from conformance_oneflow._audit_call import read
-from conformance_oneflow._audit_kit import Kit, dtype_of, subclasses
+from conformance_oneflow._audit_kit import Kit, dtype_of
 
 _Optimizer = flow.optim.Optimizer
 _AVERAGES = ("exp_avg", "exp_avg_sq")
@@ -27,10 +27,6 @@ def follow(auditor: Auditor) -> "Watcher":
     return Watcher(auditor)
 
 
-def _argument(args: Any, kwargs: Any, place: int, name: str) -> Any:
-    return args[place] if len(args) > place else kwargs.get(name)
-
-
 class Watcher:
     version, module_type = flow.__version__, flow.nn.Module
     level = "OneFlow is followed by outermost function call, not by kernel"
@@ -41,29 +37,23 @@ class Watcher:
         existing = (x for x in gc.get_objects() if issubclass(type(x), _Optimizer))
         self._optimizers, self._updating = weakref.WeakSet(existing), False
         always = follower.always
-        always.add(flow.autograd, "backward", partial(self._backward, 2, True))
-        always.add(flow.autograd, "grad", partial(self._backward, 3, False))
+        always.add(flow.autograd, "backward", follower.backward)
+        always.add(flow.autograd, "grad", follower.grad)
         always.add(flow.Tensor, "register_hook", follower.hook)
         always.add(flow.nn.Graph, "__call__", self._graph)
         always.add(_Optimizer, "__init__", self._created)
-        for name, how in (("clip_grad_norm_", "norm"), ("clip_grad_value_", "value")):
-            follower.calls.add(flow.nn.utils, name, partial(self._clip, name, how))
         for optimizer in self._optimizers:  # Each holds its own decorated method.
             always.add(optimizer, "step", partial(self._step, optimizer))
-        for kind in subclasses(_Optimizer):
-            self._follow_optimizer(kind)
-        _Optimizer.__init_subclass__ = classmethod(self._follow_optimizer)
+        follower.follow_clipping(flow.nn.utils)
+        follower.follow_subclasses(_Optimizer, self._follow_optimizer)
         self._apply = vars(flow.autograd.Function)["apply"]
-        follower.calls.replace(
-            flow.autograd.Function, "apply", self._apply, classmethod(self._function)
-        )
+        follower.calls.add_to_class(flow.autograd.Function, "apply", self._function)
 
     def watch(self, on: bool) -> None:
         self._follower.watch(on)
 
     def close(self) -> None:
         self._follower.close()
-        del _Optimizer.__init_subclass__
 
     def submodules(self, module: Any) -> Mapping[str, Any]:
         return {k: x for k, x in vars(module).get("_modules", {}).items() if x is not None}
@@ -86,13 +76,6 @@ class Watcher:
     def gradient(self, tensor: Any) -> Any:
         return None if tensor.grad is None else self.read(tensor.grad)
 
-    def _backward(self, place: int, whole: bool, run: Any, args: Any, kwargs: Any) -> Any:
-        roots = args[0] if args else kwargs.get("tensors", kwargs.get("outputs"))
-        creates = bool(_argument(args, kwargs, place + 1, "create_graph"))
-        retain = creates or bool(_argument(args, kwargs, place, "retain_graph"))
-        real = partial(run, *args, **kwargs)
-        return self._follower.backward(real, roots, retain, whole, creates and not whole, False)
-
     def _function(self, kind: Any, *args: Any) -> Any:
         return self._follower.function(kind, self._apply.__func__, args, {})
 
@@ -110,21 +93,11 @@ class Watcher:
                 self._auditor.end_step()
         return result
 
-    def _clip(self, name: str, how: str, run: Any, args: Any, kwargs: Any) -> Any:
-        order = _argument(args, kwargs, 2, "norm_type")
-        if not args or not self._follower.is_outermost or order not in (None, 2):
-            return run(*args, **kwargs)
-        tensors = [args[0]] if isinstance(args[0], flow.Tensor) else list(args[0])
-        limit = _argument(args, kwargs, 1, "max_norm" if how == "norm" else "clip_value")
-        own: Any = {how: float(limit), "dtype": dtype_of(tensors[0]) if tensors else "float32"}
-        before = partial(self._auditor.rescaling, f"oneflow.nn.utils.{name}", tensors, own)
-        return self._follower.around(before, partial(run, tensors, *args[1:], **kwargs), True)
-
     def _created(self, run: Any, args: Any, kwargs: Any) -> None:
         run(*args, **kwargs)
         self._optimizers.add(args[0])
 
-    def _follow_optimizer(self, kind: type, **_: Any) -> None:
+    def _follow_optimizer(self, kind: type) -> None:
         self._follower.always.add(kind, "step", lambda run, *own: self._step(own[0][0], run, *own))
 
     def _step(self, optimizer: Any, run: Any, args: Any, kwargs: Any) -> Any:

@@ -29,10 +29,6 @@ def dtype_of(tensor: Any) -> str:
     return str(tensor.dtype).rpartition(".")[2]
 
 
-def subclasses(kind: type) -> list[type]:
-    return [kind, *(y for x in type.__subclasses__(kind) for y in subclasses(x))]
-
-
 class Kit:
     package, reproducer = "oneflow", _audit_call.__name__
     tensor_type, parameter_type, module_type = flow.Tensor, flow.nn.Parameter, flow.nn.Module

@@ -13,8 +13,8 @@ from paddle.jit.dy2static.program_translator import ASTStaticFunction, StaticFun
 from paddle.optimizer import Optimizer
 
 from conformance import Auditor
-from conformance_paddle._audit_call import dtype_of, read
-from conformance_paddle._audit_kit import Kit, subclasses
+from conformance_paddle._audit_call import read
+from conformance_paddle._audit_kit import Kit
 from conformance_paddle._audit_optimizers import KNOWN, gradient_of, groups_of, plan
 
 _RECOMPUTE = "paddle.distributed.fleet.recompute.recompute"
@@ -22,10 +22,6 @@ _RECOMPUTE = "paddle.distributed.fleet.recompute.recompute"
 
 def follow(auditor: Auditor) -> "Watcher":
     return Watcher(auditor)
-
-
-def _argument(args: Any, kwargs: Any, place: int, name: str) -> Any:
-    return args[place] if len(args) > place else kwargs.get(name)
 
 
 class Watcher:
@@ -39,30 +35,27 @@ class Watcher:
         existing = (x for x in gc.get_objects() if issubclass(type(x), Optimizer))
         self._optimizers = weakref.WeakSet(existing)
         self._counts = weakref.WeakKeyDictionary[Any, dict[str, int]]()
-        self._scaled = self._updating = False
+        self._updating = False
         always, calls = follower.always, follower.calls
-        always.add(paddle.Tensor, "backward", partial(self._backward, 2, True))
-        always.add(paddle.autograd, "backward", partial(self._backward, 2, True))
-        always.add(paddle, "grad", partial(self._backward, 3, False))
+        always.add(paddle.Tensor, "backward", follower.backward)
+        always.add(paddle.autograd, "backward", follower.backward)
+        always.add(paddle, "grad", follower.grad)
         always.add(paddle.Tensor, "register_hook", follower.hook)
         always.add(paddle.amp.AmpScaler, "scale", self._scale)
         calls.add(StaticFunction, "__call__", self._to_static)
         calls.add(sys.modules[_RECOMPUTE], "_recompute_without_reentrant", self._recompute)
-        for name, how in (("clip_grad_norm_", "norm"), ("clip_grad_value_", "value")):
-            calls.add(paddle.nn.utils, name, partial(self._clip, name, how))
-        for kind in subclasses(Optimizer):
-            self._follow_optimizer(kind)
-        Optimizer.__init_subclass__ = classmethod(self._follow_optimizer)
+        follower.follow_clipping(paddle.nn.utils)
+        follower.follow_subclasses(Optimizer, self._follow_optimizer)
         self._apply = vars(paddle.base.core.eager.PyLayer)["apply"]
         paddle.autograd.PyLayer.apply = self._apply
-        calls.replace(paddle.autograd.PyLayer, "apply", self._apply, classmethod(self._py_layer))
+        calls.add_to_class(paddle.autograd.PyLayer, "apply", self._py_layer)
 
     def watch(self, on: bool) -> None:
         self._follower.watch(on)
 
     def close(self) -> None:
         self._follower.close()
-        del Optimizer.__init_subclass__, paddle.autograd.PyLayer.apply
+        del paddle.autograd.PyLayer.apply
 
     def submodules(self, module: Any) -> Mapping[str, Any]:
         if isinstance(module, paddle.DataParallel):
@@ -83,15 +76,8 @@ class Watcher:
     def gradient(self, tensor: Any) -> Any:
         return None if (own := gradient_of(tensor)) is None else read(own)
 
-    def _backward(self, place: int, whole: bool, run: Any, args: Any, kwargs: Any) -> Any:
-        roots = args[0] if args else kwargs.get("tensors", kwargs.get("outputs"))
-        creates = not whole and bool(_argument(args, kwargs, place + 1, "create_graph"))
-        retain = creates or bool(_argument(args, kwargs, place, "retain_graph"))
-        real = partial(run, *args, **kwargs)
-        return self._follower.backward(real, roots, retain, whole, creates, self._scaled)
-
     def _scale(self, run: Any, args: Any, kwargs: Any) -> Any:
-        self._scaled = args[0].is_enable()
+        self._follower.scaled = args[0].is_enable()
         return run(*args, **kwargs)
 
     def _py_layer(self, kind: Any, *args: Any, **kwargs: Any) -> Any:
@@ -118,17 +104,7 @@ class Watcher:
             return run(*args, **kwargs)
         return self._follower.graph(_Region(self._auditor, function, run), args[1:], kwargs)
 
-    def _clip(self, name: str, how: str, run: Any, args: Any, kwargs: Any) -> Any:
-        order = _argument(args, kwargs, 2, "norm_type")
-        if not args or not self._follower.is_outermost or order not in (None, 2):
-            return run(*args, **kwargs)
-        tensors = [args[0]] if isinstance(args[0], paddle.Tensor) else list(args[0])
-        limit = _argument(args, kwargs, 1, "max_norm" if how == "norm" else "clip_value")
-        own: Any = {how: float(limit), "dtype": dtype_of(tensors[0]) if tensors else "float32"}
-        before = partial(self._auditor.rescaling, f"paddle.nn.utils.{name}", tensors, own)
-        return self._follower.around(before, partial(run, tensors, *args[1:], **kwargs), True)
-
-    def _follow_optimizer(self, kind: type, **_: Any) -> None:
+    def _follow_optimizer(self, kind: type) -> None:
         for name in ("step", "minimize"):
             self._follower.always.add(kind, name, self._step)
         for name in ("__init__", "set_state_dict"):
@@ -183,7 +159,9 @@ class _Region:
         if _has_program([*nodes]) if nodes else self._is_whole:
             self._auditor.count("to_static calls that ran a static program")
         elif nodes:
-            self._auditor.note(f"to_static at {self.site.source} ran in dynamic mode, not as a program")
+            self._auditor.note(
+                f"to_static at {self.site.source} ran in dynamic mode, not as a program"
+            )
 
 
 def _layers() -> list[Any]:

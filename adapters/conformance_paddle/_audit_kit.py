@@ -36,10 +36,6 @@ _WIDER = dict.fromkeys(("float16", "bfloat16", "float32"), "float64") | {"comple
 _PLACES = (core.Place, core.CPUPlace, core.CUDAPlace, core.CUDAPinnedPlace)
 
 
-def subclasses(kind: type) -> list[type]:
-    return [kind, *(y for x in type.__subclasses__(kind) for y in subclasses(x))]
-
-
 class Kit:
     package, reproducer = "paddle", _audit_call.__name__
     tensor_type, module_type = paddle.Tensor, paddle.nn.Layer

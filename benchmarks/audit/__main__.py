@@ -3,7 +3,7 @@
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from queue import SimpleQueue
@@ -11,16 +11,18 @@ from typing import Any
 
 import click
 
+from benchmarks.audit import functions
 from benchmarks.audit.catalogue import CONTROLS, FAULTS, PUBLISHED, UPSTREAM, VARIED
-from benchmarks.audit.trial import SCRIPTS, audits, judged_share
+from benchmarks.audit.trial import SCRIPTS, audits, audits_of, judged_share
 
-_PARTS = {
-    "faults": ("planted.py", list(FAULTS)),
-    "upstream": ("upstream.py", list(UPSTREAM)),
+_PARTS: dict[str, tuple[str, Collection[str]]] = {
+    "faults": ("planted.py", FAULTS),
+    "upstream": ("upstream.py", UPSTREAM),
     "avoided": ("upstream.py", [f"{x} avoided" for x in UPSTREAM]),
     "controls": ("planted.py", CONTROLS),
     "varied": ("varied.py", [x + dtype for x in VARIED for dtype in ("", " bfloat16")]),
     "published": ("published.py", PUBLISHED),
+    **functions.PARTS,
 }
 
 
@@ -33,7 +35,7 @@ def main(part: str, only: str, seeds: int, jobs: int) -> None:
     """Audit scripts with planted faults, or right ones. ONLY is a pattern of their names."""
     script, names = _PARTS[part]
     cases = [f"{x} {seed}" for seed in range(seeds) for x in names if re.search(only, x)]
-    faults, scores = {"faults": FAULTS, "upstream": UPSTREAM}.get(part, {}), []
+    faults, scores = names if isinstance(names, dict) else {}, []
     for case, (result, seconds) in zip(cases, _results(script, cases, jobs), strict=True):
         fault = faults.get(case.split()[0])
         scores.append(fault.score(result["findings"]) if fault else [_is_passed(result)])
@@ -49,10 +51,12 @@ def main(part: str, only: str, seeds: int, jobs: int) -> None:
 
 def _results(script: str, cases: list[str], jobs: int) -> Iterator[tuple[dict[str, Any], float]]:
     preloaded = ("transformers.modeling_utils", "timm") * (script == "published.py")
+    framework = next((x for x in ("paddle", "oneflow") if script.startswith(x)), "")
     with ExitStack() as stack:
         idle: SimpleQueue[Any] = SimpleQueue()
         for _ in range(min(jobs, len(cases))):
-            idle.put(stack.enter_context(audits(*preloaded)))
+            own = audits_of(framework) if framework else audits(*preloaded)
+            idle.put(stack.enter_context(own))
 
         def one(case: str) -> tuple[dict[str, Any], float]:
             audit, start = idle.get(), time.perf_counter()

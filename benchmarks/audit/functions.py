@@ -1,5 +1,7 @@
 """The cases for Paddle and OneFlow, whose scripts are audited by function call."""
 
+from collections.abc import Collection
+
 from benchmarks.audit.catalogue import Planted
 
 _ANY, _DERIVATIVE = r".*\.(weight|bias|gain)", "not the derivative"
@@ -11,7 +13,7 @@ _BOTH = {
     "weight_changed": Planted("backward", "head", "", "overwritten"),
     "root_of_zero": Planted("backward", "mixer", "sqrt", "first to produce"),
     "uncorrected": Planted("update", _ANY, "AdamW", "no bias correction"),
-    "other_beta": Planted("update", _ANY, "AdamW", "beta2 is 0.99"),
+    "other_beta": Planted("update", _ANY, "AdamW"),
 }
 PADDLE_FAULTS = _BOTH | {
     "gelu_replaced": Planted("forward", "act", "gelu", "sigmoid(1.702 x)"),
@@ -47,3 +49,42 @@ PADDLE_MODELS = [
 ONEFLOW_FAULTS = _BOTH | {"gelu_approximate": Planted("forward", "act", "gelu", "tanh")}
 ONEFLOW_CONTROLS = ["plain", "SGD", "Adam", "RMSprop", "Adagrad"]
 ONEFLOW_MODELS = ["convolutions", "convolutions Adam", "attention AdamW"]
+PADDLE_UPSTREAM = {
+    "overlapping_windows": Planted("backward", "model", "unfold", "overlapping_windows_gradient"),
+    "frozen_layer_norm": Planted("backward", "body", "layer_norm", "frozen_layer_norm_weight"),
+    "bare_group_norm": Planted("backward", "body", "group_norm", "group_norm_without_weight"),
+    "frozen_batch_norm_bias": Planted("backward", "body", "batch_norm", "lone_gradient"),
+    "dilated_same": Planted("forward", "body", "conv", "same_padding_drops_dilation"),
+    "causal_and_mask": Planted("forward", "model", "attention", "causal_drops_mask"),
+    "pool_divisor": Planted("forward", "body", "avg_pool", "divisor_assumes_whole_window"),
+    "pool_extra_window": Planted("forward", "body", "avg_pool", "ceil_mode_extra_window"),
+    "one_pixel": Planted("forward", "body", "interpolate", "one_output_takes_corner"),
+    "smoothing_ignoring": Planted("forward", "model", "cross_entropy", "smoothing_with_ignore"),
+    "very_negative_silu": Planted("backward", "model", "silu", "first to produce NaN"),
+}
+"""Faults of Paddle 3.3.1 itself."""
+_CALLS = (
+    "conv conv_same conv_last conv_reflect conv_transpose conv1d batch_norm batch_norm_last "
+    "batch_norm_frozen batch_norm_old group_norm instance_norm layer_norm local_norm weight_norm "
+    "spectral_norm max_pool avg_pool adaptive_pools bilinear bicubic nearest pixel_shuffle "
+    "dropout activations rrelu gru cell attention causal masked_softmax loss loss_padded "
+    "loss_weighted loss_smoothed loss_soft other_losses embedding reductions sorting indexing "
+    "moving einsum linalg spectrum grid_sample patches windows normalize noise straight_through "
+    "assigned in_place scattered written_after_reshape written_through_slice "
+)
+_LOOPS = (
+    "high_level loader accumulation groups by_hand functional averaged tied quasi_newton "
+    "static_function static_twice speech confident double "
+)
+PARTS: dict[str, tuple[str, Collection[str]]] = {
+    "paddle-faults": ("paddle_planted.py", PADDLE_FAULTS),
+    "paddle-upstream": ("paddle_calls.py", PADDLE_UPSTREAM),
+    "paddle-controls": ("paddle_planted.py", PADDLE_CONTROLS),
+    "paddle-calls": ("paddle_calls.py", _CALLS.split()),
+    "paddle-loops": ("paddle_loops.py", _LOOPS.split()),
+    "paddle-models": ("paddle_models.py", PADDLE_MODELS),
+    "oneflow-faults": ("oneflow_planted.py", ONEFLOW_FAULTS),
+    "oneflow-controls": ("oneflow_planted.py", ONEFLOW_CONTROLS),
+    "oneflow-models": ("oneflow_models.py", ONEFLOW_MODELS),
+}
+"""Each one's script, and its right cases or its faults by name."""

@@ -1,10 +1,10 @@
-"""Running audits of PyTorch scripts, one after another."""
+"""Running audits of scripts, one after another."""
 
 import json
 import os
 import subprocess
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,12 @@ def audits(*preloaded: str, python: str = "") -> Iterator[Callable[..., dict[str
             return dict(json.loads(process.stdout.readline()))
 
         yield audit
+
+
+def audits_of(framework: str) -> AbstractContextManager[Callable[..., dict[str, Any]]]:
+    """For Paddle or OneFlow. The latter's threads do not survive a fork, so each run imports it."""
+    python = make_settings().interpreter(find_target(f"{framework}_dynamic").adapter)
+    return audits(*[framework] * (framework != "oneflow"), python=python)
 
 
 def judged_share(result: dict[str, Any]) -> float:

@@ -44,8 +44,8 @@ class Training(nn.Graph):
         return loss
 
 
-name, rule, mode = [*sys.argv[1:], "", ""][:3]
-flow.manual_seed(0)
+name, rule, mode = [*(x for x in sys.argv[1:] if not x.isdigit()), "", ""][:3]
+flow.manual_seed(int(sys.argv[-1]) if sys.argv[-1].isdigit() else 0)
 if name == "attention":
     x, dropout = flow.randint(0, 50, (4, 12)), nn.Dropout(0.1, generator=flow.Generator())
     dropout.generator.manual_seed(0)

@@ -11,7 +11,7 @@ import paddle
 import paddle.nn.functional as F
 from paddle import nn
 
-paddle.seed(0)
+paddle.seed(int(sys.argv[-1]) if sys.argv[-1].isdigit() else 0)
 LABELS, MASK = paddle.randint(0, 8, [4, 6, 8]), paddle.rand([4, 1, 6, 6]) > 0.3
 MASK[..., 0] = True
 PADDED = paddle.where(LABELS < 2, paddle.full_like(LABELS, -100), LABELS)
@@ -165,7 +165,7 @@ class Model(nn.Layer):
         return y[0] if isinstance(y, tuple) else y
 
 
-name, mode = [*sys.argv[1:], ""][:2]
+name, mode = [*(x for x in sys.argv[1:] if not x.isdigit()), ""][:2]
 model = Model((RIGHT | WRONG)[name]())
 if mode == "prim":
     paddle.base.core._set_prim_all_enabled(True)

@@ -11,7 +11,7 @@ import paddle
 import paddle.nn.functional as F
 from paddle import nn, optimizer
 
-paddle.seed(0)
+paddle.seed(int(sys.argv[-1]) if sys.argv[-1].isdigit() else 0)
 np.random.seed(0)
 X, LABELS = paddle.randn([16, 8]), paddle.randint(0, 4, [16])
 model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1D(16), nn.Tanh(), nn.Linear(16, 4))

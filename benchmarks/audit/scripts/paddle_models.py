@@ -31,8 +31,8 @@ def build(name: str) -> tuple[Any, Any]:
     return getattr(models, name)(num_classes=10), paddle.randn(shape)
 
 
-name, rule, mode = [*sys.argv[1:], "", ""][:3]
-paddle.seed(0)
+name, rule, mode = [*(x for x in sys.argv[1:] if not x.isdigit()), "", ""][:3]
+paddle.seed(int(sys.argv[-1]) if sys.argv[-1].isdigit() else 0)
 model, x = build(name)
 labels = paddle.randint(0, 10, [4])
 if mode in ("static", "sot"):

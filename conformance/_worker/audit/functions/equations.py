@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from conformance._core.audit import Observed, Tensors
-from conformance._worker.audit import tolerance
 from conformance._spec.operators import equations_of
+from conformance._worker.audit import tolerance
 from conformance._worker.audit.functions.invocation import Invocation, Slot
 from conformance._worker.audit.problem import Problem, exact
 

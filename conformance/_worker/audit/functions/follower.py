@@ -14,7 +14,11 @@ from conformance._worker.audit.functions.graphs import Recording
 from conformance._worker.audit.functions.invocation import DRAWS, Invocation, tensors_in
 from conformance._worker.audit.functions.kit import Kit
 from conformance._worker.audit.functions.meanings import observed, unrepeatable
-from conformance._worker.audit.functions.patches import Around, Patches
+from conformance._worker.audit.functions.patches import Around, Patches, as_class_method
+
+
+def _argument(args: Any, kwargs: Any, place: int, name: str) -> Any:
+    return args[place] if len(args) > place else kwargs.get(name)
 
 
 class Follower:
@@ -23,6 +27,9 @@ class Follower:
         self.calls, self.always = Patches(), Patches()
         """The first are in place only in audited steps."""
         self.recording: Recording | None = None
+        self.scaled = False
+        """The script scales its loss."""
+        self._bases: list[Any] = []
         self._depth, self._thread = 0, threading.get_ident()
         self._tabled: list[tuple[Any, str, Around]] = []
         os.register_at_fork(after_in_child=partial(setattr, self, "_thread", 0))
@@ -38,6 +45,8 @@ class Follower:
     def close(self) -> None:
         self.watch(False)
         self.always.switch(False)
+        for base in self._bases:
+            del base.__init_subclass__
 
     @property
     def is_outermost(self) -> bool:
@@ -98,16 +107,23 @@ class Follower:
             self.auditor.forward(link.observed, arrays)
         self.gradients.link(link, outputs)
 
-    def backward(
-        self, run: Callable[[], Any], roots: Any, retain: bool, whole: bool, inner: bool, scaled: bool
-    ) -> Any:
-        """A backward pass, which is `whole` if it goes to every leaf, and `inner` if it only adds
-        to a loss, as for a gradient penalty."""
+    def backward(self, run: Any, args: Any, kwargs: Any) -> Any:
+        """Around ``backward(tensors, gradients, retain_graph, create_graph)``."""
+        return self._pass(partial(run, *args, **kwargs), args, kwargs, whole=True)
+
+    def grad(self, run: Any, args: Any, kwargs: Any) -> Any:
+        """Around ``grad(outputs, inputs, gradients, retain_graph, create_graph)``."""
+        return self._pass(partial(run, *args, **kwargs), args[:1] + args[2:], kwargs, whole=False)
+
+    def _pass(self, run: Callable[[], Any], args: Any, kwargs: Any, whole: bool) -> Any:
+        """It is `whole` if it goes to every leaf."""
         if not self.is_outermost or self.recording:
             return run()
-        roots = tensors_in(self.kit, roots)
+        roots = tensors_in(self.kit, args[:1] or [kwargs.get("tensors"), kwargs.get("outputs")])
+        creates = bool(_argument(args, kwargs, 3, "create_graph"))
+        retain = creates or bool(_argument(args, kwargs, 2, "retain_graph"))
         losses: Tensors = [self.kit.read(x) for x in roots] if self.calls.on else []
-        with self.inside(), self.auditor.backward_pass(losses, scaled, not inner):
+        with self.inside(), self.auditor.backward_pass(losses, self.scaled, whole or not creates):
             if not self.auditor.active:
                 return run()
             with self.gradients.backward(roots, whole, retain) as judge:
@@ -125,6 +141,30 @@ class Follower:
         tensor, hook = *args, *kwargs.values()
         follow = self.is_outermost and self.calls.on and self.auditor.active
         return register(tensor, self.gradients.users_hook(tensor, hook, follow))
+
+    def follow_clipping(self, module: Any) -> None:
+        for name, how in (("clip_grad_norm_", "norm"), ("clip_grad_value_", "value")):
+            self.calls.add(module, name, partial(self._clip, f"{module.__name__}.{name}", how))
+
+    def _clip(self, operator: str, how: str, run: Any, args: Any, kwargs: Any) -> Any:
+        if not self.is_outermost or _argument(args, kwargs, 2, "norm_type") not in (None, 2):
+            return run(*args, **kwargs)
+        given = args[0] if args else kwargs.pop("parameters")
+        tensors = [given] if isinstance(given, self.kit.tensor_type) else list(given)
+        limit = _argument(args, kwargs, 1, "max_norm" if how == "norm" else "clip_value")
+        dtype = self.kit.form(tensors[0])[0] if tensors else "float32"
+        own: Any = {how: float(limit), "dtype": dtype}
+        before = partial(self.auditor.rescaling, operator, tensors, own)
+        return self.around(before, partial(run, tensors, *args[1:], **kwargs), True)
+
+    def follow_subclasses(self, base: Any, follow: Callable[[type], None]) -> None:
+        """Those that exist, and those that the script defines."""
+        left = [base]
+        while left:
+            follow(kind := left.pop())
+            left += type.__subclasses__(kind)
+        base.__init_subclass__ = as_class_method(lambda kind, **_: follow(kind))
+        self._bases.append(base)
 
     def around(self, before: Callable[[], Callable[[], None]], run: Any, opaque: bool) -> Any:
         """An update or a clipping. Unless it is `opaque`, its own calls are judged too."""

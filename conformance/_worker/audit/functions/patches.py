@@ -11,6 +11,11 @@ Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 """It is given the original, the arguments and the keywords."""
 
 
+def as_class_method(method: Callable[..., Any]) -> Any:
+    """Python 3.10's `classmethod` would give no class to a bound method."""
+    return classmethod(lambda *args, **kwargs: method(*args, **kwargs))
+
+
 class Patches:
     def __init__(self) -> None:
         self.on = False
@@ -31,9 +36,13 @@ class Patches:
 
         if isinstance(owner, ModuleType):
             self._pairs[id(wrapper)] = self._pairs.setdefault(id(original), (original, wrapper))
-        self.replace(owner, name, original, wrapper)
+        self._place(owner, name, original, wrapper)
 
-    def replace(self, owner: Any, name: str, original: Any, wrapper: Any) -> None:
+    def add_to_class(self, owner: type, name: str, method: Callable[..., Any]) -> None:
+        """In a class method's place. `method` is given the class first."""
+        self._place(owner, name, vars(owner)[name], as_class_method(method))
+
+    def _place(self, owner: Any, name: str, original: Any, wrapper: Any) -> None:
         self._places[id(owner), name] = owner, original, wrapper
         if self.on:
             setattr(owner, name, wrapper)
