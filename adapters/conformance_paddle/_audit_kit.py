@@ -36,6 +36,17 @@ _WIDER = dict.fromkeys(("float16", "bfloat16", "float32"), "float64") | {"comple
 _PLACES = (core.Place, core.CPUPlace, core.CUDAPlace, core.CUDAPinnedPlace)
 
 
+def _clip_by_norm(x: Any, limit: float) -> Any:
+    return x * limit / x.square().sum().sqrt().clip(limit)
+
+
+def _log_loss(input: Any, label: Any, epsilon: float = 1e-4, name: Any = None) -> Any:
+    return -label * (input + epsilon).log() - (1 - label) * (1 - input + epsilon).log()
+
+
+_WITHOUT_FLOAT64 = {"paddle._C_ops.clip_by_norm": _clip_by_norm, f"{_F}.log_loss": _log_loss}
+
+
 class Kit:
     package, reproducer = "paddle", _audit_call.__name__
     tensor_type, module_type = paddle.Tensor, paddle.nn.Layer
@@ -93,8 +104,8 @@ class Kit:
         return paddle.CPUPlace() if isinstance(argument, _PLACES) else argument
 
     def in_float64(self, operator: str, function: Any) -> Any:
-        if operator == "paddle._C_ops.clip_by_norm":  # It has no such kernel.
-            return lambda x, limit: x * limit / x.square().sum().sqrt().clip(limit)
+        if operator in _WITHOUT_FLOAT64:
+            return _WITHOUT_FLOAT64[operator]
         if not operator.rpartition(".")[0].endswith(_KERNELS):
             return function
         # A kernel is handed its settings in float32, which shows in 1 - beta.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -50,7 +51,7 @@ def plan(optimizer: Any, counts: dict[str, int]) -> tuple[list[Weight], dict[str
         for x, group in pairs
     ]
     if clipping and not all(x.rule for x in weights):
-        weights = [Weight(**vars(x) | {"rule": None}) for x in weights]
+        weights = [replace(x, rule=None) for x in weights]
     return weights, clipping or None
 
 
@@ -123,13 +124,13 @@ def _rule(
     if decay is None or not isinstance(rate, float | int):
         return None
     rule = {"learning_rate": float(rate), "weight_decay": decay}
-    setting = lambda name: group.get(name, defaults[name])  # noqa: E731
+    own = defaults | group
     if kind is SGD:
         return rule | {"name": "sgd", "count": 0, "momentum": 0.0}
     if kind is Momentum:
-        more = {"momentum": float(setting("momentum")), "nesterov": setting("use_nesterov")}
+        more = {"momentum": float(own["momentum"]), "nesterov": own["use_nesterov"]}
         return rule | {"name": "sgd", "count": 1, **more}
-    first, second, eps = (float(setting(x)) for x in ("beta1", "beta2", "epsilon"))
+    first, second, eps = (float(own[x]) for x in ("beta1", "beta2", "epsilon"))
     count = counts.get(parameter.name, next(_counts(optimizer, parameter, first, second), 0))
     counts[parameter.name] = count + 1
     more = {"beta1": first, "beta2": second, "eps": eps, "decoupled": kind is AdamW}

@@ -60,6 +60,9 @@ PADDLE_UPSTREAM = {
     "pool_extra_window": Planted("forward", "body", "avg_pool", "ceil_mode_extra_window"),
     "one_pixel": Planted("forward", "body", "interpolate", "one_output_takes_corner"),
     "smoothing_ignoring": Planted("forward", "model", "cross_entropy", "smoothing_with_ignore"),
+    "lerp_weight": Planted("backward", "model", "lerp", "is zero"),
+    "learnt_variance": Planted("backward", "model", "gaussian_nll_loss", "is zero"),
+    "overlapping_strides": Planted("backward", "model", "as_strided", _DERIVATIVE),
     "very_negative_silu": Planted("backward", "model", "silu", "first to produce NaN"),
 }
 """Faults of Paddle 3.3.1 itself."""

@@ -151,6 +151,9 @@ WRONG: dict[str, Callable[[], Any]] = {
     "smoothing_ignoring": lambda: (
         lambda x: F.cross_entropy(x, LABELS, None, 0, label_smoothing=0.1)
     ),
+    "lerp_weight": lambda: lambda x: paddle.lerp(x, x.cos(), x.tanh()),
+    "learnt_variance": lambda: lambda x: F.gaussian_nll_loss(x, x.detach().cos(), x.exp()),
+    "overlapping_strides": lambda: lambda x: x.as_strided([30, 4], [2, 1]),
     "very_negative_silu": lambda: lambda x: F.silu(x - 100 * (GAINS < 1).astype(x.dtype)),
 }
 

@@ -134,7 +134,6 @@ def quasi_newton() -> None:
 
 
 def static_function() -> None:
-    @paddle.jit.to_static(full_graph=True)
     def loss_of(x: Any, labels: Any) -> Any:
         y = model(x)
         if y.mean() > 0:
@@ -143,9 +142,10 @@ def static_function() -> None:
             y = y + paddle.ones([4]) * y.tanh()
         return {"loss": F.cross_entropy(y, labels), "best": y.argmax(1)}
 
+    compiled = paddle.jit.to_static(loss_of, full_graph=True)
     update = optimizer.SGD(0.1, parameters=model.parameters())
     for _ in range(3):
-        finish(loss_of(X, LABELS)["loss"], update)
+        finish(compiled(X, LABELS)["loss"], update)
 
 
 def static_twice() -> None:

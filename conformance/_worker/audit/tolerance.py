@@ -98,11 +98,7 @@ def measured(problem: Problem, expected: Mapping[int, Array]) -> Iterator[dict[i
 def _size(problem: Problem, result: Array) -> Any:
     """A gradient such as dy (1 - y^2) is only as exact as its terms, however small it is."""
     dy = problem.gradients[0] if problem.gradients else None
-    if (
-        dy is not None
-        and dy.shape == result.shape
-        and SATURATING.search(problem.observed.operator)
-    ):
+    if dy is not None and dy.shape == result.shape and SATURATING.search(problem.observed.operator):
         return np.abs(result) + np.abs(dy)
     return np.abs(result)
 

@@ -147,7 +147,7 @@ def _gelu(kind: str, given: Given, _: Given) -> Equation:
 
 
 def _linear(kind: str, given: Given, shapes: Given) -> Equation:
-    _require(len(shapes.get("weight", shapes.get("transposed", ()))) == 2)
+    _require(len(shapes.get("weight") or shapes.get("transposed") or ()) == 2)
     _require(len(shapes.get("bias", [0])) == 1)
     if "weight" in given:
         return Equation(kind, {}, _LAYER)
@@ -241,7 +241,7 @@ def _loss(kind: str, given: Given, shapes: Given) -> Equation:
     _require(rank > 1 and given.get("use_softmax", True))
     axis = given.get("axis", 1) % rank
     soft = labels == x and (given.get("soft", True) or given.get("smoothing")) and x[axis] > 1
-    options = {k: given[k] for k in ("reduction", "ignore_index", "smoothing") if k in given}
+    options: Given = {k: given[k] for k in ("reduction", "ignore_index", "smoothing") if k in given}
     own = Equation(kind, options, ("x", "labels", "weight"))
     rows = x[:axis] + x[axis + 1 :]
     _require(soft or np.prod(labels) == np.prod(rows))

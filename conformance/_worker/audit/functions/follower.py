@@ -68,7 +68,7 @@ class Follower:
             with self.inside():
                 self.auditor.begin_step(differentiable and self.kit.records())
             # The script may have replaced one of these, and is then held to its equation too.
-            for place in () if self.auditor.between_steps else self._tabled:
+            for place in [] if self.auditor.between_steps else self._tabled:
                 self.calls.add(*place)
         return self.auditor.active
 
@@ -138,7 +138,7 @@ class Follower:
         if self.recording:
             self.recording.refusal = "registers a gradient hook"
             return None
-        tensor, hook = *args, *kwargs.values()
+        tensor, hook = [*args, *kwargs.values()][:2]
         follow = self.is_outermost and self.calls.on and self.auditor.active
         return register(tensor, self.gradients.users_hook(tensor, hook, follow))
 

@@ -217,7 +217,7 @@ def evaluate(
 ) -> Tensors:
     """The outputs or, given their gradients, those of the `wanted` inputs."""
     backward = gradients is not None
-    leaves = [
+    leaves: list[Any] = [
         None if x is None else kit.make(x, *form[:3], backward and form[3])
         for x, form in zip(inputs, forms, strict=True)
     ]
