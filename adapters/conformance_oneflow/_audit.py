@@ -20,7 +20,6 @@ _STATE = {
     flow.optim.Adam: _AVERAGES,
     flow.optim.AdamW: _AVERAGES,
 }
-_OPAQUE = "runs as one compiled plan, which cannot be looked into: audit the model in eager mode"
 
 
 def follow(auditor: Auditor) -> "Watcher":
@@ -80,18 +79,7 @@ class Watcher:
         return self._follower.function(kind, self._apply.__func__, args, {})
 
     def _graph(self, run: Any, args: Any, kwargs: Any) -> Any:
-        follower, trains = self._follower, bool(args[0]._opts)
-        if not follower.is_outermost:
-            return run(*args, **kwargs)
-        if follower.is_audited(trains):
-            for phase in ("forward", "backward", "update")[: 3 if trains else 1]:
-                self._auditor.unjudged(phase, "nn.Graph", _OPAQUE)
-            self._auditor.count("nn.Graph calls")
-        with follower.inside():
-            result = run(*args, **kwargs)
-            if trains:
-                self._auditor.end_step()
-        return result
+        return self._follower.opaque("nn.Graph", partial(run, *args, **kwargs), bool(args[0]._opts))
 
     def _created(self, run: Any, args: Any, kwargs: Any) -> None:
         run(*args, **kwargs)

@@ -18,6 +18,8 @@ from conformance_paddle._audit_kit import Kit
 from conformance_paddle._audit_optimizers import KNOWN, gradient_of, groups_of, plan
 
 _RECOMPUTE = "paddle.distributed.fleet.recompute.recompute"
+_GRADIENT = re.compile(r"_grad\b")
+"""In the text of a program that trains."""
 
 
 def follow(auditor: Auditor) -> "Watcher":
@@ -35,6 +37,7 @@ class Watcher:
         existing = (x for x in gc.get_objects() if issubclass(type(x), Optimizer))
         self._optimizers = weakref.WeakSet(existing)
         self._counts = weakref.WeakKeyDictionary[Any, dict[str, int]]()
+        self._trains: dict[Any, bool] = {}
         self._updating = False
         always, calls = follower.always, follower.calls
         always.add(paddle.Tensor, "backward", follower.backward)
@@ -42,6 +45,7 @@ class Watcher:
         always.add(paddle, "grad", follower.grad)
         always.add(paddle.Tensor, "register_hook", follower.hook)
         always.add(paddle.amp.AmpScaler, "scale", self._scale)
+        always.add(paddle.static.Executor, "run", self._execute)
         calls.add(StaticFunction, "__call__", self._to_static)
         calls.add(sys.modules[_RECOMPUTE], "_recompute_without_reentrant", self._recompute)
         follower.follow_clipping(paddle.nn.utils)
@@ -97,6 +101,18 @@ class Watcher:
         if self._follower.is_outermost and self._follower.is_audited(True):
             args = self._follower.checkpoint("recompute", args[0]), *args[1:]
         return run(*args, **kwargs)
+
+    def _execute(self, run: Any, args: Any, kwargs: Any) -> Any:
+        program = (
+            next(iter(args[1:]), kwargs.get("program")) or paddle.static.default_main_program()
+        )
+        if program not in self._trains:
+            self._trains[program] = bool(
+                _GRADIENT.search(str(getattr(program, "_program", program)))
+            )
+        if not self._trains[program]:
+            return run(*args, **kwargs)
+        return self._follower.opaque("Executor.run", partial(run, *args, **kwargs), True)
 
     def _to_static(self, run: Any, args: Any, kwargs: Any) -> Any:
         function = args[0]

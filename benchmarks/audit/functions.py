@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from benchmarks.audit.catalogue import Planted
 
-_ANY, _DERIVATIVE = r".*\.(weight|bias|gain)", "not the derivative"
+_ANY, _DERIVATIVE, _EAGER = r".*\.(weight|bias|gain)", "not the derivative", "in eager mode"
 _BOTH = {
     "softmax_off": Planted("forward", "attention", "softmax", "scaled by 1.0001"),
     "softmax_gradient_off": Planted("backward", "attention", "softmax", "scaled by 1.01"),
@@ -27,10 +27,10 @@ PADDLE_FAULTS = _BOTH | {
     "recompute_forgets": Planted("backward", "model|mixer.*", "recompute", "recomputed"),
     "reentrant_recompute_forgets": Planted("backward", "model|mixer.*", "recompute", "recomputed"),
     "log_of_negative": Planted("forward", "mixer", "log", "first to produce NaN"),
-    "static_forward_off": Planted("forward", "attention", "to_static", "in eager mode"),
-    "static_gradient_off": Planted("backward", "attention.*", "to_static", "in eager mode"),
-    "static_stale_view": Planted("forward", "front", "to_static", "in eager mode"),
-    "static_write_lost": Planted("forward", "front", "to_static", "in eager mode"),
+    "static_forward_off": Planted("forward", "attention", "to_static", _EAGER),
+    "static_gradient_off": Planted("backward", "attention.*", "to_static", _EAGER),
+    "static_stale_view": Planted("forward", "front", "to_static", _EAGER),
+    "static_write_lost": Planted("forward", "front", "to_static", _EAGER),
     "decay_dropped": Planted("update", _ANY, "AdamW", "decay"),
     "nesterov_unasked": Planted("update", _ANY, "Momentum", "esterov"),
     "clipping_off": Planted("update", _ANY, "AdamW", "clip"),
@@ -46,7 +46,10 @@ PADDLE_MODELS = [
     *("LeNet Momentum static", "resnet18 Momentum static"),
     *("transformer AdamW static", "transformer AdamW sot"),
 ]
-ONEFLOW_FAULTS = _BOTH | {"gelu_approximate": Planted("forward", "act", "gelu", "tanh")}
+ONEFLOW_FAULTS = _BOTH | {
+    "gelu_approximate": Planted("forward", "act", "gelu", "tanh"),
+    "norm_without_bias": Planted("forward", "model", "layer_norm", "layer_norm_needs_bias"),
+}
 ONEFLOW_CONTROLS = ["plain", "SGD", "Adam", "RMSprop", "Adagrad"]
 ONEFLOW_MODELS = ["convolutions", "convolutions Adam", "attention AdamW"]
 PADDLE_UPSTREAM = {
@@ -63,6 +66,10 @@ PADDLE_UPSTREAM = {
     "lerp_weight": Planted("backward", "model", "lerp", "is zero"),
     "learnt_variance": Planted("backward", "model", "gaussian_nll_loss", "is zero"),
     "overlapping_strides": Planted("backward", "model", "as_strided", _DERIVATIVE),
+    "static_assigned": Planted("backward", "front.bias", "to_static", _EAGER),
+    "static_written_after_reshape": Planted("forward", "model", "to_static", _EAGER),
+    "static_written_through_slice": Planted("forward", "model", "to_static", _EAGER),
+    "prim_scattered": Planted("backward", "front.bias", "to_static", _EAGER),
     "very_negative_silu": Planted("backward", "model", "silu", "first to produce NaN"),
 }
 """Faults of Paddle 3.3.1 itself."""

@@ -74,6 +74,8 @@ class Model(nn.Module):
 
     def forward(self, tokens: Any) -> Any:
         x = self.embedding(tokens)
+        if "norm_without_bias" in ASKED:  # A fault of OneFlow's own.
+            x = nn.functional.layer_norm(x, (32,), self.mixer.gain)
         x = x + self.attention(self.norm(x))
         return self.head(self.act(x + self.mixer(x)))
 

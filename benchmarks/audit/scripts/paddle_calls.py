@@ -154,6 +154,10 @@ WRONG: dict[str, Callable[[], Any]] = {
     "lerp_weight": lambda: lambda x: paddle.lerp(x, x.cos(), x.tanh()),
     "learnt_variance": lambda: lambda x: F.gaussian_nll_loss(x, x.detach().cos(), x.exp()),
     "overlapping_strides": lambda: lambda x: x.as_strided([30, 4], [2, 1]),
+    "static_assigned": lambda: assigned,
+    "static_written_after_reshape": lambda: written_after_reshape,
+    "static_written_through_slice": lambda: written_through_slice,
+    "prim_scattered": lambda: scattered,
     "very_negative_silu": lambda: lambda x: F.silu(x - 100 * (GAINS < 1).astype(x.dtype)),
 }
 
@@ -169,6 +173,7 @@ class Model(nn.Layer):
 
 
 name, mode = [*(x for x in sys.argv[1:] if not x.isdigit()), ""][:2]
+mode = mode or next((x for x in ("static", "prim") if name.startswith(x)), "")
 model = Model((RIGHT | WRONG)[name]())
 if mode == "prim":
     paddle.base.core._set_prim_all_enabled(True)

@@ -16,6 +16,8 @@ from conformance._worker.audit.functions.kit import Kit
 from conformance._worker.audit.functions.meanings import observed, unrepeatable
 from conformance._worker.audit.functions.patches import Around, Patches, as_class_method
 
+_OPAQUE = "runs as one compiled plan, which cannot be looked into: audit the model in eager mode"
+
 
 def _argument(args: Any, kwargs: Any, place: int, name: str) -> Any:
     return args[place] if len(args) > place else kwargs.get(name)
@@ -174,6 +176,20 @@ class Follower:
             result = run()
         with self.inside():
             after()
+        return result
+
+    def opaque(self, operator: str, run: Callable[[], Any], trains: bool) -> Any:
+        """A compiled plan that may hold a whole step. It is only counted."""
+        if self._depth:
+            return run()
+        if self.is_audited(trains):
+            for phase in ("forward", "backward", "update")[: 3 if trains else 1]:
+                self.auditor.unjudged(phase, operator, _OPAQUE)
+            self.auditor.count(f"{operator} calls")
+        with self.inside():
+            result = run()
+            if trains:
+                self.auditor.end_step()
         return result
 
     def function(self, kind: type, apply: Any, args: Any, kwargs: Any) -> Any:
