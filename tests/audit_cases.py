@@ -36,7 +36,7 @@ def assert_sharp(result):
 
 def assert_same_losses(audit, framework, command):
     file, *words = command.split()
-    own, threads = [SCRIPTS / file, *words], {"OMP_NUM_THREADS": "1"}
-    bare = subprocess.check_output([python_for(framework), *own], text=True, env=os.environ | threads)
+    own, variables = [SCRIPTS / file, *words], os.environ | {"OMP_NUM_THREADS": "1"}
+    bare = subprocess.check_output([python_for(framework), *own], text=True, env=variables)
     assert bare.count("0x") >= 3
     assert audit("--steps=9", *own)["output"] == bare

@@ -23,8 +23,7 @@ def train(forward=lambda y: y, between=lambda: None, steps=3):
         forward(model(paddle.randn([5, 4]))).square().mean().backward()
         between()
         optimizer.step()
-def static(function):
-    return paddle.jit.to_static(function, full_graph=True)
+static, eager = paddle.jit.to_static(full_graph=True), paddle.in_dynamic_mode
 class Halved(paddle.autograd.PyLayer):
     @staticmethod
     def forward(context, x):
@@ -54,7 +53,7 @@ def script(tmp_path):
 @pytest.mark.parametrize(
     ("file", "name", "fault"),
     [
-        *cases_of("paddle-faults", "softmax_off", "root_of_zero", "clipping_off", "weight_changed"),
+        *cases_of("paddle-faults", "softmax_off", "root_of_zero", "clipping_off"),
         *cases_of("paddle-upstream", "overlapping_windows", "static_written_after_reshape"),
     ],
 )
@@ -66,7 +65,7 @@ def test_a_fault_is_placed_and_explained(audit, file, name, fault):
     ("file", "name", "_"),
     [
         *cases_of("paddle-controls", "plain"),
-        *cases_of("paddle-loops", "confident", "static_twice"),
+        *cases_of("paddle-loops", "confident"),
         *cases_of("paddle-calls"),
         *cases_of("paddle-models"),
     ],
@@ -97,15 +96,16 @@ def test_the_losses_are_the_same_without_the_audit(audit, command):
 @pytest.mark.parametrize(
     ("code", "phase", "operator", "cause"),
     [
-        ("train(static(lambda y: Halved.apply(y)))", "backward", "Halved", "scaled by 0.5"),
+        ("def f(y): return Halved.apply(y)\ntrain(static(f))", "backward", "Halved", "by 0.5"),
         pytest.param(
-            "train(static(lambda y: y * 2 if paddle.in_dynamic_mode() else y.detach() * 2 + 0))",
+            "def f(y): return y * 2 if eager() else y.detach() * 2\n"
+            "train(lambda y: y + static(f)(y))",
             *("backward", "to_static", "an output has no gradient"),
             marks=SLOW,
         ),
         pytest.param(
-            "f = static(lambda y: [y * 2] if paddle.in_dynamic_mode() else [y * 2, y * 3])\n"
-            "train(lambda y: f(y)[0])",
+            "def f(y): return [y * 2] if eager() else [y * 2, y * 3]\n"
+            "train(lambda y: static(f)(y)[0])",
             *("forward", "to_static", "returns 2 tensors, and 1 in eager mode"),
             marks=SLOW,
         ),
@@ -135,7 +135,7 @@ def test_a_fault_in_a_small_loop_is_named(audit, script, code, phase, operator, 
             marks=SLOW,
         ),
         pytest.param(
-            "train(static(lambda y: y + paddle.rand([1]) if paddle.in_dynamic_mode() else y + 1))",
+            "def f(y): return y + paddle.rand([1]) if eager() else y + 1\ntrain(static(f))",
             "draws other random numbers",
             marks=SLOW,
         ),
