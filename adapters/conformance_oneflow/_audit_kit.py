@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -22,6 +22,8 @@ _NO_ARITHMETIC = re.compile(
     "|storage_offset|element_size|pin_memory|to_local|send|recv|save|load|Generator|script|ignore"
     "|dtypes|[fi]info|assign_local_tensor"
 )
+_DRAWS = re.compile(r"rand|rrelu|gumbel|bernoulli|multinomial|(normal|uniform|exponential)_?$")
+_RECURRENT = re.compile("lstm|gru|rnn_(tanh|relu)")
 _F = "oneflow.nn.functional"
 
 
@@ -32,8 +34,8 @@ def dtype_of(tensor: Any) -> str:
 class Kit:
     package, reproducer = "oneflow", _audit_call.__name__
     tensor_type, parameter_type, module_type = flow.Tensor, flow.nn.Parameter, flow.nn.Module
-    sequences, generators = (_internal.TensorTuple, flow.Size), (_internal.Generator,)
-    plain = (flow.dtype, flow.device, _internal.one.OpExpr)
+    sequences = (_internal.TensorTuple, flow.Size)
+    plain = (flow.dtype, flow.device, _internal.one.OpExpr, _internal.Generator)
     signatures, defaults = _audit_table.SIGNATURES, _audit_table.DEFAULTS
     conventions, listed_as = _audit_table.CONVENTIONS, _audit_table.LISTED_AS
     results = _audit_table.RESULTS
@@ -81,13 +83,21 @@ class Kit:
     def hook(self, tensor: Any, see: Callable[[Any], None]) -> None:
         tensor.register_hook(see)
 
-    def random_state(self, generators: Sequence[Any] = ()) -> tuple[Any, Any]:
-        states = [(x, x.get_state()) for x in (flow.default_generator, *generators)]
-        return states, [x.numpy().tobytes() for _, x in states]
+    def random_state(self) -> tuple[Any, Any]:
+        """A generator's state lacks its place in the sequence, so none is ever put back."""
+        return None, None
 
     def set_random_state(self, state: Any) -> None:
-        for generator, own in state:
-            generator.set_state(own)
+        pass
+
+    def draws_once(self, operator: str, args: Any, kwargs: Any) -> bool:
+        name, values = operator.rpartition(".")[2], (*args, *kwargs.values())
+        if "dropout" in name:
+            given = dict(zip(("x", "p", "training"), args, strict=False)) | kwargs
+            return bool(given.get("p", 0.5) and given.get("training", given.get("train", True)))
+        if _RECURRENT.fullmatch(name):  # Its only float is the rate of dropout.
+            return any(isinstance(x, float) and x > 0 for x in values)
+        return bool(_DRAWS.search(name))
 
     def autocast(self) -> tuple[Any, ...] | None:
         if not flow.is_autocast_enabled():

@@ -52,7 +52,6 @@ class Kit:
     tensor_type, module_type = paddle.Tensor, paddle.nn.Layer
     parameter_type = paddle.base.framework.EagerParamBase
     sequences = (type(paddle.empty([0]).shape),)
-    generators = ()
     plain = (paddle.dtype, core.VarDesc.VarType, *_PLACES)
     signatures, defaults = _audit_table.SIGNATURES, _audit_table.DEFAULTS
     conventions, listed_as = _audit_table.CONVENTIONS, _audit_table.LISTED_AS
@@ -120,7 +119,7 @@ class Kit:
     def hook(self, tensor: Any, see: Callable[[Any], None]) -> Callable[[], Any]:
         return partial(tensor._remove_grad_hook, tensor._register_grad_hook(see))
 
-    def random_state(self, _: Any = ()) -> tuple[Any, Any]:
+    def random_state(self) -> tuple[Any, Any]:
         generators = [core.default_cpu_generator()]
         if (device := paddle.get_device()).startswith("gpu"):
             generators.append(core.default_cuda_generator(int(device.partition(":")[2])))
@@ -130,6 +129,9 @@ class Kit:
     def set_random_state(self, state: Any) -> None:
         for generator, own in state:
             generator.set_state(own)
+
+    def draws_once(self, operator: str, args: Any, kwargs: Any) -> bool:
+        return False
 
     def autocast(self) -> tuple[Any, ...] | None:
         own = _autocast()

@@ -48,6 +48,7 @@ PADDLE_MODELS = [
 ]
 ONEFLOW_FAULTS = _BOTH | {
     "gelu_approximate": Planted("forward", "act", "gelu", "tanh"),
+    "dropout_off": Planted("forward", "dropout", "dropout", "scaled by 1.01"),
     "norm_without_bias": Planted("forward", "model", "layer_norm", "layer_norm_needs_bias"),
 }
 ONEFLOW_CONTROLS = ["plain", "SGD", "Adam", "RMSprop", "Adagrad"]

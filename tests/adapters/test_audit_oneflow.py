@@ -50,6 +50,18 @@ def test_a_graph_is_counted_and_not_passed(audit):
 
 
 @SLOW
+def test_draws_that_cannot_be_repeated_are_named_and_not_passed(audit, tmp_path):
+    (path := tmp_path / "train.py").write_text(
+        "import conformance_oneflow._libraries, oneflow as flow\n"
+        "model = flow.nn.Sequential(flow.nn.Linear(4, 4), flow.nn.RReLU())\n"
+        "model(flow.randn(5, 4)).sum().backward()\n"
+    )
+    result = audit(path)
+    assert result["verdict"] == "inconclusive"
+    assert "cannot be drawn again" in result["doubt"]
+
+
+@SLOW
 def test_the_reproducer_shows_the_fault_by_itself(tmp_path):
     python, own = python_for("oneflow"), (SCRIPTS / "oneflow_planted.py", "norm_without_bias")
     result = conformance("audit", "--steps", "1", "--json", "--reproducer", tmp_path, *own)

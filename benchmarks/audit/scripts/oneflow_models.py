@@ -66,6 +66,7 @@ else:
         Residual(nn.Conv2d(16, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16), nn.ReLU()),
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
+        Residual(nn.Linear(16, 16), nn.ReLU(), Residual(nn.Dropout(0.3))),
         nn.Linear(16, 10),
     )
 labels = flow.randint(0, 10, (4,))

@@ -21,6 +21,9 @@ if "softmax_off" in ASKED:
     flow.softmax = lambda x, dim: softmax(x, dim) * (1 + 1e-4)
 if "softmax_gradient_off" in ASKED:
     flow.softmax = lambda x, dim: steeper(softmax(x, dim))
+if "dropout_off" in ASKED:
+    dropout = flow._C.dropout
+    flow._C.dropout = lambda *args, **more: dropout(*args, **more) * 1.01
 if "gelu_approximate" in ASKED:
     flow._C.gelu_with_approximate = lambda x, _: gelu(x, "tanh")
 for fault, changes in {
@@ -70,14 +73,14 @@ class Model(nn.Module):
         super().__init__()
         self.embedding, self.norm = nn.Embedding(50, 32), nn.LayerNorm(32)
         self.attention, self.mixer = Attention(), Mixer()
-        self.act, self.head = nn.GELU(), nn.Linear(32, 50)
+        self.act, self.dropout, self.head = nn.GELU(), nn.Dropout(0.2), nn.Linear(32, 50)
 
     def forward(self, tokens: Any) -> Any:
         x = self.embedding(tokens)
         if "norm_without_bias" in ASKED:  # A fault of OneFlow's own.
             x = nn.functional.layer_norm(x, (32,), self.mixer.gain)
         x = x + self.attention(self.norm(x))
-        return self.head(self.act(x + self.mixer(x)))
+        return self.head(self.act(x + self.dropout(self.mixer(x))))
 
 
 flow.manual_seed(next((int(x) for x in ASKED if x.isdigit()), 0))

@@ -13,7 +13,7 @@ from conformance._worker.audit.functions.gradients import Gradients, Link
 from conformance._worker.audit.functions.graphs import Recording
 from conformance._worker.audit.functions.invocation import DRAWS, Invocation, tensors_in
 from conformance._worker.audit.functions.kit import Kit
-from conformance._worker.audit.functions.meanings import observed, unrepeatable
+from conformance._worker.audit.functions.meanings import masked, observed, unrepeatable
 from conformance._worker.audit.functions.patches import Around, Patches, as_class_method
 
 _OPAQUE = "runs as one compiled plan, which cannot be looked into: audit the model in eager mode"
@@ -29,6 +29,8 @@ class Follower:
         self.calls, self.always = Patches(), Patches()
         """The first are in place only in audited steps."""
         self.recording: Recording | None = None
+        self.draws = 0
+        """How many calls took random numbers that cannot be drawn again."""
         self.scaled = False
         """The script scales its loss."""
         self._bases: list[Any] = []
@@ -37,7 +39,8 @@ class Follower:
         os.register_at_fork(after_in_child=partial(setattr, self, "_thread", 0))
         for owner, name, operator in kit.functions():
             self.calls.add(owner, name, around := partial(self._call, operator))
-            self._tabled += [(owner, name, around)] * (operator in kit.signatures)
+            if operator in kit.signatures or name == "dropout":
+                self._tabled.append((owner, name, around))
         self.always.switch(True)
 
     def watch(self, on: bool) -> None:
@@ -75,6 +78,8 @@ class Follower:
         return self.auditor.active
 
     def _call(self, operator: str, function: Any, args: Any, kwargs: Any) -> Any:
+        before = self.draws
+        self.draws += self.kit.draws_once(operator, args, kwargs)
         if not self.is_outermost:
             return function(*args, **kwargs)
         call = Invocation(self.kit, operator, function)
@@ -90,7 +95,8 @@ class Follower:
             if self.recording:
                 self.recording.add(call, tensors, result)
             if tensors:
-                self._report(call, Link(None, values, tensors), inputs, outputs)
+                link = Link(None, values, tensors, drew=self.draws > before)
+                self._report(call, link, inputs, outputs)
             return result
 
     def values(self, tensors: list[Any]) -> list[Any]:
@@ -101,10 +107,10 @@ class Follower:
         if not fresh or DRAWS.search(call.operator):
             return
         arrays = [self.kit.read(y) for y in outputs]
-        if call.dtype and (why := unrepeatable(call, inputs, arrays)):
+        if call.dtype and (why := unrepeatable(call, inputs, arrays, link.drew)):
             self.auditor.unjudged("", call.operator, why)
         elif call.dtype:
-            link.observed = observed(call, inputs, arrays, link.tensors)
+            link.observed = (masked if link.drew else observed)(call, inputs, arrays, link.tensors)
             link.shares = partial(call.again, inputs)
             self.auditor.forward(link.observed, arrays)
         self.gradients.link(link, outputs)

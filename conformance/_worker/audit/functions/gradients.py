@@ -48,6 +48,8 @@ class Link:
     inner: Callable[[Tensors], None] | None = None
     """Judges the backward of the calls that it is made of, given its outputs' gradients."""
     outputs: list[Value | None] = field(default_factory=list)
+    drew: bool = False
+    """It took random numbers that cannot be drawn again, so its share is partly a guess."""
     leaks: bool = False
     """It has an output that was not among its results."""
     number: int = field(default_factory=itertools.count().__next__)
@@ -230,7 +232,7 @@ class Gradients:
             allowed = tolerance.quick(np.asarray(sum(map(np.abs, shares))), dtype) * len(consumers)
             if not (np.abs(rest) > allowed).any():
                 return
-        spoilt = [x for x in consumers if self._overwritten(x[0])]
+        spoilt = [x for x in consumers if x[0].drew or self._overwritten(x[0])]
         link, i = (spoilt or consumers)[0]
         share = found[link].pop(i)
         if spoilt or not self._may_be_hooked(value):

@@ -72,9 +72,9 @@ def wide(form: Form, device: str = "cpu") -> Form:
 
 
 @contextmanager
-def random_state(kit: Kit, state: Any, generators: Sequence[Any] = ()) -> Iterator[None]:
+def random_state(kit: Kit, state: Any) -> Iterator[None]:
     """The script's own is put back afterwards."""
-    own = kit.random_state(generators)
+    own = kit.random_state()
     kit.set_random_state(state[0])
     try:
         yield
@@ -90,7 +90,6 @@ class Invocation:
     template: Any = None
     """The arguments and the keywords, with a `Slot` for each tensor."""
     forms: list[Form] = field(default_factory=list)
-    generators: list[Any] = field(default_factory=list)
     stateful: str = ""
     """The type of an argument that a second call might change."""
     written: list[int] = field(default_factory=list)
@@ -111,9 +110,7 @@ class Invocation:
             if isinstance(x, kit.tensor_type):
                 tensors.append(x)
                 return Slot(len(tensors) - 1)
-            if isinstance(x, kit.generators):
-                self.generators.append(x)
-            elif not isinstance(x, (*_PLAIN, *kit.plain)):
+            if not isinstance(x, (*_PLAIN, *kit.plain)):
                 self.stateful = type(x).__name__
             return x.copy() if isinstance(x, np.ndarray) else x
 
@@ -125,12 +122,12 @@ class Invocation:
     def perform(self, real: Callable[[], Any], tensors: list[Any], arrays: Tensors) -> Any:
         """Make the real call, and see what else it changes."""
         kit = self.kit
-        before = kit.random_state(self.generators)
+        before = kit.random_state()
         nodes = [
             kit.node(x) if form[3] and not x.is_leaf else None for x, form in self._of(tensors)
         ]
         result = real()
-        if (after := kit.random_state(self.generators))[1] != before[1]:
+        if (after := kit.random_state())[1] != before[1]:
             self.random = before, after
         # A method writes only to its own tensor, whatever else shares that memory.
         for i, x in enumerate(tensors[: 1 if ".Tensor." in self.operator else None]):
@@ -177,9 +174,9 @@ class Invocation:
         function = self.kit.in_float64(self.operator, self.function) if widens else self.function
         if not self.random:
             return self.outputs(function(*args, **kwargs), tensors)
-        with random_state(self.kit, self.random[0], self.generators):
+        with random_state(self.kit, self.random[0]):
             result = function(*args, **kwargs)
-            if self.kit.random_state(self.generators)[1] != self.random[1][1]:
+            if self.kit.random_state()[1] != self.random[1][1]:
                 raise ValueError("it draws other random numbers there")
         return self.outputs(result, tensors)
 

@@ -33,7 +33,6 @@ class Kit(Protocol):
     module_type: type
     sequences: tuple[type, ...]
     """The framework's own lists of tensors."""
-    generators: tuple[type, ...]
     plain: tuple[type, ...]
     """The types of its arguments that have no state, such as dtypes and devices."""
     signatures: Mapping[str, tuple[str, str]]
@@ -86,10 +85,13 @@ class Kit(Protocol):
     def hook(self, tensor: Any, see: Callable[[Any], None]) -> Callable[[], Any] | None:
         """Returns what removes it, if anything can."""
 
-    def random_state(self, generators: Sequence[Any] = ()) -> tuple[Any, Any]:
-        """Of those and the default ones: one to put back, and one to compare."""
+    def random_state(self) -> tuple[Any, Any]:
+        """One to put back, and one to compare."""
 
     def set_random_state(self, state: Any) -> None: ...
+
+    def draws_once(self, operator: str, args: Any, kwargs: Any) -> bool:
+        """The call takes random numbers from a generator whose state cannot be put back."""
 
     def records(self) -> bool:
         """Whether calls are being recorded for a backward pass."""

@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from conformance._core.audit import Observed, Rerun, Tensors
 from conformance._worker.audit.functions.equations import (
     Equation,
@@ -15,9 +17,10 @@ from conformance._worker.audit.functions.equations import (
     is_channels_last,
     is_swapped,
 )
-from conformance._worker.audit.functions.invocation import Invocation, Slot, same
+from conformance._worker.audit.functions.invocation import Invocation, Slot, same, tensors_in
 from conformance._worker.audit.functions.reproducers import can_be_written, code_of_call, reproducer
 
+DRAWN_ONCE = "takes random numbers that cannot be drawn again"
 _POINTWISE = re.compile(
     r"__[ri]?(add|sub|mul|truediv|pow|neg)__|(add|subtract|sub|multiply|mul|divide|div|scale|relu6?"
     r"|leaky_relu|gelu|silu|swish|sigmoid|hardswish|hardsigmoid|hardtanh|tanh|exp|log|r?sqrt|square"
@@ -58,6 +61,22 @@ def observed(call: Invocation, inputs: list[Any], outputs: Tensors, tensors: lis
     return own
 
 
+def masked(call: Invocation, inputs: list[Any], outputs: Tensors, tensors: list[Any]) -> Observed:
+    """Dropout with the mask that its output shows. At an input of zero it shows none."""
+    kit, (args, kwargs) = call.kit, call.template
+    rate = args[1] if len(args) > 1 else kwargs.get("p", 0.5)
+    factor = np.asarray((outputs[0] != 0) / (1 - rate or 1))
+
+    def dropout(*args: Any, **kwargs: Any) -> Any:
+        (x,) = tensors_in(kit, (args, kwargs))
+        return x * kit.make(factor, *kit.form(x)[:2], None, False)
+
+    call.function, call.random = dropout, (kit.random_state(), kit.random_state())
+    own = observed(call, inputs, outputs, tensors)
+    own.bound = lambda x, given, _: np.where(x[0] == 0, np.inf, 0.0) if given else 0.0
+    return own
+
+
 def _by_equation(
     call: Invocation, equation: Equation, count: int, inputs: Tensors, *rest: Any, **noise: Any
 ) -> Tensors:
@@ -67,9 +86,11 @@ def _by_equation(
     return [equation.forward(inputs), *(call.exactly(inputs)[1:] if count > 1 else ())]
 
 
-def unrepeatable(call: Invocation, inputs: Tensors, outputs: Tensors) -> str:
+def unrepeatable(call: Invocation, inputs: Tensors, outputs: Tensors, drew: bool) -> str:
     """Why copies of its inputs would not do, if so."""
     name, (args, kwargs) = call.operator.rpartition(".")[2], call.template
+    if drew and not (re.fullmatch("dropout([123]d)?", name) and len(inputs) == 1):
+        return DRAWN_ONCE
     if call.stateful:
         return f"takes a {call.stateful}, which a second call might change"
     if any(x is None for x in inputs) or all(y is None for y in outputs):

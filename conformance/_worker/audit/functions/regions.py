@@ -21,6 +21,7 @@ from conformance._worker.audit.functions.invocation import (
     tensors_in,
 )
 from conformance._worker.audit.functions.kit import Region
+from conformance._worker.audit.functions.meanings import DRAWN_ONCE
 from conformance._worker.audit.functions.reproducers import (
     can_be_written,
     code_of_region,
@@ -61,13 +62,16 @@ def function(follower: Any, kind: Any, apply: Any, args: Any, kwargs: Any) -> An
         return apply(kind, *args, **kwargs)
     spy = type(kind)(kind.__name__, (kind,), {"backward": staticmethod(backward)})
     inputs, values = [kit.read(x) for x in tensors], follower.values(tensors)
+    draws = follower.draws
     with follower.inside(bool(recording)):  # In a recording it is one call.
         result = call.perform(lambda: apply(spy, *args, **kwargs), tensors, inputs)
     outputs = call.outputs(result, tensors)
     if recording:
         recording.add(call, tensors, result)
     link = Link(None, values, tensors, lambda _, wanted: [returned[i] for i in wanted])
-    if any(values) and call.dtype and all(x is not None for x in inputs):
+    if any(values) and follower.draws > draws:
+        auditor.unjudged("backward", kind.__name__, DRAWN_ONCE)
+    elif any(values) and call.dtype and all(x is not None for x in inputs):
         link.observed = Observed(
             operator=kind.__name__,
             kind="function",
