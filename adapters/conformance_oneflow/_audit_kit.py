@@ -11,6 +11,8 @@ import oneflow as flow
 from conformance_oneflow import _audit_call, _audit_table
 
 _internal = flow._oneflow_internal
+_register_hook = flow.Tensor.register_hook
+"""Taken before the audit wraps it, which is for the script's own hooks."""
 _OPERATORS = re.compile(
     "__([ri]?(add|sub|mul|truediv|floordiv|pow|mod|matmul|and|or|xor)"
     "|[gl][te]|eq|ne|neg|abs|invert|[gs]etitem)__"
@@ -81,7 +83,7 @@ class Kit:
         return [x for x in node.next_functions if x is not None]
 
     def hook(self, tensor: Any, see: Callable[[Any], None]) -> None:
-        tensor.register_hook(see)
+        _register_hook(tensor, see)
 
     def random_state(self) -> tuple[Any, Any]:
         """A generator's state lacks its place in the sequence, so none is ever put back."""

@@ -51,7 +51,7 @@ ONEFLOW_FAULTS = _BOTH | {
     "dropout_off": Planted("forward", "dropout", "dropout", "scaled by 1.01"),
     "norm_without_bias": Planted("forward", "model", "layer_norm", "layer_norm_needs_bias"),
 }
-ONEFLOW_CONTROLS = ["plain", "SGD", "Adam", "RMSprop", "Adagrad"]
+ONEFLOW_CONTROLS = ["plain", "in_place", "SGD", "Adam", "RMSprop", "Adagrad"]
 ONEFLOW_MODELS = ["convolutions", "convolutions Adam", "attention AdamW"]
 PADDLE_UPSTREAM = {
     "overlapping_windows": Planted("backward", "model", "unfold", "overlapping_windows_gradient"),

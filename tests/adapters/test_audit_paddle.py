@@ -130,6 +130,12 @@ def test_a_fault_in_a_small_loop_is_named(audit, script, code, phase, operator, 
     [
         ("train(F.gumbel_softmax)", "gumbel_softmax"),
         pytest.param(
+            "def f(y):\n    y = y.sin()\n    return paddle.grad(y.tanh().sum(), y)[0] * y\n"
+            "train(static(f))",
+            "it has a backward pass inside",
+            marks=SLOW,
+        ),
+        pytest.param(
             "train(lambda y: paddle.grad(y.tanh().sum(), y, create_graph=True)[0])",
             "TanhDoubleGradNode",
             marks=SLOW,

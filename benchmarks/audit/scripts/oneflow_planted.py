@@ -73,14 +73,15 @@ class Model(nn.Module):
         super().__init__()
         self.embedding, self.norm = nn.Embedding(50, 32), nn.LayerNorm(32)
         self.attention, self.mixer = Attention(), Mixer()
-        self.act, self.dropout, self.head = nn.GELU(), nn.Dropout(0.2), nn.Linear(32, 50)
+        self.act, self.head = nn.GELU(), nn.Linear(32, 50)
+        self.dropout = nn.Dropout(0.2, inplace="in_place" in ASKED)
 
     def forward(self, tokens: Any) -> Any:
         x = self.embedding(tokens)
         if "norm_without_bias" in ASKED:  # A fault of OneFlow's own.
             x = nn.functional.layer_norm(x, (32,), self.mixer.gain)
         x = x + self.attention(self.norm(x))
-        return self.head(self.act(x + self.dropout(self.mixer(x))))
+        return self.head(self.act(x + self.dropout(self.mixer(x) / 2)))
 
 
 flow.manual_seed(next((int(x) for x in ASKED if x.isdigit()), 0))

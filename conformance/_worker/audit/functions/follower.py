@@ -125,8 +125,10 @@ class Follower:
 
     def _pass(self, run: Callable[[], Any], args: Any, kwargs: Any, whole: bool) -> Any:
         """It is `whole` if it goes to every leaf."""
-        if not self.is_outermost or self.recording:
+        if not self.is_outermost:
             return run()
+        if self.recording:
+            raise NotImplementedError("it has a backward pass inside")
         roots = tensors_in(self.kit, args[:1] or [kwargs.get("tensors"), kwargs.get("outputs")])
         creates = bool(_argument(args, kwargs, 3, "create_graph"))
         retain = creates or bool(_argument(args, kwargs, 2, "retain_graph"))
