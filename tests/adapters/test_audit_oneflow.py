@@ -53,8 +53,8 @@ def test_a_graph_is_counted_and_not_passed(audit):
 def test_draws_that_cannot_be_repeated_are_named_and_not_passed(audit, tmp_path):
     (path := tmp_path / "train.py").write_text(
         "import conformance_oneflow._libraries, oneflow as flow\n"
-        "model = flow.nn.Sequential(flow.nn.Linear(4, 4), flow.nn.RReLU())\n"
-        "model(flow.randn(5, 4)).sum().backward()\n"
+        "y = flow.nn.Linear(4, 4)(flow.randn(5, 4))\n"
+        "flow.nn.Dropout()(y, addend=y.sin()).sum().backward()\n"
     )
     result = audit(path)
     assert result["verdict"] == "inconclusive"

@@ -74,7 +74,7 @@ def test_a_right_script_conforms(audit, file, name, _):
     result = audit("--steps=2", file, *name.split())
     assert_sharp(result)
     assert "Paddle is followed by outermost function call" in result["summary"]
-    if "static" in name or "sot" in name:
+    if "static" in name or name.endswith(" sot"):  # SOT leaves the controls' small regions alone.
         assert result["evidence"]["to_static calls that ran a static program"] >= 2
 
 
