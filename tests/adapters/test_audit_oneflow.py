@@ -20,7 +20,7 @@ def audit():
 
 
 @pytest.mark.parametrize(
-    ("file", "name", "fault"), cases_of("oneflow-faults", "custom_backward_off")
+    ("file", "name", "fault"), cases_of("oneflow-faults", "dropout_off")
 )
 def test_a_fault_is_placed_and_explained(audit, file, name, fault):
     assert_found(audit("--steps=1", file, name), fault)
@@ -28,7 +28,7 @@ def test_a_fault_is_placed_and_explained(audit, file, name, fault):
 
 @pytest.mark.parametrize(
     ("file", "name", "_"),
-    [*cases_of("oneflow-controls"), *cases_of("oneflow-models", "convolutions")],
+    [*cases_of("oneflow-controls", "in_place"), *cases_of("oneflow-models")],
 )
 def test_a_right_script_conforms(audit, file, name, _):
     result = audit("--steps=2", file, *name.split())

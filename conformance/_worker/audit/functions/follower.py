@@ -73,8 +73,9 @@ class Follower:
             with self.inside():
                 self.auditor.begin_step(differentiable and self.kit.records())
             # The script may have replaced one of these, and is then held to its equation too.
-            for place in [] if self.auditor.between_steps else self._tabled:
-                self.calls.add(*place)
+            if not self.auditor.between_steps:
+                for place in self._tabled:
+                    self.calls.add(*place)
         return self.auditor.active
 
     def _call(self, operator: str, function: Any, args: Any, kwargs: Any) -> Any:
