@@ -19,9 +19,7 @@ def audit():
         yield function
 
 
-@pytest.mark.parametrize(
-    ("file", "name", "fault"), cases_of("oneflow-faults", "dropout_off")
-)
+@pytest.mark.parametrize(("file", "name", "fault"), cases_of("oneflow-faults", "dropout_off"))
 def test_a_fault_is_placed_and_explained(audit, file, name, fault):
     assert_found(audit("--steps=1", file, name), fault)
 
