@@ -59,7 +59,7 @@ def _try_trainer(checker: Checker, target: KnownTarget) -> Any:
     pool, recipe, name = checker.pool, _recipe("contract"), f"{target.name}-contract"
     settings = dataclasses.replace(pool.settings, graphs=pool.scratch / name / "graphs")
     entries = entry_points(group="conformance.adapters")
-    job = {"inputs": str(pool.inputs_folder(recipe)), "name": target.adapter.name}
+    job: dict[str, Any] = {"inputs": str(pool.inputs_folder(recipe)), "name": target.adapter.name}
     job["entry"] = next(x.module for x in entries if x.load() is target.adapter)
 
     def try_all() -> Any:

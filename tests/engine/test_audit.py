@@ -1,13 +1,12 @@
 """Audits of real PyTorch scripts: what they find, and what they leave alone."""
 
-import os
-import subprocess
 from textwrap import dedent
 
 import pytest
 
+from audit_cases import assert_found, assert_same_losses, assert_sharp
 from benchmarks.audit.catalogue import CONTROLS, FAULTS, PUBLISHED, UPSTREAM, VARIED
-from benchmarks.audit.trial import SCRIPTS, audits, judged_share
+from benchmarks.audit.trial import SCRIPTS, audits
 from support import python_for
 
 PLANTED = SCRIPTS / "planted.py"
@@ -57,21 +56,13 @@ def audit_loop(audit, tmp_path):
     ),
 )
 def test_a_planted_fault_is_placed_and_explained(audit, name):
-    result, fault = audit("--steps=2", PLANTED, name), FAULTS[name]
-    assert result["verdict"] == "differs"
-    assert fault.score(result["findings"]) == [True, True, bool(fault.cause)], result["findings"]
+    assert_found(audit("--steps=2", PLANTED, name), FAULTS[name])
 
 
 @pytest.mark.parametrize("name", quick_only(UPSTREAM, "lone_sample", "ctc_of_scores"))
 def test_a_fault_of_the_wheels_is_placed_and_gone_once_it_is_avoided(audit, name):
-    found, fault = audit(SCRIPTS / "upstream.py", name)["findings"], UPSTREAM[name]
-    assert fault.score(found) == [True, True, bool(fault.cause)], found
+    assert_found(audit(SCRIPTS / "upstream.py", name), UPSTREAM[name])
     assert audit(SCRIPTS / "upstream.py", name, "avoided")["verdict"] == "conforms"
-
-
-def assert_sharp(result):
-    assert (result["verdict"], result["findings"]) == ("conforms", []), result["doubt"]
-    assert judged_share(result) == 1
 
 
 @pytest.mark.parametrize("name", quick_only(CONTROLS, "checkpoint bfloat16", "RMSprop"))
@@ -100,10 +91,7 @@ def test_a_published_model_conforms(audit, name):
     ),
 )
 def test_the_losses_are_the_same_without_the_audit(audit, name):
-    command, threads = [python_for("torch"), PLANTED, *name.split()], {"OMP_NUM_THREADS": "1"}
-    bare = subprocess.check_output(command, text=True, env=os.environ | threads)
-    assert len(bare.splitlines()) == 5
-    assert audit("--steps=5", *command[1:])["output"] == bare
+    assert_same_losses(audit, "torch", f"planted.py {name}")
 
 
 def test_what_is_odd_but_not_wrong_is_a_notice(audit):
@@ -161,3 +149,12 @@ def test_without_an_optimizer_a_step_is_a_backward_pass(audit_loop):
             print(i)
     """)
     assert (result["verdict"], result["output"].split()) == ("conforms", ["0", "1", "2"])
+
+
+def test_the_loss_of_a_later_micro_batch_is_part_of_the_forward_pass(audit_loop):
+    result = audit_loop("""
+        for shift in (1e3, -1e3):
+            (model(torch.randn(5, 4)) + shift).log().mean().backward()
+        optimizer.step()
+    """)
+    assert [(x["phase"], x["operator"]) for x in result["findings"]] == [("forward", "aten.log")]

@@ -45,6 +45,7 @@ class Connection:
         """False once the worker has raised or died."""
         self._spares, self._forked, self._idle = spares, False, False
         self._group: ProcessGroup | None = None
+        self._channel: Channel
         self._ending: Job = {}
         variables = worker_environment(job.get("setup", {}), settings)
         self._kind = adapter.module, service, frozenset(variables.items())

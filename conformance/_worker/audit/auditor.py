@@ -143,7 +143,10 @@ class Audit:
     def forward(self, call: Observed, outputs: Tensors) -> None:
         if self.active:
             call.site, self._in_step = call.site or self.site(), self._in_step + 1
-            phase = "forward" if call.site.module is not None and not self._passes else self._phase
+            # With accumulation, a model's call after a backward pass starts another forward one.
+            if call.site.module is not None and not self._passes:
+                self._phase = "forward"
+            phase = self._phase
             with self._judging():
                 self._trace.see(phase, call, call.inputs, outputs)
                 if any(x is not None for x in outputs):

@@ -44,6 +44,7 @@ class Ledger:
         inside = [f"called at {site.library}"] if site and site.library else []
         details: dict[str, Any] = {
             "where": where,
+            "cause": found.cause.replace("the recipe says", "the script says"),
             "context": "; ".join(filter(None, (*kind, found.context, *inside))),
         }
         own = AuditFinding(

@@ -97,14 +97,14 @@ class UpdateJudge:
         found = [(x, own) for x, check in wrong[:8] if (own := judged(check))]
         found.sort(key=lambda pair: pair[1].cause.startswith(NO_CAUSE))
         for weight, finding in found[:_MOST_FINDINGS]:
-            cause = finding.cause.replace("the recipe says", "its settings say")
+            cause = finding.cause
             if not certain and (not any(x in cause for x in _NO_VARIANT) or "eps" in cause):
                 name = f"{weight.rule['name']}".replace("sgd", "SGD").replace("adam", "Adam")
                 text = f"{operator} is not plain {name}, so it is held only to itself in float64"
                 self._ledger.notices[text] = None
                 return
             context = f"{finding.context}; {len(wrong)} of {count} parameters are wrong"
-            own = replace(finding, cause=cause, context=context)
+            own = replace(finding, context=context)
             self._ledger.add(own, operator, site, weight.tensor)
 
     def rescaling(
