@@ -12,7 +12,7 @@ import oneflow as flow
 from conformance import Auditor, Weight
 from conformance_oneflow._audit_call import read
 from conformance_oneflow._audit_controls import Controls
-from conformance_oneflow._audit_kit import Kit, dtype_of, subclasses
+from conformance_oneflow._audit_kit import Kit, dtype_of
 
 _Optimizer = flow.optim.Optimizer
 _AVERAGES = ("exp_avg", "exp_avg_sq")
@@ -21,15 +21,10 @@ _STATE = {
     flow.optim.Adam: _AVERAGES,
     flow.optim.AdamW: _AVERAGES,
 }
-_OPAQUE = "runs as one compiled plan, which cannot be looked into: audit the model in eager mode"
 
 
 def follow(auditor: Auditor) -> "Watcher":
     return Watcher(auditor)
-
-
-def _argument(args: Any, kwargs: Any, place: int, name: str) -> Any:
-    return args[place] if len(args) > place else kwargs.get(name)
 
 
 class Watcher:
@@ -43,28 +38,23 @@ class Watcher:
         existing = (x for x in gc.get_objects() if issubclass(type(x), _Optimizer))
         self._optimizers, self._updating = weakref.WeakSet(existing), False
         always = follower.always
-        always.add(flow.autograd, "backward", partial(self._backward, 2, True))
-        always.add(flow.autograd, "grad", partial(self._backward, 3, False))
+        always.add(flow.autograd, "backward", follower.backward)
+        always.add(flow.autograd, "grad", follower.grad)
         always.add(flow.Tensor, "register_hook", follower.hook)
         always.add(flow.nn.Graph, "__call__", self._graph)
         always.add(_Optimizer, "__init__", self._created)
-        for name, how in (("clip_grad_norm_", "norm"), ("clip_grad_value_", "value")):
-            follower.calls.add(flow.nn.utils, name, partial(self._clip, name, how))
         for optimizer in self._optimizers:  # Each holds its own decorated method.
             always.add(optimizer, "step", partial(self._step, optimizer))
-        for kind in subclasses(_Optimizer):
-            self._follow_optimizer(kind)
-        _Optimizer.__init_subclass__ = classmethod(self._follow_optimizer)
+        follower.follow_clipping(flow.nn.utils)
+        follower.follow_subclasses(_Optimizer, self._follow_optimizer)
         self._apply = vars(flow.autograd.Function)["apply"]
-        flow.autograd.Function.apply = classmethod(self._function)
+        follower.calls.add_to_class(flow.autograd.Function, "apply", self._function)
 
     def watch(self, on: bool) -> None:
         self._follower.watch(on)
 
     def close(self) -> None:
         self._follower.close()
-        flow.autograd.Function.apply = self._apply
-        del _Optimizer.__init_subclass__
 
     def submodules(self, module: Any) -> Mapping[str, Any]:
         return {k: x for k, x in vars(module).get("_modules", {}).items() if x is not None}
@@ -87,46 +77,17 @@ class Watcher:
     def gradient(self, tensor: Any) -> Any:
         return None if tensor.grad is None else self.read(tensor.grad)
 
-    def _backward(self, place: int, whole: bool, run: Any, args: Any, kwargs: Any) -> Any:
-        roots = args[0] if args else kwargs.get("tensors", kwargs.get("outputs"))
-        retain = _argument(args, kwargs, place, "retain_graph")
-        retain = retain or _argument(args, kwargs, place + 1, "create_graph")
-        return self._follower.backward(partial(run, *args, **kwargs), roots, bool(retain), whole)
-
     def _function(self, kind: Any, *args: Any) -> Any:
-        if not self._follower.calls.on:
-            return self._apply.__func__(kind, *args)
         return self._follower.function(kind, self._apply.__func__, args, {})
 
     def _graph(self, run: Any, args: Any, kwargs: Any) -> Any:
-        follower, trains = self._follower, bool(args[0]._opts)
-        if not follower.is_outermost:
-            return run(*args, **kwargs)
-        if follower.is_audited(trains):
-            for phase in ("forward", "backward", "update")[: 3 if trains else 1]:
-                self._auditor.unjudged(phase, "nn.Graph", _OPAQUE)
-            self._auditor.count("nn.Graph calls")
-        with follower.inside():
-            result = run(*args, **kwargs)
-            if trains:
-                self._auditor.end_step()
-        return result
-
-    def _clip(self, name: str, how: str, run: Any, args: Any, kwargs: Any) -> Any:
-        order = _argument(args, kwargs, 2, "norm_type")
-        if not args or not self._follower.is_outermost or order not in (None, 2):
-            return run(*args, **kwargs)
-        tensors = [args[0]] if isinstance(args[0], flow.Tensor) else list(args[0])
-        limit = _argument(args, kwargs, 1, "max_norm" if how == "norm" else "clip_value")
-        own: Any = {how: float(limit), "dtype": dtype_of(tensors[0]) if tensors else "float32"}
-        before = partial(self._auditor.rescaling, f"oneflow.nn.utils.{name}", tensors, own)
-        return self._follower.around(before, partial(run, tensors, *args[1:], **kwargs), True)
+        return self._follower.opaque("nn.Graph", partial(run, *args, **kwargs), bool(args[0]._opts))
 
     def _created(self, run: Any, args: Any, kwargs: Any) -> None:
         run(*args, **kwargs)
         self._optimizers.add(args[0])
 
-    def _follow_optimizer(self, kind: type, **_: Any) -> None:
+    def _follow_optimizer(self, kind: type) -> None:
         self._follower.always.add(kind, "step", lambda run, *own: self._step(own[0][0], run, *own))
 
     def _step(self, optimizer: Any, run: Any, args: Any, kwargs: Any) -> Any:

@@ -1,6 +1,7 @@
 """The audit of a Paddle script: function calls, `to_static` regions and optimizers."""
 
 import gc
+import re
 import sys
 import weakref
 from collections.abc import Mapping
@@ -12,20 +13,18 @@ from paddle.jit.dy2static.program_translator import ASTStaticFunction, StaticFun
 from paddle.optimizer import Optimizer
 
 from conformance import Auditor
-from conformance_paddle._audit_call import dtype_of, read
+from conformance_paddle._audit_call import read
 from conformance_paddle._audit_controls import Controls
-from conformance_paddle._audit_kit import Kit, subclasses
+from conformance_paddle._audit_kit import Kit
 from conformance_paddle._audit_optimizers import KNOWN, gradient_of, groups_of, plan
 
 _RECOMPUTE = "paddle.distributed.fleet.recompute.recompute"
+_GRADIENT = re.compile(r"_grad\b")
+"""In the text of a program that trains."""
 
 
 def follow(auditor: Auditor) -> "Watcher":
     return Watcher(auditor)
-
-
-def _argument(args: Any, kwargs: Any, place: int, name: str) -> Any:
-    return args[place] if len(args) > place else kwargs.get(name)
 
 
 class Watcher:
@@ -40,29 +39,29 @@ class Watcher:
         existing = (x for x in gc.get_objects() if issubclass(type(x), Optimizer))
         self._optimizers = weakref.WeakSet(existing)
         self._counts = weakref.WeakKeyDictionary[Any, dict[str, int]]()
-        self._scaled = self._updating = False
+        self._trains: dict[Any, bool] = {}
+        self._updating = False
         always, calls = follower.always, follower.calls
-        always.add(paddle.Tensor, "backward", partial(self._backward, 2, True))
-        always.add(paddle.autograd, "backward", partial(self._backward, 2, True))
-        always.add(paddle, "grad", partial(self._backward, 3, False))
+        always.add(paddle.Tensor, "backward", follower.backward)
+        always.add(paddle.autograd, "backward", follower.backward)
+        always.add(paddle, "grad", follower.grad)
         always.add(paddle.Tensor, "register_hook", follower.hook)
         always.add(paddle.amp.AmpScaler, "scale", self._scale)
+        always.add(paddle.static.Executor, "run", self._execute)
         calls.add(StaticFunction, "__call__", self._to_static)
         calls.add(sys.modules[_RECOMPUTE], "_recompute_without_reentrant", self._recompute)
-        for name, how in (("clip_grad_norm_", "norm"), ("clip_grad_value_", "value")):
-            calls.add(paddle.nn.utils, name, partial(self._clip, name, how))
-        for kind in subclasses(Optimizer):
-            self._follow_optimizer(kind)
-        Optimizer.__init_subclass__ = classmethod(self._follow_optimizer)
+        follower.follow_clipping(paddle.nn.utils)
+        follower.follow_subclasses(Optimizer, self._follow_optimizer)
         self._apply = vars(paddle.base.core.eager.PyLayer)["apply"]
-        paddle.autograd.PyLayer.apply = classmethod(self._py_layer)
+        paddle.autograd.PyLayer.apply = self._apply
+        calls.add_to_class(paddle.autograd.PyLayer, "apply", self._py_layer)
 
     def watch(self, on: bool) -> None:
         self._follower.watch(on)
 
     def close(self) -> None:
         self._follower.close()
-        del Optimizer.__init_subclass__, paddle.autograd.PyLayer.apply
+        del paddle.autograd.PyLayer.apply
 
     def submodules(self, module: Any) -> Mapping[str, Any]:
         if isinstance(module, paddle.DataParallel):
@@ -78,20 +77,13 @@ class Watcher:
 
     def optimized(self) -> list[Any] | None:
         groups = [group for optimizer in self._optimizers for group in groups_of(optimizer)]
-        return [x for group in groups for x in group["params"]] if groups else None
+        return [x for group in groups for x in group["params"]] or None
 
     def gradient(self, tensor: Any) -> Any:
         return None if (own := gradient_of(tensor)) is None else read(own)
 
-    def _backward(self, place: int, whole: bool, run: Any, args: Any, kwargs: Any) -> Any:
-        roots = args[0] if args else kwargs.get("tensors", kwargs.get("outputs"))
-        retain = _argument(args, kwargs, place, "retain_graph")
-        retain = retain or (not whole and _argument(args, kwargs, place + 1, "create_graph"))
-        real = partial(run, *args, **kwargs)
-        return self._follower.backward(real, roots, bool(retain), whole, self._scaled)
-
     def _scale(self, run: Any, args: Any, kwargs: Any) -> Any:
-        self._scaled = args[0].is_enable()
+        self._follower.scaled = args[0].is_enable()
         return run(*args, **kwargs)
 
     def _py_layer(self, kind: Any, *args: Any, **kwargs: Any) -> Any:
@@ -99,8 +91,6 @@ class Watcher:
             return self._apply.__get__(None, kind)(*args, **kwargs)
 
         follower = self._follower
-        if not follower.calls.on:
-            return apply(kind, *args, **kwargs)
         if kind.__module__ != _RECOMPUTE:
             return follower.function(kind, apply, args, kwargs)
         if follower.recording:
@@ -114,23 +104,25 @@ class Watcher:
             args = self._follower.checkpoint("recompute", args[0]), *args[1:]
         return run(*args, **kwargs)
 
+    def _execute(self, run: Any, args: Any, kwargs: Any) -> Any:
+        program = (
+            next(iter(args[1:]), kwargs.get("program")) or paddle.static.default_main_program()
+        )
+        if program not in self._trains:
+            self._trains[program] = bool(
+                _GRADIENT.search(str(getattr(program, "_program", program)))
+            )
+        if not self._trains[program]:
+            return run(*args, **kwargs)
+        return self._follower.opaque("Executor.run", partial(run, *args, **kwargs), True)
+
     def _to_static(self, run: Any, args: Any, kwargs: Any) -> Any:
         function = args[0]
         if function._property or not function._program_trans.enable_to_static:
             return run(*args, **kwargs)
         return self._follower.graph(_Region(self._auditor, function, run), args[1:], kwargs)
 
-    def _clip(self, name: str, how: str, run: Any, args: Any, kwargs: Any) -> Any:
-        order = _argument(args, kwargs, 2, "norm_type")
-        if not args or not self._follower.is_outermost or order not in (None, 2):
-            return run(*args, **kwargs)
-        tensors = [args[0]] if isinstance(args[0], paddle.Tensor) else list(args[0])
-        limit = _argument(args, kwargs, 1, "max_norm" if how == "norm" else "clip_value")
-        own: Any = {how: float(limit), "dtype": dtype_of(tensors[0]) if tensors else "float32"}
-        before = partial(self._auditor.rescaling, f"paddle.nn.utils.{name}", tensors, own)
-        return self._follower.around(before, partial(run, tensors, *args[1:], **kwargs), True)
-
-    def _follow_optimizer(self, kind: type, **_: Any) -> None:
+    def _follow_optimizer(self, kind: type) -> None:
         for name in ("step", "minimize"):
             self._follower.always.add(kind, name, self._step)
         for name in ("__init__", "set_state_dict"):
@@ -172,6 +164,8 @@ class _Region:
     def __init__(self, auditor: Auditor, function: Any, run: Any) -> None:
         self._auditor, self._function = auditor, function
         self.run, self.eager = partial(run, function), function.dygraph_function
+        self._is_whole = isinstance(function, ASTStaticFunction)
+        self.compiler = f"@paddle.jit.to_static(full_graph={self._is_whole})"
         self.training = bool(function._is_train_mode())
         # A plain function names no layer, and may use any.
         layer = function.class_instance
@@ -180,10 +174,12 @@ class _Region:
 
     def prove(self, outputs: list[Any]) -> None:
         nodes = [x.grad_fn for x in outputs if not x.stop_gradient]
-        if isinstance(self._function, ASTStaticFunction) or _has_program(nodes):
+        if _has_program([*nodes]) if nodes else self._is_whole:
             self._auditor.count("to_static calls that ran a static program")
         elif nodes:
-            self._auditor.note(f"to_static at {self.site.source} fell back to dygraph")
+            self._auditor.note(
+                f"to_static at {self.site.source} ran in dynamic mode, not as a program"
+            )
 
 
 def _layers() -> list[Any]:
@@ -202,7 +198,7 @@ def _has_program(nodes: list[Any]) -> bool:
     seen: dict[int, Any] = {}
     while nodes:
         if (node := nodes.pop()) is not None and id(node) not in seen:
-            if "runprogram" in node.name().replace("_", "").lower():
+            if re.search("run_?program|dy2st", node.name().lower()):
                 return True
             seen[id(node)] = node
             nodes += node.next_functions

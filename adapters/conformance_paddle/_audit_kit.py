@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.base import core
 
@@ -26,17 +27,24 @@ _NO_ARITHMETIC = re.compile(
 _NOT_BY_ITSELF = re.compile(
     r"(c|mp|p|global|partial|share|memcpy|sync|dist|moe)_.*|.*(all_(gather|reduce|to_all)|_v2).*"
     "|barrier|broadcast_?|reduce_?|reduce_scatter|run_program|print|data|fetch|assert|.*_grad_?"
-    "|coalesce_tensor_?|check_finite_and_unscale_|update_loss_scaling_"
+    "|coalesce_tensor_?|check_finite_and_unscale_|update_loss_scaling_|accuracy|auc"
 )
-"""Kernels that talk to other ranks, or have other effects."""
+"""Kernels that talk to other ranks, keep metrics, or have other effects."""
 _F = "paddle.nn.functional"
 _KERNELS = ("_C_ops", "_legacy_C_ops")
 _WIDER = dict.fromkeys(("float16", "bfloat16", "float32"), "float64") | {"complex64": "complex128"}
 _PLACES = (core.Place, core.CPUPlace, core.CUDAPlace, core.CUDAPinnedPlace)
 
 
-def subclasses(kind: type) -> list[type]:
-    return [kind, *(y for x in type.__subclasses__(kind) for y in subclasses(x))]
+def _clip_by_norm(x: Any, limit: float) -> Any:
+    return x * limit / x.square().sum().sqrt().clip(limit)
+
+
+def _log_loss(input: Any, label: Any, epsilon: float = 1e-4, name: Any = None) -> Any:
+    return -label * (input + epsilon).log() - (1 - label) * (1 - input + epsilon).log()
+
+
+_WITHOUT_FLOAT64 = {"paddle._C_ops.clip_by_norm": _clip_by_norm, f"{_F}.log_loss": _log_loss}
 
 
 class Kit:
@@ -44,10 +52,10 @@ class Kit:
     tensor_type, module_type = paddle.Tensor, paddle.nn.Layer
     parameter_type = paddle.base.framework.EagerParamBase
     sequences = (type(paddle.empty([0]).shape),)
-    generators = ()
     plain = (paddle.dtype, core.VarDesc.VarType, *_PLACES)
     signatures, defaults = _audit_table.SIGNATURES, _audit_table.DEFAULTS
     conventions, listed_as = _audit_table.CONVENTIONS, _audit_table.LISTED_AS
+    results = _audit_table.RESULTS
     read, make = staticmethod(_audit_call.read), staticmethod(_audit_call.make)
     gradients = staticmethod(_audit_call.gradients)
     is_eager, records = staticmethod(paddle.in_dynamic_mode), staticmethod(paddle.is_grad_enabled)
@@ -94,6 +102,14 @@ class Kit:
                 return _WIDER[name] if isinstance(argument, str) else getattr(paddle, _WIDER[name])
         return paddle.CPUPlace() if isinstance(argument, _PLACES) else argument
 
+    def in_float64(self, operator: str, function: Any) -> Any:
+        if operator in _WITHOUT_FLOAT64:
+            return _WITHOUT_FLOAT64[operator]
+        if not operator.rpartition(".")[0].endswith(_KERNELS):
+            return function
+        # A kernel is handed its settings in float32, which shows in 1 - beta.
+        return lambda *args, **kwargs: function(*map(_as_float32, args), **kwargs)
+
     def node(self, tensor: Any) -> Any:
         return tensor.grad_fn
 
@@ -103,7 +119,7 @@ class Kit:
     def hook(self, tensor: Any, see: Callable[[Any], None]) -> Callable[[], Any]:
         return partial(tensor._remove_grad_hook, tensor._register_grad_hook(see))
 
-    def random_state(self, _: Any = ()) -> tuple[Any, Any]:
+    def random_state(self) -> tuple[Any, Any]:
         generators = [core.default_cpu_generator()]
         if (device := paddle.get_device()).startswith("gpu"):
             generators.append(core.default_cuda_generator(int(device.partition(":")[2])))
@@ -113,6 +129,9 @@ class Kit:
     def set_random_state(self, state: Any) -> None:
         for generator, own in state:
             generator.set_state(own)
+
+    def draws_once(self, operator: str, args: Any, kwargs: Any) -> bool:
+        return False
 
     def autocast(self) -> tuple[Any, ...] | None:
         own = _autocast()
@@ -127,6 +146,10 @@ class Kit:
                 yield
         finally:
             _set_autocast(*before)
+
+
+def _as_float32(x: Any) -> Any:
+    return float(np.float32(x)) if isinstance(x, float) else x
 
 
 def _autocast() -> tuple[Any, ...]:

@@ -6,9 +6,10 @@ python oneflow_models.py convolutions|attention [OPTIMIZER] [graph]
 import sys
 from typing import Any
 
-import conformance_oneflow._libraries  # noqa: F401  It loads what OneFlow's wheel lacks.
 import oneflow as flow
 from oneflow import nn
+
+import conformance_oneflow._libraries  # noqa: F401  It loads what OneFlow's wheel lacks.
 
 
 class Residual(nn.Module):
@@ -43,8 +44,8 @@ class Training(nn.Graph):
         return loss
 
 
-name, rule, mode = [*sys.argv[1:], "", ""][:3]
-flow.manual_seed(0)
+name, rule, mode = [*(x for x in sys.argv[1:] if not x.isdigit()), "", ""][:3]
+flow.manual_seed(int(sys.argv[-1]) if sys.argv[-1].isdigit() else 0)
 if name == "attention":
     x, dropout = flow.randint(0, 50, (4, 12)), nn.Dropout(0.1, generator=flow.Generator())
     dropout.generator.manual_seed(0)
@@ -65,6 +66,7 @@ else:
         Residual(nn.Conv2d(16, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16), nn.ReLU()),
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
+        Residual(nn.Linear(16, 16), nn.ReLU(), Residual(nn.Dropout(0.3))),
         nn.Linear(16, 10),
     )
 labels = flow.randint(0, 10, (4,))

@@ -11,7 +11,7 @@ import paddle
 import paddle.nn.functional as F
 from paddle import nn
 
-paddle.seed(0)
+paddle.seed(int(sys.argv[-1]) if sys.argv[-1].isdigit() else 0)
 LABELS, MASK = paddle.randint(0, 8, [4, 6, 8]), paddle.rand([4, 1, 6, 6]) > 0.3
 MASK[..., 0] = True
 PADDED = paddle.where(LABELS < 2, paddle.full_like(LABELS, -100), LABELS)
@@ -151,6 +151,13 @@ WRONG: dict[str, Callable[[], Any]] = {
     "smoothing_ignoring": lambda: (
         lambda x: F.cross_entropy(x, LABELS, None, 0, label_smoothing=0.1)
     ),
+    "lerp_weight": lambda: lambda x: paddle.lerp(x, x.cos(), x.tanh()),
+    "learnt_variance": lambda: lambda x: F.gaussian_nll_loss(x, x.detach().cos(), x.exp()),
+    "overlapping_strides": lambda: lambda x: x.as_strided([30, 4], [2, 1]),
+    "static_assigned": lambda: assigned,
+    "static_written_after_reshape": lambda: written_after_reshape,
+    "static_written_through_slice": lambda: written_through_slice,
+    "prim_scattered": lambda: scattered,
     "very_negative_silu": lambda: lambda x: F.silu(x - 100 * (GAINS < 1).astype(x.dtype)),
 }
 
@@ -165,7 +172,8 @@ class Model(nn.Layer):
         return y[0] if isinstance(y, tuple) else y
 
 
-name, mode = [*sys.argv[1:], ""][:2]
+name, mode = [*(x for x in sys.argv[1:] if not x.isdigit()), ""][:2]
+mode = mode or next((x for x in ("static", "prim") if name.startswith(x)), "")
 model = Model((RIGHT | WRONG)[name]())
 if mode == "prim":
     paddle.base.core._set_prim_all_enabled(True)

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.audit import Tensors
-from conformance._worker.audit.functions.invocation import Invocation, Slot
+from conformance._core.audit import Observed, Tensors
 from conformance._spec.operators import equations_of
-from conformance._worker.audit.problem import exact
+from conformance._worker.audit import tolerance
+from conformance._worker.audit.functions.invocation import Invocation, Slot
+from conformance._worker.audit.problem import Problem, exact
 
 Given = dict[str, Any]
 Shapes = Sequence[tuple[int, ...]]
@@ -28,15 +29,33 @@ class Equation:
     options: dict[str, Any] = field(default_factory=dict)
     arguments: Sequence[str] = ("x",)
     into: Callable[[str, Any], Any] | None = None
-    """From an argument's name and array to the table's layout, if that is another."""
+    """From an argument's name, or "y", and its array to the table's layout, if that is another."""
     back: Callable[[Any], Any] = lambda y: y
     positions: Sequence[int | None] = ()
 
+    def _into(self, name: str, x: Any) -> Any:
+        return self.into(name, x) if self.into else x
+
     def forward(self, inputs: Tensors) -> Any:
-        into = self.into or (lambda _, x: x)
         pairs = zip(self.arguments, self.positions, strict=True)
-        arguments = (None if i is None else into(name, exact(inputs[i])) for name, i in pairs)
+        arguments = (None if i is None else self._into(name, exact(inputs[i])) for name, i in pairs)
         return np.asarray(self.back(equations_of(self.kind)(**self.options).forward(*arguments)))
+
+    def tolerance(self, seen: Observed, inputs: Tensors, given: Tensors | None, target: int) -> Any:
+        """The table's, for a result in the script's layout."""
+        names = dict(zip(self.positions, self.arguments, strict=True))
+        own = [self._into(names.get(i, ""), x) for i, x in enumerate(inputs)]
+        tabled = replace(seen, inputs=own, equation=(self.kind, self.options, self.positions))
+        problem = Problem(tabled, [target], given and [self._into("y", given[0]), *given[1:]])
+        if not (call := problem.call(target)):
+            return 0.0
+        allowed = tolerance.tabled(problem, target, call)
+        if given is None:
+            return self.back(allowed)
+        result = np.empty(inputs[target].shape)
+        places = np.arange(result.size).reshape(result.shape)
+        result.flat[self._into(names[target], places)] = np.broadcast_to(allowed, own[target].shape)
+        return result
 
 
 def bound(call: Invocation) -> tuple[str, Given]:
@@ -70,19 +89,22 @@ def equation_of(
 def _under_conventions(call: Invocation, plain: Equation, inputs: Tensors, output: Any) -> Equation:
     """A framework's listed conventions apply to those calls whose results show them."""
     exact_ones, bounds = call.kit.conventions.get(plain.kind, ((), ()))
-    options = [
-        replace(plain, options=plain.options | {"conventions": (*own, *bounds)})
-        for own in ((), exact_ones)
-    ]
+
+    def changed(**options: Any) -> Equation:
+        return replace(plain, options=plain.options | options)
 
     def gap(equation: Equation) -> float:
         y = equation.forward(inputs).reshape(output.shape)
         return float(np.nan_to_num(np.abs(y - output) / (np.abs(output) + 1e-6)).max())
 
+    plain = changed(conventions=tuple(bounds)) if bounds else plain
     with suppress(ValueError, IndexError), np.errstate(all="ignore"):
-        if exact_ones and (own := gap(options[0])) > 1e-5 and gap(options[1]) < own / 2:
-            return options[1]
-    return options[0] if bounds else plain
+        if call.dtype == "float64" and "eps" in plain.options:  # A kernel may keep it in float32.
+            plain = min(plain, changed(eps=float(np.float32(plain.options["eps"]))), key=gap)
+        listed = changed(conventions=(*exact_ones, *bounds))
+        if exact_ones and (own := gap(plain)) > 1e-5 and gap(listed) < own / 2:
+            return listed
+    return plain
 
 
 class _Untabled(Exception):
@@ -109,7 +131,7 @@ def _in_layout(given: Given, own: Equation) -> Equation:
         return own
     return replace(
         own,
-        into=lambda name, x: np.moveaxis(x, -1, 1) if name == "x" else x,
+        into=lambda name, x: np.moveaxis(x, -1, 1) if name in ("x", "y") else x,
         back=lambda y: np.moveaxis(y, 1, -1),
     )
 
@@ -125,7 +147,7 @@ def _gelu(kind: str, given: Given, _: Given) -> Equation:
 
 
 def _linear(kind: str, given: Given, shapes: Given) -> Equation:
-    _require(len(shapes.get("weight", shapes.get("transposed", ()))) == 2)
+    _require(len(shapes.get("weight") or shapes.get("transposed") or ()) == 2)
     _require(len(shapes.get("bias", [0])) == 1)
     if "weight" in given:
         return Equation(kind, {}, _LAYER)
@@ -219,7 +241,7 @@ def _loss(kind: str, given: Given, shapes: Given) -> Equation:
     _require(rank > 1 and given.get("use_softmax", True))
     axis = given.get("axis", 1) % rank
     soft = labels == x and (given.get("soft", True) or given.get("smoothing")) and x[axis] > 1
-    options = {k: given[k] for k in ("reduction", "ignore_index", "smoothing") if k in given}
+    options: Given = {k: given[k] for k in ("reduction", "ignore_index", "smoothing") if k in given}
     own = Equation(kind, options, ("x", "labels", "weight"))
     rows = x[:axis] + x[axis + 1 :]
     _require(soft or np.prod(labels) == np.prod(rows))
@@ -229,6 +251,8 @@ def _loss(kind: str, given: Given, shapes: Given) -> Equation:
     def into(name: str, array: Any) -> Any:
         if name == "x" or (name == "labels" and soft):
             return np.moveaxis(array, axis, 1)
+        if name == "y":
+            return array.reshape(rows if given.get("reduction") == "none" else ())
         return array.reshape(rows) if name == "labels" else array
 
     return replace(own, into=into, back=lambda y: np.reshape(y, shapes["y"]))

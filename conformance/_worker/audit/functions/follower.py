@@ -11,10 +11,16 @@ from conformance._core.audit import Auditor, Tensors
 from conformance._worker.audit.functions import regions
 from conformance._worker.audit.functions.gradients import Gradients, Link
 from conformance._worker.audit.functions.graphs import Recording
-from conformance._worker.audit.functions.invocation import Invocation, tensors_in
+from conformance._worker.audit.functions.invocation import DRAWS, Invocation, tensors_in
 from conformance._worker.audit.functions.kit import Kit
-from conformance._worker.audit.functions.meanings import DRAWS, observed, unrepeatable
-from conformance._worker.audit.functions.patches import Around, Patches
+from conformance._worker.audit.functions.meanings import masked, observed, unrepeatable
+from conformance._worker.audit.functions.patches import Around, Patches, as_class_method
+
+_OPAQUE = "runs as one compiled plan, which cannot be looked into: audit the model in eager mode"
+
+
+def _argument(args: Any, kwargs: Any, place: int, name: str) -> Any:
+    return args[place] if len(args) > place else kwargs.get(name)
 
 
 class Follower:
@@ -23,12 +29,18 @@ class Follower:
         self.calls, self.always = Patches(), Patches()
         """The first are in place only in audited steps."""
         self.recording: Recording | None = None
+        self.draws = 0
+        """How many calls took random numbers that cannot be drawn again."""
+        self.scaled = False
+        """The script scales its loss."""
+        self._bases: list[Any] = []
         self._depth, self._thread = 0, threading.get_ident()
         self._tabled: list[tuple[Any, str, Around]] = []
         os.register_at_fork(after_in_child=partial(setattr, self, "_thread", 0))
         for owner, name, operator in kit.functions():
             self.calls.add(owner, name, around := partial(self._call, operator))
-            self._tabled += [(owner, name, around)] * (operator in kit.signatures)
+            if operator in kit.signatures or name == "dropout":
+                self._tabled.append((owner, name, around))
         self.always.switch(True)
 
     def watch(self, on: bool) -> None:
@@ -38,6 +50,8 @@ class Follower:
     def close(self) -> None:
         self.watch(False)
         self.always.switch(False)
+        for base in self._bases:
+            del base.__init_subclass__
 
     @property
     def is_outermost(self) -> bool:
@@ -59,23 +73,31 @@ class Follower:
             with self.inside():
                 self.auditor.begin_step(differentiable and self.kit.records())
             # The script may have replaced one of these, and is then held to its equation too.
-            for place in () if self.auditor.between_steps else self._tabled:
-                self.calls.add(*place)
+            if not self.auditor.between_steps:
+                for place in self._tabled:
+                    self.calls.add(*place)
         return self.auditor.active
 
     def _call(self, operator: str, function: Any, args: Any, kwargs: Any) -> Any:
+        before = self.draws
+        self.draws += self.kit.draws_once(operator, args, kwargs)
         if not self.is_outermost:
             return function(*args, **kwargs)
         call = Invocation(self.kit, operator, function)
         with self.inside():
             tensors = call.take(args, kwargs)
             if self.recording:
-                return self.recording.call(call, tensors)
-            if not tensors or not self.is_audited(any(x[3] for x in call.forms)):
+                args, kwargs = call.arguments(tensors := self.recording.stand_ins(call, tensors))
+            elif not tensors or not self.is_audited(any(x[3] for x in call.forms)):
                 return function(*args, **kwargs)
             inputs, values = [*map(self.kit.read, tensors)], self.values(tensors)
             result = call.perform(partial(function, *args, **kwargs), tensors, inputs)
-            self._report(call, Link(None, values, tensors), inputs, call.outputs(result, tensors))
+            outputs = call.outputs(result, tensors)
+            if self.recording:
+                self.recording.add(call, tensors, result)
+            if tensors:
+                link = Link(None, values, tensors, drew=self.draws > before)
+                self._report(call, link, inputs, outputs)
             return result
 
     def values(self, tensors: list[Any]) -> list[Any]:
@@ -86,22 +108,33 @@ class Follower:
         if not fresh or DRAWS.search(call.operator):
             return
         arrays = [self.kit.read(y) for y in outputs]
-        if call.dtype and (why := unrepeatable(call, inputs, arrays)):
+        if call.dtype and (why := unrepeatable(call, inputs, arrays, link.drew)):
             self.auditor.unjudged("", call.operator, why)
         elif call.dtype:
-            link.observed, link.shares = observed(call, inputs, arrays), partial(call.again, inputs)
+            link.observed = (masked if link.drew else observed)(call, inputs, arrays, link.tensors)
+            link.shares = partial(call.again, inputs)
             self.auditor.forward(link.observed, arrays)
         self.gradients.link(link, outputs)
 
-    def backward(
-        self, run: Callable[[], Any], roots: Any, retain: bool, whole: bool, scaled: bool = False
-    ) -> Any:
-        """A backward pass, which is `whole` if it goes to every leaf."""
-        if not self.is_outermost or self.recording:
+    def backward(self, run: Any, args: Any, kwargs: Any) -> Any:
+        """Around ``backward(tensors, gradients, retain_graph, create_graph)``."""
+        return self._pass(partial(run, *args, **kwargs), args, kwargs, whole=True)
+
+    def grad(self, run: Any, args: Any, kwargs: Any) -> Any:
+        """Around ``grad(outputs, inputs, gradients, retain_graph, create_graph)``."""
+        return self._pass(partial(run, *args, **kwargs), args[:1] + args[2:], kwargs, whole=False)
+
+    def _pass(self, run: Callable[[], Any], args: Any, kwargs: Any, whole: bool) -> Any:
+        """It is `whole` if it goes to every leaf."""
+        if not self.is_outermost:
             return run()
-        roots = tensors_in(self.kit, roots)
+        if self.recording:
+            raise NotImplementedError("it has a backward pass inside")
+        roots = tensors_in(self.kit, args[:1] or [kwargs.get("tensors"), kwargs.get("outputs")])
+        creates = bool(_argument(args, kwargs, 3, "create_graph"))
+        retain = creates or bool(_argument(args, kwargs, 2, "retain_graph"))
         losses: Tensors = [self.kit.read(x) for x in roots] if self.calls.on else []
-        with self.inside(), self.auditor.backward_pass(losses, scaled):
+        with self.inside(), self.auditor.backward_pass(losses, self.scaled, whole or not creates):
             if not self.auditor.active:
                 return run()
             with self.gradients.backward(roots, whole, retain) as judge:
@@ -116,9 +149,33 @@ class Follower:
         if self.recording:
             self.recording.refusal = "registers a gradient hook"
             return None
-        tensor, hook = *args, *kwargs.values()
+        tensor, hook = [*args, *kwargs.values()][:2]
         follow = self.is_outermost and self.calls.on and self.auditor.active
         return register(tensor, self.gradients.users_hook(tensor, hook, follow))
+
+    def follow_clipping(self, module: Any) -> None:
+        for name, how in (("clip_grad_norm_", "norm"), ("clip_grad_value_", "value")):
+            self.calls.add(module, name, partial(self._clip, f"{module.__name__}.{name}", how))
+
+    def _clip(self, operator: str, how: str, run: Any, args: Any, kwargs: Any) -> Any:
+        if not self.is_outermost or _argument(args, kwargs, 2, "norm_type") not in (None, 2):
+            return run(*args, **kwargs)
+        given = args[0] if args else kwargs.pop("parameters")
+        tensors = [given] if isinstance(given, self.kit.tensor_type) else list(given)
+        limit = _argument(args, kwargs, 1, "max_norm" if how == "norm" else "clip_value")
+        dtype = self.kit.form(tensors[0])[0] if tensors else "float32"
+        own: Any = {how: float(limit), "dtype": dtype}
+        before = partial(self.auditor.rescaling, operator, tensors, own)
+        return self.around(before, partial(run, tensors, *args[1:], **kwargs), True)
+
+    def follow_subclasses(self, base: Any, follow: Callable[[type], None]) -> None:
+        """Those that exist, and those that the script defines."""
+        left = [base]
+        while left:
+            follow(kind := left.pop())
+            left += type.__subclasses__(kind)
+        base.__init_subclass__ = as_class_method(lambda kind, **_: follow(kind))
+        self._bases.append(base)
 
     def around(self, before: Callable[[], Callable[[], None]], run: Any, opaque: bool) -> Any:
         """An update or a clipping. Unless it is `opaque`, its own calls are judged too."""
@@ -128,6 +185,20 @@ class Follower:
             result = run()
         with self.inside():
             after()
+        return result
+
+    def opaque(self, operator: str, run: Callable[[], Any], trains: bool) -> Any:
+        """A compiled plan that may hold a whole step. It is only counted."""
+        if self._depth:
+            return run()
+        if self.is_audited(trains):
+            for phase in ("forward", "backward", "update")[: 3 if trains else 1]:
+                self.auditor.unjudged(phase, operator, _OPAQUE)
+            self.auditor.count(f"{operator} calls")
+        with self.inside():
+            result = run()
+            if trains:
+                self.auditor.end_step()
         return result
 
     def function(self, kind: type, apply: Any, args: Any, kwargs: Any) -> Any:

@@ -45,7 +45,11 @@ class Link:
     inputs: list[Value | None]
     tensors: list[Any]
     shares: Callable[[Tensors, Sequence[int]], Tensors] | None = None
+    inner: Callable[[Tensors], None] | None = None
+    """Judges the backward of the calls that it is made of, given its outputs' gradients."""
     outputs: list[Value | None] = field(default_factory=list)
+    drew: bool = False
+    """It took random numbers that cannot be drawn again, so its share is partly a guess."""
     leaks: bool = False
     """It has an output that was not among its results."""
     number: int = field(default_factory=itertools.count().__next__)
@@ -192,6 +196,8 @@ class Gradients:
             elif value not in partial and all(i in found[link] for link, i in consumers):
                 self._share_out(value, own.totals.get(value), consumers, found)
         for link, gradients in given.items():
+            if link.inner:
+                link.inner(gradients)
             if seen := link.observed:
                 if link.leaks or any(users.get(x) and i not in found[link] for i, x in _used(link)):
                     why = "has a gradient that cannot be told from that of other calls"
@@ -226,7 +232,7 @@ class Gradients:
             allowed = tolerance.quick(np.asarray(sum(map(np.abs, shares))), dtype) * len(consumers)
             if not (np.abs(rest) > allowed).any():
                 return
-        spoilt = [x for x in consumers if self._overwritten(x[0])]
+        spoilt = [x for x in consumers if x[0].drew or self._overwritten(x[0])]
         link, i = (spoilt or consumers)[0]
         share = found[link].pop(i)
         if spoilt or not self._may_be_hooked(value):

@@ -13,12 +13,15 @@ import numpy as np
 from conformance._core.audit import Tensors
 from conformance._worker.audit.functions.kit import Form, Kit
 
+DRAWS = re.compile(
+    r"\.(\w*(empty|uniform|gaussian|normal)(_like|_inplace|_random)?|rand\w*|bernoulli|multinomial"
+    r"|poisson|binomial|exponential|cauchy|geometric|standard_gamma|orthogonal)_?$|\.full_$"
+)
+"""Their results are no function of their inputs."""
 _COARSEST_FIRST = ("bfloat16", "float16", "tf32", "float32", "float64")
 _PARTS = {"complex64": "float32", "complex128": "float64"}
 _PRODUCTS = re.compile("linear|conv|matmul|mm$|einsum|attention|rnn|lstm|gru|tensordot")
 _PLAIN = (type(None), type(...), Number, str, range, Enum, np.ndarray, np.generic, np.dtype, type)
-_FIRST_OUTPUT_ONLY = re.compile(r"\._C_ops\.(sync_)?batch_norm|\._C_ops\.rnn$")
-"""The others are work space."""
 
 
 @dataclass(frozen=True)
@@ -69,9 +72,9 @@ def wide(form: Form, device: str = "cpu") -> Form:
 
 
 @contextmanager
-def random_state(kit: Kit, state: Any, generators: Sequence[Any] = ()) -> Iterator[None]:
+def random_state(kit: Kit, state: Any) -> Iterator[None]:
     """The script's own is put back afterwards."""
-    own = kit.random_state(generators)
+    own = kit.random_state()
     kit.set_random_state(state[0])
     try:
         yield
@@ -87,7 +90,6 @@ class Invocation:
     template: Any = None
     """The arguments and the keywords, with a `Slot` for each tensor."""
     forms: list[Form] = field(default_factory=list)
-    generators: list[Any] = field(default_factory=list)
     stateful: str = ""
     """The type of an argument that a second call might change."""
     written: list[int] = field(default_factory=list)
@@ -108,9 +110,7 @@ class Invocation:
             if isinstance(x, kit.tensor_type):
                 tensors.append(x)
                 return Slot(len(tensors) - 1)
-            if isinstance(x, kit.generators):
-                self.generators.append(x)
-            elif not isinstance(x, (*_PLAIN, *kit.plain)):
+            if not isinstance(x, (*_PLAIN, *kit.plain)):
                 self.stateful = type(x).__name__
             return x.copy() if isinstance(x, np.ndarray) else x
 
@@ -122,12 +122,12 @@ class Invocation:
     def perform(self, real: Callable[[], Any], tensors: list[Any], arrays: Tensors) -> Any:
         """Make the real call, and see what else it changes."""
         kit = self.kit
-        before = kit.random_state(self.generators)
+        before = kit.random_state()
         nodes = [
             kit.node(x) if form[3] and not x.is_leaf else None for x, form in self._of(tensors)
         ]
         result = real()
-        if (after := kit.random_state(self.generators))[1] != before[1]:
+        if (after := kit.random_state())[1] != before[1]:
             self.random = before, after
         # A method writes only to its own tensor, whatever else shares that memory.
         for i, x in enumerate(tensors[: 1 if ".Tensor." in self.operator else None]):
@@ -152,9 +152,8 @@ class Invocation:
         return next((x[1] for x in self.forms if x[1] != "cpu"), "cpu")
 
     def _results(self, result: Any) -> list[Any]:
-        if _FIRST_OUTPUT_ONLY.search(self.operator):
-            result = result[::2] if self.operator.endswith("rnn") else result[0]
-        return tensors_in(self.kit, result)
+        part = self.kit.results.get(self.operator)
+        return tensors_in(self.kit, result[part] if part else result)
 
     def outputs(self, result: Any, tensors: list[Any]) -> list[Any]:
         return self._results(result) + [tensors[i] for i in self.unreturned]
@@ -171,11 +170,13 @@ class Invocation:
 
     def apply(self, tensors: list[Any], exact: bool) -> list[Any]:
         args, kwargs = self.arguments(tensors, exact)
+        widens = exact and self.dtype != "float64"
+        function = self.kit.in_float64(self.operator, self.function) if widens else self.function
         if not self.random:
-            return self.outputs(self.function(*args, **kwargs), tensors)
-        with random_state(self.kit, self.random[0], self.generators):
-            result = self.function(*args, **kwargs)
-            if self.kit.random_state(self.generators)[1] != self.random[1][1]:
+            return self.outputs(function(*args, **kwargs), tensors)
+        with random_state(self.kit, self.random[0]):
+            result = function(*args, **kwargs)
+            if self.kit.random_state()[1] != self.random[1][1]:
                 raise ValueError("it draws other random numbers there")
         return self.outputs(result, tensors)
 
@@ -213,22 +214,27 @@ def evaluate(
 ) -> Tensors:
     """The outputs or, given their gradients, those of the `wanted` inputs."""
     backward = gradients is not None
-    leaves = [
+    leaves: list[Any] = [
         None if x is None else kit.make(x, *form[:3], backward and form[3])
         for x, form in zip(inputs, forms, strict=True)
     ]
     outputs = apply([x.clone() if backward and i in written else x for i, x in enumerate(leaves)])
     if gradients is None:
         return [kit.read(y) for y in outputs]
-    return differentiate(kit, outputs, gradients, [leaves[i] for i in wanted])
+    return differentiate(kit, outputs, gradients, leaves, wanted)
 
 
-def differentiate(kit: Kit, outputs: list[Any], gradients: Tensors, inputs: list[Any]) -> Tensors:
+def differentiate(
+    kit: Kit, outputs: list[Any], gradients: Tensors, inputs: list[Any], wanted: Sequence[int]
+) -> Tensors:
+    """All gradients are asked for, as in the script: a kernel may take another path for fewer."""
     pairs = zip(outputs, gradients, strict=True)
     used = [(y, dy) for y, dy in pairs if dy is not None and kit.is_trained(y)]
     if not used:
-        return [None] * len(inputs)
+        return [None] * len(wanted)
     given = [kit.make(dy, *kit.form(y)[:2], None, False) for y, dy in used]
+    trained = {i: x for i, x in enumerate(inputs) if x is not None and kit.is_trained(x)}
     with kit.modes(True, None):
-        found = kit.gradients([y for y, _ in used], given, inputs)
-    return [None if x is None else kit.read(x) for x in found]
+        results = kit.gradients([y for y, _ in used], given, [*trained.values()])
+    found = dict(zip(trained, results, strict=True))
+    return [None if found.get(i) is None else kit.read(found[i]) for i in wanted]

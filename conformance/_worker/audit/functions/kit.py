@@ -14,6 +14,8 @@ class Region(Protocol):
     """A compiled function, for one call."""
 
     operator: str
+    compiler: str
+    """As a decorator, for a reproducer."""
     site: Any
     training: bool
     buffers: list[Any]
@@ -31,17 +33,18 @@ class Kit(Protocol):
     module_type: type
     sequences: tuple[type, ...]
     """The framework's own lists of tensors."""
-    generators: tuple[type, ...]
     plain: tuple[type, ...]
     """The types of its arguments that have no state, such as dtypes and devices."""
     signatures: Mapping[str, tuple[str, str]]
-    """By operator, its kind in the operator table and its arguments, each as NAME or THEIRS:OURS."""
+    """By operator: its kind in the operator table, and each argument as NAME or THEIRS:OURS."""
     defaults: Mapping[str, Mapping[str, Any]]
     """By kind, the defaults in which frameworks differ."""
     conventions: Mapping[str, tuple[Sequence[str], Sequence[str]]]
     """By kind, the listed conventions that change its equation, and those that widen its bound."""
     listed_as: Mapping[str, str]
     """The names under which differences are listed, for operators that are called otherwise."""
+    results: Mapping[str, slice]
+    """For operators that also return work space, which of their outputs count."""
     reproducer: str
     """The module that has `prepare`."""
 
@@ -71,6 +74,9 @@ class Kit(Protocol):
     def widened(self, argument: Any) -> Any:
         """float64 for a floating dtype and the CPU for a device. Anything else as it is."""
 
+    def in_float64(self, operator: str, function: Any) -> Any:
+        """What computes in float64 what `function` means in a shorter dtype."""
+
     def node(self, tensor: Any) -> Any:
         """In the autograd graph. It is the same object for as long as it is held."""
 
@@ -79,10 +85,13 @@ class Kit(Protocol):
     def hook(self, tensor: Any, see: Callable[[Any], None]) -> Callable[[], Any] | None:
         """Returns what removes it, if anything can."""
 
-    def random_state(self, generators: Sequence[Any] = ()) -> tuple[Any, Any]:
-        """Of those and the default ones: one to put back, and one to compare."""
+    def random_state(self) -> tuple[Any, Any]:
+        """One to put back, and one to compare."""
 
     def set_random_state(self, state: Any) -> None: ...
+
+    def draws_once(self, operator: str, args: Any, kwargs: Any) -> bool:
+        """The call takes random numbers from a generator whose state cannot be put back."""
 
     def records(self) -> bool:
         """Whether calls are being recorded for a backward pass."""

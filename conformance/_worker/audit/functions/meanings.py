@@ -1,9 +1,13 @@
 """What is known of a function by its name: its equation, its axes, and how to call it alone."""
 
 import re
+import weakref
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from conformance._core.audit import Observed, Rerun, Tensors
 from conformance._worker.audit.functions.equations import (
@@ -13,13 +17,10 @@ from conformance._worker.audit.functions.equations import (
     is_channels_last,
     is_swapped,
 )
-from conformance._worker.audit.functions.invocation import Invocation, Slot, mapped
+from conformance._worker.audit.functions.invocation import Invocation, Slot, same, tensors_in
+from conformance._worker.audit.functions.reproducers import can_be_written, code_of_call, reproducer
 
-DRAWS = re.compile(
-    r"\.(\w*(empty|uniform|gaussian|normal)(_like|_inplace|_random)?|rand\w*|bernoulli|multinomial"
-    r"|poisson|binomial|exponential|cauchy|geometric|standard_gamma|orthogonal)_?$|\._C_ops\.full_$"
-)
-"""Their results are no function of their inputs."""
+DRAWN_ONCE = "takes random numbers that cannot be drawn again"
 _POINTWISE = re.compile(
     r"__[ri]?(add|sub|mul|truediv|pow|neg)__|(add|subtract|sub|multiply|mul|divide|div|scale|relu6?"
     r"|leaky_relu|gelu|silu|swish|sigmoid|hardswish|hardsigmoid|hardtanh|tanh|exp|log|r?sqrt|square"
@@ -30,7 +31,7 @@ _LETTERS = "abcdefghijkl"
 _Shapes = list[tuple[int, ...]]
 
 
-def observed(call: Invocation, inputs: list[Any], outputs: Tensors) -> Observed:
+def observed(call: Invocation, inputs: list[Any], outputs: Tensors, tensors: list[Any]) -> Observed:
     kind, given = ("", {}) if call.is_complex else bound(call)
     shapes = [x.shape for x in inputs]
     names = [f"input {i}" if len(inputs) > 1 else "the input" for i in range(len(inputs))]
@@ -49,13 +50,30 @@ def observed(call: Invocation, inputs: list[Any], outputs: Tensors) -> Observed:
         axes=() if whole else _axes(call, kind, given, shapes, outputs[0].shape),
         variant=repr((call.template, call.forms)),
         running_sum=call.device == "cpu" and bool(_RUNNING_SUMS.search(call.operator)),
-        alone=partial(_reruns, call, inputs),
     )
+    own.alone = partial(_reruns, call, weakref.proxy(own), tensors)
     equation = None if outputs[0] is None else equation_of(call, kind, given, inputs, outputs[0])
     if equation and equation.into:
         own.run = partial(_by_equation, call, equation, len(outputs))
+        own.bound = partial(equation.tolerance, replace(own))
     elif equation:
         own.equation = equation.kind, equation.options, equation.positions
+    return own
+
+
+def masked(call: Invocation, inputs: list[Any], outputs: Tensors, tensors: list[Any]) -> Observed:
+    """Dropout with the mask that its output shows. At an input of zero it shows none."""
+    kit, (args, kwargs) = call.kit, call.template
+    rate = args[1] if len(args) > 1 else kwargs.get("p", 0.5)
+    factor = np.asarray((outputs[0] != 0) / (1 - rate or 1))
+
+    def dropout(*args: Any, **kwargs: Any) -> Any:
+        (x,) = tensors_in(kit, (args, kwargs))
+        return x * kit.make(factor, *kit.form(x)[:2], None, False)
+
+    call.function, call.random = dropout, (kit.random_state(), kit.random_state())
+    own = observed(call, inputs, outputs, tensors)
+    own.bound = lambda x, given, _: np.where(x[0] == 0, np.inf, 0.0) if given else 0.0
     return own
 
 
@@ -68,9 +86,11 @@ def _by_equation(
     return [equation.forward(inputs), *(call.exactly(inputs)[1:] if count > 1 else ())]
 
 
-def unrepeatable(call: Invocation, inputs: Tensors, outputs: Tensors) -> str:
+def unrepeatable(call: Invocation, inputs: Tensors, outputs: Tensors, drew: bool) -> str:
     """Why copies of its inputs would not do, if so."""
     name, (args, kwargs) = call.operator.rpartition(".")[2], call.template
+    if drew and not (re.fullmatch("dropout([123]d)?", name) and len(inputs) == 1):
+        return DRAWN_ONCE
     if call.stateful:
         return f"takes a {call.stateful}, which a second call might change"
     if any(x is None for x in inputs) or all(y is None for y in outputs):
@@ -125,42 +145,22 @@ def _axes(
 
 
 def _reruns(
-    call: Invocation, inputs: Tensors, given: Tensors | None, wanted: Sequence[int]
+    call: Invocation,
+    seen: Observed,
+    tensors: list[Any],
+    given: Tensors | None,
+    wanted: Sequence[int],
 ) -> Iterator[Rerun]:
+    inputs, code = seen.inputs, can_be_written(call) and code_of_call(call)
+    for i, x in enumerate(tensors if wanted else ()):
+        if i not in call.written and not same(call.kit.read(x), inputs[i]):
+            name = seen.names[i].removeprefix("the ")
+            seen.circumstance = f"its saved {name} was overwritten between forward and backward"
     for plain in (True, False) if any(x[2] for x in call.forms) else (True,):
-        own = partial(_reproducer, call, inputs, given, wanted, plain)
+        forms = [(x[0], x[1], None if plain else x[2], x[3]) for x in call.forms]
+        own = (inputs, forms, given, wanted)
         yield Rerun(
             "" if plain else "it is right on contiguous tensors, and wrong at the script's strides",
             partial(call.again, inputs, given, wanted, plain),
-            own if _can_be_written(call) else None,
+            partial(reproducer, call.kit, code, *own) if code else None,
         )
-
-
-def _can_be_written(call: Invocation) -> bool:
-    texts: list[str] = []
-    mapped(call.template, lambda x: texts.append(repr(x)))
-    literal = rf"x\d+|None|True|False|Ellipsis|-?(\d[\d.e+-]*|inf)|'\w*'|{call.kit.package}\.\w+"
-    return not (call.random or call.autocast) and all(re.fullmatch(literal, x) for x in texts)
-
-
-def _reproducer(
-    call: Invocation, inputs: Tensors, given: Tensors | None, wanted: Sequence[int], plain: bool
-) -> dict[str, Any]:
-    args, kwargs = call.template
-    text = ", ".join([*map(repr, args), *(f"{k}={x!r}" for k, x in kwargs.items())])
-    slots = [repr(Slot(i)) for i in range(len(inputs))]
-    lines = [
-        f"def script_call({', '.join(slots)}):",
-        *['    inf = float("inf")'] * bool(re.search(r"\binf\b", text)),
-        *(f"    x{i} = x{i}.clone()" for i in call.written),
-        f"    return [{', '.join([f'{call.operator}({text})', *(slots[i] for i in call.unreturned)])}]",
-        '\n\nOPERATORS["call"] = script_call',
-    ]
-    forms = [(x[0], x[1], None if plain else x[2], x[3] and bool(given)) for x in call.forms]
-    arrays = dict(zip(slots, inputs, strict=True))
-    return {
-        "module": call.kit.reproducer,
-        "call": {"operator": "call", "options": {"forms": forms, "wanted": list(wanted)}},
-        "inputs": arrays | {f"dy{i}": x for i, x in enumerate(given or ()) if x is not None},
-        "code": "\n".join(lines),
-    }

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.audit import Observed, Tensors
+from conformance._core.audit import Observed, Rerun, Tensors
 from conformance._worker.audit import tolerance
 from conformance._worker.audit.functions.gradients import Link
 from conformance._worker.audit.functions.graphs import Recording
@@ -15,11 +15,21 @@ from conformance._worker.audit.functions.invocation import (
     Invocation,
     coarsest,
     differentiate,
+    evaluate,
     random_state,
     same,
     tensors_in,
 )
 from conformance._worker.audit.functions.kit import Region
+from conformance._worker.audit.functions.meanings import DRAWN_ONCE
+from conformance._worker.audit.functions.reproducers import (
+    can_be_written,
+    code_of_region,
+    defined,
+    reproducer,
+)
+
+_NOT_AS_EAGER = "the same code gives another result in eager mode"
 
 
 def function(follower: Any, kind: Any, apply: Any, args: Any, kwargs: Any) -> Any:
@@ -44,18 +54,24 @@ def function(follower: Any, kind: Any, apply: Any, args: Any, kwargs: Any) -> An
         return apply(kind, *args, **kwargs)
     call = Invocation(kit, kind.__name__, again)
     tensors = call.take(args, kwargs)
-    if follower.recording:
+    if recording := follower.recording:
         call.stateful = ""
         with follower.inside():
-            return follower.recording.call(call, tensors)
-    if not follower.is_audited(any(x[3] for x in call.forms)) or not kit.records():
+            args, kwargs = call.arguments(tensors := recording.stand_ins(call, tensors))
+    elif not follower.is_audited(any(x[3] for x in call.forms)) or not kit.records():
         return apply(kind, *args, **kwargs)
     spy = type(kind)(kind.__name__, (kind,), {"backward": staticmethod(backward)})
     inputs, values = [kit.read(x) for x in tensors], follower.values(tensors)
-    result = call.perform(lambda: apply(spy, *args, **kwargs), tensors, inputs)
+    draws = follower.draws
+    with follower.inside(bool(recording)):  # In a recording it is one call.
+        result = call.perform(lambda: apply(spy, *args, **kwargs), tensors, inputs)
     outputs = call.outputs(result, tensors)
+    if recording:
+        recording.add(call, tensors, result)
     link = Link(None, values, tensors, lambda _, wanted: [returned[i] for i in wanted])
-    if any(values) and call.dtype and all(x is not None for x in inputs):
+    if any(values) and follower.draws > draws:
+        auditor.unjudged("backward", kind.__name__, DRAWN_ONCE)
+    elif any(values) and call.dtype and all(x is not None for x in inputs):
         link.observed = Observed(
             operator=kind.__name__,
             kind="function",
@@ -142,11 +158,8 @@ def graph(follower: Any, region: Region, args: Any, kwargs: Any) -> Any:
     if not follower.is_audited(region.training):
         with _unwrapped(follower):
             return compiled()
-    recording, random, arguments = (
-        Recording(kit),
-        kit.random_state(),
-        tensors_in(kit, (args, kwargs)),
-    )
+    recording, random = Recording(kit, follower.gradients), kit.random_state()
+    arguments = tensors_in(kit, (args, kwargs))
     meant, drawn = list[Any](), None
     try:
         with _without_trace(follower, region, random, args, kwargs):
@@ -178,8 +191,10 @@ def graph(follower: Any, region: Region, args: Any, kwargs: Any) -> Any:
             if any(kit.is_trained(x) and not kit.is_trained(y) for x, y in zip(meant, outputs)):  # noqa: B905
                 cause = "an output has no gradient, which it has in eager mode"
                 auditor.report("backward", region.operator, cause, region.site)
-            link.shares = _shares(follower, region, recording, random, args, kwargs)
+            link.shares = again = _again(follower, region, recording, random, args, kwargs)
+            link.inner = recording.backward
             link.observed = _observed(region, recording, arguments, len(outputs))
+            link.observed.alone = partial(_reruns, follower, region, recording, again)
             region.prove(outputs)
             outputs += [tensors[i] for i in recording.written]
             auditor.forward(link.observed, [kit.read(y) for y in outputs])
@@ -194,7 +209,7 @@ def _observed(region: Region, recording: Recording, arguments: list[Any], count:
         operator=region.operator,
         kind="graph",
         inputs=recording.arrays,
-        names=[f"input {numbers[id(x)]}" if id(x) in numbers else "it" for x in tensors],
+        names=[f"input {numbers[id(x)]}" if id(x) in numbers else "the parameter" for x in tensors],
         dtype=recording.dtype,
         run=recording.run,
         leaves=leaves
@@ -203,15 +218,40 @@ def _observed(region: Region, recording: Recording, arguments: list[Any], count:
     )
 
 
-def _shares(
+def _reruns(
+    follower: Any,
+    region: Region,
+    recording: Recording,
+    again: Callable[..., Tensors],
+    given: Tensors | None,
+    wanted: Sequence[int],
+) -> Iterator[Rerun]:
+    """First the eager run's calls, compiled by themselves, and then the region as it is."""
+    kit, constants = follower.kit, recording.constants.values()
+    inputs = [*recording.arrays, *(x for x, _ in constants)]
+    forms = [*recording.forms, *(form for _, form in constants)]
+
+    def results(code: str) -> Tensors:
+        with _unwrapped(follower), kit.modes(given is not None, None):
+            run = defined(kit, code)
+            return evaluate(kit, lambda x: run(*x), inputs, forms, (), given, wanted)
+
+    if all(x.is_constant or can_be_written(x.call) for x in recording.steps):
+        code = code_of_region(recording, region.compiler)
+        written = partial(reproducer, kit, code, inputs, forms, given, wanted)
+        yield Rerun(_NOT_AS_EAGER, partial(results, code), written)
+    yield Rerun(_NOT_AS_EAGER, partial(again, given, wanted))
+
+
+def _again(
     follower: Any, region: Region, recording: Recording, random: Any, args: Any, kwargs: Any
-) -> Callable[[Tensors, Sequence[int]], Tensors]:
+) -> Callable[[Tensors | None, Sequence[int]], Tensors]:
     """The compiled region is run again, on copies of its arguments and its real parameters."""
     kit, call = follower.kit, Invocation(follower.kit, region.operator, region.run)
     arguments = call.take(args, kwargs)
     arrays = [kit.read(x) for x in arguments]
 
-    def shares(given: Tensors, wanted: Sequence[int]) -> Tensors:
+    def again(given: Tensors | None, wanted: Sequence[int]) -> Tensors:
         pairs = zip(arguments, arrays, call.forms, strict=True)
         leaves = {id(x): kit.make(array, *form) for x, array, form in pairs}
         with _without_trace(follower, region, random), _unwrapped(follower):
@@ -220,7 +260,9 @@ def _shares(
                 outputs = call.apply([copies[id(x)] for x in arguments], False)
             written = (recording.tensors[i] for i in recording.written)
             outputs += [copies.get(id(x), x) for x in written]
-            inputs = [leaves.get(id(x := recording.tensors[i]), x) for i in wanted]
-            return differentiate(kit, outputs, given, inputs)
+            if given is None:
+                return [kit.read(y) for y in outputs]
+            inputs = [leaves.get(id(x), x) for x in recording.tensors]
+            return differentiate(kit, outputs, given, inputs, wanted)
 
-    return shares
+    return again
