@@ -1,6 +1,7 @@
 """The verdict on a script, from what its audit saw."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -122,7 +123,7 @@ def judge_audit(summary: Summary, script: str, listed: Sequence[Divergence]) -> 
 
 
 def _citing(finding: AuditFinding, entries: list[Divergence]) -> AuditFinding:
-    cited = (f"see the known difference `{x.name}`: {x.summary}" for x in entries)
+    cited = (f"it may be the known difference `{x.name}`: {x.summary}" for x in entries)
     return replace(finding, cause="; ".join(filter(None, (finding.cause, *cited))))
 
 
@@ -137,7 +138,10 @@ def _resembling(
         about_values = bool(entry.when) and all("values" in condition for condition in entry.when)
         if (
             any(entry.concerns(target, summary.frameworks, device) for device in entry.devices)
-            and any(name in finding.operator for name in entry.operators)
+            and any(
+                re.search(rf"(?<![a-z]){x}(?![a-z]{{2}})", finding.operator)
+                for x in entry.operators
+            )
             and any((x != "y") == (finding.phase == "backward") for x in wrong)
             and (not entry.dtypes or set(entry.dtypes) & set(summary.dtypes))
             and about_strides == ("strides" in finding.cause)

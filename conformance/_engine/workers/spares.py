@@ -1,7 +1,6 @@
 """Processes that have imported a framework, and wait to fork a worker for the next job."""
 
 import threading
-from collections.abc import Hashable
 from typing import NamedTuple
 
 from conformance._engine.workers.group import ProcessGroup
@@ -9,7 +8,7 @@ from conformance._worker.channel import Channel
 
 
 class Spare(NamedTuple):
-    kind: Hashable
+    kind: object
     """It serves only the jobs that would have been started the same way."""
     group: ProcessGroup
     channel: Channel
@@ -24,7 +23,7 @@ class Spares:
         self._most, self._lock = most, threading.Lock()
         self._waiting: list[Spare] = []
 
-    def take(self, kind: Hashable) -> Spare | None:
+    def take(self, kind: object) -> Spare | None:
         with self._lock:
             for spare in self._waiting:
                 if spare.kind == kind and spare.group.processes[0].poll() is None:

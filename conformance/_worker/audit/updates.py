@@ -32,6 +32,8 @@ from conformance._worker.audit.sites import Site
 from conformance._worker.audit.tolerance import unit_of
 
 _SAMPLE, _MOST_FINDINGS = 2**15, 3
+_RESIDUE = 1e-5
+"""A gradient below this share of the largest may be zero but for rounding, as a key's bias's is."""
 _NO_VARIANT = (
     "bias correction",
     "are reset",
@@ -71,6 +73,7 @@ class UpdateJudge:
 
         def after() -> None:
             wrong, lost = [], []
+            largest = max((np.abs(old[1]).max() for old in before), default=0)
             for weight, take, old in zip(known, samples, before, strict=True):
                 now, _, *state = weight.read()
                 self._ledger.evidence[SAMPLED] += now.size > WHOLE_UP_TO
@@ -81,7 +84,7 @@ class UpdateJudge:
                 self._ledger.passed("update")
                 moved = check.expected[0] != old[0]
                 if moved.any() and np.mean(check.found[0][moved] == old[0][moved]) > 0.5:
-                    lost.append(weight)
+                    lost += [weight] * bool(np.abs(old[1]).max() > _RESIDUE * largest)
             self._report(operator, site, wrong, len(known), certain)
             if lost and not any("lost to rounding" in x for x in self._ledger.notices):
                 names = some((self._ledger.names.of(x.tensor) for x in lost), 3)
