@@ -29,6 +29,7 @@ bn.BatchNormalization.backward, bn.BatchNormalizationGrad.forward = noting, fres
 """
 
 
+@pytest.mark.slow
 def test_chainer_static_fails_at_the_last_batch_norm_and_cites_the_defect(tmp_path):
     python_for("chainer")
     result = conformance(

@@ -127,6 +127,7 @@ def outcomes(framework):
     return json.loads(in_framework(framework, script))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", SCRIPTS)
 def test_an_adapter_chooses_its_kernels_and_proves_its_precision(framework):
     found = outcomes(framework)

@@ -45,6 +45,7 @@ def test_diagnose_names_the_cause_and_writes_a_reproducer(tmp_path):
         assert alone.returncode == (verdict == "differs")
 
 
+@pytest.mark.slow
 def test_an_unlisted_convention_is_a_finding(golden_dir):
     python_for("paddle")
     (golden_dir / "divergences.toml").write_text("format = 1\n")

@@ -204,6 +204,7 @@ def test_a_users_model_takes_no_axis(flag):
     )
 
 
+@pytest.mark.slow
 def test_a_vendors_device_reaches_the_framework_which_may_refuse_it():
     result = conformance("doctor", "--device", "npu:1", "--json")
     reasons = {x["target"]: x.get("reason") for x in json.loads(result.stdout)["targets"]}

@@ -31,6 +31,7 @@ def spans(path, process, kind):
     return [x for x in events if x["pid"] == pid and x.get("cat") == kind]
 
 
+@pytest.mark.slow
 def test_steps_of_two_modes_are_timed_profiled_traced_and_reported(tmp_path, view):
     targets, trace = ("paddle_dynamic", "paddle_static"), tmp_path / "trace.json"
     files = ("--html", tmp_path / "speed.html", "--trace", trace)

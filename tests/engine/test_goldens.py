@@ -115,6 +115,7 @@ def test_an_update_keeps_a_newer_golden(golden_dir):
     assert snapshot(golden_dir) == before
 
 
+@pytest.mark.slow
 def test_a_users_recipe_gets_a_golden_and_a_move_is_shown(tmp_path):
     (tmp_path / "我的 recipe.toml").write_text(TINY.replace("steps = 2", "steps = 1"))
     root, recipe = tmp_path / "golden", ("--recipe", tmp_path / "我的 recipe.toml")

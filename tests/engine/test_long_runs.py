@@ -124,6 +124,7 @@ def test_a_killed_run_resumes_and_equals_an_unbroken_one(recipe, out, target, op
     assert_same(out / "whole" / target, folder)
 
 
+@pytest.mark.slow
 def test_targets_in_step_and_a_checkpoint_on_another_framework(recipe, out):
     pair = ["torch_dynamic", "paddle_dynamic"]
     run(recipe, out / "pair", pair, "--epochs=1", "--print-every=1")

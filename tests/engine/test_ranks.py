@@ -61,7 +61,9 @@ def test_the_reference_averages_shards_that_each_have_their_own_statistics(tmp_p
     np.testing.assert_allclose(split.read("layer4.2.bn3.running_var"), buffers[1], rtol=1e-9)
 
 
-@pytest.mark.parametrize("framework", ["torch", "paddle", "oneflow"])
+@pytest.mark.parametrize(
+    "framework", ["paddle", *(pytest.param(x, marks=slow) for x in ("torch", "oneflow"))]
+)
 def test_two_ranks_are_held_to_the_shipped_golden(tmp_path, framework):
     python_for(framework)
     flags = ("--target", f"{framework}_dynamic", "--ranks", 2, "--replay-every", 3)
@@ -89,6 +91,7 @@ def test_a_planted_fault_is_placed_and_explained(tmp_path, framework, fault):
     assert cause in first["cause"]
 
 
+@pytest.mark.slow
 def test_replicas_that_part_fail_a_run_that_nothing_else_judges(tmp_path):
     python = sabotaged(tmp_path, "torch", RANK_FAULTS["torch", "left_out"])
     flags = ("--target", "torch_dynamic", "--python", f"torch={python}", "--out", tmp_path / "out")

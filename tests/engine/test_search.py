@@ -68,6 +68,7 @@ def search_linear(tmp_path, *flags):
     return conformance("test", *selection, "--reproducers", tmp_path / "found", *flags)
 
 
+@pytest.mark.slow
 def test_faults_are_shrunk_and_reproduced_and_a_death_ends_nothing(tmp_path):
     python = sabotaged(tmp_path, "paddle", FAULTY_LINEAR)
     result = search_linear(tmp_path, f"--python=paddle={python}")

@@ -135,6 +135,7 @@ print([x.targets for x in sets])
 """
 
 
+@pytest.mark.slow
 def test_torchvision_reads_the_same_from_the_cifar_files(tmp_path):
     root = files.cifar_python(tmp_path / "data")
     labels = in_framework("torch", TORCHVISION, root, tmp_path / "seen.npz")

@@ -118,10 +118,11 @@ OF_IMAGES = ("optimizer.momentum", "model.bn_eps", "model.bn_momentum")
 OF_TEXT = ("optimizer.beta2", "optimizer.eps", "optimizer.clip_norm")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "table", "key"),
     [
-        pytest.param(name, *key.split("."), marks=() if name == "smoke" else pytest.mark.slow)
+        (name, *key.split("."))
         for name in BUILT_IN
         for key in OF_ALL + (OF_TEXT if load_recipe(name).config else OF_IMAGES)
     ],

@@ -218,6 +218,7 @@ def test_a_recipe_that_rounding_alone_upsets_is_inconclusive(tmp_path, flags, st
     assert (found[0], found[1]["verdict"]) == (status, "inconclusive")
 
 
+@pytest.mark.slow
 def test_run_finds_a_fault_of_the_untapped_graph_without_a_golden(tmp_path):
     fault = """
 from benchmarks.detection import compiled, kit

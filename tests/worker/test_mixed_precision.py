@@ -50,6 +50,7 @@ def test_a_5_percent_error_is_placed_in_any_kind_of_layer(tmp_path, layer, of_we
     assert "scaled by 1.05" in found[0]["cause"]
 
 
+@pytest.mark.slow
 def test_gradients_that_keep_the_loss_scale_are_caught(tmp_path):
     found = first_finding(tmp_path, "bfloat16", NOT_UNSCALED)
     assert found["where"] == "fc.weight"
