@@ -13,7 +13,7 @@ _RECIPE = """\
 steps = {steps}
 model = {{name = "gpt2", blocks = {depth}, width = 128, inner_width = 512}}
 data = {{batch_size = 4, sequence_length = 16}}
-optimizer = {{name = "adamw", learning_rate = 1e-4, eps = 1e-6}}
+optimizer = {{name = "adam", learning_rate = 1e-4, eps = 1e-6}}
 """
 
 
