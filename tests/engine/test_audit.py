@@ -158,3 +158,11 @@ def test_the_loss_of_a_later_micro_batch_is_part_of_the_forward_pass(audit_loop)
         optimizer.step()
     """)
     assert [(x["phase"], x["operator"]) for x in result["findings"]] == [("forward", "aten.log")]
+
+
+def test_a_gradient_that_is_only_rounding_residue_is_no_lost_update(audit_loop):
+    result = audit_loop("""
+        for _ in range(3):
+            step(lambda y: (y - y.mean(0)).sin())
+    """)
+    assert (result["verdict"], result["notices"]) == ("conforms", [])

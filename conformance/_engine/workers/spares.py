@@ -31,13 +31,14 @@ class Spares:
                     return spare
         return None
 
-    def keep(self, *spares: Spare) -> None:
+    def keep(self, spare: Spare) -> None:
         """Those that have waited longest make room."""
         with self._lock:
-            self._waiting += spares
+            self._waiting.append(spare)
             while len(self._waiting) > self._most:
                 self._waiting.pop(0).close()
 
     def close(self) -> None:
-        self._most = 0
-        self.keep()
+        """Once every worker has ended."""
+        while self._waiting:
+            self._waiting.pop().close()

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from conformance._core.audit import Tensors
+from conformance._spec import precision
 from conformance._worker.audit.functions.kit import Form, Kit
 
 DRAWS = re.compile(
@@ -18,7 +19,6 @@ DRAWS = re.compile(
     r"|poisson|binomial|exponential|cauchy|geometric|standard_gamma|orthogonal)_?$|\.full_$"
 )
 """Their results are no function of their inputs."""
-_COARSEST_FIRST = ("bfloat16", "float16", "tf32", "float32", "float64")
 _PARTS = {"complex64": "float32", "complex128": "float64"}
 _PRODUCTS = re.compile("linear|conv|matmul|mm$|einsum|attention|rnn|lstm|gru|tensordot")
 _PLAIN = (type(None), type(...), Number, str, range, Enum, np.ndarray, np.generic, np.dtype, type)
@@ -62,12 +62,12 @@ def same(a: Any, b: Any) -> bool:
 
 
 def coarsest(dtypes: Sequence[str]) -> str:
-    parts = [_PARTS.get(x, x) for x in dtypes]
-    return next((x for x in _COARSEST_FIRST if x in parts), "")
+    return precision.coarsest(_PARTS.get(x, x) for x in dtypes)
 
 
 def wide(form: Form, device: str = "cpu") -> Form:
-    dtype = "float64" if form[0] in _COARSEST_FIRST else form[0].replace("complex64", "complex128")
+    is_real = bool(precision.coarsest([form[0]]))
+    dtype = "float64" if is_real else form[0].replace("complex64", "complex128")
     return dtype, device or form[1], None, form[3]
 
 
