@@ -2,13 +2,14 @@ import shutil
 
 import pytest
 
+from benchmarks.audit.trial import audits
 from conformance._core.locations import SHIPPED_GOLDENS
 from conformance._engine.pool import Pool, RunRequest
 from conformance._engine.progress import Progress
 from conformance._engine.workers.settings import make_settings
 from conformance._io.goldens.golden import load_golden
 from conformance._io.targets import REFERENCE
-from support import SMOKE
+from support import SMOKE, python_for
 
 
 def pytest_collection_modifyitems(config, items):
@@ -37,6 +38,14 @@ def run64(pool):
 @pytest.fixture(scope="session")
 def run32(pool):
     return pool.run(RunRequest(REFERENCE, SMOKE, "float32", replay=(0, 2), graph=True))
+
+
+@pytest.fixture(scope="session")
+def audit():
+    """Of PyTorch scripts."""
+    python_for("torch")
+    with audits() as function:
+        yield function
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import click
 
 from benchmarks.audit import functions
 from benchmarks.audit.catalogue import CONTROLS, FAULTS, PUBLISHED, TRACED, UPSTREAM, VARIED
-from benchmarks.audit.trial import SCRIPTS, audits, audits_of, judged_share
+from benchmarks.audit.trial import SCRIPTS, audits, judged_share
 
 _PARTS: dict[str, tuple[str, Collection[str]]] = {
     "faults": ("planted.py", FAULTS),
@@ -51,12 +51,11 @@ def main(part: str, only: str, seeds: int, jobs: int) -> None:
 
 def _results(script: str, cases: list[str], jobs: int) -> Iterator[tuple[dict[str, Any], float]]:
     preloaded = ("transformers.modeling_utils", "timm") * (script == "published.py")
-    framework = next((x for x in ("paddle", "oneflow") if script.startswith(x)), "")
+    framework = next((x for x in ("paddle", "oneflow") if script.startswith(x)), "torch")
     with ExitStack() as stack:
         idle: SimpleQueue[Any] = SimpleQueue()
         for _ in range(min(jobs, len(cases))):
-            own = audits_of(framework) if framework else audits(*preloaded)
-            idle.put(stack.enter_context(own))
+            idle.put(stack.enter_context(audits(framework, *preloaded)))
 
         def one(case: str) -> tuple[dict[str, Any], float]:
             audit, start = idle.get(), time.perf_counter()

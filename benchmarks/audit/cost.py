@@ -8,7 +8,7 @@ from statistics import median
 
 import click
 
-from benchmarks.audit.trial import SCRIPTS, torch_python
+from benchmarks.audit.trial import SCRIPTS, python_of
 from benchmarks.overhead.meter import measure
 
 
@@ -21,7 +21,7 @@ def main(steps: int, every: int) -> None:
     audit = [sys.executable, "-m", "conformance", "audit", f"--every={every}"]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     with ThreadPoolExecutor() as threads:
-        commands = [*audit, *script], [torch_python(), *script]
+        commands = [*audit, *script], [python_of("torch"), *script]
         costs = list(threads.map(lambda words: measure(words, environment), commands))
     ours, bare = (json.loads(x.output.splitlines()[0]) for x in costs)
     if ours["losses"] != bare["losses"]:

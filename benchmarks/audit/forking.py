@@ -1,52 +1,90 @@
-"""Many audits for the price of one import: ``python -m benchmarks.audit.forking``, beside torch.
+"""Many audits for the price of one import: ``python -m benchmarks.audit.forking MODULE...``.
 
-It reads a JSON list of arguments to ``conformance audit`` from each line, and prints its result.
+It reads a JSON list from each line: a number of ranks, then arguments to ``conformance audit``.
+It prints rank 0's result, with each rank's exit status and what the script printed. Each script is
+a fork of this process, which has imported the modules.
 """
 
+import gc
 import importlib
 import json
 import os
 import sys
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial, partialmethod
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
 
-import msgspec
-
-from conformance._engine.audit import DEFAULT_STEPS, conclude
-from conformance._engine.audit.process import audit_modules
-from conformance._io.runs.run import jsonable
-from conformance._judge.audit import Summary
-from conformance._worker.audit.auditor import Plan
-from conformance._worker.audit.script import SUMMARY, ScriptService
-from conformance._worker.channel import load_message
+from conformance._cli import main as command
+from conformance._engine.audit.process import OUTPUT, Script
+from conformance._engine.workers import launcher
+from conformance._worker.audit.script import ScriptService
 
 
-def audited(steps: int, command: list[str]) -> dict[str, object]:
+def _fork(action: Callable[[], None], environment: Mapping[str, str], *outputs: Path) -> int:
+    if child := os.fork():
+        return child
+    status: Any = 1
+    try:
+        for number, path in enumerate(outputs, 1):
+            os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
+        with patch.dict(os.environ, environment, clear=True):
+            action()
+        status = 0
+    except SystemExit as stop:
+        status = stop.code
+    except BaseException:
+        traceback.print_exc()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def _wait(child: int) -> int:
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def _execute(script: Script, job: dict[str, Any], folder: Path, printed: Path) -> int:
+    outputs = [folder / OUTPUT] * 2 if script.hidden else [printed]
+    environment = script.environment or dict(os.environ)
+    return _wait(_fork(lambda: ScriptService(job, folder).serve(), environment, *outputs))
+
+
+def _as_rank(words: list[str], printed: Path) -> None:
+    sys.argv[1:] = ["audit", "--json", *words]
+    with patch.object(Script, "execute", partialmethod(_execute, printed=printed)):
+        command()
+
+
+def audited(ranks: int, words: list[str]) -> dict[str, Any]:
+    variables = launcher.local_variables(ranks) if ranks > 1 else [{}]
+    port = {launcher.PORT_VARIABLE: launcher.local_variables(1)[0]["MASTER_PORT"]}
     with TemporaryDirectory() as name:
-        folder = Path(name)
-        if not (child := os.fork()):
-            os.dup2(os.open(folder / "output", os.O_WRONLY | os.O_CREAT), 1)
-            job = {"plan": {"steps": steps}, "audits": audit_modules(), "command": command}
-            try:
-                ScriptService(job, folder).serve()
-            finally:
-                sys.stdout.flush()
-                os._exit(0)
-        os.waitpid(child, 0)
-        saved = load_message(folder / SUMMARY) if (folder / SUMMARY).exists() else {}
-        output = (folder / "output").read_text(encoding="utf-8")
-    outcome = conclude(msgspec.convert(saved, Summary), command[0], Plan(steps), "")
-    found = {"verdict": outcome.verdict.word, "error": outcome.error, "output": output}
-    return dict(jsonable(vars(outcome.verdict) | found | {"evidence": outcome.summary.evidence}))
+        output, errors, printed = (Path(name, x) for x in ("output", "errors", "printed"))
+        printed.touch()
+        children = [
+            _fork(partial(_as_rank, words, printed), os.environ | port | own, output, errors)
+            for own in variables
+        ]
+        found = {"statuses": list(map(_wait, children)), "stderr": errors.read_text("utf-8")}
+        found["output"] = printed.read_text("utf-8")
+        with suppress(ValueError):
+            found |= json.loads(output.read_text("utf-8"))
+        return found
 
 
 def main() -> None:
-    for module in sys.argv[1:]:
+    for module in ("conformance._engine.audit", "conformance._report.text", *sys.argv[1:]):
         importlib.import_module(module)
+    # An audit looks through all objects, which a fork would have to copy.
+    gc.freeze()
     for line in sys.stdin:
-        words = json.loads(line)
-        steps = int(words.pop(0).partition("=")[2]) if words[0].startswith("--") else DEFAULT_STEPS
-        print(json.dumps(audited(steps, words)), flush=True)
+        ranks, *words = json.loads(line)
+        print(json.dumps(audited(ranks, words)), flush=True)
 
 
 if __name__ == "__main__":

@@ -5,16 +5,13 @@ import shlex
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import click
 
-from benchmarks.audit.trial import SCRIPTS, audits
+from benchmarks.audit.trial import SCRIPTS, Audit, audits
 
 SCRIPT = str(SCRIPTS / "paired.py")
-Audit = Callable[..., dict[str, Any]]
 
 
 class Pair(NamedTuple):
@@ -31,7 +28,7 @@ class Pair(NamedTuple):
         both = [SCRIPT, f"seed={seed}", f"data={seed}", *(self.both or "").split()]
         against = shlex.join([*both, *self.trusted.split()])
         options += () if self.both is None else ("--against", against)
-        return audit(self.ranks, *options, *both, *self.script.split())
+        return audit(*options, *both, *self.script.split(), ranks=self.ranks)
 
 
 class Fault(NamedTuple):
@@ -165,11 +162,6 @@ FAULTS = {
 }
 
 
-def commands(python: str = "") -> AbstractContextManager[Audit]:
-    """Gives a function from a number of ranks and the command's arguments to its JSON."""
-    return audits(python=python, server="forking_command")
-
-
 @click.command()
 @click.argument("only", default="")
 @click.option("--seed", "seeds", multiple=True, default=[0], help="may be repeated (default: 0)")
@@ -177,7 +169,7 @@ def main(only: str, seeds: tuple[int, ...]) -> None:
     """Audit right and wrong pairs. ONLY is a pattern of their names."""
     pairs = RIGHT | UNDECIDABLE | {k: x.pair for k, x in FAULTS.items()}
     passed, tried = Counter[str](), Counter[str]()
-    with commands() as audit:
+    with audits() as audit:
         for seed, name in ((i, x) for i in seeds for x in pairs if re.search(only, x)):
             start, result = time.perf_counter(), pairs[name].run(audit, seed)
             scores = _scores(name, result)

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from audit_cases import assert_found, assert_same_losses, assert_sharp, cases_of
-from benchmarks.audit.trial import SCRIPTS, audits_of
+from benchmarks.audit.trial import SCRIPTS, audits
 from support import conformance, python_for
 
 SLOW = pytest.mark.slow
@@ -15,7 +15,7 @@ SLOW = pytest.mark.slow
 @pytest.fixture(scope="module")
 def audit():
     python_for("oneflow")
-    with audits_of("oneflow") as function:
+    with audits("oneflow") as function:
         yield function
 
 

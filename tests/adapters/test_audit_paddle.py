@@ -7,7 +7,7 @@ from textwrap import dedent
 import pytest
 
 from audit_cases import assert_found, assert_same_losses, assert_sharp, cases_of
-from benchmarks.audit.trial import SCRIPTS, audits_of
+from benchmarks.audit.trial import SCRIPTS, audits
 from support import conformance, python_for
 
 SLOW = pytest.mark.slow
@@ -37,7 +37,7 @@ class Halved(paddle.autograd.PyLayer):
 @pytest.fixture(scope="module")
 def audit():
     python_for("paddle")
-    with audits_of("paddle") as function:
+    with audits("paddle") as function:
         yield function
 
 

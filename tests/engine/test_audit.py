@@ -6,8 +6,7 @@ import pytest
 
 from audit_cases import assert_found, assert_same_losses, assert_sharp
 from benchmarks.audit.catalogue import CONTROLS, FAULTS, PUBLISHED, UPSTREAM, VARIED
-from benchmarks.audit.trial import SCRIPTS, audits
-from support import python_for
+from benchmarks.audit.trial import SCRIPTS
 
 PLANTED = SCRIPTS / "planted.py"
 LOOP = """\
@@ -28,13 +27,6 @@ class Halved(torch.autograd.Function):
 def quick_only(names, *quick):
     assert set(quick) <= set(names)
     return [pytest.param(x, marks=[pytest.mark.slow] * (x not in quick)) for x in names]
-
-
-@pytest.fixture(scope="module")
-def audit():
-    python_for("torch")
-    with audits() as function:
-        yield function
 
 
 @pytest.fixture

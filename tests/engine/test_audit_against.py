@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from benchmarks.audit.pairs import FAULTS, RIGHT, SCRIPT, UNDECIDABLE, Pair, commands
+from benchmarks.audit.pairs import FAULTS, RIGHT, SCRIPT, UNDECIDABLE, Pair
 from support import conformance, python_for, shell_script
 
 QUICK = ("same", "mean_of_means")
@@ -45,13 +45,6 @@ def cases(table):
     pairs = {k: getattr(x, "pair", x) for k, x in table.items()}
     alone = (k for k, x in pairs.items() if x.ranks == 1)
     return [pytest.param(k, marks=() if k in QUICK else pytest.mark.slow) for k in alone]
-
-
-@pytest.fixture(scope="module")
-def audit():
-    python_for("torch")
-    with commands() as own:
-        yield own
 
 
 @pytest.mark.parametrize("name", cases(RIGHT))

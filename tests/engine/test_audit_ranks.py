@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.audit.pairs import FAULTS, RIGHT, SCRIPT, UNDECIDABLE, Pair, commands
+from benchmarks.audit.pairs import FAULTS, RIGHT, SCRIPT, UNDECIDABLE, Pair
 from conformance._engine.workers.launcher import LOOPBACK, local_variables
 from support import CLONE, COMMAND, python_for
 
@@ -15,13 +15,6 @@ pytestmark = pytest.mark.slow
 
 def cases(table):
     return [k for k, x in table.items() if getattr(x, "pair", x).ranks > 1]
-
-
-@pytest.fixture(scope="module")
-def audit():
-    python_for("torch")
-    with commands() as own:
-        yield own
 
 
 @pytest.mark.parametrize("name", cases(RIGHT))
