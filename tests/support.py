@@ -36,6 +36,8 @@ learning_rate = 0.01
 momentum = 0.9
 weight_decay = 1e-4
 """
+MLP = TINY.replace("[model]", '[model]\nname = "mlp"')
+"""For the tests in which the model does not matter."""
 
 
 def conformance(*arguments, cwd=CLONE, **variables):
@@ -75,7 +77,9 @@ def shell_script(path, body):
 def sabotaged(folder, framework, code):
     """An interpreter that runs `code` before its script."""
     (folder / "sabotage.py").write_text(
-        f"{PRELUDE}{code}\nsys.argv = sys.argv[1:]\n"
+        # As in a worker, the garbage collector rests while the framework is imported.
+        f"{PRELUDE}import gc\ngc.disable()\n{code}\ngc.freeze()\ngc.enable()\n"
+        "sys.argv = sys.argv[1:]\n"
         "runpy.run_path(sys.argv[0], run_name='__main__')\n"
     )
     body = f'exec "{python_for(framework)}" "{folder}/sabotage.py" "$@"'
@@ -115,9 +119,9 @@ def snapshot(folder):
     return {path.name: (path.stat().st_mtime_ns, path.read_bytes()) for path in files}
 
 
-def one_step(folder, batch_size=4, image_size=33):
+def one_step(folder, batch_size=4, image_size=33, text=TINY):
     """A recipe that is just large enough to be split."""
-    text = TINY.replace("steps = 2", "steps = 1").replace("size = 2", f"size = {batch_size}")
+    text = text.replace("steps = 2", "steps = 1").replace("size = 2", f"size = {batch_size}")
     (path := folder / "short.toml").write_text(text.replace("33", str(image_size)))
     return path
 

@@ -7,7 +7,7 @@ import paddle
 
 from conformance import Refused
 
-_COMPOSITES = ("batch_norm", "layer_norm", "swiglu")
+_COMPOSITES = ("batch_norm", "layer_norm", "gelu", "swiglu")
 
 
 class StaticLayer:

@@ -11,7 +11,7 @@ from conformance._spec.optimizers.equations import SGD
 from conformance._spec.precision import PRECISIONS
 from conformance._worker.replay.isolate import isolate
 from operator_cases import CASES, RUNNING, X, draw
-from support import TINY, conformance, in_framework, python_for, sabotaged, wrong_when_alone
+from support import MLP, TINY, conformance, in_framework, python_for, sabotaged, wrong_when_alone
 
 FRAMEWORKS = ("torch", "paddle", "oneflow")
 SLOW = pytest.mark.slow
@@ -104,7 +104,8 @@ def test_loaded_state_and_unusual_settings_take_effect(target):
 
 
 def run_tiny(tmp_path, target, *flags, **variables):
-    (tmp_path / "tiny.toml").write_text(TINY)
+    # Outside a graph, OneFlow's proxies of the MLP's weights raise before any check can.
+    (tmp_path / "tiny.toml").write_text(TINY if target == "oneflow_static" else MLP)
     arguments = (tmp_path / "tiny.toml", "--target", target, "--out", tmp_path / "out", *flags)
     result = conformance("run", *arguments, **variables)
     assert result.returncode == 2
