@@ -74,12 +74,12 @@ flow.nn.parallel.DistributedDataParallel = ignoring
 }
 
 CLEARED_BETWEEN_MICRO_BATCHES = """
-import torch, torchvision
-forward = torchvision.models.ResNet.forward
-def clearing(self, x):
+from conformance_torch._model import Network
+forward = Network.forward
+def clearing(self, *inputs):
     self.zero_grad()
-    return forward(self, x)
-torchvision.models.ResNet.forward = clearing
+    return forward(self, *inputs)
+Network.forward = clearing
 """
 
 NOT_UNSCALED = """

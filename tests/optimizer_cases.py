@@ -14,6 +14,7 @@ batch_size = 4
 image_size = 33
 [optimizer]
 """
+MLP_HEAD = HEAD.replace("[init]\nlast_bn_scale = 0.1\n[model]", '[model]\nname = "mlp"')
 SGD = "learning_rate = 0.01; momentum = 0.9; weight_decay = 0.01"
 ADAM = 'name = "adam"; learning_rate = 1e-4; weight_decay = 0.01'
 ADAMW = 'name = "adamw"; learning_rate = 1e-4; weight_decay = 0.1'
@@ -29,8 +30,8 @@ SETTINGS = {
 }
 
 
-def make_recipe(folder, settings, steps=3):
+def make_recipe(folder, settings, steps=3, head=HEAD):
     """`settings` are the lines from `[optimizer]` on, with semicolons between them."""
     path = folder / "mine.toml"
-    path.write_text(HEAD.format(steps=steps) + settings.replace("; ", "\n"))
+    path.write_text(head.format(steps=steps) + settings.replace("; ", "\n"))
     return load_recipe(str(path))

@@ -12,7 +12,7 @@ from conformance._engine.pool import Pool, RunRequest
 from conformance._engine.progress import Progress
 from conformance._io.goldens.golden import save_golden
 from conformance._io.targets import find_target
-from optimizer_cases import ADAM, ADAMW, COSINE, SETTINGS, SGD, STEP, UNUSUAL, make_recipe
+from optimizer_cases import ADAM, ADAMW, COSINE, MLP_HEAD, SETTINGS, SGD, STEP, UNUSUAL, make_recipe
 from support import python_for, sabotaged
 
 SLOW = pytest.mark.slow
@@ -27,9 +27,9 @@ RECIPES = SETTINGS | {
 }
 
 
-def prepare(tmp_path, pool, target, settings, implementation="default", steps=3):
+def prepare(tmp_path, pool, target, settings, implementation="default", **more):
     python_for(target.split("_")[0])
-    recipe = make_recipe(tmp_path, f'implementation = "{implementation}"; {settings}', steps)
+    recipe = make_recipe(tmp_path, f'implementation = "{implementation}"; {settings}', **more)
     return Checker(pool, GoldenStore(tmp_path, pool)), find_target(target), recipe
 
 
@@ -42,7 +42,9 @@ def prepare(tmp_path, pool, target, settings, implementation="default", steps=3)
     ],
 )
 def test_the_second_step_replays(tmp_path, pool, target, name, implementation):
-    checker, target, recipe = prepare(tmp_path, pool, target, RECIPES[name], implementation, 2)
+    checker, target, recipe = prepare(
+        tmp_path, pool, target, RECIPES[name], implementation, steps=2, head=MLP_HEAD
+    )
     verdict = checker.judge_replay(RunRequest(target, recipe, "float32", replay=(1,)))
     assert verdict.findings == []
 

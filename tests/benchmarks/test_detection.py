@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from benchmarks.detection.tampered import make_interpreter
-from support import CLONE, conformance, python_for
+from support import CLONE, MLP, conformance, one_step, python_for
 
 
 def tampered(tmp_path, framework, name):
@@ -31,10 +31,10 @@ def test_meaning_names_the_step_and_the_tensor(tmp_path, fault, place):
 def test_diagnose_names_the_cause_and_writes_a_reproducer(tmp_path):
     python, flag = tampered(tmp_path, "torch", "nesterov")
     flags = ("--target", "torch_dynamic", flag, "--reproducer", tmp_path / "case", "--json")
-    result = conformance("diagnose", "smoke", *flags)
+    result = conformance("diagnose", one_step(tmp_path, text=MLP), *flags)
     first = json.loads(result.stdout)["findings"][0]
     assert result.returncode == 1
-    assert (first["step"], first["phase"], first["where"]) == (0, "update", "conv1.weight")
+    assert (first["step"], first["phase"], first["where"]) == (0, "update", "hidden.weight")
     assert "Nesterov" in first["cause"]
 
     script = tmp_path / "case" / "reproduce.py"
@@ -64,7 +64,12 @@ def test_an_unlisted_convention_is_a_finding(golden_dir):
             "1 of 1 | 1 of 1 | 1 of 1 | 0 of 1",
             marks=pytest.mark.slow,
         ),
-        ("paddle_static", ("only_in_the_untapped_graph",), "1 of 1 | 1 of 1 | 1 of 1 | "),
+        pytest.param(
+            "paddle_static",
+            ("only_in_the_untapped_graph",),
+            "1 of 1 | 1 of 1 | 1 of 1 | ",
+            marks=pytest.mark.slow,
+        ),
         *(
             pytest.param(
                 target,

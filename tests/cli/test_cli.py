@@ -10,7 +10,7 @@ from conformance._io.recipes import load_recipe
 from conformance._io.runs.run import load_run
 from conformance._io.targets import all_adapters
 from conformance._spec.models.resnet50 import RESNET50
-from support import SMOKE, TINY, conformance, shell_script
+from support import MLP, SMOKE, conformance, shell_script
 
 
 def test_help_imports_nothing_heavy():
@@ -40,7 +40,7 @@ def test_run_saves_each_target_and_goes_on_after_a_crash(tmp_path, run64):
 
 
 def test_a_nan_loss_is_a_difference_and_stays_valid_json(tmp_path):
-    wild = TINY.replace("0.01", "1e6").replace("steps = 2", "steps = 7")
+    wild = MLP.replace("0.01", "1e6").replace("steps = 2", "steps = 9")
     (tmp_path / "wild.toml").write_text(wild)
     flags = ("--target", "reference", "--dtype", "float32", "--out", tmp_path, "--json")
     result = conformance("run", tmp_path / "wild.toml", *flags)

@@ -216,15 +216,15 @@ def test_only_a_run_that_has_not_trained_may_be_unavailable(static, calls, raise
 def test_unavailable_in_the_middle_of_a_run_is_an_error(tmp_path):
     fault = """
 import torch, conformance
-step = torch.optim.SGD.step
+step = torch.optim.AdamW.step
 def once(self):
     if self.state:
         raise conformance.Unavailable("no second step.")
     step(self)
-torch.optim.SGD.step = once
+torch.optim.AdamW.step = once
 """
     python = sabotaged(tmp_path, "torch", fault)
-    flags = ("-m", "torch_dynamic", "-k", "smoke and precision", f"--python=torch={python}")
+    flags = ("-m", "torch_dynamic", "-k", "gpt2 and precision", f"--python=torch={python}")
     result = conformance("test", *flags, "--allow-inconclusive")
     assert result.returncode == 2
     assert "raised Unavailable in the middle of the run: no second step." in result.stdout

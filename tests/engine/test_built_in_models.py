@@ -16,9 +16,8 @@ from conformance._engine.workers.settings import make_settings
 from conformance._io.recipes import load_recipe
 from conformance._io.targets import REFERENCE
 from conformance._spec.operators import all_operators
-from support import TINY, conformance, diagnosed, resident, sabotaged, shell_script
+from support import MLP, conformance, diagnosed, resident, sabotaged, shell_script
 
-MLP = TINY.replace("[model]", '[model]\nname = "mlp"')
 TANH_FOR_EXACT = """
 import torch
 gelu = torch.nn.functional.gelu

@@ -1,4 +1,5 @@
 import json
+import shutil
 import site
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from conformance._engine.goldens import GoldenStore, check_writable
 from conformance._io.files import write_atomically
 from conformance._io.goldens.divergences import load_divergences
 from conformance._io.goldens.golden import load_golden, save_golden
-from support import SMOKE, TINY, conformance, python_for, snapshot
+from support import MLP, SMOKE, TINY, conformance, python_for, snapshot
 
 
 def edit_json(folder, **changes):
@@ -101,11 +102,12 @@ def update(root, *more):
 
 
 def test_an_update_that_moves_nothing_touches_nothing(golden_dir):
-    before = snapshot(golden_dir)
-    result = update(golden_dir, "-k", "smoke")
+    shutil.copytree(SHIPPED_GOLDENS / "gpt2", golden_dir / "gpt2")
+    before = snapshot(golden_dir / "gpt2")
+    result = update(golden_dir, "-k", "gpt2")
     assert result.returncode == 0
     assert "reference.json: unchanged" in result.stdout
-    assert snapshot(golden_dir) == before
+    assert snapshot(golden_dir / "gpt2") == before
 
 
 def test_an_update_keeps_a_newer_golden(golden_dir):
@@ -115,9 +117,8 @@ def test_an_update_keeps_a_newer_golden(golden_dir):
     assert snapshot(golden_dir) == before
 
 
-@pytest.mark.slow
 def test_a_users_recipe_gets_a_golden_and_a_move_is_shown(tmp_path):
-    (tmp_path / "我的 recipe.toml").write_text(TINY.replace("steps = 2", "steps = 1"))
+    (tmp_path / "我的 recipe.toml").write_text(MLP.replace("steps = 2", "steps = 1"))
     root, recipe = tmp_path / "golden", ("--recipe", tmp_path / "我的 recipe.toml")
     assert "reference.json: new" in update(root, *recipe).stdout
     edit_json(root / "我的 recipe", losses=[1.0])
@@ -129,7 +130,7 @@ def test_a_users_recipe_gets_a_golden_and_a_move_is_shown(tmp_path):
 
 
 def test_a_recipe_that_blows_up_gets_no_golden(tmp_path):
-    wild = TINY.replace("0.01", "1e6").replace("steps = 2", "steps = 4")
+    wild = MLP.replace("0.01", "1e6").replace("steps = 2", "steps = 9")
     (tmp_path / "wild.toml").write_text(wild)
     result = update(tmp_path / "golden", "--recipe", tmp_path / "wild.toml")
     assert result.returncode == 2

@@ -35,6 +35,7 @@ name = "step"
 period = 1
 factor = 0.5
 """
+MLP = RECIPE.replace("[init]\nlast_bn_scale = 0.1", 'name = "mlp"')
 TIMES = ("seconds", "memory_bytes")
 SLOW = pytest.mark.slow
 
@@ -45,6 +46,11 @@ def recipe(tmp_path_factory):
     files.class_folders(folder / "data")
     yield files.put(folder / "own.toml", RECIPE)
     shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def mlp(recipe):
+    return files.put(recipe.with_name("mlp.toml"), MLP)
 
 
 @pytest.fixture
@@ -165,14 +171,14 @@ def test_targets_in_step_and_a_checkpoint_on_another_framework(recipe, out):
     )
 
 
-def test_nothing_is_lost_to_a_bad_image_or_a_careless_command(recipe, out):
-    shutil.copytree(recipe.with_name("data"), out / "data")
+def test_nothing_is_lost_to_a_bad_image_or_a_careless_command(mlp, out):
+    shutil.copytree(mlp.with_name("data"), out / "data")
     [image] = (out / "data" / "val").rglob(f"图 {shuffled(2, 3, '0 eval')}.JPEG")
     content, flags = image.read_bytes(), ("--data", out / "data", "--epochs=1")
     image.write_bytes(content[:100])
 
     def refused(*more):
-        return run(recipe, out, ["reference"], *flags, *more, status=2)
+        return run(mlp, out, ["reference"], *flags, *more, status=2)
 
     message = refused()
     assert f"{image}: the image is unreadable" in message
@@ -184,7 +190,7 @@ def test_nothing_is_lost_to_a_bad_image_or_a_careless_command(recipe, out):
     extra = files.put(out / "data" / "train" / "0 类" / "new.png", content)
     assert "data or their labels are not the same" in refused("--resume")
     extra.unlink()
-    run(recipe, out, ["reference"], *flags, "--resume")
+    run(mlp, out, ["reference"], *flags, "--resume")
     kinds = [x["kind"] for x in records(out / "reference")]
     assert kinds == ["step", "step", "epoch", "eval"]
 
@@ -207,14 +213,14 @@ torch.optim.SGD.step = faulty
 """
 
 
-def test_replay_now_and_then_finds_a_late_fault(recipe, out, tmp_path):
+def test_replay_now_and_then_finds_a_late_fault(mlp, out, tmp_path):
     python = sabotaged(tmp_path, "torch", LATE_FAULT)
     flags = ("--steps=3", "--replay-every=2", "--json", f"--python=torch={python}")
-    result = conformance(*arguments(recipe, out, ["torch_dynamic"], *flags))
+    result = conformance(*arguments(mlp, out, ["torch_dynamic"], *flags))
     assert result.returncode == 1
     [verdict] = json.loads(result.stdout)["runs"][0]["verdicts"]
     first = verdict["findings"][0]
-    assert (first["step"], first["phase"], first["where"]) == (2, "update", "conv1.weight")
+    assert (first["step"], first["phase"], first["where"]) == (2, "update", "hidden.weight")
     replays = records(out / "torch_dynamic", "replay")
     assert [(x["of"], x["conforms"]) for x in replays] == [
         ("step", True),

@@ -17,7 +17,16 @@ from conformance._io.inputs import make_inputs, make_setup
 from conformance._io.recipes import load_recipe
 from conformance._spec.models.resnet50 import RESNET50
 from conformance._spec.reference import trainer as reference
-from support import COMMAND, conformance, diagnosed, one_step, python_for, sabotaged, shell_script
+from support import (
+    COMMAND,
+    MLP,
+    conformance,
+    diagnosed,
+    one_step,
+    python_for,
+    sabotaged,
+    shell_script,
+)
 
 slow = pytest.mark.slow
 TWO = ("--ranks", 2, "--dtype", "float32")
@@ -62,12 +71,16 @@ def test_the_reference_averages_shards_that_each_have_their_own_statistics(tmp_p
 
 
 @pytest.mark.parametrize(
-    "framework", ["paddle", *(pytest.param(x, marks=slow) for x in ("torch", "oneflow"))]
+    ("framework", "recipe"),
+    [
+        ("paddle", "gpt2"),
+        *(pytest.param(x, "smoke", marks=slow) for x in ("paddle", "torch", "oneflow")),
+    ],
 )
-def test_two_ranks_are_held_to_the_shipped_golden(tmp_path, framework):
+def test_two_ranks_are_held_to_the_shipped_golden(tmp_path, framework, recipe):
     python_for(framework)
     flags = ("--target", f"{framework}_dynamic", "--ranks", 2, "--replay-every", 3)
-    result = conformance("run", "smoke", *flags, "--out", tmp_path, "--json")
+    result = conformance("run", recipe, *flags, "--out", tmp_path, "--json")
     assert result.returncode == 0, result.stdout + result.stderr
     verdicts = json.loads(result.stdout)["runs"][0]["verdicts"]
     assert [(x["check"], x["axes"]) for x in verdicts] == [
@@ -84,7 +97,8 @@ def test_two_ranks_are_held_to_the_shipped_golden(tmp_path, framework):
 )
 def test_a_planted_fault_is_placed_and_explained(tmp_path, framework, fault):
     code = RANK_FAULTS[framework, fault]
-    status, document = diagnosed(tmp_path, f"{framework}_dynamic", *TWO, fault=code)
+    recipe = one_step(tmp_path, text=MLP) if fault == "summed" else None
+    status, document = diagnosed(tmp_path, f"{framework}_dynamic", *TWO, fault=code, recipe=recipe)
     assert status == 1, document
     first, (phase, where, cause) = document["findings"][0], FOUND[fault]
     assert (first["step"], first["phase"], first["where"]) == (0, phase, where)
@@ -147,7 +161,8 @@ def test_accumulation_conforms(tmp_path, target, flags):
 
 def test_gradients_that_do_not_accumulate_are_caught(tmp_path):
     flags = ("--accumulate", 2, "--dtype", "float32", "--channels-last")
-    document = diagnosed(tmp_path, "torch_dynamic", *flags, fault=CLEARED_BETWEEN_MICRO_BATCHES)[1]
+    given = {"fault": CLEARED_BETWEEN_MICRO_BATCHES, "recipe": one_step(tmp_path, text=MLP)}
+    document = diagnosed(tmp_path, "torch_dynamic", *flags, **given)[1]
     assert document["findings"][0]["where"] == "fc.weight"
     assert "the last micro-batch's alone" in document["findings"][0]["cause"]
 
@@ -175,7 +190,7 @@ def test_a_dead_rank_ends_the_run_and_leaves_no_process(tmp_path, command, rank,
     python = sabotaged(tmp_path, "torch", dying(rank, how))
     flags = ["--target", "torch_dynamic", "--python", f"torch={python}"]
     flags += ["--out", tmp_path / "out"] * (command == "run")
-    result = conformance(command, one_step(tmp_path), *TWO, *flags)
+    result = conformance(command, one_step(tmp_path, text=MLP), *TWO, *flags)
     assert result.returncode == 2
     assert message in result.stderr
     assert "| its last words" in result.stderr
@@ -265,7 +280,7 @@ def test_a_launched_rank_that_dies_says_why_and_ends_rank_0(tmp_path):
 def test_a_wrong_launch_names_the_fix(tmp_path, words, variables, message):
     usual = {"RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     usual |= {launcher.PORT_VARIABLE: free_port(), "CONFORMANCE_PYTHON_TORCH": sys.executable}
-    flags = (one_step(tmp_path), "--target", "torch_dynamic", "--ranks", 2)
+    flags = (one_step(tmp_path, text=MLP), "--target", "torch_dynamic", "--ranks", 2)
     result = conformance(*words, *flags, cwd=tmp_path, **usual | variables)
     assert result.returncode == 2
     assert message in result.stderr

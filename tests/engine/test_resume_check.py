@@ -11,7 +11,7 @@ from conformance._engine.resume_check import check_resume
 from conformance._engine.workers.settings import make_settings
 from conformance._io.recipes import load_recipe
 from conformance._io.targets import find_target
-from support import TINY, python_for, sabotaged
+from support import MLP, TINY, python_for, sabotaged
 
 ADAM = TINY.replace("momentum = 0.9", 'name = "adam"').replace("steps = 2", "steps = 4")
 ADAM += '[schedule]\nname = "step"\nperiod = 2\n'
@@ -29,7 +29,7 @@ def resume(tmp_path, text, target, *pythons):
 @pytest.mark.parametrize(
     ("text", "fault", "cause"),
     [
-        (TINY, "O.load = lambda *_: None", "its velocity is not the one that it was given"),
+        (MLP, "O.load = lambda *_: None", "its velocity is not the one that it was given"),
         pytest.param(
             ADAM, "f = O.set_count; O.set_count = lambda o, _: f(o, 1)", "", marks=pytest.mark.slow
         ),

@@ -13,7 +13,7 @@ from conformance._io.targets import REFERENCE, find_target
 from support import CLONE, COMMAND, conformance, shell_script
 
 TORCH = find_target("torch_dynamic").adapter
-ONE_TEST = ("test", "-k", "smoke and meaning")
+ONE_TEST = ("test", "-k", "gpt2 and meaning")
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ def test_names_from_logs_stay_text(tmp_path, view):
 
 def test_the_suites_report_and_junit_hold_the_same_figures(tmp_path, view):
     files = (f"--report={tmp_path}/x.html", f"--junitxml={tmp_path}/x.xml")
-    selection = ("-m", "reference", "-k", "smoke", f"--markdown={tmp_path}/x.md")
+    selection = ("-m", "reference", "-k", "gpt2", f"--markdown={tmp_path}/x.md")
     assert conformance("test", *selection, *files).returncode == 0
     page = view(tmp_path / "x.html")
     assert page.locator("#command").inner_text().startswith("conformance test -m reference")

@@ -73,7 +73,7 @@ def test_an_empty_selection_is_not_a_pass():
 def test_a_missing_framework_is_a_skip_but_not_a_pass(tmp_path):
     hide_tox = "from conformance._engine.workers import settings; settings.CHECKOUT = None"
     (tmp_path / "no_tox.py").write_text(hide_tox)
-    selection = ("-m", "paddle_static or reference", "-k", "smoke", "-p", "no_tox")
+    selection = ("-m", "paddle_static or reference", "-k", "gpt2", "-p", "no_tox")
     result = conformance("test", *selection, cwd=tmp_path, CONFORMANCE_PYTHON_PADDLE="")
     assert result.returncode == 2
     assert 'skipped: paddle is not installed. Run `pip install ".[paddle]"`' in result.stdout

@@ -15,7 +15,7 @@ from conformance._spec.precision import shorten
 from conformance._spec.reference.trainer import build
 from conformance._worker.graph import step
 from conformance._worker.graph.expected import shared_expected, with_inputs
-from support import conformance, diagnosed, one_step, sabotaged
+from support import MLP, conformance, diagnosed, one_step, sabotaged
 
 SETUP = Setup(
     mode="",
@@ -182,6 +182,7 @@ def on_smoke(folder, fault, checks, *flags):
     return conformance("test", "-m", "torch_dynamic", "-k", f"smoke and ({checks})", python, *flags)
 
 
+@pytest.mark.slow
 def test_an_adapter_without_taps_fails_replay_with_negated_gradients(tmp_path):
     result = on_smoke(tmp_path, WITHOUT_TAPS + NEGATED, "replay")
     assert result.returncode == 1
@@ -218,23 +219,23 @@ def test_a_recipe_that_rounding_alone_upsets_is_inconclusive(tmp_path, flags, st
     assert (found[0], found[1]["verdict"]) == (status, "inconclusive")
 
 
-@pytest.mark.slow
 def test_run_finds_a_fault_of_the_untapped_graph_without_a_golden(tmp_path):
     fault = """
-from benchmarks.detection import compiled, kit
-compiled.gradient("layer4.1.conv2", "weight", 1.001)(kit.PaddleKit())
+from benchmarks.detection.kit import PaddleKit, with_gradient
+PaddleKit().untapped("gelu", lambda original, _, x: original(with_gradient(x, 1.001)))
 """
     flags = ("--target", "paddle_static", f"--python=paddle={sabotaged(tmp_path, 'paddle', fault)}")
     flags += ("--replay-every", 1, "--out", tmp_path / "runs", "--json")
-    result = conformance("run", one_step(tmp_path), *flags)
+    result = conformance("run", one_step(tmp_path, text=MLP), *flags)
     document = json.loads(result.stdout)
     assert (result.returncode, document["verdict"]) == (1, "differs")
-    [found] = (x for verdict in document["runs"][0]["verdicts"] for x in verdict["findings"])
-    assert (found["where"], found["cause"]) == ("layer4.1.conv2.weight", "gradient scaled by 1.001")
+    found = [x for verdict in document["runs"][0]["verdicts"] for x in verdict["findings"]]
+    assert {x["where"] for x in found} <= {"hidden.weight", "hidden.bias"}
+    assert found[0]["cause"].endswith("scaled by 1.001")
 
 
 @pytest.mark.slow
-def test_inductor_compiles_nothing_more_for_it(tmp_path):
+def test_inductor_conforms_and_compiles_nothing_more_for_it(tmp_path):
     count = """
 import torch._inductor.compile_fx as fx
 inner = fx.fx_codegen_and_compile
@@ -244,9 +245,8 @@ def counted(*arguments, **named):
 fx.fx_codegen_and_compile = counted
 """
     python = sabotaged(tmp_path, "torch", f"LOG = {str(tmp_path / 'log')!r}" + count)
-    result = conformance(
-        "test", "-m", "torch_static", "-k", "smoke and graph", f"--python=torch={python}"
-    )
+    chosen = ("-m", "torch_static", "-k", "smoke and (graph or precision)")
+    result = conformance("test", *chosen, f"--python=torch={python}")
     assert result.returncode == 0
     # The eval, and the forward and backward halves of the training step.
     assert (tmp_path / "log").read_text().split() == ["compiled"] * 3

@@ -16,7 +16,7 @@ from conformance._spec.operators.conv2d import Conv
 from conformance._spec.precision import shorten
 from conformance._worker.replay.replayer import Replayer
 from conformance._worker.trainers.monitored import MonitoredTrainer
-from support import SMOKE, conformance, diagnosed, one_step, python_for
+from support import MLP, SMOKE, conformance, diagnosed, one_step, python_for
 from winograd import trainer_with
 
 slow = pytest.mark.slow
@@ -24,12 +24,13 @@ slow = pytest.mark.slow
 
 def first_finding(folder, precision, fault):
     flags = ("--precision", precision)
-    recipe = one_step(folder, 2)
+    recipe = one_step(folder, 2, text=MLP)
     status, document = diagnosed(folder, "torch_dynamic", *flags, fault=fault, recipe=recipe)
     assert status == 1, document
     return document["findings"][0]
 
 
+@slow
 def test_bfloat16_passes_and_a_5_percent_error_is_all_that_is_found(tmp_path):
     fault, recipe = scaled_gradient("layer2.1.conv2", True), one_step(tmp_path, 2)
     flags = ("torch_dynamic", "--precision", "bfloat16")
@@ -50,7 +51,6 @@ def test_a_5_percent_error_is_placed_in_any_kind_of_layer(tmp_path, layer, of_we
     assert "scaled by 1.05" in found[0]["cause"]
 
 
-@pytest.mark.slow
 def test_gradients_that_keep_the_loss_scale_are_caught(tmp_path):
     found = first_finding(tmp_path, "bfloat16", NOT_UNSCALED)
     assert found["where"] == "fc.weight"

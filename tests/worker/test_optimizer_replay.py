@@ -16,7 +16,7 @@ from conformance._spec.precision import PRECISIONS
 from conformance._spec.reference.trainer import build
 from conformance._worker.replay.update import UpdateReplay
 from operator_cases import draw
-from optimizer_cases import SETTINGS, make_recipe
+from optimizer_cases import HEAD, MLP_HEAD, SETTINGS, make_recipe
 
 BOUNDS = PRECISIONS["float32"]
 W, G, M = (np.float32(draw(500, seed=seed) / 30) for seed in range(3))
@@ -109,8 +109,8 @@ def test_a_fault_is_found_and_named(cause):
     assert explain([FAULTS[cause]])[1].startswith(cause)
 
 
-def replay_first_update(tmp_path, name, conventions, spoil=lambda _: None, **changes):
-    recipe = make_recipe(tmp_path, SETTINGS[name])
+def replay_first_update(tmp_path, name, conventions, spoil=lambda _: None, head=HEAD, **changes):
+    recipe = make_recipe(tmp_path, SETTINGS[name], head=head)
     setup = make_setup(recipe, mode="", dtype="float32", device="cpu", threads=1)
     inputs, judge = make_inputs(recipe), Judge()
     trainer = build(dataclasses.replace(setup, **changes), conventions)
@@ -124,16 +124,20 @@ def replay_first_update(tmp_path, name, conventions, spoil=lambda _: None, **cha
 
 def test_a_convention_hides_no_fault_however_small(tmp_path):
     def spoil(trainer):
-        trainer.read("layer4.2.conv2.weight", "velocity")[-1, -1, 1, 1] *= 1.001
+        trainer.read("fc.weight", "velocity")[-1, -1] *= 1.001
 
-    conventions, findings = replay_first_update(tmp_path, "damped", ["damped_first_step"], spoil)
+    conventions, findings = replay_first_update(
+        tmp_path, "damped", ["damped_first_step"], spoil, MLP_HEAD
+    )
     assert conventions == ["damped_first_step"]
-    assert [where for where, _ in findings] == ["layer4.2.conv2.weight"]
+    assert [where for where, _ in findings] == ["fc.weight"]
 
 
 def test_a_fault_on_top_of_a_convention_is_named(tmp_path):
-    _, findings = replay_first_update(tmp_path, "damped", ["damped_first_step"], weight_decay=0.0)
-    assert findings[0] == ("conv1.weight", "weight decay is dropped")
+    _, findings = replay_first_update(
+        tmp_path, "damped", ["damped_first_step"], head=MLP_HEAD, weight_decay=0.0
+    )
+    assert findings[0] == ("hidden.weight", "weight decay is dropped")
 
 
 def test_the_doubt_about_the_norm_leaves_a_wrong_limit_in_sight(tmp_path):
