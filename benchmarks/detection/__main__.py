@@ -20,24 +20,29 @@ from conformance._io.recipes import Recipe, load_recipe
 from conformance._io.targets import KnownTarget, find_target
 
 TARGETS = ("torch_dynamic", "torch_static", "paddle_static", "oneflow_static")
-OTHER_SEEDS = {"resnet50": range(101, 109), "gpt2": range(101, 103), "llama": range(101, 103)}
-_ALL_CONTROLS_UP_TO = 103
-"""Later seeds get only the controls that are about the compiled graph."""
+OTHER_SEEDS = {"resnet50": 8, "gpt2": 2, "llama": 2}
+_FIRST_SEED, _ALL_CONTROLS_UP_TO = 101, 103
+"""Later seeds get only the unmodified run, and the control of the compiled graph."""
 
 
 @click.command()
 @click.option("--target", "names", multiple=True, default=TARGETS, show_default=True)
 @click.option("--only", multiple=True, help="`faults`, `controls`, or the name of one of them")
 @click.option("--model", "models", multiple=True, type=click.Choice(list(OTHER_SEEDS)))
+@click.option("--seeds", type=click.IntRange(min=0), help="of controls, besides the recipe's own")
 @click.option("--python", multiple=True, metavar="FRAMEWORK=PATH")
 def main(
-    names: tuple[str, ...], only: tuple[str, ...], models: tuple[str, ...], python: tuple[str, ...]
+    names: tuple[str, ...],
+    only: tuple[str, ...],
+    models: tuple[str, ...],
+    seeds: int | None,
+    python: tuple[str, ...],
 ) -> None:
     """Print detection, localisation and false-alarm rates. Exit 1 on a miss or a false alarm."""
     outcomes, errors = [], 0
     with Pool(make_settings(python, threads=1), Progress(None)) as pool:
-        models = models or tuple(OTHER_SEEDS)
-        trials = [x for name in names for x in _trials(find_target(name), only, models, pool)]
+        chosen = {x: OTHER_SEEDS[x] if seeds is None else seeds for x in models or OTHER_SEEDS}
+        trials = [x for name in names for x in _trials(find_target(name), only, chosen, pool)]
         if not trials:
             raise click.UsageError("--only matches no fault or control of these targets.")
         threads = ThreadPoolExecutor(pool.settings.workers)
@@ -59,7 +64,7 @@ def main(
 
 
 def _trials(
-    target: KnownTarget, only: tuple[str, ...], models: tuple[str, ...], pool: Pool
+    target: KnownTarget, only: tuple[str, ...], models: dict[str, int], pool: Pool
 ) -> Iterator[Trial]:
     """A compiler that takes minutes gets the trials that are about it, and those that are named."""
 
@@ -85,14 +90,14 @@ def _trials(
         ]
         yield from (Trial(target, recipe, name, SHIPPED_GOLDENS) for name in controls)
         if not only or "controls" in only:
-            yield from _with_other_seeds(target, recipe, controls, pool)
+            yield from _with_other_seeds(target, recipe, models[recipe.model.name], controls, pool)
 
 
 def _with_other_seeds(
-    target: KnownTarget, recipe: Recipe, controls: list[str], pool: Pool
+    target: KnownTarget, recipe: Recipe, seeds: int, controls: list[str], pool: Pool
 ) -> Iterator[Trial]:
     store = GoldenStore(pool.scratch / "golden", pool)
-    for seed in OTHER_SEEDS[recipe.model.name]:
+    for seed in range(_FIRST_SEED, _FIRST_SEED + seeds):
         seeded = msgspec.structs.replace(recipe, name=f"{recipe.name}{seed}", seed=seed)
         store.update_golden(seeded, reference_selected=False)
         own = (x for x in controls if seed <= _ALL_CONTROLS_UP_TO or x in (PLAIN, FUSED))

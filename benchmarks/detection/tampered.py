@@ -3,6 +3,7 @@
 Run as ``python tampered.py FRAMEWORK NAME SCRIPT ...``, it plants NAME and then runs SCRIPT.
 """
 
+import gc
 import runpy
 import shlex
 import sys
@@ -29,8 +30,11 @@ def _main() -> None:
     from benchmarks.detection.faults import FAULTS
     from benchmarks.detection.kit import KITS
 
+    gc.disable()  # It would take a fifth of the framework's import.
     if plant := (FAULTS[name] if name in FAULTS else CONTROLS[name]).plant:
         plant(KITS[framework]())
+    gc.freeze()
+    gc.enable()
     sys.argv = arguments
     runpy.run_path(sys.argv[0], run_name="__main__")
 

@@ -19,10 +19,11 @@ _Trials = dict[str, Callable[[], dict[str, Any]]]
 @click.command()
 @click.argument("part", type=click.Choice(["right", "slips", "zoos", "selves"]))
 @click.argument("only", nargs=-1)
+@click.option("--seeds", default=1, show_default=True, help="of each right port")
 @click.option("--jobs", default=2, show_default=True, help="checks at a time")
-def main(part: str, only: tuple[str, ...], jobs: int) -> None:
+def main(part: str, only: tuple[str, ...], seeds: int, jobs: int) -> None:
     """Check the right ports, their planted slips, two model zoos, or models against themselves."""
-    trials = {k: x for k, x in _trials(part).items() if not only or k.split()[0] in only}
+    trials = {k: x for k, x in _trials(part, seeds).items() if not only or k.split()[0] in only}
     scores = []
     with ThreadPoolExecutor(jobs) as threads:
         for name, result in zip(trials, threads.map(lambda x: x(), trials.values()), strict=True):
@@ -38,10 +39,13 @@ def main(part: str, only: tuple[str, ...], jobs: int) -> None:
     sys.exit(part != "zoos" and min(totals[:2], default=0) < len(scores))
 
 
-def _trials(part: str) -> _Trials:
+def _trials(part: str, seeds: int) -> _Trials:
     if part == "right":
         return {
-            f"{name} {mode}": partial(diagnose, f"{x.framework}_{mode}", x.functions)
+            f"{name} {mode} {seed}": partial(
+                diagnose, f"{x.framework}_{mode}", x.functions, f"--seed={seed}"
+            )
+            for seed in range(1, seeds + 1)
             for name, x in PORTS.items()
             for mode in ("dynamic", "static")
         }
