@@ -38,7 +38,7 @@ def download(name: str, files: Sequence[str] = FILES) -> Path:
             reasons.append(next(iter(str(error).strip().splitlines()), type(error).__name__))
     raise CannotJudge(
         f"`{name}` is no file here, and Hugging Face gave no {' or '.join(files)} for it "
-        f"({reasons[0]}). Correct --weights, or check the network and `hf auth login`."
+        f"({reasons[0]}). Correct the name, or check the network and `hf auth login`."
     )
 
 

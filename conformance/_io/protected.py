@@ -39,4 +39,5 @@ def golden_inputs(folder: str | None) -> Iterator[Path]:
         yield divergences_path(root)
         for pattern in (f"*/{FILE_NAME}", f"*/*/{FILE_NAME}", "*/*/model.json"):
             for golden in root.glob(pattern):
-                yield from (x for x in golden.parent.iterdir() if x.suffix in (".json", ".npz"))
+                own = (".json", ".npz", ".safetensors")
+                yield from (x for x in golden.parent.iterdir() if x.suffix in own)

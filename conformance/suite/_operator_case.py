@@ -103,11 +103,12 @@ class OperatorCase:
         from conformance._io.reproducers.folder import Reproducer
 
         target, example = self.cell.target, Example(all_operators()[self.cell.name], failure.case)
+        device = self.options.settings.device
         reproducer = Reproducer(
             f"{self.cell.id}, {ran_as}",
-            example.call(target.spec.mode, self.options.settings.device),
+            example.call(target.spec.mode, device),
             example.inputs,
-            example.expected(failure.outcome.conventions),
+            example.expected(failure.outcome.conventions, device),
         )
         try:
             folder = self.options.reproducers / f"{self.cell.id}-{number}"

@@ -144,3 +144,10 @@ def test_a_report_never_replaces_an_input(tmp_path):
     path = str(put(tmp_path / "a", log(LOSSES)))
     assert CliRunner().invoke(cli, ["compare", path, path, "--html", path]).exit_code == 2
     assert (tmp_path / "a").read_text() == log(LOSSES)
+
+
+def test_a_run_that_ended_before_its_first_step_is_refused(compare, tmp_path):
+    start = {"kind": "start", "step": 0, "format": 1, "target": "reference", "recipe": "smoke"}
+    put(tmp_path / "run" / "log.jsonl", json.dumps(start | {"dtype": "float64"}) + "\n")
+    with pytest.raises(CannotJudge, match="no training step"):
+        compare(tmp_path / "run", "smoke")

@@ -59,6 +59,8 @@ def inputs(tmp_path, golden_dir):
         put(tmp_path / name, "x")
     put(tmp_path / "named.toml", f'{TINY}[init]\nweights = "e/weights.safetensors"')
     golden_dir.rename(tmp_path / "goldens")
+    for name in ("model.json", "tensors-0.safetensors"):
+        put(tmp_path / "goldens" / "smoke" / "port" / name, "x")
     files.lists(tmp_path / "list")
     files.cifar_binary(tmp_path / "cifar")
     shutil.make_archive(tmp_path / "cifar", "zip", tmp_path / "cifar")
@@ -95,6 +97,7 @@ def inputs(tmp_path, golden_dir):
         f"{DIAGNOSE} --weights flow --markdown flow/w/out",
         f"{DIAGNOSE} --weights r/case.json --reproducer r",
         f"{DIAGNOSE} --golden-dir goldens --junit goldens/smoke/reference.json",
+        f"{DIAGNOSE} --golden-dir goldens --html goldens/smoke/port/tensors-0.safetensors",
         f"{DIAGNOSE} --model model.py:make --html model.py",
         f"{DIAGNOSE} --option onnx.model={GRAPH} --dump-graph graphs",
         "bench --baseline before.json --html before.json",

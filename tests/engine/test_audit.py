@@ -1,5 +1,6 @@
 """Audits of real PyTorch scripts: what they find, and what they leave alone."""
 
+import subprocess
 from textwrap import dedent
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from audit_cases import assert_found, assert_same_losses, assert_sharp
 from benchmarks.audit.catalogue import CONTROLS, FAULTS, PUBLISHED, UPSTREAM, VARIED
 from benchmarks.audit.trial import SCRIPTS
+from support import python_for
 
 PLANTED = SCRIPTS / "planted.py"
 LOOP = """\
@@ -158,3 +160,58 @@ def test_a_gradient_that_is_only_rounding_residue_is_no_lost_update(audit_loop):
             step(lambda y: (y - y.mean(0)).sin())
     """)
     assert (result["verdict"], result["notices"]) == ("conforms", [])
+
+
+def test_a_wrong_batch_norm_in_training_is_a_finding(audit_loop):
+    result = audit_loop("""
+        library = torch.library.Library("aten", "IMPL")
+        def wrong(x, weight, bias, mean, variance, training, momentum, eps):
+            centre, scale = x.mean(0), (x.var(0, unbiased=False) + eps).rsqrt()
+            return (x - centre) * scale * weight + bias + 0.01 * x.sin(), centre, scale
+        library.impl("native_batch_norm", wrong, "CPU")
+        norm = torch.nn.BatchNorm1d(2, track_running_stats=False)
+        for _ in range(3):
+            step(norm)
+    """)
+    first = result["findings"][0]
+    assert (first["phase"], first["operator"]) == ("forward", "aten.native_batch_norm")
+
+
+def test_a_checkpoint_that_also_returns_indices_must_recompute_the_same(audit_loop):
+    result = audit_loop("""
+        import itertools, torch.utils.checkpoint as own
+        count = itertools.count(1)
+        def region(x):
+            return x.argmax(1), x * next(count)
+        for _ in range(3):
+            step(lambda y: own.checkpoint(region, y, use_reentrant=True)[1])
+    """)
+    assert "checkpoint" in [x["operator"] for x in result["findings"]]
+
+
+def test_a_custom_function_with_defaults_and_a_setup_is_named_and_reproduced(audit, tmp_path):
+    code = """
+        SLOPE = 3.0
+        class Steep(torch.autograd.Function):
+            @staticmethod
+            def forward(x, unused=1.0):
+                return 3 * x
+            @staticmethod
+            def setup_context(context, inputs, output):
+                context.slope = SLOPE
+            @staticmethod
+            def backward(context, dy):
+                return 1.01 * context.slope * dy, None
+        class Defaults(torch.autograd.Function):
+            forward = staticmethod(lambda context, x, unused=1.0: x.sin())
+            backward = Halved.backward
+        for function in (Steep, Defaults, Defaults):
+            step(function.apply)
+    """
+    (path := tmp_path / "train.py").write_text(LOOP + dedent(code))
+    result = audit("--reproducer", tmp_path, path)
+    assert [x["operator"] for x in result["findings"]] == ["Steep", "Defaults"]
+    assert all(x["context"].endswith("gradient of x") for x in result["findings"])
+    command = [python_for("torch"), result["reproducer"]]
+    alone = subprocess.run(command, capture_output=True, text=True)
+    assert alone.stdout.splitlines()[-1].startswith("differs"), alone.stderr

@@ -5,7 +5,9 @@ import re
 
 import pytest
 
-from conformance import CannotJudge, assert_conforms
+from conformance import CannotJudge, Unavailable, assert_conforms
+from conformance._spec.reference import trainer as reference
+from conformance._worker.port.factory import draw_inputs
 from support import CLONE, conformance, python_for, snapshot
 
 MODELS = CLONE / "tests" / "models"
@@ -260,3 +262,8 @@ def test_the_two_zoos_agree_and_a_planted_fault_is_named(name):
     status, document = diagnose(f"{MODELS}/zoo_faults.py:{name}", target=target, against=trusted)
     assert (status, place(document)[0]) == (1, where)
     assert {x["where"] for x in document["findings"]} == {where}
+
+
+def test_an_adapter_without_models_is_named_before_the_inputs_are_drawn():
+    with pytest.raises(Unavailable, match="takes no models"):
+        draw_inputs(reference, "os:getcwd", None, 0)

@@ -139,3 +139,11 @@ def test_a_list_is_not_guessed_at(tmp_path, heading, row, message):
     path = put(files.class_folders(tmp_path) / "all.csv", listed(heading, row))
     with pytest.raises(CannotJudge, match=message):
         read_all(path)
+
+
+def test_a_list_of_images_that_are_named_by_their_row_numbers(tmp_path):
+    image = next(files.class_folders(tmp_path / "all").rglob("*.JPEG")).read_bytes()
+    for name in "123":
+        put(tmp_path / name, image)
+    labels = read_all(put(tmp_path / "list.csv", "1,0,train\n2,1,train\n3,0,train\n"))[1]
+    assert list(labels["train"]) == [0, 1, 0]

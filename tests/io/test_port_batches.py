@@ -6,6 +6,8 @@ import safetensors.numpy
 
 from conformance._core.errors import CannotJudge
 from conformance._io.port.batches import checked, read_batches
+from data_files import class_folders
+from support import MLP, conformance, one_step
 
 BATCH = {"ids": np.array([[1, 2]], np.int32), "mask": np.array([[True, False]]), "x": np.ones(2)}
 SAVERS = {
@@ -26,10 +28,19 @@ def test_a_file_is_one_batch_and_a_cut_one_is_refused(tmp_path, name):
         read_batches(path)
 
 
-def test_an_export_has_a_batch_for_each_step(tmp_path):
-    names = ("input_ids", "attention_mask", "labels")
-    np.savez(path := tmp_path / "a.npz", **dict.fromkeys(names, np.ones((3, 2, 5), int)))
-    assert [x["labels"].shape for x in read_batches(path)] == [(2, 5)] * 3
+def test_an_export_of_tokens_has_a_batch_for_each_step(tmp_path):
+    assert conformance("export", "gpt2", "--out", tmp_path).returncode == 0
+    shapes = dict.fromkeys(("input_ids", "attention_mask", "labels"), (8, 24))
+    batches = read_batches(tmp_path / "batches.safetensors")
+    assert [{k: x.shape for k, x in batch.items()} for batch in batches] == [shapes] * 10
+
+
+def test_an_export_of_images_has_its_short_batch_without_the_padding(tmp_path):
+    recipe, data = one_step(tmp_path, 6, text=MLP), class_folders(tmp_path / "data")
+    flags = ("--data", data, "--epochs=1", "--out", tmp_path / "out")
+    assert conformance("export", recipe, *flags).returncode == 0
+    batches = read_batches(tmp_path / "out" / "batches.safetensors")
+    assert [(len(x["images"]), len(x["labels"]), len(x)) for x in batches] == [(6, 6, 2), (4, 4, 2)]
 
 
 def test_a_pickle_is_never_loaded(tmp_path):

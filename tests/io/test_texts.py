@@ -14,6 +14,7 @@ from conformance._io.data import text
 from conformance._io.inputs import make_inputs, make_setup, make_weights, open_feed
 from conformance._io.recipes import load_recipe
 from data_files import put
+from support import conformance
 
 WORDS = ["[UNK]", "[BOS]", "one", "two", "three"]
 
@@ -189,3 +190,17 @@ def test_the_recipes_pad_ignore_labels_and_spare_norms_and_biases(name):
     spared = make_setup(recipe, mode="", dtype="float32", device="cpu", threads=1).no_decay
     marks = ("ln_", "norm", "bias")
     assert set(spared) == {x for x in make_weights(recipe) if any(mark in x for mark in marks)}
+
+
+def test_a_batch_of_too_many_rows_gets_no_advice_about_images():
+    with pytest.raises(CannotJudge, match=r"256 rows\. Lower `data\.batch_size`\.$"):
+        load_recipe("gpt2", {"batch_size": 512})
+
+
+def test_a_run_resumes_after_its_tokenizer_has_moved(tmp_path, tokenizer):
+    text = put(tmp_path / "text.txt", "one two three " * 40)
+    words = ("run", "gpt2", "--target=reference", "--data", text, "--sequence-length=4", "--resume")
+    words += ("--out", tmp_path / "out", "--tokenizer")
+    assert conformance(*words, tokenizer).returncode == 0
+    result = conformance(*words, tokenizer.rename(tmp_path / "moved.json"))
+    assert result.returncode == 0, result.stderr

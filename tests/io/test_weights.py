@@ -48,6 +48,7 @@ wrapped = {f"module.{k}": x for k, x in model.bfloat16().state_dict().items()}
 ema = {k: torch.zeros(1) for k in wrapped}
 torch.save({"args": argparse.Namespace(), "state_dict": wrapped, "ema": ema}, "wrapped.pth.tar")
 torch.save(model, "whole.pt")
+torch.save(model, "whole.legacy", _use_new_zipfile_serialization=False)
 torch.save(torch.nn.BatchNorm2d(2), "small.zip")
 torch.save(torch.nn.BatchNorm2d(2), "small.legacy", _use_new_zipfile_serialization=False)
 """,

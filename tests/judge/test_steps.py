@@ -218,3 +218,8 @@ def test_parameters_are_matched_by_name_under_any_prefix_and_else_by_order():
     assert match(model("x", "y"), model("q", "k")) == ({"x": "q", "y": "k"}, True)
     with pytest.raises(CannotJudge, match=r"script has q \[2\]; only the trusted .* q \[3\]"):
         match(model("q"), model("q", size=3))
+
+
+def test_a_factor_is_found_in_a_step_that_recorded_no_loss():
+    own = replace(step({k: 2 * x for k, x in GRADIENTS.items()}), losses=[])
+    assert "2 times" in against(own, probes(1e-5)).findings[0].cause

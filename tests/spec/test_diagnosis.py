@@ -3,6 +3,7 @@ import pytest
 
 from conformance._spec.call import Call, TensorCheck
 from conformance._spec.causes.explain import explain
+from conformance._spec.operators.attention import Attention
 from conformance._spec.operators.batch_norm import BatchNorm, per_channel
 from conformance._spec.operators.conv2d import Conv
 from conformance._spec.operators.pooling import AveragePool
@@ -126,3 +127,11 @@ def test_rounding_to_float32_is_a_cause_only_of_a_float64_tensor_that_shows_it()
     assert (
         "no known cause" in explain([TensorCheck("forward", "x", "output", barely, exact, 1e-5)])[1]
     )
+
+
+def test_causal_attention_with_more_keys_than_queries_gets_its_cause():
+    x, key, value = (draw(1, 1, n, 4, seed=seed) for seed, n in enumerate((2, 5, 5)))
+    call = Call(Attention(causal=True), "forward", {"x": x, "key": key, "value": value})
+    found = Attention().forward(x, key, value, np.tri(2, 5, 3, bool))
+    check = TensorCheck("forward", "it", "output", found, call(), 1e-6, call)
+    assert "aligned to the last key" in explain([check])[1]

@@ -78,7 +78,8 @@ def apply_function(calls: Calls, kind: Any, apply: Callable[..., Any], args: Seq
         tape.end(outputs)
         for own, read in zip(outer, reads, strict=True):
             own.add(partial(_filled, kind.apply, template), read, outputs, rounds=False)
-    names = list(inspect.signature(kind.forward).parameters)[-len(args) :] + ["input"] * len(args)
+    takes_context = kind.setup_context is torch.autograd.Function.setup_context
+    names = list(inspect.signature(kind.forward).parameters)[takes_context:] + ["input"] * len(args)
     observed = Observed(
         operator=kind.__name__.removeprefix("GeneratedBackwardFor_"),
         kind="function",
@@ -136,17 +137,13 @@ def _code(kind: Any, template: Sequence[Any]) -> str | None:
     """The class's source, if it needs nothing of the script's but modules and literals."""
     if not all(isinstance(x, Slot | int | float | str | None) for x in template):
         return None
+    methods = [kind.forward, kind.backward, *[kind.setup_context] * ("setup_context" in vars(kind))]
     try:
-        lines = [
-            textwrap.dedent(inspect.getsource(kind.forward)),
-            textwrap.dedent(inspect.getsource(kind.backward)),
-        ]
+        lines = [textwrap.dedent(inspect.getsource(x)) for x in methods]
     except (OSError, TypeError):
         return None
-    if "setup_context" in vars(kind):
-        lines.append(textwrap.dedent(inspect.getsource(kind.setup_context)))
     needs = []
-    for method in (kind.forward, kind.backward):
+    for method in methods:
         used = inspect.getclosurevars(inspect.unwrap(method))
         for name, x in {**used.globals, **used.nonlocals}.items():
             if not isinstance(x, ModuleType) and not _is_literal(x):
@@ -174,12 +171,11 @@ def _checkpointed(calls: Calls, apply: Callable[..., Any], args: Sequence[Any]) 
     def twice(*given: Any) -> Any:
         result = function(*given)
         with calls.aside():
-            now = [x.detach().double().cpu() for x in flat(result) if x.is_floating_point()]
-            pairs = zip(first, now, flat(result), strict=False)
+            floats = [x for x in flat(result) if x.is_floating_point()]
+            now = [x.detach().double().cpu() for x in floats]
             gaps = [
                 (a - b).norm() > 16 * torch.finfo(x.dtype).eps * a.norm()
-                for a, b, x in pairs
-                if x.is_floating_point()
+                for a, b, x in zip(first, now, floats, strict=False)
             ]
             first[:] = first or [x.clone() for x in now]
         if any(gaps):

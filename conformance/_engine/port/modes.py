@@ -33,7 +33,7 @@ def judge_graph(verdict: Verdict, side: PortClient, survey: Survey) -> Coverage:
     In a dynamic mode there is one only as far as the user compiles or recomputes.
     """
     errors, tries = _closest(side)
-    if side.setup.mode == "dynamic" and not any(x > 0 for x in errors.values()):
+    if not side.target.spec.static and not any(x > 0 for x in errors.values()):
         return {}
     cause = _RECOMPUTES if survey.recomputes else _CAUSE
     allowed = dict.fromkeys(errors, _AGREES)

@@ -54,7 +54,8 @@ def _fitting_header(plan: Plan, path: Path) -> CheckpointHeader:
     changes = [
         f"`{key}` was {old!r}, is {wanted.get(key)!r}"
         for key, old in settings.items()
-        if old != wanted.get(key)
+        # The fingerprint covers the tokens, wherever the tokenizer lies.
+        if old != wanted.get(key) and key != "data.tokenizer"
     ]
     if header.data != plan.feed.fingerprint:
         changes.append("the training data or their labels are not the same")

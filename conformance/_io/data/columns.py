@@ -85,7 +85,7 @@ def find_label(columns: Columns, heading: str, rows: Iterable[list[str]], path: 
         candidates = [x for x in called if x in candidates] or called[-1:]
         candidates = [x for x in candidates if names[x].lower() == "label"] or candidates
     elif len(first) > 2:
-        if 0 in counting:
+        if 0 in counting and 0 in candidates:
             candidates.remove(0)
         candidates = [x for x in candidates if "." not in first[x]] or candidates
         after = columns.path + 1

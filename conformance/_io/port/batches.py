@@ -30,10 +30,19 @@ def read_batches(path: Path) -> list[Arrays]:
             *(zipfile.BadZipFile, zlib.error, safetensors.SafetensorError),
         ) as error:
             raise CannotJudge(f"{path} is damaged, or holds no arrays ({error}). {_SAVE}") from None
-    if set(found) == set(TokenBatch._fields) and all(x.ndim == 3 for x in found.values()):
-        steps = min(MOST_BATCHES, *map(len, found.values()))
-        return [{name: x[step] for name, x in found.items()} for step in range(steps)]
-    return [found]
+    return _exported_steps(found) or [found]
+
+
+def _exported_steps(found: Arrays) -> list[Arrays]:
+    """The training batches, if the arrays have an export's names and its axis of steps."""
+    own = {k: x for k, x in found.items() if not k.startswith("eval_") and k != "sizes"}
+    axes = {k: x.ndim for k, x in own.items()}
+    of_images = axes == {"images": 5, "labels": 2} and "eval_images" in found
+    if not of_images and axes != dict.fromkeys(TokenBatch._fields, 3):
+        return []
+    steps, sizes = min(MOST_BATCHES, *map(len, own.values())), found.get("sizes", np.empty(0))
+    short = dict(enumerate(sizes.ravel().tolist())) if sizes.dtype.kind in "iu" else {}
+    return [{k: x[step, : short.get(step)] for k, x in own.items()} for step in range(steps)]
 
 
 def _npz(path: Path) -> Arrays:

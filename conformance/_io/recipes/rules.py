@@ -58,6 +58,8 @@ def size_problem(recipe: Recipe) -> str:
     """Why the batches cannot all be held at once, as they are for a golden; or nothing."""
     data = recipe.data
     batch = max(data.batch_size, data.eval_batch_size or 0)
+    if recipe.config and batch > _MOST_STORED_BATCH:
+        return f"a batch is over the limit of {_MOST_STORED_BATCH} rows. Lower `data.batch_size`."
     if batch > _MOST_STORED_BATCH or batch * data.image_size**2 > _MOST_BATCH_PIXELS:
         return (
             f"a batch is over the limit of {_MOST_STORED_BATCH} images, or the pixels of 32 images "

@@ -66,8 +66,8 @@ def read_legacy(path: Path) -> Arrays:
     """Three small pickles, the object, its storages' keys, and then each storage's bytes."""
     widths: dict[str, int] = {}
 
-    def note(identity: Any) -> _Storage | None:
-        if storage := _storage(identity):
+    def note(identity: Any) -> Any:
+        if isinstance(storage := _storage(identity), _Storage):
             widths[storage.key] = _WIDTHS[storage.kind]
         return storage
 
@@ -82,10 +82,10 @@ def read_legacy(path: Path) -> Arrays:
     return _tensors(saved, contents.__getitem__)
 
 
-def _storage(identity: Any) -> _Storage | None:
-    """Its class is a `Stub` with a name such as ``torch.FloatStorage``."""
+def _storage(identity: Any) -> Any:
+    """A `_Storage`, or a module's class. Each class is a `Stub`, as for ``torch.FloatStorage``."""
     if as_text(identity[0]) != "storage":
-        return identity[1]  # type: ignore[no-any-return]
+        return identity[1]
     kind = identity[1].name.rpartition(".")[2].removesuffix("Storage")
     return _Storage(as_text(identity[2]), kind)
 

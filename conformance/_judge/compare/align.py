@@ -25,7 +25,7 @@ def onto_recipe(history: History, golden_losses: GoldenLosses, partly: bool) -> 
     if np.array_equal(losses.steps, np.arange(count) + 1):
         shifted(history, -1)
         history.notes.append("its steps count from 1, and here from 0")
-    elif not partly and not np.array_equal(losses.steps, np.arange(count)):
+    elif len(losses) and not partly and not np.array_equal(losses.steps, np.arange(count)):
         raise CannotJudge(
             f"{history.name} has {_span(losses)}, but {golden_losses.name} has {count}, 0 to "
             f"{count - 1}. Pass --common-steps to compare those that both have; if the log counts "

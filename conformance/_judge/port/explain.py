@@ -1,6 +1,7 @@
 """Putting a wrong tensor of a port's replay into words: its place and its cause."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 
@@ -145,7 +146,8 @@ class Explainer:
         for name, x in self._weights.items():
             buffer = self._pairing.theirs.tensors[name].treatment == "buffer"
             if buffer and x.ndim == 1 and x.size > 1 and x[0] == 1 and 0 < x[1] < 1:
-                yield float(f"{float(x[1]) ** -x.size:.4g}")
+                with suppress(OverflowError):
+                    yield float(f"{float(x[1]) ** -x.size:.4g}")
 
     def _misfit_before(self, cut: Cut) -> Cut | None:
         """Where the shapes part, if they meet again only here."""

@@ -73,7 +73,8 @@ def loss_cause(check: TensorCheck, outputs: Sequence[Array], batch: Arrays) -> s
             usual = product((0, 1), _IGNORABLE, _REDUCTIONS[:2], (0.0, 0.1))
             fitting = (_CrossEntropy(*x) for x in usual)
             for trusted in (x for x in fitting if abs(x(log_p, labels) - expected) <= allowed):
-                gaps = {k: abs(x(log_p, labels) / found - 1) for k, x in trusted.variants()}
+                size = abs(found) or abs(expected) or 1
+                gaps = {k: abs(x(log_p, labels) - found) / size for k, x in trusted.variants()}
                 close = {k: x for k, x in gaps.items() if x * abs(expected) <= allowed}
                 return min(close, key=close.__getitem__) if close else ""
     return _of_ratio(found, expected, allowed, [x.shape for x in outputs])

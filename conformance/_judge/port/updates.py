@@ -93,6 +93,8 @@ def _of_schedule(
         own = np.append(own, np.zeros(len(right) - len(own)))
         if not (np.isfinite(own).all() and np.isfinite(right).all() and own.any()):
             continue
+        if not _parting(own, right).size:
+            continue
         first = np.flatnonzero((own != 0) & (right != 0))[:1]
         factor = float(own[first[0]] / right[first[0]]) if first.size else 1.0
         wrong = _parting(own, factor * right)

@@ -93,7 +93,8 @@ def _times(what: str, factor: float) -> str:
 
 
 def _of_factor(factor: float, doubt: float, script: Step, trusted: Step, ranks: int) -> str:
-    passes, theirs = len(script.losses), len(trusted.losses)
+    # A backward pass that keeps its graph records no loss.
+    passes, theirs = (len(x.losses) or 1 for x in (script, trusted))
     accumulation = f"the loss is not divided by the {passes} accumulation steps"
     over_ranks = f"gradients are summed over the {ranks} ranks, not averaged"
     known = [

@@ -120,9 +120,10 @@ class Attention(Operator):
             return np.tri(*lengths, offset, bool)
 
         surplus = lengths[1] - lengths[0]
+        by_query = given if surplus else given.swapaxes(-1, -2)[..., :1]
         for text, seen in {
             "the mask is inverted": past & ~given,
-            "the padding mask hides queries, not keys": past & given.swapaxes(-1, -2)[..., :1],
+            "the padding mask hides queries, not keys": past & by_query,
             "the padding mask is on the other side": past & given[..., ::-1],
             "the causal mask is on the wrong side: a token sees the later ones": given & ~up_to(-1),
             "the causal mask is shifted: a token sees the next one": given & up_to(1),

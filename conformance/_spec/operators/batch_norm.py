@@ -231,8 +231,9 @@ class BatchNorm(Operator):
         if not self.training:
             yield Guess("eval uses batch statistics", on(*self.statistics(x)[1:]))
             yield Guess("eval uses stale running statistics (0 and 1)", on(0 * mean, 0 * mean + 1))
-        else:
-            running = values[end:] or [check.neighbours[f"{check.where}.{y}"] for y in _RUNNING]
+            return
+        names = [f"{check.where}.{y}" for y in _RUNNING]
+        if running := values[end:] or [check.neighbours[y] for y in names if y in check.neighbours]:
             yield Guess("training uses the running statistics", on(*running))
 
 

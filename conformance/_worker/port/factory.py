@@ -44,9 +44,13 @@ def blaming(what: str, fix: str, sure: bool = True) -> Iterator[None]:
         raise Refused(f"{what} raised {text}{''.join(places)}\n{fix}") from None
 
 
-def open_model(adapter: Any, spec: str, setup: Setup, seed: int) -> UserModel:
+def _require_models(adapter: Any) -> None:
     if not hasattr(adapter, "open_model"):
         raise Unavailable("its adapter takes no models. Those of torch, Paddle and OneFlow do.")
+
+
+def open_model(adapter: Any, spec: str, setup: Setup, seed: int) -> UserModel:
+    _require_models(adapter)
     factory, made = find(spec), []
 
     def build() -> Any:
@@ -70,6 +74,7 @@ def open_model(adapter: Any, spec: str, setup: Setup, seed: int) -> UserModel:
 
 def draw_inputs(adapter: Any, spec: str, setup: Setup, seed: int) -> list[Arrays]:
     """What a factory of inputs returns, as batches of arrays."""
+    _require_models(adapter)
     factory, made = find(spec), []
     fix = "It is called without arguments, and returns a dict of arrays or a list of such dicts."
     with blaming(f"your inputs {spec}", fix):

@@ -107,7 +107,7 @@ class PortService(Service):
         given = shake(self._kept)
         batch, values = shaken(self._batch, shake), group(given, "value")
         # A compiler takes no hooks inside a checkpointed region.
-        eager = self._setup.mode == "dynamic" or getattr(self._model, "recomputes", False)
+        eager = not self._job["static"] or getattr(self._model, "recomputes", False)
         training, evaluation = ("", "") if eager else (f"train-{graph}", f"eval-{graph}")
         self._start(given)
         with self._running():
