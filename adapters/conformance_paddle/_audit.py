@@ -162,7 +162,7 @@ class _Region:
     operator = "to_static"
 
     def __init__(self, auditor: Auditor, function: Any, run: Any) -> None:
-        self._auditor, self._function = auditor, function
+        self._auditor = auditor
         self.run, self.eager = partial(run, function), function.dygraph_function
         self._is_whole = isinstance(function, ASTStaticFunction)
         self.compiler = f"@paddle.jit.to_static(full_graph={self._is_whole})"

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from conformance import Refused
+from conformance_torch._ops_calls import BACKENDS
 
-BACKENDS = {"static": "inductor", "aot": "aot_eager"}
 _MOST_GRAPHS = 32
 """There is one for each batch size, in training and in eval, with taps and without."""
 

@@ -25,7 +25,7 @@ from conformance._core.errors import COULD_NOT_JUDGE, CannotJudge
 @click.help_option("-h", "--help")
 @click.version_option(package_name="train-conformance")
 def cli() -> None:
-    """Tell whether PyTorch, PaddlePaddle and OneFlow train ResNet-50 the same way.
+    """Tell whether PyTorch, PaddlePaddle and OneFlow train ResNet-50 and transformers the same way.
 
     Exit status: 0 conforms, 1 differs, 2 inconclusive or could not judge.
     """

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from conformance._cli.options import json_option, shared, with_outputs
+from conformance._cli.options import json_option, reproducer_option, shared, with_outputs
 from conformance._cli.output import print_json
 from conformance._core.errors import COULD_NOT_JUDGE, CannotJudge
 
@@ -29,12 +29,7 @@ _COUNT = click.IntRange(min=1)
     "--against", metavar='"SCRIPT ARGS"', help="a trusted command that should train alike"
 )
 @click.option("--against-python", metavar="PATH", help="its interpreter (default: the script's)")
-@click.option(
-    "--reproducer",
-    metavar="DIR",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="write a standalone script that shows the first finding",
-)
+@reproducer_option
 @with_outputs
 @shared("--allow-inconclusive")
 @json_option

@@ -10,7 +10,7 @@ import click
 
 from conformance._cli.options import json_option, open_checker, shared, with_outputs
 from conformance._cli.output import print_json
-from conformance._core.axes import PRECISIONS
+from conformance._core.axes import PRECISION_NAMES
 from conformance._io.flags import DEFAULT_TIMEOUT
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def _shift(_: click.Context, __: click.Parameter, value: int) -> int:
 @click.command()
 @click.argument("sources", nargs=2, metavar="A B")
 @click.option("--recipe", metavar="RECIPE", help="judge by its golden's envelope")
-@click.option("--dtype", type=click.Choice(PRECISIONS), help="of the logs (default: float32)")
+@click.option("--dtype", type=click.Choice(PRECISION_NAMES), help="of the logs (default: float32)")
 @click.option("--rtol", type=float, callback=_tolerance, help="without a recipe (default: 1e-5)")
 @click.option("--atol", type=float, callback=_tolerance, help="without a recipe (default: 1e-8)")
 @click.option(

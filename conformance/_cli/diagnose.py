@@ -13,6 +13,7 @@ from conformance._cli.options import (
     json_option,
     load_golden_part,
     open_checker,
+    reproducer_option,
     shared,
     with_outputs,
     with_pool,
@@ -36,12 +37,7 @@ if TYPE_CHECKING:
 @click.option("--target", "name", required=True, help="the target to examine")
 @dtype_option("float32, then float64 if that finds nothing")
 @shared("--channels-last")
-@click.option(
-    "--reproducer",
-    metavar="DIR",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="write a standalone script that shows the first finding",
-)
+@reproducer_option
 @click.option("--model", metavar="FACTORY", help="examine your model: MODULE:FUNCTION")
 @click.option("--against", metavar="TARGET", help="the target of the trusted model")
 @click.option("--against-model", metavar="FACTORY", help="the trusted model")

@@ -18,10 +18,11 @@ def writes_recipe(source: str, flags: dict[str, Any], out: Path) -> bool:
 
 
 def exported_files(source: str, flags: dict[str, Any], out: Path) -> list[Path]:
+    from conformance._io import hub
     from conformance._io.recipes import load_recipe
 
     language = load_recipe(source, flags).config
-    names = ["config.json", "model.safetensors"] if language else ["weights.safetensors"]
+    names = [hub.CONFIG, hub.FILES[0]] if language else ["weights.safetensors"]
     names += ["batches.safetensors", *["recipe.toml"] * writes_recipe(source, flags, out)]
     return [out / name for name in names]
 

@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from conformance._cli.output import unescaped
-from conformance._core.axes import PRECISIONS
+from conformance._core.axes import PRECISION_NAMES
 from conformance._io.flags import (
     FLAGS,
-    LONGEST_TIMEOUT,
     RECIPE_FLAGS,
     flag_of,
     given_flags,
@@ -32,6 +31,12 @@ Command = Callable[..., int]
 _FILE: dict[str, Any] = {"type": click.Path(dir_okay=False, path_type=Path), "metavar": "FILE"}
 
 json_option = click.option("--json", "as_json", is_flag=True, help="print one JSON document")
+reproducer_option = click.option(
+    "--reproducer",
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="write a standalone script that shows the first finding",
+)
 
 
 def shared(*names: str) -> Callable[[Command], Command]:
@@ -49,7 +54,7 @@ def shared(*names: str) -> Callable[[Command], Command]:
 
 
 def dtype_option(default: str) -> Callable[[Command], Command]:
-    choices = click.Choice(PRECISIONS)
+    choices = click.Choice(PRECISION_NAMES)
     return click.option("--dtype", "--precision", type=choices, help=f"default: {default}")
 
 
@@ -132,7 +137,6 @@ def with_settings(command: Command) -> Command:
     def wrapper(**own: Any) -> int:
         from conformance._engine.workers.settings import make_settings
 
-        own["worker_timeout"] = min(own["worker_timeout"], LONGEST_TIMEOUT)
         given = [own.pop(x) for x in ("python", "device", "threads", "worker_timeout", "option")]
         given += [own.pop("dump_graph", None), own.pop("channels_last", False)]
         return command(settings=make_settings(*given), **own)

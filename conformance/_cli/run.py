@@ -117,7 +117,7 @@ def run(
 
 
 def _document(target: str, outcome: RunOutcome, allow_inconclusive: bool) -> dict[str, Any]:
-    from conformance._core.verdict import coverage_of
+    from conformance._core.verdict import THE_GOLDEN, coverage_of
 
     document: dict[str, Any] = {"target": target, "status": outcome.status(allow_inconclusive)}
     document["coverage"] = coverage_of(outcome.verdicts)
@@ -125,7 +125,7 @@ def _document(target: str, outcome: RunOutcome, allow_inconclusive: bool) -> dic
         keys = ("first_step", "losses", "evaluations", "usage", "parameter_differences")
         document |= {"folder": str(outcome.folder)} | {key: getattr(info, key) for key in keys}
     for verdict in outcome.verdicts:
-        if verdict.against == "the golden":
+        if verdict.against == THE_GOLDEN:
             document["verdict"] = verdict
     document |= {"verdicts": outcome.verdicts, "remarks": outcome.remarks}
     return document | ({"error": outcome.error} if outcome.error else {})

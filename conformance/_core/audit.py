@@ -49,7 +49,8 @@ class Observed:
     sources: list[tuple[Observed, int] | None] = field(default_factory=list)
     """For each input, the call and the output that it came from, where that is known."""
     leaves: Mapping[int, Any] = field(default_factory=dict)
-    """The inputs of a graph that may be parameters, as the framework's tensors."""
+    """The framework's tensors that may be parameters: input i at i, and the one that output i
+    overwrites at -1 - i."""
     variant: str = ""
     """Its options, if calls on the same shapes may have different formulas for the gradient."""
     running_sum: bool | tuple[str, ...] = False
@@ -160,16 +161,21 @@ class Auditor(Protocol):
         """Before an optimizer's step. What it returns is called after it.
 
         It is not `certain` of the rules if the optimizer only looks like a known one.
+        `clipping` is as `how` below, with "exact" if the norm is used without PyTorch's 1e-6.
         """
 
     def rescaling(
         self, operator: str, tensors: Sequence[Any], how: Mapping[str, float]
     ) -> Callable[[], None]:
-        """Before gradients are clipped or unscaled: `how` has "norm", "value" or "factor"."""
+        """Before gradients are clipped or unscaled: `how` has "norm", "value" or "factor".
+
+        It is empty if there is nothing to check, and "dtype" names the precision of a norm.
+        """
 
     def end_step(self) -> None: ...
 
-    def unjudged(self, phase: str, operator: str, why: str, site: Any = None) -> None: ...
+    def unjudged(self, phase: str, operator: str, why: str, site: Any = None) -> None:
+        """An empty `phase` is the present one."""
 
     def report(self, phase: str, operator: str, cause: str, site: Any = None) -> None:
         """A fault that has no figure."""

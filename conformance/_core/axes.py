@@ -8,7 +8,7 @@ FULL = ("float64", "float32")
 AUTOCAST = ("bfloat16", "float16")
 MIXED = ("tf32", *AUTOCAST)
 """Their weights and optimizer state are float32."""
-PRECISIONS = (*FULL, *MIXED)
+PRECISION_NAMES = (*FULL, *MIXED)
 AXES = ("ranks", "accumulation", "channels_last", *MIXED, "strides")
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from conformance._core.axes import MIXED
+from conformance._core.text import some
 
 Phase = Literal["forward", "buffers", "backward", "update", "eval"]
 PHASES: tuple[Phase, ...] = ("forward", "buffers", "backward", "update", "eval")
@@ -47,8 +48,8 @@ def count(
     """
     loose = [name for name, x in resolutions.items() if not 0 <= x <= sharp_error(dtype)]
     absent = [name for name in names if name not in resolutions]
-    reasons = [f"{why} ({_some(loose)})"] if loose else []
-    reasons += [f"nothing was measured of {_some(absent)}"] if absent else []
+    reasons = [f"{why} ({some(loose, 1)})"] if loose else []
+    reasons += [f"nothing was measured of {some(absent, 1)}"] if absent else []
     known = resolutions and all(0 <= x < 1 for x in resolutions.values())
     return Covered(
         sharp=len(resolutions) - len(loose),
@@ -123,12 +124,8 @@ def _quality(covered: Covered) -> tuple[bool, float, float, float]:
     return covered.is_sharp, covered.sharp / total, covered.loose / total, -resolution
 
 
-def _some(names: Sequence[str]) -> str:
-    return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
-
-
 def combined(of_runs: Iterable[tuple[Hashable, Coverage]]) -> Coverage:
-    """The checks of one run add up. Of several runs, each phase counts as in the bluntest."""
+    """Each phase counts as in a run's sharpest check, and then as in the loosest run."""
     runs: dict[Hashable, list[Coverage]] = {}
     for run, coverage in of_runs:
         runs.setdefault(run, []).append(coverage)

@@ -1,7 +1,8 @@
 """What an adapter offers so that users' own models can be checked on it.
 
-The adapter's `module` has ``open_model(factory, setup, seed) -> Model``. It seeds the framework,
-calls the factory, and raises `TypeError` with the class that it wants if it gets anything else.
+The adapter's `module` has ``open_model(factory, setup, seed) -> UserModel``. It seeds the
+framework, calls the factory, and raises `TypeError` with the class that it wants if it gets
+anything else.
 """
 
 from collections.abc import Callable, Collection, Mapping

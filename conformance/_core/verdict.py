@@ -8,6 +8,7 @@ from conformance._core.coverage import PHASES, Coverage, Phase, best, blunt_phas
 from conformance._core.errors import CONFORMS, COULD_NOT_JUDGE, DIFFERS
 
 Word = Literal["conforms", "differs", "inconclusive"]
+THE_GOLDEN = "the golden"
 MOVED, BROKEN = "moved, still conforms", "no longer conforms"
 """What the pin check says of a library upgrade."""
 

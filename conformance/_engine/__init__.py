@@ -1,1 +1,1 @@
-"""Starts workers, and does each job: check, train, search, port, compare and bench."""
+"""Starts workers, and does each job: check, train, search, port, audit, compare and bench."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from conformance._core.axes import FULL
 from conformance._core.coverage import blunt_phases, sharp_error
 from conformance._core.errors import CannotJudge, Skipped
-from conformance._core.verdict import Curves, Finding, Verdict, demand_sharpness
+from conformance._core.verdict import THE_GOLDEN, Curves, Finding, Verdict, demand_sharpness
 from conformance._engine.goldens import GoldenStore
 from conformance._engine.measure import relevant_conventions
 from conformance._engine.messages import describe_failure
@@ -130,7 +130,7 @@ class Checker:
             verdict.curves = Curves(info.losses)
             if golden and bounds:
                 expected = golden.trajectories[()].losses.tolist()
-                verdict.curves = Curves(info.losses, "the golden", expected, list(bounds["loss"]))
+                verdict.curves = Curves(info.losses, THE_GOLDEN, expected, list(bounds["loss"]))
         return verdict
 
     def modes(self, target: KnownTarget, recipe: Recipe, dtype: str) -> Verdict:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from conformance._core.axes import MIXED
 from conformance._core.errors import CannotJudge, Skipped
-from conformance._core.verdict import Finding, Verdict, demand_sharpness
+from conformance._core.verdict import THE_GOLDEN, Finding, Verdict, demand_sharpness
 from conformance._engine.checker import Checker, every_step
 from conformance._io.recipes import Recipe
 from conformance._io.reproducers.folder import Reproducer
@@ -55,7 +55,7 @@ def diagnose(checker: Checker, target: KnownTarget, recipe: Recipe, dtype: str |
             if not results:
                 raise
             skipped.append(f"{each}: {reason}")
-        if any(x.differs and x.against != "the golden" for x, _ in results):
+        if any(x.differs and x.against != THE_GOLDEN for x, _ in results):
             break
     return _conclude(results, skipped)
 

@@ -66,7 +66,7 @@ class GoldenStore:
         self._live: set[tuple[Recipe, str]] = set()
 
     def folder(self, recipe: Recipe) -> Path:
-        """Its pins', however its batches are split."""
+        """The folder of its pins, however its batches are split."""
         return self.root / recipe.name
 
     def path(self, recipe: Recipe) -> Path:
@@ -89,7 +89,7 @@ class GoldenStore:
         return self._goldens[recipe]
 
     def bounds(self, recipe: Recipe, dtype: str) -> EnvelopeBounds:
-        """So is a mixed precision's envelope."""
+        """An envelope that the golden lacks is measured, and not stored."""
         golden = self.golden(recipe)
         if dtype not in golden.envelopes:
             plain = golden.trajectories[()]

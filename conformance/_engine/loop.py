@@ -20,7 +20,7 @@ from conformance._worker.service import Job
 
 
 class Recording:
-    """A run that began from another's checkpoint has none."""
+    """The sketches and scores that a golden judges. A run from another's checkpoint has none."""
 
     def __init__(self, steps: int, state: RunState) -> None:
         self._steps, self._state = steps, state

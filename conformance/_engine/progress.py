@@ -7,16 +7,16 @@ from typing import Any, TextIO
 
 from conformance._core.text import one_line
 
-LOG_INTERVAL_SECONDS = 20.0
+_FIRST_INTERVAL_SECONDS = 20.0
 _LONGEST_INTERVAL_SECONDS = 120.0
 
 
 class Progress:
     """On a terminal, a line that is redrawn; in a log, a line now and then, ever more rarely."""
 
-    def __init__(self, stream: TextIO | None, interval: float = LOG_INTERVAL_SECONDS) -> None:
+    def __init__(self, stream: TextIO | None) -> None:
         self._stream = stream
-        self._interval = interval
+        self._interval = _FIRST_INTERVAL_SECONDS
         self._logged = time.monotonic()
         self._drawn = False
 

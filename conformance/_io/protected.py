@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from conformance._core.axes import PRECISIONS
+from conformance._core.axes import PRECISION_NAMES
 from conformance._core.locations import SHIPPED_GOLDENS
 from conformance._io.guard import Output
 
@@ -15,7 +15,7 @@ def graph_outputs(folder: str | None) -> Iterator[Output]:
 
     if folder:
         for target in (x for x in all_targets() if x.spec.static):
-            for dtype in PRECISIONS:
+            for dtype in PRECISION_NAMES:
                 found = Path(folder, target.name).expanduser().glob(f"*-{dtype}/**/*")
                 yield from (Output("--dump-graph", path) for path in found)
 

@@ -1,4 +1,4 @@
-"""Protobuf's wire format, for the two small schemas that are read here.
+"""Protobuf's wire format, for the small schemas that are read here.
 
 The library's releases conflict between frameworks, and it cannot say where in a file a field lies.
 Damage raises `LookupError` or `ValueError`.

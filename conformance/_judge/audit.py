@@ -13,10 +13,10 @@ from conformance._core.coverage import PHASES, Covered, added
 from conformance._core.text import some
 from conformance._core.verdict import AuditFinding, Verdict
 from conformance._io.goldens.divergences import Divergence
-from conformance._judge.steps.comparison import Comparison
+from conformance._judge.steps.comparison import StepComparison
 from conformance._spec.precision import coarsest
 
-_OF_STRIDES = ("strides", "layout")
+_LAYOUT_KEYS = ("strides", "layout")
 
 
 class Summary(msgspec.Struct):
@@ -66,7 +66,7 @@ def of_ranks(ranks: Sequence[Summary]) -> Summary:
     return whole
 
 
-def with_comparison(verdict: Verdict, comparison: Comparison) -> Verdict:
+def with_comparison(verdict: Verdict, comparison: StepComparison) -> Verdict:
     """A wrong call explains a difference in the same phase, so it stays in front."""
     findings = verdict.findings
     for x in comparison.findings:
@@ -134,7 +134,7 @@ def _resembling(
     for entry in listed:
         target = f"{entry.framework}_dynamic"
         wrong = [x for x in entry.excuses if x[0] == "d" or x == "y"]
-        about_strides = any(key in condition for condition in entry.when for key in _OF_STRIDES)
+        about_strides = any(key in condition for condition in entry.when for key in _LAYOUT_KEYS)
         about_values = bool(entry.when) and all("values" in condition for condition in entry.when)
         if (
             any(entry.concerns(target, summary.frameworks, device) for device in entry.devices)

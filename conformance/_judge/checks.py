@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from conformance._core.axes import describe_axes
-from conformance._core.verdict import Curves, Finding, Verdict, in_order
+from conformance._core.verdict import THE_GOLDEN, Curves, Finding, Verdict, in_order
 from conformance._io.goldens.divergences import Divergence
 from conformance._io.goldens.golden import EnvelopeBounds
 from conformance._io.runs.run import Run, RunInfo, Trajectory
@@ -44,7 +44,7 @@ def check_golden(
 ) -> Verdict:
     """Hold a run to the reference under its listed conventions, or under fewer if it fits those."""
     check = "meaning" if run.info.dtype == "float64" else "precision"
-    verdict = new_verdict(run.info, check, "the golden")
+    verdict = new_verdict(run.info, check, THE_GOLDEN)
     covering = [entry for entry in listed if entry.covers(run.info)]
     assumed = tuple(name for name in relevant if any(entry.name == name for entry in covering))
     trajectory, model = run.trajectory, find_model(run.info.model, run.info.config)

@@ -55,7 +55,7 @@ def version_changes(pin: Pin, run: RunInfo) -> str:
     )
 
 
-def check_pin(run: RunInfo, pin: Pin, excusable: bool, broken: Verdict | None = None) -> Verdict:
+def check_pin(run: RunInfo, pin: Pin, excusable: bool, broken: Verdict | None) -> Verdict:
     """A move is excused if versions changed and it is `excusable`, unless a check is `broken`."""
     verdict = new_verdict(run, "pin", "its pin")
     findings, changes = moves(pin, run), version_changes(pin, run)

@@ -1,1 +1,1 @@
-"""Putting verdicts and progress in front of people."""
+"""Results as text, JSON, HTML, Markdown and JUnit."""

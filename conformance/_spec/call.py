@@ -1,6 +1,6 @@
 """The record that is judged: an operator call, and one result of the target's beside it.
 
-Replay, the graph check, the operator search and the port check all make these.
+Replay, the graph check, the operator search, the port check and the audit all make these.
 """
 
 from __future__ import annotations

@@ -112,6 +112,12 @@ def precision_of(setup: Setup, loss_scale: float = 1.0) -> Precision:
     return replace(PRECISIONS[setup.precision or setup.dtype], loss_scale=loss_scale)
 
 
+def in_short_format(x: Array, precision: str) -> Array:
+    """Rounded so that casting it to that mixed precision, if it is one, changes nothing."""
+    bits = DROPPED_BITS.get(precision)
+    return shorten(x, bits, nearest=True).astype(np.float32) if bits else x
+
+
 def shorten(x: Array, dropped: int, nearest: bool) -> Any:
     """Drop mantissa bits of float32, towards zero or to the nearest, ties to even."""
     bits = np.array(x, np.float32).view(np.uint32)

@@ -10,14 +10,13 @@ from typing import Any
 
 import pytest
 
-from conformance._core.axes import FULL, PRECISIONS
+from conformance._core.axes import FULL, PRECISION_NAMES
 from conformance._core.errors import CannotJudge
 from conformance._engine.goldens import check_writable, golden_root
 from conformance._engine.search.profiles import Profile, make_profile
 from conformance._engine.workers.settings import Settings, make_settings
 from conformance._io.flags import (
     FLAGS,
-    LONGEST_TIMEOUT,
     RECIPE_FLAGS,
     check_argument,
     flag_of,
@@ -93,7 +92,7 @@ def add_options(parser: pytest.Parser) -> None:
         "--precision",
         action="append",
         default=[],
-        choices=PRECISIONS,
+        choices=PRECISION_NAMES,
         help="run the checks of this precision (repeatable; default: float64 and float32)",
     )
 
@@ -167,13 +166,13 @@ def _read_options(config: pytest.Config) -> Options:
             given.python,
             given.device,
             given.threads,
-            min(given.worker_timeout, LONGEST_TIMEOUT),
+            given.worker_timeout,
             given.conformance_option,
             given.dump_graph,
             given.channels_last,
         ),
         recipes=recipes,
-        precisions=tuple(x for x in PRECISIONS if x in (given.precision or FULL)),
+        precisions=tuple(x for x in PRECISION_NAMES if x in (given.precision or FULL)),
         notes=[note for _, notes in parts.values() for note in notes],
         golden_root=root,
         update=given.update_golden,

@@ -14,6 +14,7 @@ from conformance._core.verdict import Word
 from conformance._io.results.result import (
     PROPERTY,
     Result,
+    broken_suite,
     decode,
     distinct,
     nothing_judged,
@@ -85,7 +86,7 @@ class Summary:
         # A report must not read as a pass if the run was cut short, or a test broke.
         if session.exitstatus != CONFORMS and overall_status(rows) == CONFORMS:
             text = f"it ended with status {int(session.exitstatus)}: see its output"
-            rows.append(Result("the suite", "", "run", "", "error", text))
+            rows.append(broken_suite(text))
         self._word = overall_word(rows, self._updating)
         try:
             self._outputs.write(rows, _command(config))

@@ -12,7 +12,7 @@ from conformance._judge.audit import Summary, of_ranks
 from conformance._judge.steps.against import judge_against
 from conformance._judge.steps.ranks import judge_ranks
 from conformance._spec.precision import shorten
-from conformance._worker.audit.record import WIDE, Step, padded, precision_of, sketch
+from conformance._worker.audit.record import WIDE, Step, apparent_dtype, padded, sketch
 from conformance._worker.audit.weights import Held, match
 
 
@@ -203,9 +203,9 @@ def test_a_sketch_shows_any_one_element_and_adds_up_over_shards():
 
 def test_a_gradient_shows_the_precision_that_it_was_computed_in():
     values = drawn(0).astype("float32")
-    assert precision_of(values) == precision_of(np.arange(64, dtype="float32")) == "float32"
-    assert precision_of(values.astype("float16").astype("float32")) == "float16"
-    assert precision_of(shorten(values, 16, True).astype("float32")) == "bfloat16"
+    assert apparent_dtype(values) == apparent_dtype(np.arange(64, dtype="float32")) == "float32"
+    assert apparent_dtype(values.astype("float16").astype("float32")) == "float16"
+    assert apparent_dtype(shorten(values, 16, True).astype("float32")) == "bfloat16"
 
 
 def model(*names, size=2):

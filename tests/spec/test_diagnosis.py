@@ -7,7 +7,7 @@ from conformance._spec.operators.attention import Attention
 from conformance._spec.operators.batch_norm import BatchNorm, per_channel
 from conformance._spec.operators.conv2d import Conv
 from conformance._spec.operators.pooling import AveragePool
-from conformance._spec.optimizers.check import update_check
+from conformance._spec.optimizers.check import Update, update_check
 from conformance._spec.optimizers.equations import SGD
 from conformance._spec.precision import PRECISIONS
 from operator_cases import AFFINE, CASES, EPS, RUNNING, X, draw
@@ -94,7 +94,8 @@ W, G, V = (draw(500, seed=seed) for seed in range(3))
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_optimizer_causes(velocity, expected):
-    check = update_check("w", SGD(0.1, 0.9, 0.01), BOUNDS, W, G, V, W - 0.1 * velocity, velocity)
+    update = Update(SGD(0.1, 0.9, 0.01))
+    check = update_check("w", update, BOUNDS, W, G, V, W - 0.1 * velocity, velocity)
     assert check.excess() > 1
     assert explain([check])[1].startswith(expected)
 

@@ -23,7 +23,7 @@ from conformance._io.reproducers.folder import Reproducer
 from conformance._io.results.result import Result
 from conformance._io.targets import all_adapters
 from conformance._judge.audit import Summary, judge_audit, of_ranks, with_comparison
-from conformance._judge.steps.comparison import Comparison
+from conformance._judge.steps.comparison import StepComparison
 from conformance._judge.steps.ranks import judge_ranks
 from conformance._worker.audit.auditor import Audit, Plan
 from conformance._worker.audit.script import AfterImport
@@ -51,11 +51,8 @@ class AuditOutcome:
         return reproducer.write(replace(all_adapters()[0], operators=(own["module"],)), folder)
 
 
-def audit_script(
-    script: Script, plan: Plan, against: Script | None = None, ranks: Ranks | None = None
-) -> AuditOutcome:
+def audit_script(script: Script, plan: Plan, against: Script | None, ranks: Ranks) -> AuditOutcome:
     """Alone, or as rank 0."""
-    ranks = ranks or Ranks()
     script.interpreter()
     with scratch_folder() as folder:
         trusted = Trusted(against, plan, folder, alone=ranks.count > 1) if against else None
@@ -90,7 +87,11 @@ def audit_here(every: int) -> Iterator[Callable[[], AuditOutcome]]:
 
 
 def conclude(
-    summary: Summary, name: str, plan: Plan, command: str, comparisons: Sequence[Comparison] = ()
+    summary: Summary,
+    name: str,
+    plan: Plan,
+    command: str,
+    comparisons: Sequence[StepComparison] = (),
 ) -> AuditOutcome:
     if plan.steps and summary.steps < plan.steps and summary.ending == "ended":
         summary.notices.append(f"the script ended after {summary.steps} of {plan.steps} steps")

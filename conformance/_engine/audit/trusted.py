@@ -12,7 +12,7 @@ from conformance._engine.workers import launcher
 from conformance._judge.audit import Summary
 from conformance._judge.noise import METHODS
 from conformance._judge.steps.against import judge_against
-from conformance._judge.steps.comparison import Comparison
+from conformance._judge.steps.comparison import StepComparison
 from conformance._worker.audit.auditor import Plan
 from conformance._worker.audit.record import Step, load_step, step_numbers
 from conformance._worker.audit.weights import Handover
@@ -65,7 +65,7 @@ class Trusted:
             raise CannotJudge(message + f" Its output ends:{tail}" * bool(tail))
         return summary, steps
 
-    def compare(self, summary: Summary, steps: list[list[Step]]) -> Comparison:
+    def compare(self, summary: Summary, steps: list[list[Step]]) -> StepComparison:
         """Noise is measured only for as long as more of it could change the verdict."""
         if not summary.frameworks.keys() & self._summary.frameworks.keys():
             raise CannotJudge(

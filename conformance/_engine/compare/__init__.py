@@ -14,7 +14,7 @@ from conformance._engine.compare.sides import (
 )
 from conformance._io.logs import patterns
 from conformance._io.logs.history import FIGURES
-from conformance._judge.compare.align import align, align_figure, onto_recipe, shifted
+from conformance._judge.compare.align import align, align_figure, onto_recipe, shift_steps
 from conformance._judge.compare.bounds import within_envelope, within_tolerance, without_cut_line
 from conformance._judge.compare.outcome import Comparison, GoldenLosses, SeriesPair, Side, Tolerance
 
@@ -53,13 +53,13 @@ def compare(checker: Checker, question: CompareRequest) -> Comparison:
     # A log that ends early in a NaN differs, whatever its length.
     partly = question.common_steps or any(x.history.not_finite for x in sides)
     for side, shift in zip(sides, question.shifts, strict=True):
-        shifted(side.history, shift)
+        shift_steps(side.history, shift)
         if golden_losses and not side.info and not side.golden_losses:
             onto_recipe(side.history, golden_losses, partly)
     notes = [
         f"{x}: {note}" for x, side in zip("AB", sides, strict=True) for note in side.history.notes
     ]
-    # A golden covers only the opening of a long run.
+    # A golden covers only the first steps of a long run.
     partly = partly or bool((a.golden_losses and b.info) or (b.golden_losses and a.info))
     x, y = align(a.history, b.history, partly, notes)
     if golden_losses:

@@ -10,8 +10,8 @@ from conformance._core.errors import CannotJudge
 from conformance._core.verdict import word_of
 from conformance._engine.goldens import check_writable, golden_root
 from conformance._engine.pool import Pool
-from conformance._engine.port.client import Batches, PortClient, Side
-from conformance._engine.port.comparison import Comparison, PortOutcome
+from conformance._engine.port.client import Batches, ModelSpec, PortClient
+from conformance._engine.port.comparison import PortComparison, PortOutcome
 from conformance._engine.port.request import PortRequest
 from conformance._engine.port.trusted import LiveModel, StoredModel
 from conformance._io.files import write_failure
@@ -62,10 +62,10 @@ def check_model(request: PortRequest, recipe: Recipe, pool: Pool) -> PortOutcome
         if golden:
             require_fresh(folder, golden, digest)
 
-        def compare(batches: Batches) -> Comparison:
+        def compare(batches: Batches) -> PortComparison:
             survey = mine.open("float32", batches, listed)
             trusted = StoredModel(golden) if golden else LiveModel(other or mine, batches, listed)
-            return Comparison(mine, survey, trusted, recipe, names, batches, listed, not own)
+            return PortComparison(mine, survey, trusted, recipe, names, batches, listed, not own)
 
         comparison = compare(batches)
         outcome = comparison.run(request.dtype)
@@ -81,13 +81,13 @@ def check_model(request: PortRequest, recipe: Recipe, pool: Pool) -> PortOutcome
     return outcome
 
 
-def _sides(request: PortRequest) -> tuple[Side, Side | None]:
+def _sides(request: PortRequest) -> tuple[ModelSpec, ModelSpec | None]:
     inputs = request.functions["--inputs"]
-    mine = Side(
+    mine = ModelSpec(
         request.target, request.model, request.python, request.loss, request.optimizer, inputs
     )
     trusted = request.against, request.against_model, request.against_python, request.against_loss
-    return mine, Side(*trusted, request.against_optimizer, inputs) if request.against else None
+    return mine, ModelSpec(*trusted, request.against_optimizer, inputs) if request.against else None
 
 
 def _pictures(recipe: Recipe) -> tuple[Batches, str]:
@@ -116,7 +116,7 @@ def _first_wrong_batch(outcome: PortOutcome, batches: Batches) -> int:
     return 0 if wrong is batches.all[batches.replayed] else index
 
 
-def _convert(comparison: Comparison, path: Path, scratch: Path) -> str:
+def _convert(comparison: PortComparison, path: Path, scratch: Path) -> str:
     comparison.save_converted(made := scratch.absolute() / "converted")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

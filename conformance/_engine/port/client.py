@@ -26,7 +26,7 @@ from conformance._worker.service import Job
 MOST_NUMBERS = 2**28
 
 
-class Side(NamedTuple):
+class ModelSpec(NamedTuple):
     target: str
     model: str
     python: str
@@ -44,7 +44,7 @@ class Batches(NamedTuple):
 class PortClient(TargetClient):
     """Its worker starts at once, and `open` comes first."""
 
-    def __init__(self, side: Side, recipe: Recipe, pool: Pool, pictures: bool) -> None:
+    def __init__(self, side: ModelSpec, recipe: Recipe, pool: Pool, pictures: bool) -> None:
         settings, self._progress, target = pool.settings, pool.progress, find_target(side.target)
         if side.python:
             settings = settings.with_python(target.adapter, side.python)

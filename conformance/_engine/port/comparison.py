@@ -39,7 +39,7 @@ class PortOutcome:
     info: RunInfo | None = None
 
 
-class Comparison:
+class PortComparison:
     def __init__(
         self,
         mine: PortClient,

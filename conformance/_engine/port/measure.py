@@ -73,15 +73,15 @@ def measure_replay(
 
 
 def split_moves(up: Array, down: Array) -> tuple[float, Any]:
-    """Under mirrored noise a smooth result moves both ways alike. Any other has met a kink."""
+    """Under mirrored noise a result moves both ways alike, unless it is not differentiable."""
     size = np.maximum(np.abs(up), np.abs(down))
     if not np.isfinite(size).all():
         size = np.where(np.isfinite(size), size, np.inf)
         up, down = (np.where(np.isinf(size), 0, x) for x in (up, down))
     smooth = (np.abs(up + down) <= _ASYMMETRY * size) & (size < np.inf)
     slope = float(size.max(where=smooth, initial=0))
-    leaps = ~smooth & (size > _ASYMMETRY * slope)
-    return slope, np.where(leaps, size, 0) if leaps.any() else 0.0
+    jumps = ~smooth & (size > _ASYMMETRY * slope)
+    return slope, np.where(jumps, size, 0) if jumps.any() else 0.0
 
 
 def measure_training(

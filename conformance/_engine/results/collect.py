@@ -12,7 +12,7 @@ from conformance._engine.results.build import of_run
 from conformance._io.files import read_start, read_text
 from conformance._io.guard import protect
 from conformance._io.logs.runs import run_folder
-from conformance._io.results.result import PROPERTY, Result, decode, encode, escaped
+from conformance._io.results.result import PROPERTY, Result, broken_suite, decode, encode, escaped
 
 _MOST_BYTES = 2**28
 _EMBEDDED = re.compile(
@@ -127,7 +127,7 @@ def _from_file(path: Path) -> list[Result]:
         return []
     if not (found := _EMBEDDED.search(read_text(path, _MOST_BYTES))):
         raise CannotJudge(f"{path} is cut off. Write it again.")
-    return decode(found[1], path) or [_broken(f"{path} is of a run that judged nothing")]
+    return decode(found[1], path) or [broken_suite(f"{path} is of a run that judged nothing")]
 
 
 def _from_junit(path: Path) -> list[Result]:
@@ -146,9 +146,5 @@ def _from_junit(path: Path) -> list[Result]:
         )
         failed = any(x.tag in ("error", "failure") for x in case)
         if ours and failed and case.find(f".//property[@name='{PROPERTY}']") is None:
-            results.append(_broken(f"{case.get('name')} ended without a result: see {path}"))
+            results.append(broken_suite(f"{case.get('name')} ended without a result: see {path}"))
     return results
-
-
-def _broken(text: str) -> Result:
-    return Result("the suite", "", "run", "", "error", text)

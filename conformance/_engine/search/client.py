@@ -7,6 +7,7 @@ from conformance._core.errors import CannotJudge, Skipped
 from conformance._engine.workers.connection import Connection, tail, worker_folder
 from conformance._engine.workers.settings import Settings
 from conformance._io.targets import KnownTarget
+from conformance._worker.forks import LOG
 from conformance._worker.operators import OperatorService
 from conformance._worker.service import Job
 
@@ -48,7 +49,7 @@ class OperatorClient:
         outcome = (self._connection or self._start()).ask("", "run", call=call, inputs=inputs)
         if "died" in outcome:
             self.close()
-            outcome["log"] = tail(self.folder / "log.txt", _LOG_LINES)
+            outcome["log"] = tail(self.folder / LOG, _LOG_LINES)
         return outcome
 
     def close(self) -> None:

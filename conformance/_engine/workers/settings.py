@@ -13,7 +13,7 @@ from conformance._core.errors import CannotJudge, Skipped
 from conformance._core.locations import CHECKOUT
 from conformance._core.text import suggest
 from conformance._engine.workers.launcher import Launch
-from conformance._io.flags import DEFAULT_TIMEOUT
+from conformance._io.flags import DEFAULT_TIMEOUT, LONGEST_TIMEOUT
 from conformance._io.targets import all_adapters
 from conformance._worker.boot import is_installed
 
@@ -98,7 +98,7 @@ def make_settings(
     if threads < 1 or not timeout > 0:
         raise CannotJudge("--threads and --worker-timeout must be above zero.")
     folder = Path(graphs).expanduser().absolute() if graphs else None
-    chosen = _interpreters(pythons)
+    chosen, timeout = _interpreters(pythons), min(timeout, LONGEST_TIMEOUT)
     return Settings(chosen, device, threads, timeout, _options(options), folder, channels_last)
 
 

@@ -48,7 +48,7 @@ class Catalogue:
         self.mean: Array | None = None
         """A mean image, [3, 256, 256]."""
         self._classes = classes
-        self._digests = {"train": hashlib.sha256(), "eval": hashlib.sha256()}
+        self._digest = hashlib.sha256()
         self._shape: dict[Split, ImageShape] = {}
         # Both files are nameless, so even a killed process leaves neither behind.
         self._pixels = tempfile.TemporaryFile()  # noqa: SIM115
@@ -65,7 +65,7 @@ class Catalogue:
 
     def fingerprint(self) -> str:
         """A digest of the training labels, and of the file names or raw pixels."""
-        return self._digests["train"].hexdigest()[:16]
+        return self._digest.hexdigest()[:16]
 
     def describe_classes(self) -> str:
         """The training set's classes, for a message."""
@@ -123,7 +123,8 @@ class Catalogue:
             raise CannotJudge(
                 f"{place}: the label {label} is out of range for {self._classes} classes. {fix}."
             )
-        self._digests[split].update(b"%d:%d:%b" % (label, len(identity), identity))
+        if split == "train":
+            self._digest.update(b"%d:%d:%b" % (label, len(identity), identity))
         row = split, self.counts[split], label, os.fsencode(span[0]), *span[1:], os.fsencode(place)
         try:
             self._index.execute("INSERT INTO sample VALUES (?, ?, ?, ?, ?, ?, ?)", row)

@@ -1,1 +1,1 @@
-"""What runs are held to: goldens, pins and the divergence list, and the folder they live in."""
+"""What runs are held to: goldens, pins and the divergence list."""

@@ -87,7 +87,7 @@ def load_golden(folder: Path, recipe: Recipe, inputs_digest: str) -> Golden:
             )
         if file.inputs_digest != inputs_digest:
             raise CannotJudge(f"the golden {path} is stale: the inputs have changed. {_FIX}")
-        sketches = _read_sketches(folder, file.sketches, _FIX)
+        sketches = _read_sketches(folder, file.sketches)
     plain = _Variant(conventions=(), eval_losses=file.eval_losses)
     try:
         trajectories = {
@@ -170,14 +170,14 @@ def _is_sketch_name(name: str) -> bool:
     return re.fullmatch(r"sketches-[0-9a-f]{12}\.npz", name) is not None
 
 
-def _read_sketches(folder: Path, name: str, fix: str) -> dict[str, NDArray[np.float64]]:
+def _read_sketches(folder: Path, name: str) -> dict[str, NDArray[np.float64]]:
     path = folder / name
     if not _is_sketch_name(name) or not path.is_file():
-        raise CannotJudge(f"the golden's sketches, {path}, are missing. {fix}")
+        raise CannotJudge(f"the golden's sketches, {path}, are missing. {_FIX}")
     if path.stat().st_size > _MAX_SKETCH_BYTES:
-        raise CannotJudge(f"{path} is over the limit of {_MAX_SKETCH_BYTES // 2**20} MiB. {fix}")
+        raise CannotJudge(f"{path} is over the limit of {_MAX_SKETCH_BYTES // 2**20} MiB. {_FIX}")
     content = path.read_bytes()
-    damaged = CannotJudge(f"the golden's sketches, {path}, are truncated or damaged. {fix}")
+    damaged = CannotJudge(f"the golden's sketches, {path}, are truncated or damaged. {_FIX}")
     if _sketch_name(content) != name:
         raise damaged
     try:

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import numpy as np
-
 from conformance._core.axes import MIXED, stored_as
 from conformance._core.contract import Setup
 from conformance._io.recipes import Recipe
+from conformance._spec.operator_spec import scalar
 from conformance._spec.optimizers.schedule import Schedule
 
 
@@ -27,20 +26,20 @@ def make_setup(recipe: Recipe, *, mode: str, dtype: str, device: str, threads: i
         no_decay=_without_decay(recipe),
         classes=recipe.model.vocabulary or recipe.model.classes,
         image_size=recipe.data.image_size,
-        bn_eps=_float32(recipe.model.bn_eps),
+        bn_eps=scalar(recipe.model.bn_eps),
         bn_momentum=_share(recipe.model.bn_momentum),
-        learning_rate=_float32(optimizer.learning_rate),
-        momentum=_float32(optimizer.momentum),
-        weight_decay=_float32(optimizer.weight_decay),
+        learning_rate=scalar(optimizer.learning_rate),
+        momentum=scalar(optimizer.momentum),
+        weight_decay=scalar(optimizer.weight_decay),
         optimizer=optimizer.name,
         dampening=_share(optimizer.dampening),
         nesterov=optimizer.nesterov,
         beta1=_share(optimizer.beta1),
         beta2=_share(optimizer.beta2),
-        eps=_float32(optimizer.eps),
+        eps=scalar(optimizer.eps),
         implementation=optimizer.implementation,
-        clip_norm=optimizer.clip_norm and _float32(optimizer.clip_norm),
-        clip_value=optimizer.clip_value and _float32(optimizer.clip_value),
+        clip_norm=optimizer.clip_norm and scalar(optimizer.clip_norm),
+        clip_value=optimizer.clip_value and scalar(optimizer.clip_value),
         schedule=scheduled_rates(recipe),
         precision=dtype if dtype in MIXED else "",
         ranks=recipe.parallel.ranks,
@@ -60,13 +59,9 @@ def scheduled_rates(recipe: Recipe) -> tuple[float, ...]:
         return ()
     given: dict[str, Any] = {"period": recipe.steps - recipe.schedule.warm_up_steps, **settings}
     schedule = Schedule(learning_rate=recipe.optimizer.learning_rate, **given)
-    return tuple(_float32(schedule.rate(step)) for step in range(recipe.steps))
-
-
-def _float32(value: float) -> float:
-    return float(np.float32(value))
+    return tuple(scalar(schedule.rate(step)) for step in range(recipe.steps))
 
 
 def _share(value: float) -> float:
     """Some store a share and some its complement: this value makes both exact in float32."""
-    return 1 - _float32(1 - _float32(value))
+    return 1 - scalar(1 - scalar(value))

@@ -25,7 +25,7 @@ class TrustedTensor:
     scale: float
     """How far it moves for each unit of relative noise, plus its own size."""
     jumps: Any
-    """How far each element leaps if rounding crosses a kink, such as a ReLU's."""
+    """How far each element may change where rounding crosses a non-differentiable point."""
     beside: float = 0.0
     """For a gradient that is truly zero, the size of the one against which it is measured."""
 
@@ -33,11 +33,11 @@ class TrustedTensor:
 @dataclass(frozen=True)
 class TrustedReplay:
     tape: Arrays
-    """The groups `value` and `gradient`, by port."""
+    """The groups `value` and `gradient`, by point."""
     moved: Arrays
     """The buffers after a step, on which the eval runs."""
     expected: dict[str, TrustedTensor]
-    """By ``<phase>:<port or tensor>``, and the suffix of a mask's part."""
+    """By ``<phase>:<point or tensor>``, and the suffix of a mask's part."""
     condensed: bool
     """The values are sketches."""
     cutoffs: dict[str, float] = field(default_factory=dict)

@@ -56,7 +56,7 @@ class Survey(msgspec.Struct, dict=True):
     tensors: dict[str, TensorInfo]
     random: list[str]
     biased: list[str]
-    """The running variances that are."""
+    """The running variances that are biased estimates."""
     output_names: list[str] = []
     loss: LossKind = ""
     tied: dict[str, str] | None = None

@@ -1,4 +1,4 @@
-"""What both models are given: their first weights, and a value and a gradient at each port."""
+"""What both models are given: their first weights, and a value and a gradient at each point."""
 
 from collections.abc import Mapping
 
@@ -49,7 +49,7 @@ def jittered(tape: Arrays) -> Arrays:
 
 
 def stretches(tape: Arrays, survey: Survey) -> dict[str, float]:
-    """By port, the factor for its value in the eval, so that far kinks such as ReLU6's are reached.
+    """By point, the factor for its value in the eval, so that it reaches limits such as ReLU6's.
 
     What a layer without weights gives may be bounded, and the code after it may rely on that.
     """

@@ -13,7 +13,7 @@ from conformance._io.files import read_document
 from conformance._io.flags import RECIPE_FLAGS, flag_words
 from conformance._io.guard import protect
 from conformance._io.hub import is_hub_name, read_sizes
-from conformance._io.recipes.rules import problems
+from conformance._io.recipes.rules import PATH_KEYS, problems
 from conformance._io.recipes.schema import FORMAT, Recipe
 from conformance._io.toml import convert_table
 from conformance._spec.models import all_models
@@ -73,7 +73,7 @@ def _apply(document: dict[str, Any], flags: Mapping[str, Any]) -> None:
 
 
 def _anchor_paths(document: dict[str, Any], folder: Path) -> None:
-    for table, key in (("data", "path"), ("data", "tokenizer"), ("init", "weights")):
+    for table, key in PATH_KEYS:
         own = document.get(table)
         if isinstance(own, dict) and isinstance(given := own.get(key), str) and given.strip():
             path = os.path.abspath(folder / os.path.expanduser(given))

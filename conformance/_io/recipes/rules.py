@@ -18,11 +18,12 @@ _MOST_STORED_BATCH = 256
 _MOST_BATCH_PIXELS = 32 * 224 * 224
 _MOST_SCHEDULED_STEPS = 10**6
 _MOST_PARAMETERS = 2**29
+PATH_KEYS = (("data", "path"), ("data", "tokenizer"), ("init", "weights"))
 
 
 def problems(recipe: Recipe, written: Mapping[str, Any]) -> Iterator[str]:
     """`written` is the file as parsed. Only the first problem is sure to make sense."""
-    for table, key in (("data", "path"), ("data", "tokenizer"), ("init", "weights")):
+    for table, key in PATH_KEYS:
         if (path := written.get(table, {}).get(key)) is not None and (
             not path.strip() or "\0" in path
         ):
@@ -48,7 +49,7 @@ def problems(recipe: Recipe, written: Mapping[str, Any]) -> Iterator[str]:
     if not getattr(recipe.data, size):
         yield f"missing required field `data.{size}`. Set it."
     yield from _optimizer_problems(recipe)
-    yield from _size_problems(recipe.config, recipe) if recipe.config else ()
+    yield from _language_model_problems(recipe.config, recipe) if recipe.config else ()
     yield from _data_problems(recipe)
     if not recipe.epochs:
         yield from schedule_problems(recipe)
@@ -80,7 +81,7 @@ def size_problem(recipe: Recipe) -> str:
     return ""
 
 
-def _size_problems(config: Mapping[str, Any], recipe: Recipe) -> Iterator[str]:
+def _language_model_problems(config: Mapping[str, Any], recipe: Recipe) -> Iterator[str]:
     heads, size = config["heads"], config.get("head_size")
     if not size and config["width"] % heads:
         yield f"{heads} heads do not divide a width of {config['width']}. Change `model.heads`."

@@ -198,3 +198,7 @@ def overall_coverage(results: Iterable[Result]) -> Coverage:
 
 def distinct(texts: Iterable[Iterable[str]]) -> list[str]:
     return list(dict.fromkeys(text for own in texts for text in own if text))
+
+
+def broken_suite(text: str) -> Result:
+    return Result("the suite", "", "run", "", "error", text)

@@ -1,1 +1,1 @@
-"""A run: what one target did on one recipe, and how a worker records it."""
+"""A run: what one target did on one recipe."""

@@ -80,7 +80,7 @@ class RunState(msgspec.Struct):
     peak_memory_bytes: int = 0
     evaluations: list[Scores] = []
     held_out: list[Scores] = []
-    """Of the first validation batch, before and after the opening."""
+    """Of the first validation batch, before and after the steps that a golden covers."""
     differences: dict[str, float] = {}
     """The last mean parameter difference from each other target."""
     breaches: list[Finding] = []

@@ -11,7 +11,7 @@ from conformance._io.logs.steps import Series
 from conformance._judge.compare.outcome import GoldenLosses
 
 
-def shifted(history: History, shift: int) -> None:
+def shift_steps(history: History, shift: int) -> None:
     if shift:
         history.losses = replace(history.losses, steps=history.losses.steps + shift, numbered=True)
         history.figures = {k: replace(x, steps=x.steps + shift) for k, x in history.figures.items()}
@@ -23,7 +23,7 @@ def onto_recipe(history: History, golden_losses: GoldenLosses, partly: bool) -> 
     """Number a log's steps as the recipe does."""
     count, losses = len(golden_losses.losses[()]), history.losses
     if np.array_equal(losses.steps, np.arange(count) + 1):
-        shifted(history, -1)
+        shift_steps(history, -1)
         history.notes.append("its steps count from 1, and here from 0")
     elif len(losses) and not partly and not np.array_equal(losses.steps, np.arange(count)):
         raise CannotJudge(

@@ -13,7 +13,7 @@ _DTYPE = "float32"
 class Tally:
     def __init__(self) -> None:
         self.names: dict[str, list[str]] = {}
-        """By phase, the ports and tensors that there are to judge."""
+        """By phase, the points and tensors that there are to judge."""
         self._resolutions: dict[str, dict[str, float]] = {x: {} for x in PHASES}
         self._loose: dict[str, list[str]] = {x: [] for x in PHASES}
         self._missed: dict[str, list[str]] = {x: [] for x in PHASES}
@@ -55,7 +55,7 @@ def limited(coverage: Coverage, by: Coverage) -> Coverage:
 
 
 def describe_tensor(name: str) -> str:
-    """A port in words. A weight or a buffer keeps its name."""
+    """A point in words. A weight or a buffer keeps its name."""
     if name.count("/") < 3 or name == THE_LOSS:
         return name.replace(THE_LOSS, "the loss")
     layer, call, side, index = name.rsplit("/", 3)

@@ -46,7 +46,8 @@ class _CrossEntropy:
         picked = np.take_along_axis(log_p, (labels * counts)[..., None], -1)[..., 0]
         each = -counts.astype(float) * (picked + self.smoothing * (log_p.mean(-1) - picked))
         of_rows = (each.sum(1) / counts.sum(1)).mean()
-        values = (each.sum() / counts.sum(), each.sum(), each.mean(), of_rows, each.sum(1).mean())
+        total = each.sum()
+        values = (total / counts.sum(), total, total / each.size, of_rows, total / len(each))
         return float(values[_REDUCTIONS.index(self.reduction)])
 
     def variants(self) -> Iterator[tuple[str, "_CrossEntropy"]]:

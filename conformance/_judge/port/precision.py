@@ -23,14 +23,14 @@ def judge_training(
     names: Mapping[str, list[str]],
     trusted: TrustedTraining,
     replayed: Mapping[str, list[str]],
-) -> Verdict:
+) -> None:
     """`replayed` has, by phase, all that there is to judge. A whole step shows only some of it."""
     counts = [x["eval_logits"].shape[1] for x in (found, trusted.trajectory)]
     if counts[0] != counts[1]:
         cause = "it returns {} tensors in eval, and its pair {}".format(*counts)
         wrong = Finding(step=0, phase="eval", where="the output", error=inf, allowed=0, cause=cause)
         verdict.findings.append(wrong)
-        return verdict
+        return
     errors, steps = sketch_errors(found, trusted.trajectory), len(found["loss"])
     outputs = [f"output {index}" for index in range(found["eval_logits"].shape[1])]
     places = {"eval_logits": outputs if outputs[1:] else ["logits"], **names}
@@ -48,7 +48,6 @@ def judge_training(
     verdict.coverage = _coverage(errors, places, trusted, replayed)
     losses = (x["loss"].ravel().tolist() for x in (found, trusted.trajectory))
     verdict.curves = Curves(next(losses), verdict.against, next(losses), trusted.bounds["loss"])
-    return verdict
 
 
 def _coverage(

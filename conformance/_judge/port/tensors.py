@@ -21,7 +21,7 @@ from conformance._worker.port.training import condense
 
 MARGIN = 2
 FLOAT32 = PRECISIONS["float32"]
-_CANCELS = "rounding alone can move it by more than 0.1%"
+CANCELS = "rounding alone can move it by more than 0.1%"
 _LEAPS = "rounding may have flipped a ReLU or the like"
 _FEWEST_SCALED = 4
 _CLEARLY = 4
@@ -39,17 +39,17 @@ class PortCheck(NamedTuple):
 
 
 def check_tensor(item: Item, found: Array, expected: TrustedTensor, rounding: float) -> PortCheck:
-    """A tensor that needs its allowance for kinks is judged only as sharply as that is."""
+    """A tensor that needs its allowance for `jumps` is judged only as sharply as that is."""
     smooth = MARGIN * rounding * expected.scale + FLOAT32.tiny
     check = TensorCheck(item.phase, item.where, item.what, found, expected.value, smooth)
     if found.shape != expected.value.shape:
         return PortCheck(check, 0.0, "")
     if expected.beside:
-        return PortCheck(check, smooth / expected.beside, _CANCELS)
+        return PortCheck(check, smooth / expected.beside, CANCELS)
     if np.any(expected.jumps) and check.excess() > 1 and not _is_scaled(check):
         check = replace(check, allowed=smooth + MARGIN * expected.jumps)
         return PortCheck(check, _resolution(check), _LEAPS)
-    return PortCheck(check, _resolution(check), _CANCELS)
+    return PortCheck(check, _resolution(check), CANCELS)
 
 
 def zero_gradients(expected: Mapping[str, TrustedTensor]) -> dict[str, TrustedTensor]:
@@ -72,7 +72,7 @@ def zero_gradients(expected: Mapping[str, TrustedTensor]) -> dict[str, TrustedTe
 
 
 def _is_scaled(check: TensorCheck) -> bool:
-    """No kink makes many elements wrong by one factor."""
+    """No flipped ReLU makes many elements wrong by one factor."""
     found, expected = check.found, check.expected
     with np.errstate(all="ignore"):
         wrong = np.abs(found - expected) > _CLEARLY * check.allowed

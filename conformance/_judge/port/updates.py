@@ -14,6 +14,7 @@ from conformance._io.port.golden import TrustedUpdates, Updates
 from conformance._io.port.survey import ModuleInfo
 from conformance._judge.port.causes import PAIRS, setting_difference
 from conformance._judge.port.coverage import Tally
+from conformance._judge.port.tensors import CANCELS
 from conformance._spec.call import TensorCheck
 from conformance._spec.causes.explain import NO_CAUSE
 from conformance._spec.causes.fit import number
@@ -62,7 +63,7 @@ def judge_updates(
         share = check.excess()
         verdict.layers.setdefault("update", {})[own] = float(f"{share:.2g}")
         resolution = check.resolution(min(share, 1)) if right.any() else 0.0
-        tally.judged("update", own, resolution, "rounding alone can move it by more than 0.1%")
+        tally.judged("update", own, resolution, CANCELS)
         if share > 1:
             for cause in _causes(check, weights, *settings):
                 causes.setdefault(cause, []).append((own, check))

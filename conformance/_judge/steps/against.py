@@ -10,7 +10,14 @@ from conformance._core.coverage import Phase, sharp_error
 from conformance._core.text import some
 from conformance._core.verdict import AuditFinding
 from conformance._judge.steps import causes
-from conformance._judge.steps.comparison import Comparison, how_many, norm, renamed, share, whole
+from conformance._judge.steps.comparison import (
+    StepComparison,
+    how_many,
+    norm,
+    renamed,
+    share,
+    whole,
+)
 from conformance._judge.steps.gaps import Gap, floor_of, gradient_gaps, other_settings, update_gap
 from conformance._spec.precision import PRECISIONS, coarsest
 from conformance._worker.audit.record import Step
@@ -33,14 +40,14 @@ def judge_against(
     dtypes: Sequence[str],
     steps: int,
     title: str,
-) -> Comparison:
+) -> StepComparison:
     """Each of the script's `steps` has all its ranks. A probe is a noisy run of the trusted one.
 
     It stops at the first step that is wrong.
     """
     recorded = [*trusted, *(x for ranks in script for x in ranks)]
     dtype = coarsest([*dtypes, *(x.precision for x in recorded)]) or "float32"
-    found = Comparison(title, dtype)
+    found = StepComparison(title, dtype)
     count = min(len(x) for x in (script, trusted, *probes))
     judge, done = _Judge(found, len(probes)), 0
     with np.errstate(all="ignore"):
@@ -58,7 +65,7 @@ def judge_against(
 
 
 class _Judge:
-    def __init__(self, found: Comparison, probes: int) -> None:
+    def __init__(self, found: StepComparison, probes: int) -> None:
         self._found, self._dtype = found, found.dtype
         self._runs: list[list[Step]] = [[] for _ in range(2 + probes)]
         """The steps so far of the script, the trusted command and each probe."""

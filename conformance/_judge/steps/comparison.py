@@ -20,7 +20,7 @@ _ARRAYS = (
 
 
 @dataclass
-class Comparison:
+class StepComparison:
     against: str
     dtype: str = ""
     summary: str = ""

@@ -10,7 +10,7 @@ from conformance._core.contract import Array
 from conformance._core.coverage import Phase
 from conformance._core.verdict import AuditFinding
 from conformance._judge.steps.comparison import (
-    Comparison,
+    StepComparison,
     how_many,
     norm,
     replicas,
@@ -32,9 +32,9 @@ class _Wrong(NamedTuple):
     cause: str
 
 
-def judge_ranks(steps: Iterable[Sequence[Step]], count: int, audited: int) -> Comparison:
+def judge_ranks(steps: Iterable[Sequence[Step]], count: int, audited: int) -> StepComparison:
     """Each step has all its ranks. It stops at the first that is wrong."""
-    found, seen = Comparison("the other ranks"), 0
+    found, seen = StepComparison("the other ranks"), 0
     for ranks in steps:
         seen += 1
         with np.errstate(all="ignore"):
@@ -48,7 +48,7 @@ def judge_ranks(steps: Iterable[Sequence[Step]], count: int, audited: int) -> Co
 
 
 class _Judge:
-    def __init__(self, ranks: Sequence[Step], found: Comparison) -> None:
+    def __init__(self, ranks: Sequence[Step], found: StepComparison) -> None:
         self._ranks, self._found, self._whole = ranks, found, whole(ranks)
         self._precision = PRECISIONS[coarsest(x.precision for x in ranks) or "float32"]
         self._used = [k for k in ranks[0].sizes if any(k in x.applied for x in ranks)]

@@ -11,7 +11,7 @@ from conformance._spec.operators.batch_norm import per_channel
 from conformance._spec.operators.conv2d import Conv
 from conformance._spec.operators.pooling import MaxPool
 from conformance._spec.operators.relu import ReLU
-from conformance._spec.precision import DROPPED_BITS, shorten
+from conformance._spec.precision import in_short_format
 from conformance._spec.windows import pair
 
 _BRANCH_SCALE = 0.2
@@ -143,9 +143,7 @@ class _Draft:
         return x
 
     def _storable(self, x: Array) -> Array:
-        """So that casting it to the setup's short format rounds nothing."""
-        bits = DROPPED_BITS.get(self._setup.precision)
-        return shorten(x, bits, nearest=True).astype(np.float32) if bits else x
+        return in_short_format(x, self._setup.precision)
 
 
 def _clearing_shift(x: Array, margins: tuple[float, float]) -> Any:

@@ -46,11 +46,9 @@ class Update:
 
 
 def update_check(
-    name: str, update: Update | Optimizer, precision: Precision, *arrays: Array, doubt: float = 0.0
+    name: str, update: Update, precision: Precision, *arrays: Array, doubt: float = 0.0
 ) -> TensorCheck:
     """`arrays` are the weight, the unclipped gradient and the state; then the target's results."""
-    if not isinstance(update, Update):
-        update = Update(update)
     optimizer, names = update.optimizer, ("weight", "gradient", *state_parts(update.optimizer))
     before, after = list(arrays[: len(names)]), arrays[len(names) :]
     if update.clipping:

@@ -9,6 +9,9 @@ from typing import Any
 
 import numpy as np
 
+CLIP_EPS = 1e-6
+"""What PyTorch adds to the norm that it clips by."""
+
 
 @dataclass(frozen=True)
 class SGD:
@@ -57,8 +60,8 @@ class Adam:
 
 
 def clip_factor(norm: Any, limit: float, *, exact: bool = False) -> Any:
-    """What all gradients are scaled by, given their joint norm. torch adds 1e-6 to it."""
-    return limit / np.maximum(norm if exact else norm + 1e-6, limit)
+    """What all gradients are scaled by, given their joint norm."""
+    return limit / np.maximum(norm if exact else norm + CLIP_EPS, limit)
 
 
 def clip_value(gradient: Any, limit: float) -> Any:

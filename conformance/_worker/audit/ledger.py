@@ -27,8 +27,8 @@ class Ledger:
         self._blunt: Counter[tuple[str, str, str]] = Counter()
         """By phase, "loose" or "unjudged", and what it was and why."""
 
-    def passed(self, phase: str, count: int = 1) -> None:
-        self._sharp[phase] += count
+    def passed(self, phase: str) -> None:
+        self._sharp[phase] += 1
 
     def blunt(self, phase: str, how: str, operator: str, why: str, site: Site | None) -> None:
         known = (x for _, _, x in self._blunt if x.startswith(f"{operator} ") and x.endswith(why))

@@ -117,7 +117,7 @@ def padded(values: Array, shard: Shard | None) -> Array:
     return whole
 
 
-def precision_of(values: Array) -> str:
+def apparent_dtype(values: Array) -> str:
     """A result that was computed in 16 bits keeps its trailing zeros in float32."""
     if values.dtype != np.float32:
         return values.dtype.name

@@ -165,7 +165,7 @@ class Recorder(Listener):
         self._see_precision(gradient)
 
     def _see_precision(self, gradient: Array) -> None:
-        self._step.precision = coarsest([self._step.precision, record.precision_of(gradient)])
+        self._step.precision = coarsest([self._step.precision, record.apparent_dtype(gradient)])
 
     def backward_ended(self, losses: Tensors) -> None:
         step = self._step

@@ -15,7 +15,7 @@ from conformance._spec.call import TensorCheck
 from conformance._spec.causes.explain import NO_CAUSE
 from conformance._spec.operator_spec import scalar
 from conformance._spec.optimizers.check import Update, of_norm, update_check
-from conformance._spec.optimizers.equations import SGD, Adam
+from conformance._spec.optimizers.equations import CLIP_EPS, SGD, Adam
 from conformance._spec.optimizers.update import (
     Clipping,
     NormClipping,
@@ -159,7 +159,7 @@ def _clipping(
     squares = {name: sum_of_squares(x) for name, x in arrays.items()}
     norm, precision = math.sqrt(sum(squares.values())), PRECISIONS[dtype]
     doubt = of_norm(precision, squares, arrays.__getitem__) + 2 * precision.short
-    clipped = not norm * (1 + doubt) + 1e-6 < how["norm"]
+    clipped = not norm * (1 + doubt) + CLIP_EPS < how["norm"]
     return NormClipping(how["norm"], norm, bool(how.get("exact"))), doubt * clipped
 
 

@@ -16,7 +16,7 @@ from conformance._spec.conventions import BIASED_RUNNING_VARIANCE
 from conformance._spec.models import model_of
 from conformance._spec.models.model import Model
 from conformance._spec.models.network import Hook, Network, Node, unchanged, winograd_layers
-from conformance._spec.precision import DROPPED_BITS, shorten
+from conformance._spec.precision import in_short_format
 from conformance._worker.channel import load_message, save_message
 
 EVAL_LOGITS = "logits"
@@ -72,8 +72,7 @@ def work_out(setup: Setup, size: int, seed: int) -> StableStep:
     results = {name: x.astype(np.float32) for name, x in results.items()}
 
     def rounded(x: Array) -> Array:
-        bits = DROPPED_BITS.get(setup.precision)
-        return shorten(x, bits, nearest=True).astype(np.float32) if bits else x
+        return in_short_format(x, setup.precision)
 
     def noise(fast: Sequence[str] = (), mirrored: bool = False) -> Arrays:
         """The errors in low precision. The `fast` layers use Winograd's algorithm."""

@@ -14,7 +14,7 @@ ZERO_BELOW = 2.0**-14
 """Of its layer's largest gradient. A bias before a norm has none, so all of it is rounding."""
 
 
-def calmed(model: UserModel, weights: Arrays) -> Arrays:
+def with_raised_norm_biases(model: UserModel, weights: Arrays) -> Arrays:
     """Each norm's bias is raised by its scale.
 
     Fewer values then lie near a ReLU's zero, and depth hardly amplifies rounding.
@@ -28,7 +28,7 @@ def calmed(model: UserModel, weights: Arrays) -> Arrays:
 
 
 def whole_step(runner: Runner, batch: Arrays, eager: bool) -> Arrays:
-    """An eval and a training pass, named ``<phase>:<port or tensor>``."""
+    """An eval and a training pass, named ``<phase>:<point or tensor>``."""
     model = runner.model
     evaluated = runner.whole(batch, False, eager).values
     loss, outputs, gradients = runner.whole(batch, True, eager)

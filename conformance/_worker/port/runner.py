@@ -31,7 +31,7 @@ class PassResults(NamedTuple):
 class Runner:
     def __init__(self, model: UserModel, dtype: str, task: Task) -> None:
         self.model, self._dtype, self.task = model, dtype, task
-        self.still: set[str] = set()
+        self.kept_in_eval: set[str] = set()
         """Modules that never train, because they would draw random numbers."""
         self.loss_apart = False
         """Whether a given loss takes the values that are put in for the model's outputs."""
@@ -69,7 +69,7 @@ class Runner:
             self.model.hook(name, partial(self._before, name), partial(self._after, name))
             self._hooked.add(name)
         modules[""].eval() if tracked is None else modules[""].train()
-        for module in map(modules.__getitem__, self.still):
+        for module in map(modules.__getitem__, self.kept_in_eval):
             # A fused recurrent layer has no backward pass in eval mode.
             if hasattr(module, "num_layers") and isinstance(getattr(module, "dropout", 0), float):
                 module.dropout = 0.0

@@ -17,13 +17,13 @@ from conformance._core.user_model import IN_WORKER, UserModel
 from conformance._worker.port.factory import blaming, draw_inputs, find, open_model
 from conformance._worker.port.groups import group, named
 from conformance._worker.port.layouts import Layout, Relaid
-from conformance._worker.port.modes import calmed, distances, whole_step
+from conformance._worker.port.modes import distances, whole_step, with_raised_norm_biases
 from conformance._worker.port.optimizer import UserOptimizer
 from conformance._worker.port.points import THE_LOSS
 from conformance._worker.port.runner import Runner
 from conformance._worker.port.survey import plain, survey
 from conformance._worker.port.task import Task, is_continuous
-from conformance._worker.port.training import perturbed, shaken, train
+from conformance._worker.port.training import perturbed, perturbed_batch, train
 from conformance._worker.port.variances import Variances
 from conformance._worker.service import Job, Service
 
@@ -103,9 +103,9 @@ class PortService(Service):
 
     def cut(self, graph: str, stretches: dict[str, float], noise: float, seed: int) -> Arrays:
         """A training pass, then an eval on the `moved` buffers if there are any."""
-        shake = partial(perturbed, noise=noise, random=np.random.RandomState(seed))
-        given = shake(self._kept)
-        batch, values = shaken(self._batch, shake), group(given, "value")
+        perturb = partial(perturbed, noise=noise, random=np.random.RandomState(seed))
+        given = perturb(self._kept)
+        batch, values = perturbed_batch(self._batch, perturb), group(given, "value")
         # A compiler takes no hooks inside a checkpointed region.
         eager = not self._job["static"] or getattr(self._model, "recomputes", False)
         training, evaluation = ("", "") if eager else (f"train-{graph}", f"eval-{graph}")
@@ -138,11 +138,11 @@ class PortService(Service):
 
     def train(self, names: dict[str, list[str]], noise: float, seed: int) -> Arrays:
         self._start(self._kept)
-        shake = partial(perturbed, noise=noise, random=np.random.RandomState(seed))
+        perturb = partial(perturbed, noise=noise, random=np.random.RandomState(seed))
         update = self._optimizer() if self._job["optimizer"] else self._setup
         with self._running():
             return train(
-                self._runner, self._variances, update, self._batches, names, shake, self.stage
+                self._runner, self._variances, update, self._batches, names, perturb, self.stage
             )
 
     def rates(self, names: list[str], steps: int) -> Array:
@@ -163,16 +163,16 @@ class PortService(Service):
         """
         weights, random = group(self._kept, "weight"), np.random.RandomState(seed)
         other = partial(perturbed, noise=_OTHER_BATCH * bool(seed), random=random)
-        given = named(weight=calmed(self._model, weights) if seed else weights)
+        given = named(weight=with_raised_norm_biases(self._model, weights) if seed else weights)
         # Tokens cannot be moved a little.
         given = given if any(map(is_continuous, self._batch.values())) else other(given)
         given, batch = (
             given | named(weight=self._buffers(without=weights)),
-            shaken(self._batch, other),
+            perturbed_batch(self._batch, other),
         )
-        shake, steps = partial(perturbed, noise=noise, random=random), []
+        perturb, steps = partial(perturbed, noise=noise, random=random), []
         for own, inputs, eager in (
-            (shake(given), shaken(batch, shake), bool(noise)),
+            (perturb(given), perturbed_batch(batch, perturb), bool(noise)),
             (given, batch, True),
         ):
             self._start(own)

@@ -1,4 +1,4 @@
-"""Finding a model's layers, by watching it run, and stilling those that draw random numbers."""
+"""Finding a model's layers, by watching it run, and those that draw random numbers."""
 
 import math
 import pickle
@@ -100,7 +100,7 @@ def survey(runner: Runner, variances: Variances, batch: Arrays, spec: str) -> di
     # Not every framework shows its generator's state, so the plain cases go by name.
     for name, module in model.modules.items():
         if "Dropout" in type(module).__name__ and getattr(module, "p", None):
-            runner.still.add(name)
+            runner.kept_in_eval.add(name)
     while True:
         model.rewind()
         variances.start()
@@ -108,14 +108,14 @@ def survey(runner: Runner, variances: Variances, batch: Arrays, spec: str) -> di
         loss, _, trained = watch.run(batch, True)
         variances.conclude()
         model.load(buffers)
-        for name in (x for x in watch.random if x in runner.still):
+        for name in (x for x in watch.random if x in runner.kept_in_eval):
             raise Refused(
                 f"in your model {spec}, {name or 'the top-level forward'} draws random numbers "
                 "even when it is not training. Make that depend on `self.training`."
             )
         if not watch.random:
             break
-        runner.still.update(watch.random)
+        runner.kept_in_eval.update(watch.random)
     model.rewind()
     again = runner.whole(batch, True, eager=True).loss
     model.load(buffers)
@@ -138,7 +138,7 @@ def survey(runner: Runner, variances: Variances, batch: Arrays, spec: str) -> di
             name: {"shape": model.read(name).shape, "treatment": x, "used": name in trained}
             for name, x in treatments.items()
         },
-        "random": [name for name in model.modules if name in runner.still & called],
+        "random": [name for name in model.modules if name in runner.kept_in_eval & called],
         "biased": list(variances.biased),
     }
 

@@ -39,8 +39,8 @@ def perturbed(arrays: Mapping[str, Array], noise: float, random: np.random.Rando
     return found
 
 
-def shaken(batch: Arrays, shake: Callable[[Arrays], Arrays]) -> Arrays:
-    return batch | shake({name: x for name, x in batch.items() if is_continuous(x)})
+def perturbed_batch(batch: Arrays, perturb: Callable[[Arrays], Arrays]) -> Arrays:
+    return batch | perturb({name: x for name, x in batch.items() if is_continuous(x)})
 
 
 def train(
@@ -49,7 +49,7 @@ def train(
     update: Setup | UserOptimizer,
     batches: list[Arrays],
     names: Mapping[str, list[str]],
-    shake: Callable[[Arrays], Arrays],
+    perturb: Callable[[Arrays], Arrays],
     progress: Callable[[str], None],
 ) -> Arrays:
     """The first batch is for the evals.
@@ -70,8 +70,8 @@ def train(
         rows[quantity].append(np.reshape(sketches, (-1, WIDTH)))
 
     def prepare(batch: Arrays) -> Arrays:
-        model.load(group(shake(named(weight=weights)), "weight"))
-        return shaken(batch, shake)
+        model.load(group(perturb(named(weight=weights)), "weight"))
+        return perturbed_batch(batch, perturb)
 
     def evaluate() -> None:
         loss, values, _ = runner.whole(prepare(batches[0]), training=False)

@@ -20,6 +20,7 @@ from conformance._spec.conventions import (
 )
 from conformance._spec.models import model_of
 from conformance._spec.optimizers.check import Update, droppable, of_norm, update_check
+from conformance._spec.optimizers.equations import CLIP_EPS
 from conformance._spec.optimizers.update import (
     choose_clipping,
     optimizer_at,
@@ -85,7 +86,7 @@ class UpdateReplay:
         update = Update(optimizer, self._count, clipping, setup.schedule, others)
         doubt = max(self._doubt, self._running_doubt * (ONE_RUNNING_NORM in conventions))
         # A norm that is surely below the limit scales by exactly 1.
-        doubt *= norm * (1 + doubt) + 1e-6 > (setup.clip_norm or 0)
+        doubt *= norm * (1 + doubt) + CLIP_EPS > (setup.clip_norm or 0)
         before = (weight, self._read(name, "gradient"), *self._state[name])
         after = [self._read(name), *(self._read(name, part) for part in update.kept)]
         checks = (

@@ -58,7 +58,7 @@ class Equation:
         return result
 
 
-def bound(call: Invocation) -> tuple[str, Given]:
+def named_arguments(call: Invocation) -> tuple[str, Given]:
     """Its kind, and its arguments by the names used here. Nothing, if any of them is unknown."""
     kind, text = call.kit.signatures.get(call.operator, ("", ""))
     names = {word.partition(":")[0]: word.rpartition(":")[2] for word in text.split()}

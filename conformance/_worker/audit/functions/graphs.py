@@ -20,7 +20,7 @@ from conformance._worker.audit.functions.invocation import (
     evaluate,
     same,
     tensors_in,
-    wide,
+    wide_form,
 )
 from conformance._worker.audit.functions.kit import Form, Kit
 from conformance._worker.audit.tolerance import SATURATING, unit_of
@@ -146,7 +146,7 @@ class Recording:
 
         with self._kit.modes(gradients is not None, None):
             replay = partial(self._replay, rounded, device, gradients is not None)
-            forms, every = [wide(x, device) for x in self.forms], range(len(inputs))
+            forms, every = [wide_form(x, device) for x in self.forms], range(len(inputs))
             return evaluate(self._kit, replay, inputs, forms, every, gradients, wanted)
 
     def _replay(
@@ -157,7 +157,9 @@ class Recording:
             call, own = step.call, [values[i] for i in step.inputs]
             if step.is_constant:
                 constants = map(self.constants.__getitem__, step.outputs)
-                outputs = [kit.make(x, *wide(form, device)[:3], False) for x, form in constants]
+                outputs = [
+                    kit.make(x, *wide_form(form, device)[:3], False) for x, form in constants
+                ]
             else:
                 with kit.modes(records and call.records, None):
                     outputs = call.apply(own, True)
@@ -165,7 +167,7 @@ class Recording:
                 # A new tensor in a view's place would not see later writes to its base.
                 if not is_view and not step.is_constant:
                     dtype = kit.form(y)[0]
-                    y = y if wide(kit.form(y))[0] == dtype else y.astype("float64")
+                    y = y if wide_form(kit.form(y))[0] == dtype else y.astype("float64")
                     y = rounded(y, call, own[0])
                 values[key] = y
         return [values[i] for i in self.outputs]

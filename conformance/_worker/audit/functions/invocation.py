@@ -65,7 +65,7 @@ def coarsest(dtypes: Sequence[str]) -> str:
     return precision.coarsest(_PARTS.get(x, x) for x in dtypes)
 
 
-def wide(form: Form, device: str = "cpu") -> Form:
+def wide_form(form: Form, device: str = "cpu") -> Form:
     is_real = bool(precision.coarsest([form[0]]))
     dtype = "float64" if is_real else form[0].replace("complex64", "complex128")
     return dtype, device or form[1], None, form[3]
@@ -184,7 +184,7 @@ class Invocation:
         self, inputs: Tensors, gradients: Any = None, wanted: Sequence[int] = (), **_: Any
     ) -> Tensors:
         """In float64. Each device has random numbers of its own, so such a call stays on its."""
-        forms = [wide(x, "" if self.random else "cpu") for x in self.forms]
+        forms = [wide_form(x, "" if self.random else "cpu") for x in self.forms]
         with self.kit.modes(gradients is not None, None):
             own = (inputs, forms, self.written, gradients, wanted)
             return evaluate(self.kit, lambda x: self.apply(x, True), *own)

@@ -12,10 +12,10 @@ import numpy as np
 from conformance._core.audit import Observed, Rerun, Tensors
 from conformance._worker.audit.functions.equations import (
     Equation,
-    bound,
     equation_of,
     is_channels_last,
     is_swapped,
+    named_arguments,
 )
 from conformance._worker.audit.functions.invocation import Invocation, Slot, same, tensors_in
 from conformance._worker.audit.functions.reproducers import can_be_written, code_of_call, reproducer
@@ -32,7 +32,7 @@ _Shapes = list[tuple[int, ...]]
 
 
 def observed(call: Invocation, inputs: list[Any], outputs: Tensors, tensors: list[Any]) -> Observed:
-    kind, given = ("", {}) if call.is_complex else bound(call)
+    kind, given = ("", {}) if call.is_complex else named_arguments(call)
     shapes = [x.shape for x in inputs]
     names = [f"input {i}" if len(inputs) > 1 else "the input" for i in range(len(inputs))]
     for key, x in (given or call.template[1]).items():
