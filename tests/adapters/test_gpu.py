@@ -19,7 +19,17 @@ from conformance._io.targets import find_target
 from conformance._spec.operators.conv2d import Conv
 from conformance._spec.precision import shorten
 from conformance._spec.tf32 import confirm_tf32
-from support import CLONE, SMOKE, conformance, diagnosed, in_framework, python_for, sabotaged
+from support import (
+    CLONE,
+    MLP,
+    SMOKE,
+    conformance,
+    diagnosed,
+    in_framework,
+    one_step,
+    python_for,
+    sabotaged,
+)
 
 PRELUDE = """
 import dataclasses, json, os, types
@@ -241,7 +251,8 @@ def test_bench_leaves_the_kernels_to_the_framework(tmp_path, flags, told):
 def test_oneflow_trains_with_its_session_started_early(tmp_path, flags):
     early = "from conformance_oneflow import _build as b; choose = b.choose_kernels\n"
     early += "b.choose_kernels = lambda *_: choose('cuda', True)"
-    status, document = diagnosed(tmp_path, *flags, "--dtype=float32", fault=early)
+    recipe = one_step(tmp_path, text=MLP)
+    status, document = diagnosed(tmp_path, *flags, "--dtype=float32", fault=early, recipe=recipe)
     assert status == 0, document
 
 

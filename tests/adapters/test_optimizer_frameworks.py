@@ -12,7 +12,18 @@ from conformance._engine.pool import Pool, RunRequest
 from conformance._engine.progress import Progress
 from conformance._io.goldens.golden import save_golden
 from conformance._io.targets import find_target
-from optimizer_cases import ADAM, ADAMW, COSINE, MLP_HEAD, SETTINGS, SGD, STEP, UNUSUAL, make_recipe
+from optimizer_cases import (
+    ADAM,
+    ADAMW,
+    COSINE,
+    HEAD,
+    MLP_HEAD,
+    SETTINGS,
+    SGD,
+    STEP,
+    UNUSUAL,
+    make_recipe,
+)
 from support import python_for, sabotaged
 
 SLOW = pytest.mark.slow
@@ -27,9 +38,9 @@ RECIPES = SETTINGS | {
 }
 
 
-def prepare(tmp_path, pool, target, settings, implementation="default", **more):
+def prepare(tmp_path, pool, target, settings, implementation="default", steps=3, head=MLP_HEAD):
     python_for(target.split("_")[0])
-    recipe = make_recipe(tmp_path, f'implementation = "{implementation}"; {settings}', **more)
+    recipe = make_recipe(tmp_path, f'implementation = "{implementation}"; {settings}', steps, head)
     return Checker(pool, GoldenStore(tmp_path, pool)), find_target(target), recipe
 
 
@@ -42,9 +53,7 @@ def prepare(tmp_path, pool, target, settings, implementation="default", **more):
     ],
 )
 def test_the_second_step_replays(tmp_path, pool, target, name, implementation):
-    checker, target, recipe = prepare(
-        tmp_path, pool, target, RECIPES[name], implementation, steps=2, head=MLP_HEAD
-    )
+    checker, target, recipe = prepare(tmp_path, pool, target, RECIPES[name], implementation, 2)
     verdict = checker.judge_replay(RunRequest(target, recipe, "float32", replay=(1,)))
     assert verdict.findings == []
 
@@ -82,11 +91,12 @@ def test_every_step_replays(tmp_path, pool, target, name, implementation):
 @SLOW
 @pytest.mark.parametrize("name", SETTINGS)
 def test_the_frameworks_follow_a_new_golden(tmp_path, pool, name):
-    recipe = make_recipe(tmp_path, SETTINGS[name])
+    head = HEAD if name == "adamw" else MLP_HEAD
+    recipe = make_recipe(tmp_path, SETTINGS[name], head=head)
     save_golden(tmp_path / recipe.name, measure_golden(recipe, pool))
     for each in DYNAMIC:
         if (each, name) != ("paddle_dynamic", "damped"):
-            checker, target, recipe = prepare(tmp_path, pool, each, SETTINGS[name])
+            checker, target, recipe = prepare(tmp_path, pool, each, SETTINGS[name], head=head)
             for dtype in ("float64", "float32"):
                 verdict = checker.golden(target, recipe, dtype)
                 assert (verdict.findings, verdict.notices) == ([], []), (each, dtype)
@@ -94,7 +104,8 @@ def test_the_frameworks_follow_a_new_golden(tmp_path, pool, name):
 
 @SLOW
 def test_a_oneflow_graph_loses_part_of_the_norm(tmp_path, pool):
-    checker, target, recipe = prepare(tmp_path, pool, "oneflow_static", f"{SGD}; clip_norm = 1")
+    settings = f"{SGD}; clip_norm = 1"
+    checker, target, recipe = prepare(tmp_path, pool, "oneflow_static", settings, head=HEAD)
     verdict = checker.judge_replay(RunRequest(target, recipe, "float32", replay=(0,)))
     first = verdict.findings[0]
     assert "`graph_norm_drops_squares` shows" in verdict.notices[0]
@@ -142,7 +153,7 @@ scheduler.step = step
 @SLOW
 def test_a_late_schedule_is_found_though_the_first_and_last_steps_are_right(tmp_path, pool):
     pythons = {"paddle": str(sabotaged(tmp_path, "paddle", LATE_SCHEDULE))}
-    recipe = make_recipe(tmp_path, f'{SGD}; [schedule]; name = "step"; period = 2', steps=4)
+    recipe = make_recipe(tmp_path, f'{SGD}; [schedule]; name = "step"; period = 2', 4, MLP_HEAD)
     with Pool(dataclasses.replace(pool.settings, pythons=pythons), Progress(None)) as own:
         target = find_target("paddle_dynamic")
         checker = Checker(own, GoldenStore(tmp_path, own), {(target, recipe)})

@@ -5,7 +5,8 @@ import sys
 import pytest
 
 from benchmarks.overhead.comparisons import Comparisons
-from benchmarks.overhead.meter import measure
+from benchmarks.overhead.growth import _rows
+from benchmarks.overhead.meter import Cost, measure, seconds_until
 from conformance._engine.workers.settings import make_settings
 from conformance._io.targets import find_target
 from support import python_for, sabotaged
@@ -16,12 +17,23 @@ def test_memory_counts_a_commands_children():
     parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
     cost = measure([sys.executable, "-c", parent])
     assert cost.output == "done\n"
-    assert cost.memory_bytes > 2**28
+    assert cost.memory_bytes > cost.largest_bytes > 2**28
 
 
 def test_a_failed_command_is_no_measurement():
     with pytest.raises(SystemExit, match="broken"):
         measure([sys.executable, "-c", "raise SystemExit('broken')"])
+
+
+def test_the_wait_for_a_first_verdict_ends_with_it_and_needs_one():
+    assert seconds_until([sys.executable, "-c", "import signal; print(1); signal.pause()"], "1") > 0
+    with pytest.raises(SystemExit, match="never printed PASSED"):
+        seconds_until([sys.executable, "-c", "print('FAILED')"], "PASSED")
+
+
+def test_a_cost_that_grows_faster_than_the_work_is_a_miss():
+    rows = _rows("it", lambda steps, depth: Cost(steps**2 * depth, 0, "", 2**20 * depth))
+    assert [x.what for x in rows if x.figure > x.limit] == ["it at ten times the steps, time"]
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from conformance._engine.progress import Progress
 from conformance._engine.workers.settings import make_settings
 from conformance._io.recipes import load_recipe
 from conformance._io.targets import find_target
-from support import TINY, sabotaged
+from support import MLP, sabotaged
 
 NOTING = """
 import importlib, os
@@ -34,7 +34,7 @@ def test_runs_share_an_import_and_nothing_else(tmp_path, name):
     python = sabotaged(
         tmp_path, name, NOTING.format(module=target.adapter.module, notes=str(notes))
     )
-    (path := tmp_path / "mlp.toml").write_text(TINY.replace("[model]", '[model]\nname = "mlp"'))
+    (path := tmp_path / "mlp.toml").write_text(MLP)
     given = target, load_recipe(str(path))
     before = set(psutil.Process().children(recursive=True))
     with Pool(make_settings([f"{name}={python}"], threads=2), Progress(None)) as pool:

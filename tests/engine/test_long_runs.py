@@ -109,7 +109,9 @@ def assert_same(one, other):
     ],
 )
 def test_a_killed_run_resumes_and_equals_an_unbroken_one(recipe, out, target, optimizer):
-    recipe = files.put(recipe.with_name("x.toml"), RECIPE.replace("momentum = 0.9", optimizer))
+    # At this size, the MLP's checkpoint takes long enough to be interrupted.
+    text = MLP.replace("size = 32", "size = 224") if "adam" in optimizer else RECIPE
+    recipe = files.put(recipe.with_name("x.toml"), text.replace("momentum = 0.9", optimizer))
     run(recipe, out / "whole", [target])
     folder = out / "broken" / target
     command = arguments(recipe, folder.parent, [target], "--checkpoint-every=1", "--resume")

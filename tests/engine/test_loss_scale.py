@@ -10,7 +10,7 @@ from conformance._io.inputs import make_setup
 from conformance._io.runs.checkpoint import FILE_NAME, Scaling, load_header
 from conformance._io.runs.run import load_info
 from conformance._worker.trainers.monitored import MonitoredTrainer
-from support import SMOKE, conformance, one_step, sabotaged
+from support import MLP, SMOKE, TINY, conformance, one_step, sabotaged
 
 # The scale doubles at every second update, so the count of updates must be kept too.
 GROWS = {
@@ -36,7 +36,8 @@ paddle.amp.GradScaler = functools.partial(paddle.amp.GradScaler, incr_every_n_st
     ],
 )
 def test_a_resumed_run_scales_as_an_unbroken_one(tmp_path, target, flags):
-    framework, recipe = target.partition("_")[0], one_step(tmp_path)
+    framework = target.partition("_")[0]
+    recipe = one_step(tmp_path, text=MLP if framework == "torch" else TINY)
     python = sabotaged(tmp_path, framework, GROWS[framework])
     for out, steps in (("whole", 2), ("parts", 1), ("parts", 2)):
         own = ("--out", tmp_path / out, f"--steps={steps}", f"--python={framework}={python}")

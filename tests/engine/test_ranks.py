@@ -201,7 +201,7 @@ def test_a_dead_rank_ends_the_run_and_leaves_no_process(tmp_path, command, rank,
 def test_a_rank_that_hangs_ends_the_run_too(tmp_path):
     python = sabotaged(tmp_path, "torch", dying(1, "signal.pause()"))
     flags = ("--target", "torch_dynamic", "--python", f"torch={python}", "--worker-timeout", 30)
-    result = conformance("diagnose", one_step(tmp_path), *TWO, *flags)
+    result = conformance("diagnose", one_step(tmp_path, text=MLP), *TWO, *flags)
     assert "some rank hung" in result.stderr
     assert not workers_in(tmp_path)
 
@@ -221,7 +221,14 @@ LAUNCHERS = {
 @pytest.mark.parametrize("framework", LAUNCHERS)
 def test_the_frameworks_own_launcher_spreads_a_run(tmp_path, framework):
     python, port, nodes = python_for(framework), free_port(), []
-    words = [*COMMAND, "run", one_step(tmp_path), "--target", f"{framework}_dynamic", *TWO]
+    words = [
+        *COMMAND,
+        "run",
+        one_step(tmp_path, text=MLP),
+        "--target",
+        f"{framework}_dynamic",
+        *TWO,
+    ]
     own = " ".join(map(str, [*words, "--replay-every", 1, "--out", "out"]))
     script = shell_script(
         tmp_path / "train", f"cd node-${{PADDLE_TRAINER_ID:-$RANK}}; exec {own} >said 2>&1"
@@ -255,7 +262,7 @@ def test_the_frameworks_own_launcher_spreads_a_run(tmp_path, framework):
 def test_a_launched_rank_that_dies_says_why_and_ends_rank_0(tmp_path):
     python = sabotaged(tmp_path, "torch", dying(1, "os.kill(os.getpid(), 9)"))
     flags = ("--target", "torch_dynamic", "--python", f"torch={python}", "--out", tmp_path / "out")
-    words = ("run", one_step(tmp_path), *TWO, *flags)
+    words = ("run", one_step(tmp_path, text=MLP), *TWO, *flags)
     shared = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     shared |= {launcher.PORT_VARIABLE: free_port(), "GLOO_SOCKET_IFNAME": "lo"}
     with ThreadPoolExecutor(2) as threads:

@@ -11,9 +11,9 @@ from conformance._engine.resume_check import check_resume
 from conformance._engine.workers.settings import make_settings
 from conformance._io.recipes import load_recipe
 from conformance._io.targets import find_target
-from support import MLP, TINY, python_for, sabotaged
+from support import MLP, python_for, sabotaged
 
-ADAM = TINY.replace("momentum = 0.9", 'name = "adam"').replace("steps = 2", "steps = 4")
+ADAM = MLP.replace("momentum = 0.9", 'name = "adam"').replace("steps = 2", "steps = 4")
 ADAM += '[schedule]\nname = "step"\nperiod = 2\n'
 PLANT = "from conformance_torch._optimizer import Optimizer as O\n"
 PLANT += "from conformance_torch._trainer import TorchTrainer as T\n"
@@ -47,7 +47,7 @@ def test_a_trainer_that_forgets_fails(tmp_path, text, fault, cause):
 def test_a_trainer_without_resume_is_a_skip(tmp_path):
     python = sabotaged(tmp_path, "torch", PLANT + "del T.resume")
     with pytest.raises(Skipped, match="no `resume`"):
-        resume(tmp_path, TINY, "torch_dynamic", f"torch={python}")
+        resume(tmp_path, MLP, "torch_dynamic", f"torch={python}")
 
 
 @pytest.mark.slow

@@ -9,15 +9,18 @@ import pytest
 from conformance._core.errors import CannotJudge
 from conformance._engine.results.collect import collect
 from conformance._engine.workers.slots import occupy
-from support import conformance, python_for, shell_script
+from support import conformance, sabotaged
 
-# It notes each job, and any other worker that is alive when it starts.
-NOTING = """\
-for other in $(cat "{0}/started" 2>/dev/null); do
-    kill -0 $other 2>/dev/null && echo >>"{0}/overlaps"
-done
-echo $$ >>"{0}/started"
-exec "{1}" "$@"
+# It notes each run, and any other run's worker that is alive when it starts.
+NOTING = """
+import os, pathlib, psutil, conformance_torch._trainer as module
+folder = pathlib.Path({!r})
+def build(setup, real=module.build):
+    if any(psutil.pid_exists(int(x.suffix[1:])) for x in folder.glob("started.*")):
+        (folder / "overlaps").touch()
+    (folder / f"started.{{os.getpid()}}").touch()
+    return real(setup)
+module.build = build
 """
 
 
@@ -31,24 +34,24 @@ def one_core():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("target", "chosen", "processes"),
+    ("target", "chosen", "runs"),
     [
-        ("torch_dynamic", "smoke and not resume and not replay", 2),
-        ("torch_dynamic or torch_aot", "smoke", 6),
+        ("torch_dynamic", "gpt2 and not resume and not replay", 2),
+        ("torch_dynamic or torch_aot", "gpt2", 6),
     ],
 )
 def test_several_workers_give_the_serial_verdicts_from_the_same_runs(
-    tmp_path, one_core, target, chosen, processes
+    tmp_path, one_core, target, chosen, runs
 ):
     verdicts = []
     for workers in (0, 2):
         (folder := tmp_path / str(workers)).mkdir()
-        python = shell_script(folder / "python", NOTING.format(folder, python_for("torch")))
+        python = sabotaged(folder, "torch", NOTING.format(str(folder)))
         flags = ("--python", f"torch={python}", "--report", folder / "all.html")
         result = conformance("test", "-m", target, "-k", chosen, "-n", workers, *flags)
         assert result.returncode == 0, result.stdout
         verdicts.append(sorted((x.label, x.status, x.text) for x in collect([folder], [])))
-        assert len((folder / "started").read_text().split()) == processes
+        assert len(list(folder.glob("started.*"))) == runs
         assert not (folder / "overlaps").exists()
     assert verdicts[0] == verdicts[1]
 
