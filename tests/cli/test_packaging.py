@@ -28,7 +28,7 @@ def test_an_installed_copy_passes_outside_the_clone(tmp_path, source):
     if source == "wheel":
         subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, CLONE], check=True)
         package = next(tmp_path.glob("*.whl"))
-    subprocess.run([*pip, "install", package], check=True)
+    subprocess.run([*pip, "install", "--compile", package], check=True)
     installed = next(tmp_path.glob("env/lib/*/site-packages/conformance"))
     before = snapshot(installed)
     command = [tmp_path / "env/bin/conformance", "test", "-m", "paddle_static", "-k", "smoke"]
