@@ -59,12 +59,14 @@ class Observed:
     """Runs it again as the script did, given the output gradients and wanted inputs, if any."""
     circumstance: str = ""
     """The cause of a wrong gradient, if the call is right alone."""
+    eager: Tensors = ()
+    """A graph's input gradients in an eager run whose calls were judged one by one."""
     site: Any = None
     """The auditor's own."""
 
     def release(self) -> None:
         """Once its backward has been judged for the last time."""
-        self.inputs, self.sources, self.probes, self.leaves = [], [], (), {}
+        self.inputs, self.sources, self.probes, self.leaves, self.eager = [], [], (), {}, ()
         self.run, self.alone, self.bound = lambda *_, **__: (), lambda *_: (), None
 
 

@@ -153,6 +153,19 @@ def test_what_cannot_be_judged_is_named_and_not_passed(audit, script, code, doub
     assert doubt in result["doubt"]
 
 
+@pytest.mark.parametrize(("error", "verdict"), [(0, "conforms"), (0.001, "inconclusive")])
+def test_a_graph_whose_relu_flips_in_float64_must_match_eager_mode(audit, script, error, verdict):
+    code = f"""
+        def f(y):
+            zero, one = y - y.detach(), paddle.ones_like(y)
+            return y + F.relu(one + 1e-9 - one + zero) + zero * (0 if eager() else {error})
+        train(static(f))
+    """
+    result = audit("--steps=1", script(code))
+    assert (result["verdict"], result["findings"]) == (verdict, [])
+    assert ("too wide to tell" in result["doubt"]) == bool(error)
+
+
 @SLOW
 def test_a_region_that_was_not_compiled_is_a_notice(audit, script):
     result = audit(script("train(paddle.jit.to_static(lambda y: y * 2, full_graph=False))"))

@@ -85,7 +85,8 @@ class CallJudge:
             return False
         largest = max(tolerance.typical(x) for x in expected.values()) if held else 0.0
         if call.kind != "operator" and any(
-            _is_loose(x, call.dtype, largest) for x in held.values()
+            _is_loose(x, call.dtype, largest) and not (backward and _is_as_eager(call, i, x))
+            for i, x in held.items()
         ):
             raise _Blunt("loose", _NOISY)
         return not backward or self._prove_formula(phase, problem, checks)
@@ -278,6 +279,13 @@ def _is_loose(check: TensorCheck, dtype: str, largest: float) -> bool:
     """It is off by what a sharp check would fail, and is not merely noise around zero."""
     negligible = tolerance.typical(check.expected) < 10 * sharp_error(dtype) ** 1.5 * largest
     return _scale_error(check) > sharp_error(dtype) / 2 and not negligible
+
+
+def _is_as_eager(call: Observed, target: int, check: TensorCheck) -> bool:
+    """One ReLU that rounding flips moves all gradients before it from float64's, in both modes."""
+    if not call.eager or (eager := call.eager[target]) is None:
+        return False
+    return bool((np.abs(check.found - eager) <= tolerance.quick(eager, call.dtype)).all())
 
 
 def _drifting(call: Observed, check: TensorCheck) -> str:

@@ -45,8 +45,8 @@ class Link:
     inputs: list[Value | None]
     tensors: list[Any]
     shares: Callable[[Tensors, Sequence[int]], Tensors] | None = None
-    inner: Callable[[Tensors], None] | None = None
-    """Judges the backward of the calls that it is made of, given its outputs' gradients."""
+    inner: Callable[[Tensors], Tensors] | None = None
+    """From its outputs' gradients to its inputs', by the calls that it is made of, each judged."""
     outputs: list[Value | None] = field(default_factory=list)
     drew: bool = False
     """It took random numbers that cannot be drawn again, so its share is partly a guess."""
@@ -196,9 +196,8 @@ class Gradients:
             elif value not in partial and all(i in found[link] for link, i in consumers):
                 self._share_out(value, own.totals.get(value), consumers, found)
         for link, gradients in given.items():
-            if link.inner:
-                link.inner(gradients)
             if seen := link.observed:
+                seen.eager = link.inner(gradients) if link.inner else ()
                 if link.leaks or any(users.get(x) and i not in found[link] for i, x in _used(link)):
                     why = "has a gradient that cannot be told from that of other calls"
                     self._auditor.unjudged("backward", seen.operator, why, seen.site)

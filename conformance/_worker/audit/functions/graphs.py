@@ -110,13 +110,15 @@ class Recording:
         self._own = {}
         return outputs
 
-    def backward(self, given: Tensors) -> None:
+    def backward(self, given: Tensors) -> Tensors:
         """The eager run's own pass. If it raises, so does the replay, and the coverage tells."""
         results, self._results = self._results, []
         with suppress(Exception), self._gradients.backward(results, False, False) as judge:
-            differentiate(self._kit, results, given, self._leaves, ())
+            found = differentiate(self._kit, results, given, self._leaves, range(len(self._leaves)))
             with self._gradients.unseen():
                 judge()
+            return found
+        return ()
 
     @property
     def dtype(self) -> str:
