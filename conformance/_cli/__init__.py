@@ -17,6 +17,7 @@ from conformance._cli.report import report
 from conformance._cli.run import run
 from conformance._cli.suite import test
 from conformance._core.errors import COULD_NOT_JUDGE, CannotJudge
+from conformance._core.masking import without_secrets
 
 
 @click.group(
@@ -44,5 +45,6 @@ def main() -> None:
     if "--json" in sys.argv:
         from conformance._core.coverage import best
 
+        message = without_secrets(message, sys.argv[1:])
         print_json({"error": message, "verdict": "inconclusive", "coverage": best([])})
     sys.exit(COULD_NOT_JUDGE)

@@ -5,6 +5,8 @@ import re
 import sys
 from collections.abc import Iterable
 
+from conformance._core.masking import without_secrets
+
 _CONTROLS = "\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff"
 """With those that reorder a line, and the bytes of a name that is not UTF-8."""
 _IN_TEXT, _IN_A_LINE = re.compile(f"[{_CONTROLS}]"), re.compile(f"[\t\n{_CONTROLS}]")
@@ -16,7 +18,8 @@ def one_line(name: object) -> str:
 
 
 def printable(text: str) -> str:
-    """It keeps its lines, but for breaks in a name that the command line gave."""
+    """Without the command line's secrets. It keeps its lines, but for breaks in an argument."""
+    text = without_secrets(text, sys.argv[1:])
     for word in (x for x in sys.argv[1:] if "\n" in x):
         for name in (x for x in re.split("[/=]", word) if "\n" in x and x.strip()):
             text = text.replace(name, one_line(name))

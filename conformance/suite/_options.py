@@ -12,6 +12,7 @@ import pytest
 
 from conformance._core.axes import FULL, PRECISION_NAMES
 from conformance._core.errors import CannotJudge
+from conformance._core.masking import mask_secrets
 from conformance._engine.goldens import check_writable, golden_root
 from conformance._engine.search.profiles import Profile, make_profile
 from conformance._engine.workers.settings import Settings, make_settings
@@ -182,5 +183,5 @@ def _read_options(config: pytest.Config) -> Options:
         profile=make_profile(given.ops_profile, seed, given.ops_seconds),
         reproducers=Path(given.reproducers).expanduser(),
         outputs=Outputs(*(x and Path(x).expanduser().absolute() for x in files)),
-        flags=shlex.join(flags),
+        flags=shlex.join(mask_secrets(flags)),
     )

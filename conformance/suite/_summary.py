@@ -9,6 +9,7 @@ import pytest
 
 from conformance._core.axes import with_axes
 from conformance._core.errors import CONFORMS, COULD_NOT_JUDGE, CannotJudge, Skipped
+from conformance._core.masking import mask_secrets
 from conformance._core.text import one_line, printable
 from conformance._core.verdict import Word
 from conformance._io.results.result import (
@@ -138,7 +139,7 @@ def _shortly(row: Result) -> str:
 
 
 def _command(config: pytest.Config) -> str:
-    given = list(map(str, config.invocation_params.args))
+    given = mask_secrets(list(map(str, config.invocation_params.args)))
     suite = str(Path(__file__).parent)
     if suite in given:
         return shlex.join(["conformance", "test", *given[given.index(suite) + 1 :]])

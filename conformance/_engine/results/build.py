@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from conformance._core.axes import describe_axes
+from conformance._core.masking import mask_secrets
 from conformance._core.text import one_line
 from conformance._core.verdict import Verdict
 from conformance._engine.messages import describe_briefly, describe_failure
@@ -19,7 +20,7 @@ from conformance._spec.models import all_models, find_model
 
 
 def this_command() -> str:
-    return one_line(shlex.join(["conformance", *sys.argv[1:]]))
+    return one_line(shlex.join(["conformance", *mask_secrets(sys.argv[1:])]))
 
 
 def describe_environment(

@@ -12,6 +12,7 @@ import msgspec
 from conformance._core.axes import as_platform, axes_of
 from conformance._core.contract import AnyBatch, Array, Arrays, Part, Setup
 from conformance._core.errors import Skipped
+from conformance._core.masking import mask_secrets
 from conformance._core.verdict import Finding
 from conformance._engine.workers.connection import Connection, worker_folder
 from conformance._engine.workers.settings import Settings
@@ -150,7 +151,10 @@ def training_job(target: KnownTarget, recipe: Recipe, setup: Setup) -> Job:
 
 def platform_of(setup: Setup) -> dict[str, str]:
     """An option may change the kernels, so each has a pin of its own. A file counts by content."""
-    options = {f"option {name}": _identity(value) for name, value in setup.options.items()}
+    options = {
+        f"option {name}": mask_secrets([f"--{name}", _identity(value)])[1]
+        for name, value in setup.options.items()
+    }
     machine = describe_platform(setup.device, setup.threads, setup.precision or setup.dtype)
     machine |= {} if setup.repeatable else {"deterministic": "no"}
     return machine | as_platform(setup.ranks, setup.accumulation, setup.channels_last) | options

@@ -1,8 +1,10 @@
 """A result: one check of one target, with all that a report shows of it."""
 
 import json
+import sys
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +13,7 @@ import msgspec
 from conformance._core.axes import with_axes
 from conformance._core.coverage import Coverage, Covered, as_stored, combined
 from conformance._core.errors import CannotJudge
+from conformance._core.masking import mask_secrets, without_secrets
 from conformance._core.text import one_line, printable
 from conformance._core.verdict import Finding, Word, exit_status_of
 from conformance._io.files import check_format
@@ -121,10 +124,28 @@ class _Document(msgspec.Struct):
 
 
 def escaped(result: Result) -> Result:
-    """With every control character spelt out. Only its message has lines."""
+    """Without secrets, and with every control character spelt out. Only its message has lines."""
+    result = _masked(result)
     shown: Result = _escaped(result)
     shown.message = printable(result.message)
     return shown
+
+
+def _masked(result: Result) -> Result:
+    """A result that was read from a file may hold the secrets of the command that made it."""
+    words = [result.command, *sys.argv[1:]]
+    hide = partial(without_secrets, words=words)
+    return msgspec.structs.replace(
+        result,
+        command=mask_secrets([result.command])[0],
+        text=hide(result.text),
+        message=hide(result.message),
+        notices=list(map(hide, result.notices)),
+        findings=[
+            replace(x, cause=hide(x.cause), context=hide(x.context)) for x in result.findings
+        ],
+        coverage={phase: replace(x, why=hide(x.why)) for phase, x in result.coverage.items()},
+    )
 
 
 def _escaped(value: Any) -> Any:
