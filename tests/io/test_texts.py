@@ -59,7 +59,7 @@ def test_a_prompt_is_read_but_not_predicted(tmp_path):
 
 
 def test_a_tokenizer_starts_each_document_once_and_does_not_truncate(tmp_path, tokenizer):
-    path = put(tmp_path / "a.jsonl", lines({"prompt": "one", "completion": "two three"}))
+    path = put(tmp_path / "a.jsonl", lines({"prompt": "one", "completion": " two three"}))
     for source in (tokenizer, tmp_path):
         assert rows(path, tokenizer=str(source)) == [([1, 2, 3, 4], [IGNORED, IGNORED, 3, 4])]
 
@@ -99,7 +99,7 @@ def test_a_tokenizer_that_is_missing_damaged_or_too_large_is_refused(tmp_path, t
     with pytest.raises(CannotJudge, match=r"there is no tokenizer\.json.*--tokenizer"):
         text.open_tokenizer("", "", 50_257)
     with pytest.raises(CannotJudge, match="gives the token 4, but the model has only 4"):
-        text.open_tokenizer(str(tokenizer), "", 4).encode("three", True)
+        text.open_tokenizer(str(tokenizer), "", 4).encode("three", 0)
     with pytest.raises(CannotJudge, match="is no tokenizer"):
         text.open_tokenizer(str(put(tmp_path / "other.json", "{}")), "", 5)
 

@@ -2,32 +2,31 @@
 
 import json
 import os
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from conformance._core.contract import Array
 from conformance._core.errors import CannotJudge
 from conformance._io import hub
+from conformance._io.data.windows import encode_in_windows
 from conformance._io.files import read_text
 from conformance._io.guard import protect
 
 MOST_BYTES = 2**25
 TOKENIZER = "tokenizer.json"
 _BYTES, _LARGEST_FOR_BYTES = 256, 1024
-_PIECE = 2**16
-"""Characters. A tokenizer needs a hundred times its text's memory, so it gets pieces."""
 _RECORD = 'a JSON object with a "text", or with a "prompt" and a "completion"'
 
 
 @dataclass(frozen=True)
 class Tokenizer:
-    encode: Callable[[str, bool], Any]
-    """From a text, and whether it starts a document, to its ids."""
+    encode: Callable[[str, int], tuple[Array, int]]
+    """From a document and its prompt's length, to its ids and how many of them are the prompt's.
+
+    A token that reaches past the prompt is the completion's."""
     unit: str
 
 
@@ -43,7 +42,11 @@ def open_tokenizer(given: str, weights: str, vocabulary: int) -> Tokenizer:
             "Name one, its folder or its model with --tokenizer. Only a vocabulary of "
             f"{_BYTES} to {_LARGEST_FOR_BYTES} reads plain bytes."
         )
-    return Tokenizer(lambda text, _: list(text.encode()), "bytes, as there is no tokenizer")
+    return Tokenizer(_encode_bytes, "bytes, as there is no tokenizer")
+
+
+def _encode_bytes(text: str, prompt_length: int) -> tuple[Array, int]:
+    return np.frombuffer(text.encode(), np.uint8), len(text[:prompt_length].encode())
 
 
 def _from_file(path: Path, vocabulary: int) -> Tokenizer:
@@ -52,21 +55,30 @@ def _from_file(path: Path, vocabulary: int) -> Tokenizer:
     protect([path])
     text = read_text(path, 2**26)
     try:
-        own = tokenizers.Tokenizer.from_str(text)
+        tokenizer = tokenizers.Tokenizer.from_str(text)
     # The library has no class of its own for this.
     except Exception as error:
         raise CannotJudge(f"{path} is no tokenizer ({error}). Save it again.") from None
-    own.no_truncation()
-    own.no_padding()
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    if isinstance(tokenizer.model, tokenizers.models.BPE):
+        # It would skip merges at random, and a recipe's inputs are the same in every run.
+        tokenizer.model.dropout = None
 
-    def encode(text: str, first: bool) -> list[int]:
-        ids: list[int] = own.encode(text, add_special_tokens=first).ids
-        if max(ids, default=0) >= vocabulary:
-            raise CannotJudge(
-                f"{path} gives the token {max(ids)}, but the model has only {vocabulary}. "
-                "Name the model's own with --tokenizer, or raise `model.vocabulary`."
-            )
-        return ids
+    def encode(text: str, prompt_length: int) -> tuple[Array, int]:
+        parts, in_prompt, past_prompt = [], 0, not prompt_length
+        for ids, ends in encode_in_windows(tokenizer, text):
+            if ids.max(initial=0) >= vocabulary:
+                raise CannotJudge(
+                    f"{path} gives the token {ids.max()}, but the model has only {vocabulary}. "
+                    "Name the model's own with --tokenizer, or raise `model.vocabulary`."
+                )
+            parts.append(ids)
+            if not past_prompt:
+                beyond = np.flatnonzero(ends > prompt_length)
+                past_prompt = len(beyond) > 0
+                in_prompt += int(beyond[0]) if past_prompt else len(ids)
+        return np.concatenate(parts), in_prompt
 
     return Tokenizer(encode, "tokens")
 
@@ -81,9 +93,9 @@ def read_documents(path: Path, tokenizer: Tokenizer) -> Iterator[tuple[Array, in
     if "\0" in (text := read_text(path, MOST_BYTES)):
         raise CannotJudge(f"{path} is not text. Unpack it, or name a text or JSON Lines file.")
     for prompt, rest in _records(path, text) if _is_json(path, text) else [("", text)]:
-        given = tokenizer.encode(prompt, True) if prompt else []
-        pieces = (tokenizer.encode(x, not (i or prompt)) for i, x in enumerate(_pieces(rest)))
-        yield np.concatenate([np.array(x, np.int32) for x in (given, *pieces)]), len(given)
+        # An empty one would still get the tokens that start and end a document.
+        if prompt or rest:
+            yield tokenizer.encode(prompt + rest, len(prompt))
 
 
 def _is_json(path: Path, text: str) -> bool:
@@ -103,13 +115,3 @@ def _records(path: Path, text: str) -> Iterator[tuple[str, str]]:
         except (ValueError, LookupError, TypeError, RecursionError):
             raise CannotJudge(f"{path}, line {number}, is not {_RECORD}. Correct it.") from None
         yield parts
-
-
-def _pieces(text: str) -> Iterator[str]:
-    """Cut before the space that starts a word, where tokenizers cut too."""
-    start = 0
-    for cut in re.compile(r"(?<=\S) (?=\S)").finditer(text, _PIECE):
-        if cut.start() - start >= _PIECE:
-            yield text[start : cut.start()]
-            start = cut.start()
-    yield text[start:]
