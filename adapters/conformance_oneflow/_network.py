@@ -21,7 +21,7 @@ nn: Any = flow.nn
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "linear": lambda x, *own, flatten=True: F.linear(x.flatten(1) if flatten else x, *own),
     "addmm": lambda x, weight, bias, flatten: flow.matmul(x, weight) + bias,
-    "embedding": lambda ids, weight: F.embedding(ids, weight),
+    "embedding": lambda ids, weight, padding_index=None: F.embedding(ids, weight, padding_index),
     "layer_norm": lambda x, *own, eps: F.layer_norm(x, x.shape[-1:], *own, eps),
     "gelu": lambda x, **options: F.gelu(x, **options),
     "swiglu": lambda x, other: F.silu(x) * other,

@@ -17,12 +17,22 @@ from conformance_paddle._ops_transformer import (
     swiglu,
 )
 
+
+def _embedding(ids: Any, weight: Any, padding_index: int | None = None) -> Any:
+    """Paddle gives zeros at the padding index, so that row is put back, without a gradient."""
+    rows = F.embedding(ids, weight, padding_index)
+    if padding_index is None:
+        return rows
+    padded = (ids == padding_index).astype(rows.dtype).unsqueeze(-1)
+    return rows + padded * weight[padding_index].detach()
+
+
 # Each takes a layer's inputs, its parameters and its options.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "linear": lambda x, *own, flatten=True: F.linear(x.flatten(1) if flatten else x, *own),
     "tied": lambda x, weight, flatten: paddle.matmul(x, weight, transpose_y=True),
     "addmm": lambda *tensors, flatten: F.linear(*tensors),
-    "embedding": lambda ids, weight: F.embedding(ids, weight),
+    "embedding": _embedding,
     "layer_norm": lambda x, *own, eps: F.layer_norm(x, x.shape[-1], *own, eps),
     "gelu": lambda x, approximate="none": F.gelu(x, approximate == "tanh"),
     "add": lambda x, other: x + other,

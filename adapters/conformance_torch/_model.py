@@ -22,7 +22,7 @@ from conformance_torch._ops_transformer import (
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "linear": lambda x, *own, flatten=True: F.linear(x.flatten(1) if flatten else x, *own),
     "addmm": lambda *tensors, flatten: addmm(*tensors),
-    "embedding": lambda ids, weight: F.embedding(ids, weight),
+    "embedding": lambda ids, weight, padding_index=None: F.embedding(ids, weight, padding_index),
     "layer_norm": lambda x, *own, eps: F.layer_norm(x, x.shape[-1:], *own, eps),
     "rms_norm": lambda x, weight, eps: F.rms_norm(x, x.shape[-1:], weight, eps),
     "gelu": lambda x, **options: F.gelu(x, **options),

@@ -1,4 +1,4 @@
-"""Hugging Face's models: their files, from the hub or a folder, and their ``config.json``."""
+"""Hugging Face's models: their files, from the hub or a folder, and writing their config."""
 
 import os
 import re
@@ -11,8 +11,7 @@ import msgspec
 from conformance._core.errors import CannotJudge
 from conformance._io.files import read_text
 from conformance._io.guard import protect
-from conformance._spec.models import all_models
-from conformance._spec.models.language import LanguageModel
+from conformance._spec.models.language import NO_PADDING, LanguageModel
 
 FILES = ("model.safetensors", "pytorch_model.bin")
 CONFIG = "config.json"
@@ -24,7 +23,7 @@ def is_hub_name(weights: str) -> bool:
     return not file and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", weights) is not None
 
 
-def download(name: str, files: Sequence[str] = FILES) -> Path:
+def download(name: str, files: Sequence[str]) -> Path:
     """The first of these files that the model has, through the hub's client and its cache."""
     from huggingface_hub import hf_hub_download
 
@@ -58,37 +57,19 @@ def read_table(path: Path) -> dict[str, Any]:
         raise CannotJudge(f"{path} is no JSON table ({error}). Save the model again.") from None
 
 
-def read_sizes(source: str, model: LanguageModel) -> dict[str, Any]:
-    """By their keys in a recipe. Weights without a ``config.json`` have none."""
-    if (path := file_beside(source, CONFIG)) is None:
-        return {}
-    config = read_table(path)
-    if (kind := config.get("model_type")) != model.name:
-        known = [k for k, x in all_models().items() if isinstance(x, LanguageModel)]
-        fix = f"Use the recipe `{kind}`" if kind in known else f"Known are {' and '.join(known)}"
-        raise CannotJudge(f"{source} is a model of the type {kind!r}, not {model.name}. {fix}.")
-    # Releases differ in where they keep the rotary settings.
-    for table in (x for key in ("rope_scaling", "rope_parameters") if (x := config.get(key))):
-        own = table if isinstance(table, dict) else {"type": table}
-        config |= {"rope_type": own.get("type", "default"), **own}
-    for key, value in model.fixed.items():
-        if config.get(key, value) != value:
-            raise CannotJudge(
-                f"{path} has `{key}` = {config[key]!r}, but the built-in {model.title} has only "
-                f"{value!r}. Use a model that has that."
-            )
-    sizes = {k: config[x] for k, x in model.hugging_face.items() if config.get(x) is not None}
-    whole = all(isinstance(x, int | float) for x in sizes.values())
-    return {**(model.unsaid({**model.config, **sizes}) if whole else {}), **sizes}
-
-
 def config_of(model: LanguageModel) -> dict[str, Any]:
     """What `AutoModelForCausalLM` needs to build the same model, without dropout."""
-    sizes = {
-        name: x
-        for key, name in model.hugging_face.items()
-        if (x := model.config[key]) or x is False
+    keys = model.hugging_face
+    left_null = {"head_size": 0, "padding_index": NO_PADDING}
+    return {
+        "model_type": model.name,
+        "architectures": [keys.architecture],
+        **{name: 0.0 for name, default in keys.dropouts.items() if default},
+        **{
+            name: model.config[key]
+            for key, (name, _) in keys.sizes.items()
+            if model.config[key] != left_null.get(key)
+        },
+        **{name: spellings[0] for name, spellings in keys.fixed.items()},
+        **dict.fromkeys(("bos_token_id", "eos_token_id")),
     }
-    fixed = {key: x for key, x in model.fixed.items() if key != "rope_type"}
-    tokens = dict.fromkeys(("bos_token_id", "eos_token_id"))
-    return {"model_type": model.name, **model.exported, **sizes, **fixed, **tokens}

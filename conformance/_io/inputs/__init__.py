@@ -17,6 +17,7 @@ from conformance._core.contract import Array
 from conformance._core.errors import CannotJudge
 from conformance._io.data import open_data
 from conformance._io.guard import protect
+from conformance._io.hub_config import config_notes
 from conformance._io.inputs.epochs import Epochs
 from conformance._io.inputs.feed import Feed
 from conformance._io.inputs.photographs import Photographs
@@ -70,7 +71,8 @@ def golden_part(recipe: Recipe) -> tuple[Recipe, list[str]]:
     if recipe.init.weights:
         protect(weight_files(Path(recipe.init.weights)))
     if not recipe.data.path:
-        return recipe, []
+        notes = config_notes(recipe.init.weights, recipe.architecture)
+        return recipe, [f"{recipe.name}: {note}" for note in notes]
     with open_feed(recipe) as feed:
         part, whole = (x(recipe, feed.steps_per_epoch) for x in (golden_steps, in_steps))
     if problem := size_problem(part):

@@ -9,6 +9,7 @@ from conformance._core.contract import IGNORED, Array, TokenBatch
 from conformance._core.errors import CannotJudge
 from conformance._io.data.catalogue import Split
 from conformance._io.data.text import open_tokenizer, read_documents
+from conformance._io.hub_config import config_notes
 from conformance._io.inputs.feed import Batches
 from conformance._io.inputs.order import Shuffled
 from conformance._io.recipes import Recipe
@@ -23,7 +24,7 @@ class DrawnTokens:
     fingerprint = "drawn tokens"
 
     def __init__(self, recipe: Recipe) -> None:
-        self.notes: list[str] = []
+        self.notes = config_notes(recipe.init.weights, recipe.architecture)
         self._recipe = recipe
 
     def size(self, step: int) -> int:
@@ -66,6 +67,7 @@ class Texts(Shuffled):
         counts: dict[Split, int] = {"train": len(self._rows) - held_out, "eval": held_out}
         tokens = sum(len(ids) for ids, _ in self._rows)
         super().__init__(recipe, counts, f"{tokens:,} {tokenizer.unit}", "rows")
+        self.notes += config_notes(recipe.init.weights, recipe.architecture)
         digest = hashlib.sha256()
         for ids, prompt in self._rows:
             digest.update(f"{len(ids)} {prompt}".encode() + ids.astype("<i4").tobytes())

@@ -12,7 +12,8 @@ from conformance._core.text import one_line, suggest
 from conformance._io.files import read_document
 from conformance._io.flags import RECIPE_FLAGS, flag_words
 from conformance._io.guard import protect
-from conformance._io.hub import is_hub_name, read_sizes
+from conformance._io.hub import is_hub_name
+from conformance._io.hub_config import read_sizes
 from conformance._io.recipes.rules import PATH_KEYS, problems
 from conformance._io.recipes.schema import FORMAT, Recipe
 from conformance._io.toml import convert_table

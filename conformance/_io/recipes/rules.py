@@ -89,6 +89,8 @@ def _language_model_problems(config: Mapping[str, Any], recipe: Recipe) -> Itera
         yield f"{heads} heads cannot be grouped evenly. Change `model.key_value_heads`."
     if "rotary_base" in config and (size or config["width"] // heads) % 2:
         yield "rotary positions need an even head size. Change `model.heads` or `model.head_size`."
+    if recipe.model.padding_index >= config["vocabulary"]:
+        yield f"the model has {config['vocabulary']} tokens. Lower `model.padding_index`."
     if recipe.data.sequence_length > config["positions"]:
         yield f"the model has {config['positions']} positions. Lower `data.sequence_length`."
     if sum(map(math.prod, recipe.architecture.shapes(0, 0).values())) > _MOST_PARAMETERS:

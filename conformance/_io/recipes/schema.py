@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from conformance._core.errors import CannotJudge
 from conformance._spec.models import all_models, find_model
-from conformance._spec.models.language import LanguageModel
+from conformance._spec.models.language import NO_PADDING, LanguageModel
 from conformance._spec.models.model import Model
 from conformance._spec.operator_spec import scalar
 
@@ -51,6 +51,7 @@ class ModelTable(_Table, frozen=True):
     norm_eps: Annotated[float, Meta(ge=1e-12, le=1)] | None = None
     rotary_base: Annotated[float, Meta(ge=1, le=1e12)] | None = None
     tied_head: bool | None = None
+    padding_index: Annotated[int, Meta(ge=NO_PADDING)] = NO_PADDING
 
 
 class InitTable(_Table, frozen=True):

@@ -7,6 +7,7 @@ import numpy as np
 from conformance._core.contract import Array, Arrays, Batch, Shapes, owner
 from conformance._core.errors import CannotJudge
 from conformance._core.text import one_line
+from conformance._spec.models.language import LanguageModel
 from conformance._spec.models.model import Model
 
 _MOST_LISTED = 12
@@ -24,6 +25,8 @@ def translate(found: Arrays, model: Model, shapes: Shapes, new_head: bool, sourc
     tensors = {k.removeprefix(prefix): x for k, x in renamed.items() if k.startswith(prefix)}
     if head in tensors and any(name.endswith("._mean") for name in found):
         tensors[head] = tensors[head].T
+    if isinstance(model, LanguageModel) and model.config["tied_head"] and head in tensors:
+        _tie(tensors, head, next(iter(shapes)), source)
     with np.errstate(over="ignore"):
         faults = {name: _fault(tensors.get(name), shape) for name, shape in shapes.items()}
     for name in tensors:
@@ -33,6 +36,15 @@ def translate(found: Arrays, model: Model, shapes: Shapes, new_head: bool, sourc
     if faults := {name: fault for name, fault in faults.items() if fault}:
         raise CannotJudge(_mismatch(source, faults, model, tensors.get(head, np.empty(0)), width))
     return {name: np.array(tensors[name], np.float32, order="C") for name in shapes}
+
+
+def _tie(tensors: Arrays, head: str, embedding: str, source: str) -> None:
+    """A checkpoint may hold a tied weight under either name, or under both."""
+    if not np.array_equal(tensors.setdefault(embedding, tensors[head]), tensors[head]):
+        raise CannotJudge(
+            f"the model's head is tied to its embedding, but in {source} `{head}` differs from "
+            f"`{embedding}`. Set `model.tied_head` to false."
+        )
 
 
 def _rename(name: str, model: Model) -> str:

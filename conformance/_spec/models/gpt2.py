@@ -2,7 +2,8 @@
 
 from conformance._core.contract import Layer
 from conformance._spec.conventions import OF_GELU
-from conformance._spec.models.language import Config, Layers, language_model
+from conformance._spec.models.config_keys import OFF, Config, ConfigKeys
+from conformance._spec.models.language import Layers, language_model
 
 
 def _layers(config: Config) -> list[Layer]:
@@ -44,6 +45,43 @@ def _key_biases(config: Config) -> dict[str, slice]:
     return {f"transformer.h.{x}.attn.c_attn.bias": keys for x in range(config["blocks"])}
 
 
+_TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_accurate", "gelu_fast")
+_SUMMARY = ("type", "use_proj", "activation", "proj_to_labels", "first_dropout")
+_KEYS = ConfigKeys(
+    sizes={
+        "vocabulary": ("vocab_size", 50257),
+        "positions": ("n_positions", 1024),
+        "width": ("n_embd", 768),
+        "inner_width": ("n_inner", None),
+        "blocks": ("n_layer", 12),
+        "heads": ("n_head", 12),
+        "norm_eps": ("layer_norm_epsilon", 1e-5),
+        "tied_head": ("tie_word_embeddings", True),
+    },
+    derived=lambda sizes: {"inner_width": 4 * sizes["width"]},
+    aliases={
+        "n_positions": "max_position_embeddings",
+        "n_embd": "hidden_size",
+        "n_layer": "num_hidden_layers",
+        "n_head": "num_attention_heads",
+    },
+    fixed={
+        "activation_function": _TANH_GELUS,
+        "scale_attn_weights": (True,),
+        "scale_attn_by_inverse_layer_idx": OFF,
+        "add_cross_attention": OFF,
+    },
+    dropouts=dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.1),
+    harmless=(
+        # These are validated, but not used.
+        *("head_dim", "rope_parameters"),
+        # Its embedding has no padding index. `n_ctx` once sized the causal mask.
+        *("pad_token_id", "n_ctx", "reorder_and_upcast_attn"),
+        *(f"summary_{x}" for x in _SUMMARY),
+    ),
+    architecture="GPT2LMHeadModel",
+)
+
 GPT2 = language_model(
     {
         "vocabulary": 263,
@@ -63,23 +101,5 @@ GPT2 = language_model(
     # The published checkpoints are of the model without its head.
     other_names={r"^(wte|wpe|h|ln_f)\.": lambda x: f"transformer.{x[0]}"},
     unused=r".*\.attn\.(masked_)?bias",
-    hugging_face={
-        "vocabulary": "vocab_size",
-        "positions": "n_positions",
-        "width": "n_embd",
-        "inner_width": "n_inner",
-        "blocks": "n_layer",
-        "heads": "n_head",
-        "norm_eps": "layer_norm_epsilon",
-        "tied_head": "tie_word_embeddings",
-    },
-    unsaid=lambda config: {"inner_width": 4 * config["width"]},
-    fixed={
-        "activation_function": "gelu_new",
-        "scale_attn_weights": True,
-        "scale_attn_by_inverse_layer_idx": False,
-        "add_cross_attention": False,
-    },
-    exported={"architectures": ["GPT2LMHeadModel"]}
-    | dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0),
+    hugging_face=_KEYS,
 )

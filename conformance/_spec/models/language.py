@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from conformance._core.contract import IGNORED, Array, Arrays, Layer, Setup, Shapes, TokenBatch
 from conformance._spec.models import model_of
+from conformance._spec.models.config_keys import Config, ConfigKeys
 from conformance._spec.models.model import Model, uniform
 
-Config = Mapping[str, Any]
 HEAD = "lm_head"
+NO_PADDING = -1
+"""The padding index of an embedding whose every row gets its gradient."""
 
 _SUCCESSORS = 2
 _MOST_ELEMENTS = 2**28
@@ -25,14 +27,7 @@ class LanguageModel(Model):
     """Its sizes, by their keys in a recipe's `[model]`."""
     layers_of: Callable[[Config], list[Layer]]
     inert_of: Callable[[Config], Mapping[str, slice]] = lambda _: {}
-    hugging_face: Mapping[str, str]
-    """The name of each size in that library's ``config.json``."""
-    unsaid: Callable[[Config], Config]
-    """The sizes that follow from the others where that file leaves them out."""
-    fixed: Config = field(default_factory=dict)
-    """What else that file must say, or leave to its default, for the model to be this one."""
-    exported: Config = field(default_factory=dict)
-    """What an exported one says besides."""
+    hugging_face: ConfigKeys
 
     def configured(self, config: Config) -> "LanguageModel":
         own = {**self.config, **config}

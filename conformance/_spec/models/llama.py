@@ -1,7 +1,8 @@
 """Llama: rotary positions, RMSNorm, SwiGLU and grouped-query attention."""
 
 from conformance._core.contract import Layer
-from conformance._spec.models.language import Config, Layers, language_model
+from conformance._spec.models.config_keys import OFF, Config, ConfigKeys
+from conformance._spec.models.language import NO_PADDING, Layers, language_model
 
 
 def _layers(config: Config) -> list[Layer]:
@@ -23,7 +24,9 @@ def _layers(config: Config) -> list[Layer]:
         return layers.add(f"{at}.{name[0]}_rotary", "rotary", y, base=config["rotary_base"])
 
     own = {"weight": (config["vocabulary"], width)}
-    x = layers.add("model.embed_tokens", "embedding", "input_ids", own=own)
+    padding = config["padding_index"]
+    options = {} if padding == NO_PADDING else {"padding_index": padding}
+    x = layers.add("model.embed_tokens", "embedding", "input_ids", own=own, **options)
     for at in (f"model.layers.{block}" for block in range(config["blocks"])):
         y, attention = norm(f"{at}.input_layernorm", x), f"{at}.self_attn"
         y = layers.attention(
@@ -40,6 +43,29 @@ def _layers(config: Config) -> list[Layer]:
     return layers.with_head(norm("model.norm", x), config)
 
 
+_KEYS = ConfigKeys(
+    sizes={
+        "vocabulary": ("vocab_size", 32000),
+        "positions": ("max_position_embeddings", 2048),
+        "width": ("hidden_size", 4096),
+        "inner_width": ("intermediate_size", 11008),
+        "blocks": ("num_hidden_layers", 32),
+        "heads": ("num_attention_heads", 32),
+        "key_value_heads": ("num_key_value_heads", None),
+        "head_size": ("head_dim", None),
+        "norm_eps": ("rms_norm_eps", 1e-6),
+        "rotary_base": ("rope_theta", 10000.0),
+        "tied_head": ("tie_word_embeddings", False),
+        "padding_index": ("pad_token_id", None),
+    },
+    derived=lambda sizes: {"key_value_heads": sizes["heads"]},
+    fixed={"hidden_act": ("silu", "swish"), "attention_bias": OFF, "mlp_bias": OFF},
+    dropouts={"attention_dropout": 0.0},
+    # It once cut each product into slices.
+    harmless=("pretraining_tp",),
+    architecture="LlamaForCausalLM",
+)
+
 LLAMA = language_model(
     {
         "vocabulary": 263,
@@ -53,31 +79,12 @@ LLAMA = language_model(
         "norm_eps": 1e-6,
         "rotary_base": 10000.0,
         "tied_head": False,
+        "padding_index": NO_PADDING,
     },
     name="llama",
     title="Llama",
     layers_of=_layers,
     other_names={r"^(embed_tokens|layers|norm)\.": lambda x: f"model.{x[0]}"},
     unused=r".*\.inv_freq",
-    hugging_face={
-        "vocabulary": "vocab_size",
-        "positions": "max_position_embeddings",
-        "width": "hidden_size",
-        "inner_width": "intermediate_size",
-        "blocks": "num_hidden_layers",
-        "heads": "num_attention_heads",
-        "key_value_heads": "num_key_value_heads",
-        "head_size": "head_dim",
-        "norm_eps": "rms_norm_eps",
-        "rotary_base": "rope_theta",
-        "tied_head": "tie_word_embeddings",
-    },
-    unsaid=lambda config: {"key_value_heads": config["heads"]},
-    fixed={
-        "hidden_act": "silu",
-        "attention_bias": False,
-        "mlp_bias": False,
-        "rope_type": "default",
-    },
-    exported={"architectures": ["LlamaForCausalLM"]},
+    hugging_face=_KEYS,
 )

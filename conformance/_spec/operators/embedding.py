@@ -60,6 +60,10 @@ class Embedding(Operator):
 
     def causes(self, check: TensorCheck, call: Call) -> Iterator[Hypothesis]:
         *dy, indices, weight = call.arguments.values()
+        if self.padding_index >= 0:
+            yield Guess("the padding index gets a gradient", call.changed(padding_index=-1))
+            zeroed = call.following(ZERO_AT_PADDING)
+            yield Guess("the padding index gives zeros, not its row of the weight", zeroed)
         for index in map(int, np.unique(indices)[[0, -1]]):
             yield Guess(f"index {index} is taken for padding", call.changed(padding_index=index))
         if dy:
