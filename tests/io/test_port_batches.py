@@ -64,8 +64,28 @@ def test_a_file_is_limited_by_what_it_unpacks_to(tmp_path, monkeypatch):
         ([BATCH, {"ids": BATCH["ids"]}], "batch 1 of mine has"),
         ([{"x": np.array([np.nan])}], "`x` is empty, holds NaN"),
         ([{"x": np.array(["word"])}], "other things than numbers"),
+        ([{"z": np.array([1j])}], "`z` is complex128. Give its real"),
+        ([{"ids": np.array([1, 2**63], np.uint64)}], "`ids` holds 9223372036854775808, but"),
+        ([BATCH | {"n": np.array(2**64 - 1, ">u8")}], "`n` holds 18446744073709551615, but"),
+        ([{"x": np.array([-np.inf, 1, 1e300])}], r"`x` holds 1e\+300, but .* Scale or clip it"),
+        ([BATCH, BATCH | {"x": np.array([-1e39], np.longdouble)}], "`x` holds -.* in float32"),
+        ([{"x": np.array([0, 1e-300])}], "`x` holds 1e-300, but .* Scale it up"),
+        ([{"x": np.array([1.2345e-44])}], "`x` holds 1.2345e-44"),
     ],
 )
 def test_bad_batches_are_refused(batches, message):
     with pytest.raises(CannotJudge, match=message):
         checked(batches, "mine")
+
+
+def test_a_cast_that_only_rounds_is_made():
+    given = {
+        "ids": np.array([2**63 - 1], np.uint64),
+        "mask": np.array([-np.inf, 0, np.finfo(np.float32).min], np.float64),
+        "softmax": np.array([1, 1e-300]),
+        "subnormal": np.array([2.0**-140], np.float32),
+        "scalar": np.array(1e300),
+    }
+    [batch] = checked([given], "mine")
+    expected = {name: x.tolist() for name, x in given.items()} | {"softmax": [1, 0]}
+    assert {name: x.tolist() for name, x in batch.items()} == expected

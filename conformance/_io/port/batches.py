@@ -4,6 +4,7 @@ import hashlib
 import zipfile
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -74,17 +75,48 @@ def checked(batches: list[Arrays], source: str) -> list[Arrays]:
             names = f"({', '.join(batch)}), but the first has ({', '.join(batches[0])})"
             raise CannotJudge(f"batch {index} of {source} has {names}. Give all the same names.")
         for name, x in batch.items():
+            if x.dtype.kind == "c":
+                fix = "Give its real and imaginary parts as floats."
+                raise CannotJudge(f"in {source}, `{name}` is {x.dtype}. {fix}")
             if x.dtype.kind not in "biuf" or not x.size or np.isnan(x).any():
                 problem = "is empty, holds NaN, or holds other things than numbers"
                 raise CannotJudge(f"in {source}, `{name}` {problem}. {_SAVE}")
-    return [{name: _usual(batch[name]) for name in batches[0]} for batch in batches]
+    return [
+        {name: _usual(batch[name], f"in {source}, `{name}`") for name in batches[0]}
+        for batch in batches
+    ]
 
 
-def _usual(x: Array) -> Array:
+def _usual(x: Array, label: str) -> Array:
+    """Refuses a cast that would do more than round."""
     if x.dtype.kind == "f":
-        with np.errstate(over="ignore"):
-            return x.astype(np.float32 if x.ndim else np.float64)
+        return _in_float(x, np.float32 if x.ndim else np.float64, label)
+    if (largest := int(x.max())) > np.iinfo(np.int64).max:
+        raise CannotJudge(
+            f"{label} holds {largest}, but the models get integers in int64, which ends at "
+            "2**63 - 1. Reduce its values, or save it as `.view('int64')` if only the bits matter."
+        )
     return x.astype(x.dtype.name if x.dtype.name in ("bool", "uint8") else np.int64)
+
+
+def _in_float(x: Array, dtype: type[np.floating[Any]], label: str) -> Array:
+    """An element may underflow beside a larger one, as the tail of a softmax does."""
+    with np.errstate(over="ignore", under="ignore"):
+        cast = x.astype(dtype)
+    limits, finite = np.finfo(dtype), np.isfinite(x)
+    given = f"but the models get it in {limits.dtype}"
+    if (overflowed := finite & np.isinf(cast)).any():
+        raise CannotJudge(
+            f"{label} holds {x[overflowed][0]!s}, {given}, which ends at {limits.max:.1e}. "
+            "Scale or clip it, or write infinity if that is meant."
+        )
+    largest = np.abs(x[finite]).max(initial=0)
+    if largest < limits.smallest_normal and (changed := cast != x).any():
+        raise CannotJudge(
+            f"{label} holds {x[changed][0]!s}, {given}, which loses values below "
+            f"{limits.smallest_normal:.1e}. Scale it up."
+        )
+    return cast
 
 
 def batches_digest(batches: list[Arrays]) -> str:
