@@ -43,11 +43,11 @@ def test_the_figures(compare, tmp_path):
     b = table + "".join(f"{s},{x},{-s},1.5\n" for s, x in enumerate(other))
     found = compare(a, b, "--out", tmp_path / "out")
     assert (found["conforms"], found["first_step_out_of_bounds"]) == (False, 2)
-    assert found["tolerance"] == {"rtol": 1e-5, "atol": 1e-8}
+    assert found["tolerance"] == {"rtol": 1e-5, "atol": 0}
     assert found["largest_loss_difference"] == {"step": 3, "value": pytest.approx(2e-3)}
     assert found["smallest_loss_difference"] == {"step": 0, "value": 0}
     assert (found["accuracy_correlation"], found["train_time_ratio"]) == pytest.approx((-1, 3))
-    assert "rtol 1e-05 and atol 1e-08" in (tmp_path / "out" / "check_report.txt").read_text()
+    assert "rtol 1e-05 and atol 0" in (tmp_path / "out" / "check_report.txt").read_text()
     with (tmp_path / "out" / "loss.csv").open() as file:
         assert [float(row["b"]) for row in csv.DictReader(file)] == other.tolist()
     assert compare(a, b, "--rtol=1e-2")["conforms"]
@@ -64,6 +64,52 @@ def test_printed_digits_are_allowed_for_and_no_more(compare):
     assert not compare(log(LOSSES + 1e-3), log(LOSSES, form=".3f"))["conforms"]
     with pytest.raises(CannotJudge, match="only 2 significant digits"):
         compare(log(LOSSES), log(LOSSES, form=".1f"))
+
+
+@pytest.mark.parametrize("scale", [1e-300, 1e-30, 1e-9, 1e-4, 1, 1e9, 1e300])
+@pytest.mark.parametrize("form", ["", ".6e", ".7g"])
+def test_the_verdict_does_not_depend_on_the_scale(compare, scale, form):
+    losses = scale * LOSSES
+    assert compare(log(losses, form=form), log(losses * (1 + 5e-6)))["conforms"]
+    assert not compare(log(losses, form=form), log(losses * (1 + 3e-5)))["conforms"]
+    assert compare(log(losses, form=".2e"), log(losses, form=form))["conforms"]
+
+
+@pytest.mark.parametrize("line", ["step {} loss {}\n", '{{"step": {}, "loss": {}}}\n', "{1}\n"])
+@pytest.mark.parametrize("before", [0, 1, 1001])
+def test_a_tiny_loss_is_judged_after_any_number_of_large_ones(compare, line, before):
+    a, b = (
+        "".join(line.format(*x) for x in enumerate([*["2.31"] * before, last]))
+        for last in ("2e-9", "9e-9")
+    )
+    assert compare(a, b)["first_step_out_of_bounds"] == before
+    assert compare(a, b, "--atol=1e-8")["conforms"]
+
+
+def test_a_zero_hides_only_what_its_format_rounds_away(compare):
+    tiny, zero = [*LOSSES, 9e-9], [*LOSSES, 0]
+    assert not compare(log(tiny), log(zero, form=".4e"))["conforms"]
+    found = compare(log(tiny), log(tiny, form=".4f"))
+    assert found["conforms"]
+    assert "at 1 of the steps, they could hide a difference of over 1%" in found["notes"]
+    assert compare(log(tiny), log([round(x, 9) for x in tiny[:-1]] + [9e-9]))["conforms"]
+    for other in ("", ".4f"):
+        with pytest.raises(CannotJudge, match="is printed as zero"):
+            compare(log(LOSSES * 1e-9, form=".4f"), log(LOSSES * 4e-9, form=other))
+
+
+def test_two_goldens_say_that_their_losses_were_compared(compare, golden_dir):
+    assert compare("smoke", golden_dir / "smoke")["coverage"]["forward"]["loose"] == 3
+
+
+def test_a_loss_beyond_a_float_is_refused(compare, tmp_path):
+    for text in ("2.5\n2e-400\n", "step 0 loss 2.5\nstep 1 loss 2e-400\n"):
+        with pytest.raises(CannotJudge, match=r"line 2: .* too small for a float"):
+            compare(text, text)
+    if np.finfo(np.longdouble).max > np.finfo(float).max:
+        np.save(path := tmp_path / "a.npy", np.array(["2.5", "1e400"], np.longdouble))
+        with pytest.raises(CannotJudge, match=r"item 2: 1e\+400 does not fit"):
+            compare(path, path)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from conformance._core.coverage import Coverage, Covered, best, worst
 from conformance._core.errors import CannotJudge
 from conformance._engine.checker import Checker
@@ -18,7 +20,8 @@ from conformance._judge.compare.align import align, align_figure, onto_recipe, s
 from conformance._judge.compare.bounds import within_envelope, within_tolerance, without_cut_line
 from conformance._judge.compare.outcome import Comparison, GoldenLosses, SeriesPair, Side, Tolerance
 
-RTOL, ATOL = 1e-5, 1e-8
+RTOL, ATOL = 1e-5, 0.0
+"""Any absolute tolerance would pass all losses that are small enough."""
 _FEWEST_DIGITS = 3
 _LOSSES_PROVE_LITTLE = (
     "Losses alone prove little: many faults, such as a dropped weight decay, move them less than "
@@ -109,11 +112,8 @@ def _open_sides(checker: Checker, question: CompareRequest) -> list[Side]:
 def _coverage(sides: list[Side], losses: SeriesPair) -> Coverage:
     """A golden is right by definition. Of a log, or a run that was not judged, only losses show."""
     own = Covered(loose=len(losses.a), check="compare", why="only the losses were compared")
-    judged = (
-        [{"forward": own}, *(x.coverage for x in side.verdicts)]
-        for side in sides
-        if not side.golden_losses
-    )
+    others = [side for side in sides if not side.golden_losses] or sides
+    judged = ([{"forward": own}, *(x.coverage for x in side.verdicts)] for side in others)
     return worst(map(best, judged))
 
 
@@ -148,14 +148,22 @@ def _qualify(comparison: Comparison, a: Side, b: Side) -> None:
     losses, notes = comparison.losses, comparison.notes
     if a.info and b.info and a.info.inputs_digest != b.info.inputs_digest:
         notes.append("the two runs did not have the same weights and batches")
+    coarse = min(a.history, b.history, key=lambda history: history.significant)
+    if comparison.conforms and not coarse.significant and comparison.tolerance.atol <= 0:
+        raise CannotJudge(
+            f"every loss of {coarse.name} is printed as zero, which could hide any difference. "
+            "Print more digits, or pass --atol."
+        )
     if comparison.conforms and (losses.difference > losses.allowed).any():
-        coarse = min(a.history, b.history, key=lambda history: history.significant)
         if coarse.significant < _FEWEST_DIGITS:
             raise CannotJudge(
                 f"{coarse.name} has only {coarse.significant} significant digits, which could hide "
                 f"a difference of {losses.difference.max():.1g}. Print more, or pass --atol."
             )
         notes.append(f"the printed digits allow up to {losses.rounding.max():.1e} more")
+        sizes = np.maximum(np.abs(losses.a.values), np.abs(losses.b.values))
+        if blunt := int((losses.rounding > 10.0 ** (1 - _FEWEST_DIGITS) * sizes).sum()):
+            notes.append(f"at {blunt:,} of the steps, they could hide a difference of over 1%")
     if comparison.tolerance.recipe or comparison.conforms:
         if not all(side.golden_losses or side.judged for side in (a, b)):
             notes.append(_LOSSES_PROVE_LITTLE)

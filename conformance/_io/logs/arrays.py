@@ -66,8 +66,20 @@ def _numbers(value: Any) -> Array | None:
 def _enter_array(log: ParsedLog, name: str, array: Array, steps: Any = np.nan) -> None:
     array = np.atleast_1d(array.squeeze())
     lines = np.arange(len(array)) + 1
+    if array.dtype.kind == "f" and array.dtype.itemsize > np.dtype(float).itemsize:
+        array = _in_float64(log, array)
     if array.ndim == 1 and len(array) and log.wants(name or "loss"):
         column = log.add(name or "loss", Rows(lines, array.astype(float), steps))
         column.relative = float(np.finfo(array.dtype).eps) / 2 if array.dtype.kind == "f" else 0
     elif array.ndim == 2 and not name and 0 < array.shape[1] <= 8:
         records.enter_unnamed(log, [list(map(repr, x)) for x in array.T.tolist()], lines)
+
+
+def _in_float64(log: ParsedLog, array: Array) -> Array:
+    with np.errstate(over="ignore", under="ignore"):
+        cast = array.astype(float)
+    lost = (np.isinf(cast) != np.isinf(array)) | ((cast == 0) != (array == 0))
+    if lost.any():
+        problem = f"{array[lost][0]!s} does not fit a float64. Correct or remove it."
+        raise log.error(np.argwhere(lost)[0, 0] + 1, problem)
+    return cast

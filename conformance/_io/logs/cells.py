@@ -14,6 +14,8 @@ _WRAPPED = re.compile(
     r"(?:[\w.]+\()?[\[\s]*([^][(),]+?)[\]\s]*(?:,\s*\w+=.*)?\)|\[\s*([^\s,]+?)\s*\]"
 )
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,. '\u202f])\d{3}(\1\d{3})*")
+_UNDERFLOWING = re.compile(r"[1-9][\d.]*[eE]-")
+"""Of a text that was read as zero."""
 _FLOATS = msgspec.json.Decoder(list[float])
 _WINDOWS = {"-nan(ind)": "nan", "nan(ind)": "nan"}
 PLACEHOLDER = r"none|null|nil|undefined|#?n/a|<na>|\*{3,}|\?{2,}"
@@ -66,6 +68,7 @@ def quick_cells(cells: Sequence[Any]) -> Array | None:
 def to_values(log: ParsedLog, name: str, cells: Sequence[Any], lines: Array) -> tuple[Array, Any]:
     """The numbers, and their texts."""
     if (values := quick_cells(cells)) is not None:
+        refuse_overflow(log, name, values, cells, lines)
         return values, cells
     try:
         values = np.fromiter(map(float, cells), float, len(cells))
@@ -82,10 +85,14 @@ def to_values(log: ParsedLog, name: str, cells: Sequence[Any], lines: Array) -> 
 
 
 def refuse_overflow(log: ParsedLog, name: str, values: Array, texts: Any, lines: Array) -> None:
-    """A number beyond a float's range means a damaged file: a trainer would print `inf`."""
+    """A number beyond a float's range means a damaged file: a trainer would print `inf` or 0."""
     for index in np.flatnonzero(np.isinf(values)):
         if "inf" not in str(texts[index]).lower():
             problem = f"the number in {name!r} is too large for a float. Correct or remove it."
+            raise log.error(lines[index], problem)
+    for index in np.flatnonzero(values == 0):
+        if _UNDERFLOWING.search(str(texts[index])):
+            problem = f"the number in {name!r} is too small for a float. Correct or remove it."
             raise log.error(lines[index], problem)
 
 

@@ -47,7 +47,8 @@ def history_of(log: ParsedLog) -> History:
     losses, lines = training_series(log, column)
     source = f"{log.format}, `{choice.label(log, column)}`"
     history = History(str(log.path), source, losses, notes=log.notes)
-    history.significant = column.digits.significant or history.significant
+    if column.digits.seen:
+        history.significant = column.digits.with_smallest(losses.values).significant
     decimals = len(log.tail.partition(".")[2])
     if log.tail and float(log.tail) == losses.values[-1] and decimals < column.digits.decimals:
         history.last_digit = 10.0**-decimals

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -68,21 +68,40 @@ class Digits:
 
     decimals: int = -400
     significant: int = 0
+    scientific: bool = False
+    """Its format fixes the significant digits, and so rounds no small number to zero."""
+
+    @property
+    def seen(self) -> bool:
+        return self.decimals != Digits.decimals
 
     def see(self, texts: Iterable[str]) -> None:
         for found in filter(None, map(_NUMBER.fullmatch, texts)):
             whole, fraction = found[1], found[2] or ""
             self.decimals = max(self.decimals, len(fraction) - int(found[3] or 0))
             self.significant = max(self.significant, len((whole + fraction).lstrip("0")))
+            # A number rounded to decimals may show as 1.5e-07, but not 1.5e-03 or 1.50e-07.
+            if found[3] and (int(found[3]) >= -3 or fraction[1:].endswith("0")):
+                self.scientific = True
+
+    def with_smallest(self, values: Array) -> Digits:
+        """Only a sample of the texts was seen, and the smallest numbers have the most decimals."""
+        sizes = np.abs(values[np.isfinite(values) & (values != 0)])
+        smallest = np.partition(sizes, _SAMPLE)[:_SAMPLE] if len(sizes) > _SAMPLE else sizes
+        digits = replace(self)
+        digits.see(np.format_float_positional(x, trim="-") for x in smallest if x < 1)
+        return digits
 
     def rounding(self, values: Array) -> Array:
         """Half a last digit, whether the format fixed the decimals or the significant digits."""
-        if self.decimals == Digits.decimals:
+        if not self.seen:
             return np.zeros(len(values))
+        digits = self.with_smallest(values)
         sizes = np.abs(np.nan_to_num(values, nan=0, posinf=0, neginf=0))
         with np.errstate(divide="ignore"):
-            last = np.floor(np.log10(sizes)) + 1 - self.significant
-        return np.asarray(0.5 * 10.0 ** np.clip(last, min(-self.decimals, 300), 300))
+            last = np.floor(np.log10(sizes)) + 1 - digits.significant
+        finest = -np.inf if self.scientific else min(-digits.decimals, 300)
+        return np.asarray(0.5 * 10.0 ** np.clip(last, finest, 300))
 
 
 @dataclass(eq=False)
