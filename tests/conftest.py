@@ -1,8 +1,11 @@
 import shutil
+import signal
+import sys
 
 import pytest
 
 from benchmarks.audit.trial import audits
+from conformance._cli import main
 from conformance._core.locations import SHIPPED_GOLDENS
 from conformance._engine.pool import Pool, RunRequest
 from conformance._engine.progress import Progress
@@ -46,6 +49,21 @@ def audit():
     python_for("torch")
     with audits() as function:
         yield function
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs in this process, and gives the exit status and all that was printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["conformance", *words])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, "".join(capsys.readouterr())
+
+    return run
 
 
 @pytest.fixture

@@ -114,6 +114,10 @@ def changed(run, tensors=None, **info):
     return Run(msgspec.structs.replace(run.info, **info), {**run.tensors, **(tensors or {})})
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def snapshot(folder):
     files = (path for path in folder.rglob("*") if path.is_file())
     return {path.name: (path.stat().st_mtime_ns, path.read_bytes()) for path in files}

@@ -1,4 +1,4 @@
-"""What is checked before any command starts: its arguments, and that no output is an input.
+"""What is checked before any command starts: its arguments, and that no output costs a file.
 
 Commands call nothing here. Their parameters are known by name.
 """
@@ -17,7 +17,7 @@ from conformance._core.errors import CannotJudge
 from conformance._io.flags import check_argument
 from conformance._io.guard import Output, guarding, protect
 from conformance._io.leftovers import remove_abandoned_folders
-from conformance._io.protected import golden_inputs, graph_outputs, setting_inputs
+from conformance._io.protected import golden_inputs, graph_outputs, owning_graphs, setting_inputs
 
 _FOR_EACH_SIDE = ("--loss", "--pattern")
 """Given twice, an empty one leaves its side to the default."""
@@ -41,6 +41,7 @@ class Checked(click.Group):
                 given = command.make_context(name, list(rest), ctx).params
                 ctx.with_resource(guarding(_outputs(name, given)))
                 protect(_inputs(name, given))
+                _claim_outputs(ctx, name, given)
             except CannotJudge as error:
                 raise click.UsageError(str(error)) from None
             remove_abandoned_folders()
@@ -78,6 +79,47 @@ def _outputs(command: str, given: Mapping[str, Any]) -> Iterator[Output]:
     yield from graph_outputs(given.get("dump_graph"))
 
 
+def _claim_outputs(context: click.Context, command: str, given: Mapping[str, Any]) -> None:
+    """Refuse to replace a user's file. The files of --out are checked by their writers."""
+    from conformance._io import trace
+    from conformance._io.ownership import NotOurs, OutputFolder, require_replaceable
+    from conformance._io.reproducers.folder import FILES
+    from conformance._report.files import Outputs
+
+    reports = Outputs(*map(given.get, ("html", "markdown", "junit")))
+    try:
+        reports.require_replaceable()
+        if given.get("trace"):
+            require_replaceable("--trace", given["trace"], trace.START)
+        if given.get("reproducer"):
+            OutputFolder("--reproducer", given["reproducer"]).require_replaceable(FILES)
+        context.with_resource(owning_graphs(given.get("dump_graph")))
+    except NotOurs:
+        # An input must not be moved away, and only its reader knows that it is one.
+        _open_inputs(command, given, reports.paths)
+        raise
+
+
+def _open_inputs(command: str, given: Mapping[str, Any], reports: list[Path]) -> None:
+    from conformance._engine.results.collect import collect
+    from conformance._io.flags import given_flags
+    from conformance._io.inputs import open_feed
+    from conformance._io.recipes import load_recipe
+    from conformance._io.runs import checkpoint
+    from conformance._io.weights import weight_files
+
+    if start := given.get("resume_from"):
+        protect([start, start / checkpoint.FILE_NAME], unless="--out")
+    if "source" in given:
+        recipe = load_recipe(given["source"], given_flags(given))
+        if recipe.init.weights:
+            protect(weight_files(Path(recipe.init.weights)))
+        with open_feed(recipe):
+            return
+    if command == "report":
+        collect(list(given["sources"]), reports)
+
+
 def _in_out(command: str, out: Path, given: Mapping[str, Any]) -> list[Path]:
     if command == "run":
         from conformance._engine.training.saved_run import own_files
@@ -93,10 +135,10 @@ def _in_out(command: str, out: Path, given: Mapping[str, Any]) -> list[Path]:
 
 def _compared() -> list[str]:
     from conformance._io.logs.history import FIGURES
-    from conformance._report.comparison import series_file
+    from conformance._report.comparison import TEXT_FILE, series_file
 
     series = ("loss", *FIGURES, "step seconds", "eval seconds", "parameter difference")
-    return ["check_report.txt", *map(series_file, series)]
+    return [TEXT_FILE, *map(series_file, series)]
 
 
 def _inputs(command: str, given: Mapping[str, Any]) -> Iterator[Path]:

@@ -42,7 +42,7 @@ def _shift(_: click.Context, __: click.Parameter, value: int) -> int:
 @click.option("--recipe", metavar="RECIPE", help="judge by its golden's envelope")
 @click.option("--dtype", type=click.Choice(PRECISION_NAMES), help="of the logs (default: float32)")
 @click.option("--rtol", type=float, callback=_tolerance, help="without a recipe (default: 1e-5)")
-@click.option("--atol", type=float, callback=_tolerance, help="without a recipe (default: 1e-8)")
+@click.option("--atol", type=float, callback=_tolerance, help="without a recipe (default: 0)")
 @click.option(
     "--loss",
     "losses",
@@ -95,7 +95,6 @@ def compare(
     from conformance._engine.workers.settings import Settings
     from conformance._judge.compare.figures import measure
     from conformance._report import comparison as reports
-    from conformance._report.files import write_text
     from conformance._report.text import describe_comparison
 
     question = _comparison.CompareRequest(shifts=(shift_a, shift_b), **given)
@@ -106,8 +105,7 @@ def compare(
     results = of_comparison(comparison, figures, this_command())
     text = describe_comparison(results)
     if out:
-        write_text(out / "check_report.txt", text + "\n")
-        reports.write_series(comparison, out)
+        reports.write_folder(comparison, text + "\n", out)
     outputs.write(results, this_command())
     if as_json:
         print_json(reports.comparison_document(comparison, figures))

@@ -37,8 +37,8 @@ def export(source: str, flags: dict[str, Any], out: Path, as_json: bool) -> int:
     from safetensors.numpy import save
 
     from conformance._io import hub
-    from conformance._io.files import write_atomically
     from conformance._io.inputs import make_inputs
+    from conformance._io.ownership import OutputFolder
     from conformance._spec.models.language import LanguageModel
 
     recipe = load_golden_part(source, flags)
@@ -53,8 +53,7 @@ def export(source: str, flags: dict[str, Any], out: Path, as_json: bool) -> int:
     files[out / "batches.safetensors"] = save(inputs.batches)
     if writes_recipe(source, flags, out):
         files[out / "recipe.toml"] = recipe.to_toml()
-    for path, content in files.items():
-        write_atomically(path, content)
+    OutputFolder("--out", out).write({path.name: content for path, content in files.items()})
     if as_json:
         digests = {"recipe_digest": recipe.digest, "inputs_digest": inputs.digest()}
         print_json({"recipe": recipe.name, **digests, "files": [str(path) for path in files]})

@@ -45,7 +45,7 @@ _interval = partial(click.option, type=click.IntRange(min=1), metavar="N")
     type=click.Path(path_type=Path),
     help="go on from any target's checkpoint, or the folder that holds it",
 )
-@click.option("--overwrite", is_flag=True, help="start again although OUT holds checkpoints")
+@click.option("--overwrite", is_flag=True, help="start again over checkpoints or changed files")
 @click.option("--eval-only", is_flag=True, help="evaluate the weights, and do not train")
 @with_trace("trace every Nth step (default: about ten steps in all)")
 @shared("--golden-dir", "--dump-graph")
@@ -66,6 +66,7 @@ def run(
     """Train and evaluate the targets in step, and save each one's run in OUT/<target>.
 
     RECIPE is a built-in name or a TOML file. If it has a golden, each run is held to it.
+    Without one, and without --replay-every, only its first loss is judged.
     """
     from conformance._core.coverage import worst
     from conformance._core.verdict import coverage_of, worst_word
@@ -76,6 +77,7 @@ def run(
     from conformance._engine.training.session import Session
     from conformance._io.recipes import load_recipe
     from conformance._io.targets import REFERENCE, find_target
+    from conformance._judge import first_loss
     from conformance._report.coverage import describe_coverage, describe_verdict
     from conformance._report.text import describe_run
 
@@ -110,9 +112,10 @@ def run(
             remarks = ["a loss is NaN or infinite"] * (not x.finite) + x.remarks
             if text := describe_run(results, saved_lines(x.label, x.folder, x.info), remarks):
                 click.echo(text)
-        # A run that was judged has said above what that covers.
-        judged = all(x.verdicts for x in outcomes.values())
-        click.echo(describe_verdict(word, [] if judged else describe_coverage(coverage, "")))
+        # Each run has said above what was covered. Where that is little, it is said again.
+        checks = ({x.check for x in outcome.verdicts} for outcome in outcomes.values())
+        little = any(found <= {first_loss.CHECK} for found in checks)
+        click.echo(describe_verdict(word, describe_coverage(coverage, "") if little else []))
     return exit_status(x.status(allow_inconclusive) for x in outcomes.values())
 
 

@@ -137,9 +137,13 @@ def read_json(
         raise CannotJudge(f"{path} is damaged ({error}). {fix}") from None
 
 
-def write_json(path: Path, document: object) -> None:
+def encode_json(document: object) -> bytes:
     """One value a line, so that a diff shows exactly what moved."""
-    write_atomically(path, msgspec.json.format(msgspec.json.encode(document), indent=2) + b"\n")
+    return msgspec.json.format(msgspec.json.encode(document), indent=2) + b"\n"
+
+
+def write_json(path: Path, document: object) -> None:
+    write_atomically(path, encode_json(document))
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from conformance._core.axes import PRECISION_NAMES
@@ -18,6 +19,26 @@ def graph_outputs(folder: str | None) -> Iterator[Output]:
             for dtype in PRECISION_NAMES:
                 found = Path(folder, target.name).expanduser().glob(f"*-{dtype}/**/*")
                 yield from (Output("--dump-graph", path) for path in found)
+
+
+@contextmanager
+def owning_graphs(folder: str | None) -> Iterator[None]:
+    """Refuse graphs' folders that hold a file of the user's, and record the graphs afterwards."""
+    from conformance._io.ownership import UNKNOWN_START, OutputFolder
+
+    root = Path(folder or "").expanduser()
+
+    def names() -> list[str]:
+        return [str(x.path.relative_to(root)) for x in graph_outputs(folder) if x.path.is_file()]
+
+    graphs = OutputFolder("--dump-graph", root)
+    if before := names():
+        graphs.require_replaceable(dict.fromkeys(before, UNKNOWN_START))
+    try:
+        yield
+    finally:
+        if after := names():
+            graphs.record(after)
 
 
 def setting_inputs(settings: Iterable[str]) -> Iterator[Path]:

@@ -1,5 +1,6 @@
 """A Chrome trace, as Perfetto opens it. The file is whole after each step that is added."""
 
+import hashlib
 import json
 import threading
 import time
@@ -10,11 +11,13 @@ from typing import Any
 from conformance._core.errors import CannotJudge
 from conformance._core.spans import Span, Traced, self_times
 from conformance._io.files import write_failure
+from conformance._io.ownership import SEAL
 
 FORMAT = 1
 MOST_BYTES = 2**28
 _HEAD = b'{"otherData":{"generator":"train-conformance","format":%d},"traceEvents":[\n' % FORMAT
-_TAIL = b"\n]}\n"
+START = rb'{"otherData":{"generator":"train-conformance"'
+_BEFORE_DIGEST, _AFTER_DIGEST = b'\n],"seal":"' + SEAL, b'"}\n'
 _OWN_LANE = "steps"
 
 Event = dict[str, Any]
@@ -27,6 +30,7 @@ class Trace:
         self._path, self._warn = path, warn
         self._origin, self._length, self._lock = time.time_ns(), 0, threading.Lock()
         self._numbers: dict[tuple[str, ...], int] = {}
+        self._digest = hashlib.sha256()
         self.is_open = True
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -68,10 +72,13 @@ class Trace:
     def _append(self, content: bytes) -> None:
         if self._length + len(content) > MOST_BYTES:
             raise CannotJudge(f"its limit is {MOST_BYTES // 2**20} MiB. Raise --trace-every.")
+        self._digest.update(content)
+        whole = self._digest.copy()
+        whole.update(_BEFORE_DIGEST + _AFTER_DIGEST)
         try:
             with self._path.open("r+b" if self._length else "wb") as file:
                 file.seek(self._length)
-                file.write(content + _TAIL)
+                file.write(content + _BEFORE_DIGEST + whole.hexdigest().encode() + _AFTER_DIGEST)
         except OSError as error:
             raise write_failure(self._path, error) from None
         self._length += len(content)

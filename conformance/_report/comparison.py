@@ -7,10 +7,14 @@ import msgspec
 import numpy as np
 
 from conformance._core.contract import Array
-from conformance._io.files import write_atomically
+from conformance._core.text import printable
+from conformance._io.ownership import OutputFolder
 from conformance._judge.compare.figures import Figures
 from conformance._judge.compare.outcome import Comparison
 
+TEXT_FILE = "check_report.txt"
+_TEXT_START = rb"(conforms|differs|inconclusive): the "
+_SERIES_START = rb"step,(a,b|a,b,difference,allowed|mean)\n"
 _ROWS_AT_ONCE = 50_000
 
 
@@ -29,7 +33,14 @@ def comparison_document(comparison: Comparison, figures: Figures) -> dict[str, A
     }
 
 
-def write_series(comparison: Comparison, folder: Path) -> None:
+def write_folder(comparison: Comparison, text: str, folder: Path) -> None:
+    """Write the terminal's text, and each series as CSV."""
+    series = _series(comparison)
+    starts = {TEXT_FILE: _TEXT_START} | dict.fromkeys(series, _SERIES_START)
+    OutputFolder("--out", folder).write({TEXT_FILE: printable(text).encode()} | series, starts)
+
+
+def _series(comparison: Comparison) -> dict[str, bytes]:
     """The files hold numbers under fixed headings, and so none of a log's own text."""
     losses = comparison.losses
     tables: dict[str, dict[str, Array]] = {
@@ -45,8 +56,7 @@ def write_series(comparison: Comparison, folder: Path) -> None:
             tables[name] = {"step": steps, "a": a.values[mine], "b": b.values[theirs]}
     if gaps := comparison.parameter_difference:
         tables["parameter difference"] = {"step": gaps.steps, "mean": gaps.values}
-    for name, columns in tables.items():
-        write_atomically(folder / series_file(name), _csv(columns))
+    return {series_file(name): _csv(columns) for name, columns in tables.items()}
 
 
 def series_file(name: str) -> str:

@@ -3,6 +3,7 @@
 import argparse
 import shlex
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -27,7 +28,8 @@ from conformance._io.flags import (
 )
 from conformance._io.guard import Output, guarding, protect
 from conformance._io.inputs import golden_part
-from conformance._io.protected import golden_inputs, graph_outputs, setting_inputs
+from conformance._io.ownership import require_replaceable
+from conformance._io.protected import golden_inputs, graph_outputs, owning_graphs, setting_inputs
 from conformance._io.recipes import BUILT_IN, Recipe, load_recipe
 from conformance._io.reproducers.folder import FILES
 from conformance._report.files import Outputs
@@ -37,6 +39,7 @@ SEED = "conformance_seed"
 _PREFIX = "conformance_recipe_"
 _OWN_NAMES = {x: f"conformance_{x[2:]}" for x in ("--report", "--markdown", "--option")}
 """Other pytest plugins use the plain ones."""
+_PYTESTS_JUNIT = rb"<\?xml[^>]*>\s*<testsuites[^>]*>\s*<testsuite "
 
 
 @dataclass(frozen=True)
@@ -116,7 +119,22 @@ def read_options(config: pytest.Config) -> Options:
     with guarding(_outputs(given)):
         protect(setting_inputs([*given.python, *given.conformance_option]))
         protect(golden_inputs(given.golden_dir))
-        return _read_options(config)
+        options = _read_options(config)
+    if not hasattr(config, "workerinput"):
+        _claim_outputs(config, options)
+    return options
+
+
+def _claim_outputs(config: pytest.Config, options: Options) -> None:
+    """Refuse to replace a user's file. A reproducer's folder is checked when it is written."""
+    options.outputs.require_replaceable("--report")
+    junit = getattr(config.option, "xmlpath", None)
+    # pytest writes it in place, so a device is safe.
+    if junit and (path := Path(junit).expanduser()).is_file():
+        require_replaceable("--junitxml", path, _PYTESTS_JUNIT)
+    stack = ExitStack()
+    stack.enter_context(owning_graphs(config.option.dump_graph))
+    config.add_cleanup(stack.close)
 
 
 def _outputs(given: argparse.Namespace) -> Iterator[Output]:

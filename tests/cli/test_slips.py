@@ -3,48 +3,27 @@
 import os
 import re
 import shutil
-import signal
-import sys
 from xml.etree import ElementTree
 
 import click
 import pytest
 
 import data_files as files
-from conformance._cli import cli, main
+from conformance._cli import cli
 from conformance._core.errors import CannotJudge
 from conformance._engine.results.collect import collect
 from conformance._io.results.result import Result, overall_status
 from conformance._report.files import Outputs
 from data_files import put
-from support import TINY, conformance
+from support import TINY, conformance, contents
 
 RUN = "run smoke --target reference"
 DIAGNOSE = "diagnose smoke --target reference"
 GRAPH = "graphs/paddle_static/smoke-float32/main.txt"
 
 
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    """Runs in this process, and gives the exit status and all that was printed."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-
-    def run(*words):
-        monkeypatch.setattr(sys, "argv", ["conformance", *words])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, "".join(capsys.readouterr())
-
-    return run
-
-
 def result(status="ok", target="torch_dynamic"):
     return Result(target, "smoke", "replay", "float32", status, "text")
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture

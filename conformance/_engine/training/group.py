@@ -23,12 +23,12 @@ class RunGroup:
     ) -> None:
         self.runs = list(runs)
         self._threads = ThreadPoolExecutor(at_once)
-        self._progress, self._on_failure = progress, on_failure
+        self.progress, self._on_failure = progress, on_failure
 
     def each(self, runs: Iterable[SavedRun], action: Callable[[SavedRun], T]) -> dict[SavedRun, T]:
         futures = {x: self._threads.submit(action, x) for x in runs if x in self.runs}
         busy = futures.items()
-        self._progress.wait(
+        self.progress.wait(
             futures.values(), lambda: {x.label: x.stage for x, y in busy if y.running()}
         )
         results = {}

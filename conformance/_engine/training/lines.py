@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from conformance._core.verdict import Verdict
 from conformance._engine.training.plan import Plan
 from conformance._engine.training.saved_run import SavedRun
 from conformance._io.runs.run import RunInfo, Scores, perplexity
@@ -37,6 +38,10 @@ def finding_line(run: SavedRun) -> str:
         f"{run.label}: replay differs at step {first.step}, in {first.where}, {first.phase}. "
         "Training goes on without replay."
     )
+
+
+def first_loss_line(run: SavedRun, verdict: Verdict) -> str:
+    return f"{run.label}: the first loss differs: {verdict.findings[0].context}. Training goes on."
 
 
 def saved_lines(label: str, folder: Path, run: RunInfo | None) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 from itertools import combinations
 from operator import methodcaller
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,13 @@ from conformance._core.errors import CannotJudge
 from conformance._core.spans import Span
 from conformance._engine.loop import TrainingLoop
 from conformance._engine.training import lines
+from conformance._engine.training.first_loss import reference_loss
 from conformance._engine.training.group import RunGroup
 from conformance._engine.training.plan import Plan
 from conformance._engine.training.saved_run import SavedRun
 from conformance._io.inputs.feed import Batches
 from conformance._io.runs.run import Scores
+from conformance._judge.first_loss import ReferenceLoss
 
 _TENSORS_AT_ONCE = 8
 
@@ -37,6 +40,8 @@ class Lockstep(TrainingLoop[SavedRun]):
         self._plan, self._group, self._say, self._finish = plan, group, say, finish
         self._saved_at = time.monotonic()
         self._reported: set[SavedRun] = set()
+        self._batch: AnyBatch | None = None
+        """Of the latest step."""
 
     def run(self) -> None:
         try:
@@ -57,6 +62,7 @@ class Lockstep(TrainingLoop[SavedRun]):
         start, batch = time.time_ns(), next(batches)
         if trace := self._plan.trace_of(self._done):
             trace.add_span("conformance", Span("wait for data", start, time.time_ns() - start))
+        self._batch = batch
         return batch
 
     def _between_steps(self) -> None:
@@ -64,6 +70,7 @@ class Lockstep(TrainingLoop[SavedRun]):
         plan, group, done = self._plan, self._group, self._done
         if plan.reports(done):
             self._report()
+        self._judge_first_losses()
         if plan.ends_epoch(done):
             trained = (x for x in self._due() if x.state.epoch.images)
             for run, totals in group.each(trained, SavedRun.end_epoch).items():
@@ -79,6 +86,28 @@ class Lockstep(TrainingLoop[SavedRun]):
             self._finish([x for x in self._due() if not x.finite])
         if plan.saves(done, time.monotonic() - self._saved_at):
             self._save(self._due())
+
+    def _judge_first_losses(self) -> None:
+        """Runs that start from the same weights share the reference's passes."""
+        if self._done == self._plan.steps:
+            untrained = [x for x in self._due() if x.start_weights and not x.first_loss]
+            self._group.each(untrained, SavedRun.take_held_out_loss)
+        references: dict[Path | None, ReferenceLoss] = {}
+        for run in self._due():
+            if not (run.start_weights and (found := run.first_loss)):
+                continue
+            weights, run.start_weights = run.start_weights, {}
+            if run.source not in references:
+                batch = (
+                    self._batch if found.training and self._batch else self._plan.feed.held_out()
+                )
+                references[run.source] = reference_loss(
+                    self._plan.recipe, weights, batch, found.training, self._group.progress
+                )
+            if run.finite:
+                verdict = run.judge_first_loss(found, references[run.source])
+                if verdict.differs:
+                    self._say(lines.first_loss_line(run, verdict))
 
     def _report(self) -> None:
         runs = [x for x in self._due() if x.recent.images]

@@ -72,6 +72,11 @@ class Plan:
         every = self.options.replay_every
         return every is not None and step % every == 0
 
+    def judges_first_loss(self, step: int) -> bool:
+        """Of a run that starts at `step`. Not where a golden or replay is sure to judge more."""
+        judged = self.options.replay_every or (self.golden and step == 0)
+        return not (judged and step < self.steps)
+
     def trace_of(self, step: int) -> Trace | None:
         trace, every = self.options.trace, self.options.trace_every or self.steps // _TRACED_STEPS
         return trace if trace and trace.is_open and step % (every or 1) == 0 else None

@@ -6,8 +6,10 @@ from pathlib import Path
 from conformance._core.errors import CannotJudge
 from conformance._engine.training.plan import Plan
 from conformance._io.guard import protect
+from conformance._io.ownership import OutputFolder
 from conformance._io.runs import checkpoint, log
 from conformance._io.runs.checkpoint import CheckpointHeader
+from conformance._io.runs.run import STARTS
 from conformance._io.runs.state import RunState
 
 
@@ -16,6 +18,12 @@ class ResumePoint:
     path: Path
     header: CheckpointHeader
     state: RunState
+
+
+def result_files(target: str) -> dict[str, bytes]:
+    """The files in --out that a new run of the target replaces, with how each starts."""
+    starts = STARTS | {log.FILE_NAME: log.START}
+    return {f"{target}/{name}": start for name, start in starts.items()}
 
 
 def find_resume_point(plan: Plan, folder: Path, dtype: str) -> ResumePoint | None:
@@ -35,6 +43,8 @@ def find_resume_point(plan: Plan, folder: Path, dtype: str) -> ResumePoint | Non
             f"{folder} holds a checkpoint. Go on from it with --resume, replace it with "
             "--overwrite, or choose another --out."
         )
+    if not options.overwrite:
+        OutputFolder("--out", options.out).require_replaceable(result_files(folder.name))
     if (given := options.resume_from) is None:
         return None
     path = _file_of(given)

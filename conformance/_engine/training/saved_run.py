@@ -15,14 +15,16 @@ from conformance._core.spans import Traced
 from conformance._core.verdict import Verdict
 from conformance._engine.loop import TargetRun
 from conformance._engine.training.plan import Plan
-from conformance._engine.training.resume_point import ResumePoint
+from conformance._engine.training.resume_point import ResumePoint, result_files
 from conformance._engine.workers.clients import TrainingClient
 from conformance._engine.workers.settings import Settings
+from conformance._io.ownership import OutputFolder
 from conformance._io.runs import checkpoint, log
 from conformance._io.runs.run import FILES, Run, RunInfo, Scores, Usage, remove_run, save_run
 from conformance._io.runs.state import RunState, Totals
 from conformance._io.targets import KnownTarget
 from conformance._judge.checks import new_verdict
+from conformance._judge.first_loss import FirstLoss, ReferenceLoss, check_first_loss
 from conformance._judge.replay import check_graph, check_replay
 from conformance._spec.models import model_of
 from conformance._worker.service import Job
@@ -45,7 +47,13 @@ class SavedRun(TargetRun):
         """Since the last line that was printed."""
         self.finite = True
         self.unsaved = False
+        self.source = start.path if start else None
+        """The checkpoint that it starts from."""
+        self.start_weights: Arrays = {}
+        """Kept until its first loss is judged, if that is to be."""
+        self.first_loss: FirstLoss | None = None
         self._plan, self._start = plan, start
+        self._out = OutputFolder("--out", plan.options.out)
         self._log: log.Log | None = None
         self._worked = self._interrupted = False
         self._stack = ExitStack()
@@ -65,6 +73,8 @@ class SavedRun(TargetRun):
             tensors, sketches = checkpoint.load_tensors(self._start.path, self._start.header)
             self.recording.restore(sketches)
         self.begin(client, tensors)
+        if self._plan.judges_first_loss(self.state.step):
+            self.start_weights = dict(tensors["value"])
         # What suits one precision's range does not suit another's.
         if self._start and (header := self._start.header).scaling and header.dtype == self.dtype:
             client.call("loading", "resume_scaling", state=msgspec.to_builtins(header.scaling))
@@ -92,6 +102,7 @@ class SavedRun(TargetRun):
         for totals in (state.epoch, state.run, self.recent):
             totals.add(images, loss, seconds)
         self.finite = self.finite and math.isfinite(loss)
+        self.first_loss = self.first_loss or FirstLoss(step, True, loss)
         self._worked = True
         measured = {"seconds": seconds, "memory_bytes": self.memory(), "replayed": replayed}
         self.write("step", epoch=plan.epoch(step), **plan.figures(loss, images), **measured)
@@ -107,6 +118,17 @@ class SavedRun(TargetRun):
 
     def replay_verdict(self) -> Verdict:
         return self.state.replays.fill(new_verdict(self._info(), "replay", "the reference"))
+
+    def take_held_out_loss(self) -> None:
+        """It is the first loss of a run that has no step to make."""
+        scores = self.client.evaluate(self._plan.feed.held_out())[0]
+        self.first_loss = FirstLoss(self.state.step, False, scores.loss)
+
+    def judge_first_loss(self, found: FirstLoss, reference: ReferenceLoss) -> Verdict:
+        verdict = check_first_loss(self._info(), found, reference, self._plan.divergences)
+        if not (self.state.first_loss and self.state.first_loss.differs):
+            self.state.first_loss = verdict
+        return verdict
 
     def memory(self) -> int:
         now = self.client.resident_bytes()
@@ -198,11 +220,13 @@ class SavedRun(TargetRun):
         save_run(
             Run(msgspec.structs.replace(run.info, verdicts=verdicts), run.tensors), self.folder
         )
+        self._out.record(result_files(self.target.name))
 
     def _opened_log(self) -> log.Log:
         """Not before there is something to write, so that a failed start destroys nothing."""
         if self._log is None:
             plan, state = self._plan, self.state
+            self._out.forget(result_files(self.target.name))
             remove_run(self.folder)
             if not state.log_bytes:
                 checkpoint.remove(self.folder)

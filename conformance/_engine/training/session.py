@@ -41,8 +41,11 @@ class RunOutcome:
 
     @property
     def word(self) -> Word:
-        own: Word = "differs" if not self.finite else "inconclusive" if self.error else "conforms"
-        return worst_word([own, *(verdict.word for verdict in self.verdicts)])
+        """Without a verdict, inconclusive."""
+        if not self.finite:
+            return "differs"
+        words = [verdict.word for verdict in self.verdicts]
+        return worst_word([*words, "inconclusive"] if self.error else words)
 
     def status(self, allow_inconclusive: bool) -> int:
         return exit_status_of(self.word, allow_inconclusive and not self.error)
@@ -110,6 +113,8 @@ class Session:
         outcome.error = str(error)
         if saved.state.replays.findings and not outcome.verdicts:
             outcome.verdicts.append(saved.replay_verdict())
+        if (first := saved.state.first_loss) and first.differs and not outcome.verdicts:
+            outcome.verdicts.append(first)
         self._warn(f"{saved.label}: {error}")
 
     def _finish(self, runs: list[SavedRun]) -> None:
@@ -152,11 +157,14 @@ class Session:
                 )
         elif plan.golden:
             outcome.remarks.append("not held to the golden: this run did not make all its steps")
-        elif not outcome.verdicts and not graph:
-            outcome.remarks.append(
-                "not judged: the recipe has no golden. --replay-every N judges without one."
-            )
         outcome.verdicts += [graph] if graph else []
+        if state.first_loss and not outcome.verdicts:
+            outcome.remarks.append(
+                "only the first loss was judged, as no golden applies. "
+                "--replay-every N judges layers, gradients and updates without one."
+            )
+        if state.first_loss and (state.first_loss.differs or not outcome.verdicts):
+            outcome.verdicts.append(state.first_loss)
         if state.breaches and not any(
             state.breaches[0] in verdict.findings for verdict in outcome.verdicts
         ):

@@ -6,12 +6,18 @@ from typing import Any, NamedTuple
 
 from conformance._core.contract import Adapter
 from conformance._core.expectation import Expectation
-from conformance._io.files import write_atomically, write_json
+from conformance._io.files import encode_json
+from conformance._io.ownership import OutputFolder
 from conformance._io.reproducers.script import make_script
 from conformance._io.runs.run import pack
 
 FORMAT = 1
-FILES = ("reproduce.py", "case.json", "tensors.npz")
+FILES = {
+    "reproduce.py": rb'"""Runs the operator in case\.json',
+    "case.json": rb'{\s*"format": \d+,\s*"title": ',
+    "tensors.npz": rb"PK.{28}(input|value)/",
+}
+"""With the pattern of how each starts."""
 
 
 class Reproducer(NamedTuple):
@@ -28,8 +34,11 @@ class Reproducer(NamedTuple):
         for key, (value, allowed) in self.expected.items():
             tensors |= {f"value/{key}": value, f"allowed/{key}": allowed}
         names = {"inputs": list(self.inputs), "results": list(self.expected)}
-        write_atomically(folder / "tensors.npz", pack(tensors))
         case = {"format": FORMAT, "title": self.title, "call": self.call}
-        write_json(folder / "case.json", case | names)
-        write_atomically(folder / "reproduce.py", script.encode())
+        files = {
+            "tensors.npz": pack(tensors),
+            "case.json": encode_json(case | names),
+            "reproduce.py": script.encode(),
+        }
+        OutputFolder("--reproducer", folder).write(files, FILES)
         return folder / "reproduce.py"

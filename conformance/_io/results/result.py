@@ -27,6 +27,7 @@ CHECKS = (
     "compare",
     "meaning",
     "precision",
+    "loss",
     "replay",
     "graph",
     "modes",

@@ -14,6 +14,7 @@ from conformance._io.runs.run import jsonable
 
 FORMAT = 1
 FILE_NAME = "log.jsonl"
+START = rb'{"kind": "start", '
 _PIECE_BYTES = 2**22
 
 

@@ -19,7 +19,12 @@ FORMAT = 1
 TRAINING = ("loss", "buffers", "gradients", "updates")
 EVALUATION = ("eval_loss", "eval_logits")
 QUANTITIES = (*TRAINING, *EVALUATION)
-FILES = ("run.json", "tensors.npz")
+STARTS = {
+    "run.json": rb'{\s*"format": \d+,\s*"target": ',
+    "tensors.npz": rb"PK.{28}(gradients|logits|parameters)\.npy|PK\x05\x06",
+}
+"""The pattern of how each file starts. A run from another's checkpoint has an empty archive."""
+FILES = tuple(STARTS)
 _MOST_BYTES = 2**28
 
 

@@ -85,3 +85,5 @@ class RunState(msgspec.Struct):
     """The last mean parameter difference from each other target."""
     breaches: list[Finding] = []
     replays: ReplayTotals = msgspec.field(default_factory=ReplayTotals)
+    first_loss: Verdict | None = None
+    """Of the latest start, unless an earlier one differed."""

@@ -17,6 +17,7 @@ from conformance._io.logs.names import is_validation
 from conformance._io.logs.steps import Series
 from conformance._io.recipes.schema import Recipe
 from conformance._io.runs.run import RunInfo
+from conformance._judge import first_loss
 from conformance._judge.envelope import NOT_FINITE
 from conformance._spec.conventions import Conventions
 
@@ -46,7 +47,7 @@ class Side:
     @property
     def judged(self) -> bool:
         """Whether its tensors were."""
-        return bool(self.verdicts)
+        return any(verdict.check != first_loss.CHECK for verdict in self.verdicts)
 
     @property
     def conventions(self) -> Conventions:
