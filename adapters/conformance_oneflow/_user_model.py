@@ -15,9 +15,10 @@ from conformance import Refused, Setup
 from conformance_oneflow._libraries import flow
 from conformance_oneflow._model import nn
 from conformance_oneflow._optimizer import lacking
+from conformance_oneflow._user_draws import steered
 
 Arrays = dict[str, NDArray[Any]]
-Hooks = dict[int, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]]
+Hooks = dict[int, list[tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]]]
 """By the module's id."""
 
 
@@ -69,6 +70,7 @@ class _Graph(nn.Graph):
 
 class OneFlowModel:
     recomputes = False
+    steered = staticmethod(steered)
 
     def __init__(self, model: Any, setup: Setup) -> None:
         if setup.mode == "static" and setup.dtype == "float64":
@@ -141,8 +143,9 @@ class OneFlowModel:
     def hook(
         self, name: str, before: Callable[[Any], Any], after: Callable[[Any, Any], Any]
     ) -> Callable[[], object]:
-        self._hooks[id(self.modules[name])] = before, after
-        return partial(self._hooks.pop, id(self.modules[name]))
+        hooks = self._hooks.setdefault(id(self.modules[name]), [])
+        hooks.append((before, after))
+        return partial(hooks.remove, (before, after))
 
     def random_state(self) -> bytes:
         flow._oneflow_internal.eager.Sync()
@@ -208,10 +211,13 @@ def _hooked(hooks: Hooks) -> Iterator[None]:
 
     def wrapped(original: Callable[..., Any], module_of: Callable[[Any], Any]) -> Any:
         def call(self: Any, *arguments: Any, **named: Any) -> Any:
-            if not (own := hooks.get(id(module_of(self)))):
-                return original(self, *arguments, **named)
-            arguments = own[0](arguments)
-            return own[1](arguments, original(self, *arguments, **named))
+            of_module = hooks.get(id(module_of(self)), ())
+            for before, _ in of_module:
+                arguments = before(arguments)
+            result = original(self, *arguments, **named)
+            for _, after in of_module:
+                result = after(arguments, result)
+            return result
 
         return call
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from conformance import Setup
 from conformance_paddle._to_static import StaticLayer
+from conformance_paddle._user_draws import steered
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -45,6 +46,7 @@ class _Pass(paddle.nn.Layer):
 
 class PaddleModel:
     recomputes = False
+    steered = staticmethod(steered)
 
     def __init__(self, model: Any, setup: Setup) -> None:
         self._model, self._setup = model, setup

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from conformance import Setup
 from conformance_torch._device import select
 from conformance_torch._modes import Compiler
+from conformance_torch._user_draws import steered
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -31,6 +32,7 @@ def open_model(factory: Callable[[], Any], setup: Setup, seed: int) -> "TorchMod
 
 class TorchModel:
     recomputes = False
+    steered = staticmethod(steered)
 
     def __init__(self, model: Any, setup: Setup) -> None:
         self._device = select(setup.device)

@@ -19,8 +19,8 @@ Pass = Callable[[Callable[..., Any], Tensors], tuple[Any, Tensors]]
 class UserModel(Protocol):
     """Names and layouts of parameters and buffers are those that torch would give them.
 
-    It may also have `unsaved`, `tied`, `recomputes`, `load_gradients`, `update_settings` and
-    `save`, as the manual's page on adapters describes them.
+    It may also have `unsaved`, `tied`, `recomputes`, `load_gradients`, `update_settings`, `save`
+    and `steered`, as the manual's page on adapters describes them.
     """
 
     modules: Mapping[str, Any]

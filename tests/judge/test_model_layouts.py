@@ -8,6 +8,7 @@ from conformance._engine.port.layouts import layout_findings
 from conformance._io.port.golden import TrustedTraining
 from conformance._io.port.survey import LayerCall, ModuleInfo, Survey, TensorInfo
 from conformance._judge.port.declared import declared_findings, unmatched_weights
+from conformance._judge.port.declared_drops import judge_declared_drops
 from conformance._judge.port.losses import loss_cause
 from conformance._judge.port.matching import pair
 from conformance._judge.port.precision import judge_training
@@ -109,8 +110,10 @@ def test_fused_attention_must_have_its_pairs_dropout_rate():
     sides = model("a:4:8"), model("a:4:8")
     for side, rate in zip(sides, (0.2, 0.1), strict=True):
         side.modules["attention.dropout"] = ModuleInfo("Dropout", {"p": rate})
+        side.modules["attention"] = ModuleInfo("Attention", {})
         side.random.append("attention")
-    assert [(x.where, x.cause) for x in declared_findings(pair(*sides, {}))] == [
+    found = judge_declared_drops(pair(*sides, {}), None, [], "").findings
+    assert [(x.where, x.cause) for x in found] == [
         ("attention.dropout", "its p is 0.2; its pair's is 0.1")
     ]
 

@@ -63,6 +63,21 @@ def dropout_rate():
     return model
 
 
+def dropout_of_rows():
+    model = Net()
+    model.top[2].axis = 0
+    return model
+
+
+def extra_dropout():
+    model = Net()
+    linear = model.top[0].forward
+    model.top[0].forward = lambda x: nn.functional.dropout(
+        linear(x), 0.1, training=model.top[0].training
+    )
+    return model
+
+
 def no_dropout():
     model = Net()
     model.top[2] = nn.Identity()

@@ -71,6 +71,7 @@ class GPT2(nn.Layer):
     def forward(self, input_ids: Any, attention_mask: Any, labels: Any) -> Any:
         length = input_ids.shape[1]
         x = self.words(input_ids) + self.positions(paddle.arange(length))
+        x = F.dropout(x, 0.1, training=self.training)
         padding = attention_mask.astype(x.dtype).unsqueeze([1, 2])
         mask = (paddle.tril(paddle.ones([length, length], x.dtype)) * padding - 1) * 1e9
         for block in self.blocks:

@@ -14,10 +14,12 @@ from conformance._core.errors import CannotJudge
 from conformance._engine.pool import Pool
 from conformance._engine.workers.clients import TargetClient
 from conformance._io.goldens.divergences import Divergence
+from conformance._io.port.drops import Drops, Probe
 from conformance._io.port.survey import Shape, Survey
 from conformance._io.recipes import Recipe
 from conformance._io.targets import find_target
 from conformance._spec.conventions import BIASED_RUNNING_VARIANCE
+from conformance._worker.port.effects import WatchedPoint
 from conformance._worker.port.groups import named
 from conformance._worker.port.layouts import Layout
 from conformance._worker.port.service import PortService
@@ -120,6 +122,21 @@ class PortClient(TargetClient):
     def feeding(self, points: list[str]) -> list[str]:
         """The points and weights from which these points are computed."""
         return list(self._do("tracing a difference", "feeding", points=points))
+
+    def drops(
+        self, points: list[WatchedPoint], given: Arrays, probed: bool = False
+    ) -> Drops | None:
+        """None if its adapter cannot choose a model's random numbers."""
+        arguments = {"points": list(map(list, points)), "given": given, "probed": probed}
+        found = self._do("measuring its dropout", "drops", **arguments)
+        return found and msgspec.convert(found | {"points": [x.name for x in points]}, Drops)
+
+    def follow_probe(self, index: int, probe: Probe, search: bool) -> Probe:
+        """Drop the element of that draw which stands for a trusted probe's."""
+        place = {"backwards": probe.backwards, "point": probe.point, "place": probe.place}
+        element = None if search else probe.element
+        found = self._do("", "follow_probe", index=index, element=element, **place)
+        return msgspec.convert(found, Probe)
 
     def rates(self, names: list[str], steps: int) -> Array:
         rates: Array = self._do("following its schedule", "rates", names=names, steps=steps)

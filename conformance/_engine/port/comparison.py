@@ -8,12 +8,14 @@ from typing import Any
 from conformance._core.contract import Arrays
 from conformance._core.errors import CannotJudge, Skipped
 from conformance._core.text import some
-from conformance._core.verdict import Finding, Verdict, demand_sharpness
+from conformance._core.verdict import Finding, Verdict, demand_sharpness, in_order
 from conformance._engine.port.client import Batches, PortClient
+from conformance._engine.port.drops import DropCheck
 from conformance._engine.port.modes import judge_graph
 from conformance._engine.port.replays import Replays
 from conformance._engine.port.trusted import LiveModel, StoredModel
 from conformance._io.goldens.divergences import Divergence
+from conformance._io.port.drops import Drops
 from conformance._io.port.golden import PortGolden, TrustedReplay
 from conformance._io.port.survey import Survey
 from conformance._io.recipes import Recipe
@@ -62,6 +64,8 @@ class PortComparison:
         self._pairing = pairing = pair(survey, trusted.survey, names)
         declared.require_shapes(pairing, mine.factory, trusted.label, pictures)
         self._replays = Replays(mine, trusted, pairing, names, batches, self._verdict)
+        self._drops: Drops | None = None
+        """The trusted model's, once they are measured."""
 
     def run(self, dtype: str | None, only_replay: bool = False) -> PortOutcome:
         outcome = PortOutcome(pairing=declared.describe_pairing(self._pairing))
@@ -72,6 +76,8 @@ class PortComparison:
         self._replays.choose_layouts(replay)
         verdict, replay = self._replays.replay_with_tables(replay)
         verdicts.append(verdict)
+        if not self._replays.unmatched:
+            self._add_drops(verdict, replay)
         if verdict.differs:
             verdict.findings += self._of_graph_alone(verdict)
         elif not only_replay:
@@ -89,8 +95,9 @@ class PortComparison:
         assert isinstance(self._trusted, LiveModel)
         self._require_all_weights("No golden was written.")
         paired = set(self._pairing.tensors.values())
+        points, outputs = self._replays.lasting_points, self._replays.outputs
         return self._trusted.golden(
-            self._replays.points, paired, self._replays.outputs, self._names, batches, digest
+            points, paired, outputs, self._names, batches, digest, self._drops
         )
 
     def save_converted(self, path: Path) -> None:
@@ -102,6 +109,20 @@ class PortComparison:
     def _open(self, dtype: str) -> None:
         self._mine.open(dtype, self._batches, self._listed)
         self._replays.rearrange()
+
+    def _add_drops(self, verdict: Verdict, replay: TrustedReplay) -> None:
+        """A replay runs without dropout, so its verdict holds only if that agrees too."""
+        if not (self._pairing.mine.random or self._pairing.theirs.random):
+            return
+        check = DropCheck(self._mine, self._trusted, self._pairing, self._replays.cuts(replay))
+        found, self._drops = check.run(), check.measured
+        verdict.notices += check.notices
+        if found.findings:
+            verdict.findings = in_order([*verdict.findings, *dict.fromkeys(found.findings)])
+        if found.doubts and not verdict.differs:
+            verdict.doubt = (
+                f"dropout was not compared: {some(dict.fromkeys(found.doubts), 3, '; ')}"
+            )
 
     def _add_float64(self, outcome: PortOutcome, replay: TrustedReplay) -> None:
         opened = False

@@ -92,12 +92,28 @@ class Replays:
 
     def note_uncut(self, replay: TrustedReplay) -> None:
         taken = set(replay.points)
-        left = [x.pair.mine.layer for x in self._facing if x.fits and x.theirs not in taken]
+        cuts = (x for x in self._facing if x.fits and not self._is_dropout(x))
+        left = [x.pair.mine.layer for x in cuts if x.theirs not in taken]
         if left and isinstance(self._trusted, StoredModel):
             self.notices.append(
                 "the golden was not cut at these layers, so they are judged with the code around "
                 f"them: {some(dict.fromkeys(left))}"
             )
+
+    @property
+    def lasting_points(self) -> list[str]:
+        """For a golden, which must serve a port that comes to spell its dropout another way."""
+        around_dropout = {x.theirs for x in self._facing if self._is_dropout(x)}
+        return [name for name in self.points if name not in around_dropout]
+
+    def _is_dropout(self, cut: Cut) -> bool:
+        """Whether its layer has no weights, and is random in either model."""
+        pairing = self._pairing
+        return pairing.is_random(cut.pair) and not pairing.theirs.layers[cut.pair.theirs.layer]
+
+    def cuts(self, replay: TrustedReplay) -> list[Cut]:
+        """Those of that replay. The port is given the trusted weights again."""
+        return self._load(replay).cuts
 
     def replay_with_tables(self, replay: TrustedReplay) -> tuple[Verdict, TrustedReplay]:
         """A table that differs is a fault, unless the port needs it so: an inverse, say."""

@@ -11,6 +11,7 @@ from conformance._engine.port.measure import measure_replay, measure_training
 from conformance._engine.port.updates import measure_updates
 from conformance._io.goldens.divergences import Divergence
 from conformance._io.port import tape
+from conformance._io.port.drops import Drops
 from conformance._io.port.golden import (
     PortGolden,
     PortGoldenHeader,
@@ -37,6 +38,7 @@ class LiveModel:
         self.weights = tape.first_weights(self.built, self.survey)
         self.unsaved, self.drawn = side.unsaved(), side.drawn
         self.arrange, self.feeding = side.arrange, side.feeding
+        self.drops = side.drops
         side.keep(weight=self.weights)
         self._training: TrustedTraining | None = None
         self._updates: TrustedUpdates | None = None
@@ -64,6 +66,7 @@ class LiveModel:
         names: dict[str, str],
         batches: list[Arrays],
         digest: str,
+        drops: Drops | None,
     ) -> PortGolden:
         """`batches` are the user's own, if any."""
         levels, training = tape.quantiles(self._tap(points)), self.training(paired, outputs)
@@ -83,9 +86,10 @@ class LiveModel:
             undefined=replay.undefined,
             batches=list(map(list, batches)),
             updates=UpdatesHeader(own.settings, own.leaders, own.step) if own else None,
+            drops=drops.header if drops else None,
         )
         arrays = self.weights, levels, replay, training, self.unsaved
-        return PortGolden(header, *arrays, batches, own)
+        return PortGolden(header, *arrays, batches, own, drops)
 
     def _measure(
         self, points: list[str], given: dict[str, Array], condensed: bool
@@ -109,7 +113,7 @@ class StoredModel:
         self._golden, self.weights, self.unsaved = golden, golden.weights, golden.unsaved
         self.survey, self.divergences = golden.header.survey, golden.header.divergences
         self.label = f"the golden of {golden.header.trusted}"
-        self.has_optimizer = golden.updates is not None
+        self.has_optimizer, self.drops = golden.updates is not None, golden.drops
 
     def replay(self, points: list[str]) -> TrustedReplay:
         for name in (x for x in self._golden.replay.points if x not in points):

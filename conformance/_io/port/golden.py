@@ -13,6 +13,7 @@ import safetensors.numpy
 from conformance._core.contract import Array, Arrays
 from conformance._core.errors import CannotJudge
 from conformance._io.files import NewerFormat, locked, read_json, write_atomically, write_json
+from conformance._io.port.drops import Drops, DropsHeader, stored_drops
 from conformance._io.port.survey import Settings, Survey
 from conformance._io.port.tape import drawn
 from conformance._worker.port.groups import group, named
@@ -118,6 +119,8 @@ class PortGoldenHeader(msgspec.Struct, kw_only=True):
     batches: list[list[str]] = []
     """The names in each of the user's own batches, which lie among the tensors."""
     updates: UpdatesHeader | None = None
+    drops: DropsHeader | None = None
+    """None if the trusted model draws no random numbers, or if they were not measured."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +135,7 @@ class PortGolden:
     """The trusted model's tensors that no checkpoint carries, as it builds them."""
     batches: list[Arrays]
     updates: TrustedUpdates | None
+    drops: Drops | None
 
 
 def golden_folder(root: Path, recipe: str, factory: str) -> Path:
@@ -171,7 +175,8 @@ def load_port_golden(folder: Path) -> PortGolden:
         given = names, arrays["rates:"], own.settings, moves, own.leaders, own.step
         updates = TrustedUpdates(*given, group(arrays, "noise"))
     weights, unsaved = group(arrays, "weight"), group(arrays, "unsaved")
-    return PortGolden(header, weights, levels, replay, training, unsaved, batches, updates)
+    drops = stored_drops(header.drops, group(arrays, "drops")) if header.drops else None
+    return PortGolden(header, weights, levels, replay, training, unsaved, batches, updates, drops)
 
 
 def require_fresh(folder: Path, golden: PortGolden, inputs_digest: str) -> None:
@@ -217,6 +222,8 @@ def _arrays(golden: PortGolden) -> Arrays:
     groups |= {"unsaved": golden.unsaved} | {f"batch {i}": x for i, x in enumerate(golden.batches)}
     if own := golden.updates:
         groups |= {"rates": {"": own.rates}, "moves": own.moves, "noise": own.noise}
+    if golden.drops:
+        groups["drops"] = golden.drops.arrays
     return {name: np.array(x, order="C") for name, x in named(**groups).items()}
 
 
@@ -226,6 +233,7 @@ def _name(content: bytes, header: PortGoldenHeader) -> str:
     lengths = {name: len(own) for name, own in (header.bounds | {"": header.losses}).items()}
     described: list[object] = [header.names, lengths, header.survey.points, header.survey.tensors]
     described += filter(None, (header.cutoffs, header.undefined, header.batches, header.updates))
+    described += filter(None, [header.drops])
     digest.update(msgspec.json.encode(described, order="sorted"))
     return f"tensors-{digest.hexdigest()[:12]}.safetensors"
 
@@ -235,11 +243,12 @@ def _same(old: PortGolden, new: PortGolden) -> bool:
     return (
         (old.header.survey, old.header.map) == (new.header.survey, new.header.map)
         and old.header.inputs_digest == new.header.inputs_digest
-        and old.header.updates == new.header.updates
+        and (old.header.updates, old.header.drops) == (new.header.updates, new.header.drops)
         and all(
             x.shape == y.shape and np.allclose(x, y, _FLOAT64_NOISE, 0, equal_nan=True)
             for x, y in zip(_of_updates(old), _of_updates(new), strict=True)
         )
+        and _same_effects(old.drops, new.drops)
         and (old.header.names, old.unsaved.keys()) == (new.header.names, new.unsaved.keys())
         and all(np.array_equal(old.unsaved[k], x, equal_nan=True) for k, x in new.unsaved.items())
         and (old.replay.drowned, old.replay.undefined) == ([], new.replay.undefined)
@@ -250,6 +259,12 @@ def _same(old: PortGolden, new: PortGolden) -> bool:
             np.abs(a[k].value - x.value).max() <= _FLOAT64_NOISE * x.scale for k, x in b.items()
         )
     )
+
+
+def _same_effects(old: Drops | None, new: Drops | None) -> bool:
+    """Of two with one header."""
+    a, b = (x.arrays if x else {} for x in (old, new))
+    return all(np.allclose(a[name], x, _FLOAT64_NOISE, _FLOAT64_NOISE) for name, x in b.items())
 
 
 def _of_updates(golden: PortGolden) -> list[Array]:

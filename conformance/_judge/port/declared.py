@@ -1,7 +1,6 @@
 """What the two models say about themselves, apart from any number that they compute."""
 
 import math
-import re
 from collections.abc import Iterator
 
 from conformance._core.coverage import Phase
@@ -13,13 +12,8 @@ from conformance._judge.port.causes import setting_difference
 from conformance._judge.port.coverage import Tally
 from conformance._judge.port.pairing import Pairing, kind
 
-_DECISIVE: dict[str, Phase] = {
-    "p": "forward",
-    "dropout": "forward",
-    "eps": "forward",
-    "momentum": "buffers",
-}
-"""A difference in these is a fault even if it is too small to measure, or is idle here."""
+_DECISIVE: dict[str, Phase] = {"eps": "forward", "momentum": "buffers"}
+"""A difference in these is a fault even if it is too small to measure."""
 _MOST_NAMED = 6
 _RATE_RESOLUTION = 1e-5
 """A treatment gives a weight's share of the learning rate to six digits."""
@@ -89,8 +83,7 @@ def declared_findings(pairing: Pairing, optimizers: bool = False) -> Iterator[Fi
     lacking = [set(pairing.unpaired(side)[1]) for side in (mine, theirs)]
     for pair in (x for x in pairing.calls if not x.mine.number):
         layer = pair.mine.layer
-        random = layer in mine.random and pair.theirs.layer in theirs.random
-        if random or kind(mine, layer) == kind(theirs, pair.theirs.layer):
+        if kind(mine, layer) == kind(theirs, pair.theirs.layer):
             modules = mine.modules[layer], theirs.modules[pair.theirs.layer]
             for name, phase in _DECISIVE.items():
                 tracks = phase != "buffers" or "running_var" in mine.layers[layer]
@@ -105,12 +98,6 @@ def declared_findings(pairing: Pairing, optimizers: bool = False) -> Iterator[Fi
                     yield _finding("forward", layer, text.format(short))
     yield from (_finding(x.phase, x.where, x.cause) for x in pairing.mismatches)
     yield from _idle_namesakes(pairing)
-    yield from _uncalled_dropouts(pairing)
-    if bool(mine.random) != bool(theirs.random):
-        other = "the trusted" if mine.random else "your"
-        cause = f"it draws random numbers, and nothing in {other} model does"
-        where = mine.random[0] if mine.random else f"the trusted {theirs.random[0]}"
-        yield _finding("forward", where or "the model", cause)
     for own, other in pairing.tensors.items():
         a, b = mine.tensors[own].treatment, theirs.tensors[other].treatment
         measured = optimizers and all(x.startswith("trained") and "frozen" not in x for x in (a, b))
@@ -148,19 +135,6 @@ def _spare_outputs(pairing: Pairing, side: Survey) -> list[str]:
     taken = pairing.outputs if side is pairing.mine else pairing.outputs.values()
     names = enumerate(side.output_names)
     return [f"{name} {side.outputs[i]}".strip() for i, name in names if i not in taken]
-
-
-def _uncalled_dropouts(pairing: Pairing) -> Iterator[Finding]:
-    """Fused attention takes only the rate of its dropout layer."""
-    mine, theirs = pairing.mine, pairing.theirs
-    for name in (x for x in mine.modules if x in theirs.modules and kind(mine, x) == "dropout"):
-        called = (name in mine.layers) + (name in theirs.layers)
-        around = all(
-            name in x.layers or name.rpartition(".")[0] in x.random for x in (mine, theirs)
-        )
-        cause = setting_difference(mine.modules[name], theirs.modules[name], "p")
-        if called < 2 and around and cause and re.search("att(ention|n)", name):
-            yield _finding("forward", name, cause)
 
 
 def _idle_namesakes(pairing: Pairing) -> Iterator[Finding]:

@@ -42,6 +42,10 @@ class Pairing:
         """Whether both models can be cut between their outputs and their losses."""
         return {self.mine.loss, self.theirs.loss} <= {"given", "default"}
 
+    def is_random(self, pair: CallPair) -> bool:
+        """Whether that layer draws random numbers in either model."""
+        return pair.mine.layer in self.mine.random or pair.theirs.layer in self.theirs.random
+
     def add(self, fusion: Fusion) -> None:
         self.fusions.append(fusion)
         self.tensors |= fusion.views

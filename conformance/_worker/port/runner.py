@@ -42,6 +42,8 @@ class Runner:
         self._calls: dict[str, int] = {}
         self._entered: list[Any] = []
         self._cutting = False
+        self._watched: Collection[str] = ()
+        self._recurrent_rates: dict[str, float] = {}
 
     def whole(self, batch: Arrays, training: bool, eager: bool = False) -> PassResults:
         """Unless `eager`, as it really trains: compiled, and with activation checkpointing."""
@@ -61,26 +63,54 @@ class Runner:
         given = values | {f"{name}'": x for name, x in (gradients or {}).items()}
         return self._execute(kind, self._cut, batch, given, None if gradients is None else values)
 
-    def _execute(
-        self, kind: str, run: Pass, batch: Arrays, given: Arrays, tracked: Collection[str] | None
+    def spliced(
+        self,
+        batch: Arrays,
+        values: Arrays,
+        watched: Mapping[str, list[int]],
+        gradients: Arrays,
+        dropping: Collection[str],
     ) -> PassResults:
-        modules = self.model.modules
+        """Like `cut`, but what reaches a `watched` point goes on, and the `dropping` train."""
+        given = values | {name: np.zeros(shape, self._dtype) for name, shape in watched.items()}
+        given |= {f"{name}'": x for name, x in gradients.items()}
+        self._watched = watched
+        try:
+            return self._execute("", self._cut, batch, given, values if gradients else (), dropping)
+        finally:
+            self._watched = ()
+
+    def _execute(
+        self,
+        kind: str,
+        run: Pass,
+        batch: Arrays,
+        given: Arrays,
+        tracked: Collection[str] | None,
+        dropping: Collection[str] = (),
+    ) -> PassResults:
         for name in {key.rsplit("/", 3)[0] for key in given} - self._hooked - {MODEL, LOSS}:
             self.model.hook(name, partial(self._before, name), partial(self._after, name))
             self._hooked.add(name)
-        modules[""].eval() if tracked is None else modules[""].train()
-        for module in map(modules.__getitem__, self.kept_in_eval):
-            # A fused recurrent layer has no backward pass in eval mode.
-            if hasattr(module, "num_layers") and isinstance(getattr(module, "dropout", 0), float):
-                module.dropout = 0.0
-            else:
-                module.training = False
+        self._set_modes(tracked is not None, dropping)
         self._constants, arrays = constants_of(batch), given | self.task.arrays(batch)
         inputs = {
             k: np.asarray(x, self._dtype if x.dtype.kind == "f" else None)
             for k, x in arrays.items()
         }
         return PassResults(*self.model.execute(kind, run, inputs, tracked))
+
+    def _set_modes(self, training: bool, dropping: Collection[str]) -> None:
+        modules = self.model.modules
+        modules[""].train() if training else modules[""].eval()
+        for name in self.kept_in_eval:
+            module = modules[name]
+            # A fused recurrent layer has no backward pass in eval mode.
+            if hasattr(module, "num_layers") and isinstance(getattr(module, "dropout", 0), float):
+                rate = self._recurrent_rates.setdefault(name, module.dropout)
+                module.dropout = rate if name in dropping else 0.0
+            elif name not in dropping:
+                module.training = False
 
     def _free(self, model: Callable[..., Any], given: Tensors) -> tuple[Any, Tensors]:
         return self._forward(model, given, False)
@@ -154,7 +184,8 @@ class Runner:
             key = point(name, self._calls.get(name, 0), side, index)
             if key in self._given and _fits(list(x.shape), list(self._given[key].shape)):
                 self._seen[key] = x.clone()
-                x = self._given[key].clone() if self._cutting else x + self._given[key]
+                if key not in self._watched:
+                    x = self._given[key].clone() if self._cutting else x + self._given[key]
             new.append(x)
         return new
 

@@ -4,9 +4,10 @@ import dataclasses
 import os
 import random
 import sys
-from collections.abc import Collection
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ import numpy as np
 
 from conformance._core.contract import Array, Arrays, Refused
 from conformance._core.user_model import IN_WORKER, UserModel
+from conformance._worker.port.drops import DropMeter, with_open_gates
+from conformance._worker.port.effects import SteeredPasses, WatchedPoint
 from conformance._worker.port.factory import blaming, draw_inputs, find, open_model
 from conformance._worker.port.groups import group, named
 from conformance._worker.port.layouts import Layout, Relaid
@@ -136,6 +139,28 @@ class PortService(Service):
             found = self._runner.cut("", self._batch, values, given).gradients
         return [name for name, x in found.items() if x.any()]
 
+    def drops(self, points: list[list[Any]], given: Arrays, probed: bool) -> Job | None:
+        """None if the adapter cannot steer. `given` has the outputs of the layers with weights."""
+        if not self._model.has("steered"):
+            return None
+        self._start(named(weight=with_open_gates(self._model, group(self._kept, "weight"))))
+        buffers, numbers = named(weight=self._buffers()), count(1)
+
+        def rewind() -> None:
+            self.stage(f"measuring its dropout, pass {next(numbers)}")
+            self._start(buffers)
+
+        watched = [WatchedPoint(*x) for x in points]
+        passes = SteeredPasses(self._runner, self._batch, watched, given, rewind)
+        self._meter, self._rewind_meter = DropMeter(self._model, passes), rewind
+        with self._steering():
+            return self._meter.measure(probed)
+
+    def follow_probe(self, **probe: Any) -> Job:
+        """Straight after `drops`."""
+        with self._steering():
+            return self._meter.follow(**probe)
+
     def train(self, names: dict[str, list[str]], noise: float, seed: int) -> Arrays:
         self._start(self._kept)
         perturb = partial(perturbed, noise=noise, random=np.random.RandomState(seed))
@@ -208,6 +233,15 @@ class PortService(Service):
         """Copies of them as they are now."""
         buffers = (name for name, x in self._model.treatments().items() if x == "buffer")
         return {name: self._model.read(name).copy() for name in buffers if name not in without}
+
+    @contextmanager
+    def _steering(self) -> Iterator[None]:
+        fix = "It must run with its random modules training."
+        try:
+            with self._running(fix), self._meter.steering():
+                yield
+        finally:
+            self._rewind_meter()
 
     def _running(self, fix: str = _RAN_BEFORE) -> AbstractContextManager[None]:
         mode = f"in {self._setup.dtype} and {self._setup.mode} mode"

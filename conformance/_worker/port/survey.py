@@ -1,15 +1,12 @@
 """Finding a model's layers, by watching it run, and those that draw random numbers."""
 
 import math
-import pickle
-import random
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from conformance._core.contract import IMAGES, Arrays, Refused
+from conformance._worker.port.draws import SteeredDraws, random_state
 from conformance._worker.port.points import floats, named_floats
 from conformance._worker.port.runner import PassResults, Runner
 from conformance._worker.port.variances import Variances
@@ -30,7 +27,7 @@ class _Watch:
         """By path, without the model's own loss."""
         self.own_loss = False
         self._open: list[dict[str, Any]] = []
-        self._state = self._random_state()
+        self._state = random_state(self._model)
 
     def run(self, batch: Arrays, training: bool) -> PassResults:
         self._rows = len(batch[IMAGES]) if self._runner.task.pictures else 0
@@ -78,12 +75,29 @@ class _Watch:
         return [list(map(int, x.shape)) for x in floats(self._model, value)]
 
     def _note_draws(self) -> None:
-        state, self._state = self._state, self._random_state()
+        state, self._state = self._state, random_state(self._model)
         if state != self._state and self._open:
             self.random.append(self._open[-1]["layer"])
 
-    def _random_state(self) -> bytes:
-        return self._model.random_state() + pickle.dumps((random.getstate(), np.random.get_state()))
+
+def _drawing_modules(runner: Runner, batch: Arrays) -> list[str]:
+    """Those that are seen to ask for random numbers, which not every generator's state shows.
+
+    A model that fails when it is steered says so when its dropout is measured.
+    """
+    draws = SteeredDraws(runner.model)
+    with suppress(Exception), draws.answering(), draws.following():
+        runner.whole(batch, True, eager=True)
+    return [module for module, _ in draws.made if module in runner.model.modules]
+
+
+def _keep_in_eval(runner: Runner, drawing: list[str], spec: str) -> None:
+    for name in (x for x in drawing if x in runner.kept_in_eval):
+        raise Refused(
+            f"in your model {spec}, {name or 'the top-level forward'} draws random numbers "
+            "even when it is not training. Make that depend on `self.training`."
+        )
+    runner.kept_in_eval.update(drawing)
 
 
 def survey(runner: Runner, variances: Variances, batch: Arrays, spec: str) -> dict[str, Any]:
@@ -97,10 +111,13 @@ def survey(runner: Runner, variances: Variances, batch: Arrays, spec: str) -> di
         name: {"kind": type(module).__name__, "settings": plain(model.settings(module))}
         for name, module in model.modules.items()
     }
-    # Not every framework shows its generator's state, so the plain cases go by name.
+    # At a rate of 1 nothing is drawn, so the plain cases go by name.
     for name, module in model.modules.items():
         if "Dropout" in type(module).__name__ and getattr(module, "p", None):
             runner.kept_in_eval.add(name)
+    while hasattr(model, "steered") and (drawing := _drawing_modules(runner, batch)):
+        _keep_in_eval(runner, drawing, spec)
+    model.load(buffers)
     while True:
         model.rewind()
         variances.start()
@@ -108,14 +125,9 @@ def survey(runner: Runner, variances: Variances, batch: Arrays, spec: str) -> di
         loss, _, trained = watch.run(batch, True)
         variances.conclude()
         model.load(buffers)
-        for name in (x for x in watch.random if x in runner.kept_in_eval):
-            raise Refused(
-                f"in your model {spec}, {name or 'the top-level forward'} draws random numbers "
-                "even when it is not training. Make that depend on `self.training`."
-            )
         if not watch.random:
             break
-        runner.kept_in_eval.update(watch.random)
+        _keep_in_eval(runner, watch.random, spec)
     model.rewind()
     again = runner.whole(batch, True, eager=True).loss
     model.load(buffers)
