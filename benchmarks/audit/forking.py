@@ -13,14 +13,14 @@ import sys
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial, partialmethod
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NoReturn
 from unittest.mock import patch
 
 from conformance._cli import main as command
-from conformance._engine.audit.process import OUTPUT, Script
+from conformance._engine.audit import process
 from conformance._engine.workers import launcher
 from conformance._worker.audit.script import ScriptService
 
@@ -28,6 +28,12 @@ from conformance._worker.audit.script import ScriptService
 def _fork(action: Callable[[], None], environment: Mapping[str, str], *outputs: Path) -> int:
     if child := os.fork():
         return child
+    _run_and_exit(action, environment, *outputs)
+
+
+def _run_and_exit(
+    action: Callable[[], None], environment: Mapping[str, str], *outputs: Path
+) -> NoReturn:
     status: Any = 1
     try:
         for number, path in enumerate(outputs, 1):
@@ -48,15 +54,17 @@ def _wait(child: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
-def _execute(script: Script, job: dict[str, Any], folder: Path, printed: Path) -> int:
-    outputs = [folder / OUTPUT] * 2 if script.hidden else [printed]
-    environment = script.environment or dict(os.environ)
-    return _wait(_fork(lambda: ScriptService(job, folder).serve(), environment, *outputs))
+def _serve(printed: Path, command: list[str], environment: dict[str, str]) -> None:
+    """In place of a new interpreter. The trusted command's output stays where it is."""
+    folder = Path(command[-1])
+    job = json.loads((folder / "job.json").read_text("utf-8"))
+    outputs = [printed] if job.get("judging", True) else []
+    _run_and_exit(ScriptService(job, folder).serve, environment, *outputs)
 
 
 def _as_rank(words: list[str], printed: Path) -> None:
     sys.argv[1:] = ["audit", "--json", *words]
-    with patch.object(Script, "execute", partialmethod(_execute, printed=printed)):
+    with patch.object(process, "start_process", partial(_serve, printed)):
         command()
 
 

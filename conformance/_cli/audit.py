@@ -24,6 +24,13 @@ _COUNT = click.IntRange(min=1)
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as for `python -m`")
 @click.option("--steps", type=_COUNT, metavar="N", help="audit the first N, then end (default: 3)")
 @click.option("--every", type=_COUNT, metavar="N", help="run to the end, and audit every Nth step")
+@click.option(
+    "--keep",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="keep there what the script wrote in the dry run",
+)
+@click.option("--in-place", is_flag=True, help="no dry run: let the script change your files")
 @click.option("--python", multiple=True, metavar="PATH", help="the script's interpreter")
 @click.option(
     "--against", metavar='"SCRIPT ARGS"', help="a trusted command that should train alike"
@@ -39,6 +46,8 @@ def audit(
     is_module: bool,
     steps: int | None,
     every: int | None,
+    keep: Path | None,
+    in_place: bool,
     python: tuple[str, ...],
     against: str | None,
     against_python: str | None,
@@ -49,10 +58,12 @@ def audit(
 ) -> int:
     """Check each call, gradient and update of a training script against float64.
 
+    A run that the audit ends after some steps is a dry run, which cannot change your files.
     Options come before SCRIPT. All that follows it is the script's. Under torchrun --no-python,
     the ranks are also compared with each other.
     """
     from conformance._engine.audit import DEFAULT_STEPS, audit_script
+    from conformance._engine.audit.dry_run import require_empty
     from conformance._engine.audit.process import Script
     from conformance._engine.audit.ranks import Ranks
     from conformance._engine.audit.trusted import parse_command
@@ -62,14 +73,21 @@ def audit(
         raise CannotJudge('--against-python needs --against "SCRIPT ARGS".')
     if against and every:
         raise CannotJudge("--against compares each step from the first: use --steps, not --every.")
-    own = Script([*["-m"] * is_module, script, *script_arguments], python, quiet=as_json)
     plan, trusted = Plan(steps or (None if every else DEFAULT_STEPS), every or 1), None
+    is_dry = bool(plan.steps) and not in_place
+    if keep and not is_dry:
+        raise CannotJudge("--keep is for a dry run. With --every or --in-place, files stay anyway.")
+    if keep:
+        require_empty(keep)
+    command = ["-m", script, *script_arguments] if is_module else [script, *script_arguments]
+    audited = Script(command, python, quiet=as_json, is_dry=is_dry)
     if against:
-        trusted = Script(parse_command(against), [against_python or own.interpreter()])
+        interpreter = against_python or audited.interpreter()
+        trusted = Script(parse_command(against), [interpreter], is_dry=is_dry)
     ranks = Ranks.as_launched()
     if ranks.rank:
-        return ranks.follow(own, plan)
-    outcome = audit_script(own, plan, trusted, ranks)
+        return ranks.follow(audited, plan, keep)
+    outcome = audit_script(audited, plan, trusted, ranks, keep)
     status = _report(outcome, script, reproducer, outputs, allow_inconclusive, as_json)
     ranks.announce(status)
     return status

@@ -136,7 +136,17 @@ class Auditor(Protocol):
     def between_steps(self) -> bool: ...
 
     def begin_step(self, differentiable: bool) -> None:
-        """Before each call between steps. It raises `SystemExit` after the last step."""
+        """Before each call between steps. After the last step it ends the process."""
+
+    def shielded(self, around: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call ``around(function, *args, **kwargs)``, where the script called `function`.
+
+        If `around` itself fails, the audit gives up, and the script still gets the outcome of
+        exactly one call of `function`. So the first call that `around` makes must be the script's.
+        """
+
+    def guarded(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+        """`hook`, but if it fails, the audit gives up and the caller gets None."""
 
     def paused(self) -> AbstractContextManager[None]: ...
 

@@ -37,6 +37,8 @@ class Summary(msgspec.Struct):
     """The audit ended it."""
     refusal: str = ""
     """Why it cannot be compared with a trusted command."""
+    failure: str = ""
+    """How the audit's own code failed. Nothing was judged after that."""
 
     @property
     def ended_well(self) -> bool:
@@ -58,6 +60,7 @@ def of_ranks(ranks: Sequence[Summary]) -> Summary:
     whole.notices = list(dict.fromkeys(text for x in ranks for text in x.notices))
     whole.dtypes = sorted({dtype for x in ranks for dtype in x.dtypes})
     whole.refusal = next((x.refusal for x in ranks if x.refusal), "")
+    whole.failure = next((x.failure for x in ranks if x.failure), "")
     # A rank that has taken all its steps may fail only because the audit ended another.
     done = min((x.steps for x in ranks if x.stopped), default=math.inf)
     failed = {i: x for i, x in enumerate(ranks) if not x.ended_well and x.steps < done}
@@ -118,7 +121,7 @@ def judge_audit(summary: Summary, script: str, listed: Sequence[Divergence]) -> 
         divergences=lines,
         notices=summary.notices,
         coverage=coverage,
-        doubt="; ".join(doubts),
+        doubt=summary.failure or "; ".join(doubts),
     )
 
 

@@ -44,6 +44,7 @@ def main() -> None:
     # A user's script keeps its input, and shares the command's process group.
     own_group = "lifeline" not in job
     lifeline = os.dup(0) if own_group else job["lifeline"]
+    os.set_inheritable(lifeline, False)
     threading.Thread(target=_end_with_parent, args=(lifeline, own_group), daemon=True).start()
     if own_group:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

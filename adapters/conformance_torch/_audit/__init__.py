@@ -58,20 +58,23 @@ class TorchWatcher:
 
     def _patch(self) -> None:
         scaling, steps, disable = self._scaling, Steps(self._calls), torch._dynamo.disable
+        guarded = self._auditor.guarded
         for hook in (
-            register_optimizer_step_pre_hook(disable(steps.before)),
-            register_optimizer_step_post_hook(disable(steps.after)),
+            register_optimizer_step_pre_hook(disable(guarded(steps.before))),
+            register_optimizer_step_post_hook(disable(guarded(steps.after))),
         ):
             self._exits.callback(hook.remove)
         self._wrap(torch.optim.Optimizer, "__init__", self._note_optimizer)
         self._wrap(torch.autograd, "_engine_run_backward", self._backward)
-        self._wrap(OutputGraph, "call_user_compiler", self._compile_graph, untraced=False)
-        self._wrap(torch, "compile", self._compile, untraced=False)
-        for name in ("scale", "get_scale", "unscale_", "step", "update"):
-            own = getattr(scaling, name.rstrip("_"))
-            self._wrap(torch.amp.GradScaler, name, own, untraced=name != "step")
+        compiling = partial(self._auditor.shielded, self._compile_graph)
+        self._patch_with(OutputGraph, "call_user_compiler", compiling)
+        self._patch_with(torch, "compile", self._compile)
+        self._patch_with(torch.amp.GradScaler, "step", scaling.step)
+        for name in ("scale", "get_scale", "unscale_", "update"):
+            self._wrap(torch.amp.GradScaler, name, getattr(scaling, name.rstrip("_")))
         for kind in ("norm", "value"):
-            self._wrap(clip_grad, name := f"clip_grad_{kind}_", partial(scaling.clip, kind))
+            name = f"clip_grad_{kind}_"
+            self._patch_with(clip_grad, name, partial(scaling.clip, kind), disable)
             self._exits.enter_context(patch.object(torch.nn.utils, name, getattr(clip_grad, name)))
         unbound = vars(torch.autograd.Function)["apply"]
 
@@ -79,21 +82,29 @@ class TorchWatcher:
             original = unbound.__get__(None, kind)
             if not self._on or kwargs or _compiler_is_tracing():
                 return original(*args, **kwargs)
-            return apply_function(self._calls, kind, original, args)
+            return self._auditor.shielded(
+                partial(apply_function, self._calls, kind), original, *args
+            )
 
-        own = classmethod(disable(apply))
+        own: Any = classmethod(disable(apply))
         self._exits.enter_context(patch.object(torch.autograd.Function, "apply", own))
 
-    def _wrap(self, owner: Any, name: str, own: Callable[..., Any], untraced: bool = True) -> None:
-        """`own` takes the original first."""
+    def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        """`around` is shielded, and hidden from the compiler."""
+        shielded = partial(self._auditor.shielded, around)
+        self._patch_with(owner, name, shielded, torch._dynamo.disable)
+
+    def _patch_with(
+        self, owner: Any, name: str, around: Callable[..., Any], decorate: Any = lambda x: x
+    ) -> None:
+        """`around` takes the original first."""
         original = getattr(owner, name)
 
         @wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return own(original, *args, **kwargs)
+            return around(original, *args, **kwargs)
 
-        new = torch._dynamo.disable(wrapper) if untraced else wrapper
-        self._exits.enter_context(patch.object(owner, name, new))
+        self._exits.enter_context(patch.object(owner, name, decorate(wrapper)))
 
     def _note_optimizer(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
@@ -101,7 +112,7 @@ class TorchWatcher:
 
     def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("disable") and "-packages" not in sys._getframe(2).f_code.co_filename:
-            self._compiling = self._compiling or self._auditor.site()
+            self._compiling = self._compiling or self._auditor.guarded(self._auditor.site)()
         return original(*args, **kwargs)
 
     def _compile_graph(self, original: Any, *args: Any) -> Any:

@@ -103,11 +103,15 @@ class Calls(TorchDispatchMode):
             return NotImplemented
         if self.hidden:
             return function(*args, **kwargs)
+        return self.auditor.shielded(partial(self._dispatch, function), function, *args, **kwargs)
+
+    def _dispatch(self, function: Any, run: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`run` makes the script's own call of `function`."""
         tensors = flat([args, list(kwargs.values())])
         tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
         if not isinstance(function, torch._ops.OpOverload):
             self.auditor.unjudged("", function.name(), "is a higher-order operator")
-            return function(*args, **kwargs)
+            return run(*args, **kwargs)
         kind = kind_of(function)
         # Autograd saves an output through `detach`, while the call that made it is still running.
         if function is torch.ops.aten.detach.default:
@@ -120,12 +124,15 @@ class Calls(TorchDispatchMode):
         if not (self.auditor.active or self.tapes) or not all(map(is_plain, tensors)):
             if tensors and kind == "operator" and self.auditor.active:
                 self.auditor.unjudged("", str(function), "takes a tensor that is not dense")
-            return function(*args, **kwargs)
+            return run(*args, **kwargs)
         if not self.tapes and (kind == "other" or (kind in ("view", "reshape") and not tracked)):
-            return function(*args, **kwargs)
-        return self._observe(OperatorCall(function, args, kwargs), kind, tracked, args, kwargs)
+            return run(*args, **kwargs)
+        call = OperatorCall(function, args, kwargs)
+        if self.substitute and (kind == "draw" or call.name == "native_dropout"):
+            run = partial(self.substitute, call)
+        return self._observe(call, kind, tracked, partial(run, *args, **kwargs))
 
-    def _observe(self, call: OperatorCall, kind: str, tracked: bool, args: Any, kwargs: Any) -> Any:
+    def _observe(self, call: OperatorCall, kind: str, tracked: bool, run: Callable[[], Any]) -> Any:
         # A compiled graph's eager twin is judged only where eager mode itself is known to err.
         wanted = self.auditor.active or "ctc" in call.name or (kind != "operator" and tracked)
         wanted = wanted and bool(call.tensors) and kind not in ("draw", "other")
@@ -138,10 +145,7 @@ class Calls(TorchDispatchMode):
                 else placeholder(x)
                 for i, x in enumerate(call.tensors if wanted else ())
             ]
-        draws = self.substitute and (kind == "draw" or call.name == "native_dropout")
-        result = (partial(self.substitute, call) if self.substitute and draws else call.function)(
-            *args, **kwargs
-        )
+        result = run()
         if not all(map(is_plain, flat(result))):
             return result
         with unseen():

@@ -49,7 +49,7 @@ def note_unseen(auditor: Auditor, losses: Sequence[Any]) -> None:
         nodes += new
 
 
-def apply_function(calls: Calls, kind: Any, apply: Callable[..., Any], args: Sequence[Any]) -> Any:
+def apply_function(calls: Calls, kind: Any, apply: Callable[..., Any], *args: Any) -> Any:
     tensors = list({id(x): x for x in args if isinstance(x, torch.Tensor)}.values())
     tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     if calls.hidden or kind.__module__.startswith(_MARKERS):
@@ -168,8 +168,8 @@ def _checkpointed(calls: Calls, apply: Callable[..., Any], args: Sequence[Any]) 
     first: list[Any] = []
     auditor, site, trained = calls.auditor, calls.auditor.site(), []
 
-    def twice(*given: Any) -> Any:
-        result = function(*given)
+    def twice(run: Callable[..., Any], *given: Any) -> Any:
+        result = run(*given)
         with calls.aside():
             floats = [x for x in flat(result) if x.is_floating_point()]
             now = [x.detach().double().cpu() for x in floats]
@@ -189,7 +189,7 @@ def _checkpointed(calls: Calls, apply: Callable[..., Any], args: Sequence[Any]) 
     differentiating = torch.is_grad_enabled()
     calls.seen.append(see)
     try:
-        result = apply(twice, *rest)
+        result = apply(partial(auditor.shielded, twice, function), *rest)
     finally:
         calls.seen.remove(see)
     if differentiating and trained and not any(x.requires_grad for x in flat(result)):

@@ -61,8 +61,8 @@ class Gradients:
             self._wanted |= {i for i, _ in routes if i is not None}
             own = {number: i for (at, number), i in ends.items() if at == id(node)}
             node.metadata[_KEY] = True
-            node.register_prehook(partial(self._entering, own))
-            node.register_hook(partial(self._leaving, routes))
+            node.register_prehook(calls.auditor.guarded(partial(self._entering, own)))
+            node.register_hook(calls.auditor.guarded(partial(self._leaving, routes)))
         self._nodes = len(nodes)
         self._reset()
 

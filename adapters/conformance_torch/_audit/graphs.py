@@ -294,6 +294,6 @@ def compile_graph(
     compiled = original(output, module, inputs)
 
     def call(*args: Any) -> Any:
-        return graph(compiled, *args)
+        return calls.auditor.shielded(graph, compiled, *args)
 
     return call

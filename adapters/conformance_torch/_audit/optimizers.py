@@ -106,7 +106,8 @@ class Steps:
             """The update starts once the closure has made the gradients."""
             loss = closure()
             if not calls and not isinstance(optimizer, torch.optim.LBFGS):
-                after.extend(torch._dynamo.disable(self._begin)(optimizer, once=calls))
+                begin = torch._dynamo.disable(self._guarded_begin)
+                after.extend(begin(optimizer, calls) or ())
             calls["closure"] += 1
             return loss
 
@@ -122,6 +123,9 @@ class Steps:
         if not self._running:
             self._counts[optimizer] = self._counts.get(optimizer, 0) + 1
             self._auditor.end_step()
+
+    def _guarded_begin(self, optimizer: Any, once: Any) -> Any:
+        return self._auditor.guarded(self._begin)(optimizer, once)
 
     def _begin(self, optimizer: Any, once: Any = None) -> list[Callable[[], None]]:
         overflowed = getattr(optimizer, "found_inf", None)

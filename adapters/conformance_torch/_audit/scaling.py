@@ -1,6 +1,7 @@
 """Clipping and loss scaling, and their order."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,7 +35,8 @@ class Scaling:
     def step(
         self, original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        self._check_order(_parameters(optimizer))
+        if self._early:
+            self._auditor.guarded(lambda: self._check_order(_parameters(optimizer)))()
         return original(scaler, optimizer, *args, **kwargs)
 
     def unscale(self, original: Callable[..., Any], scaler: Any, optimizer: Any) -> Any:
@@ -52,7 +54,13 @@ class Scaling:
     ) -> Any:
         if not self._auditor.audited_now:
             return original(parameters, *args, **kwargs)
-        own = [parameters] if torch.is_tensor(parameters) else list(parameters)
+        # A generator could not be given to the original again if the audit failed.
+        listed = [parameters] if torch.is_tensor(parameters) else list(parameters)
+        return self._auditor.shielded(partial(self._clip, kind), original, listed, *args, **kwargs)
+
+    def _clip(
+        self, kind: str, original: Callable[..., Any], own: list[Any], *args: Any, **kwargs: Any
+    ) -> Any:
         limit = float(args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value", 0)))
         scaled = {id(x) for x in own if x.grad is not None} - self._unscaled
         if self.scaler and scaled:

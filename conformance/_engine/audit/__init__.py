@@ -1,7 +1,7 @@
 """Auditing a script in a process of its own, or a block of code in this one."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
@@ -51,7 +51,9 @@ class AuditOutcome:
         return reproducer.write(replace(all_adapters()[0], operators=(own["module"],)), folder)
 
 
-def audit_script(script: Script, plan: Plan, against: Script | None, ranks: Ranks) -> AuditOutcome:
+def audit_script(
+    script: Script, plan: Plan, against: Script | None, ranks: Ranks, keep: Path | None
+) -> AuditOutcome:
     """Alone, or as rank 0."""
     script.interpreter()
     with scratch_folder() as folder:
@@ -60,14 +62,15 @@ def audit_script(script: Script, plan: Plan, against: Script | None, ranks: Rank
             trusted.run()
         ranks.hand_out(trusted.folder if trusted else None)
         job = {"handover": {"source": str(trusted.folder)}} if trusted else {}
-        own = run_script(script, plan, folder / "script", ranks=ranks.count, **job)
-        summaries, folders = ranks.collect(own, plan, folder / "script")
+        with ranks.dry_run(script, keep) as files:
+            own = run_script(script, plan, folder / "script", files, ranks=ranks.count, **job)
+            summaries, folders = ranks.collect(own, plan, folder / "script")
         summary, comparisons = of_ranks(summaries), []
         if summary.refusal:
             raise CannotJudge(summary.refusal)
-        if ranks.count > 1:
+        if ranks.count > 1 and not summary.failure:
             comparisons.append(judge_ranks(recorded(folders), ranks.count, summary.audited))
-        if trusted and summary.steps:
+        if trusted and summary.steps and not summary.failure:
             comparisons.append(trusted.compare(summary, list(recorded(folders))))
     return conclude(summary, script.name, plan, this_command(), comparisons)
 
@@ -82,7 +85,8 @@ def audit_here(every: int) -> Iterator[Callable[[], AuditOutcome]]:
         seen: dict[str, Any] = audit.summary() | {"ending": "ended"}
         return conclude(msgspec.convert(seen, Summary), "audit()", plan, "")
 
-    with AfterImport(audit, audit_modules()):
+    modules = audit_modules()
+    with closing(audit), AfterImport(modules, lambda name: audit.follow(name, modules[name])):
         yield finish
 
 
@@ -93,7 +97,8 @@ def conclude(
     command: str,
     comparisons: Sequence[StepComparison] = (),
 ) -> AuditOutcome:
-    if plan.steps and summary.steps < plan.steps and summary.ending == "ended":
+    is_short = summary.steps < (plan.steps or 0) and not summary.failure
+    if is_short and summary.ending == "ended":
         summary.notices.append(f"the script ended after {summary.steps} of {plan.steps} steps")
     verdict = judge_audit(summary, name, load_divergences(SHIPPED_GOLDENS))
     verdict = reduce(with_comparison, comparisons, verdict)

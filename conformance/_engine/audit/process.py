@@ -2,27 +2,33 @@
 
 import os
 import re
-import subprocess
+import signal
+import socket
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 
 from conformance._core.errors import CannotJudge, Skipped
+from conformance._core.masking import without_secrets
+from conformance._engine.audit.dry_run import DryRun
+from conformance._engine.audit.dry_run.trackers import without_trackers
+from conformance._engine.audit.signals import wait_relaying_signals
 from conformance._engine.workers.group import describe_ending, write_job
 from conformance._engine.workers.settings import executable, make_settings
 from conformance._io.targets import all_adapters
 from conformance._judge.audit import Summary
 from conformance._worker.audit.auditor import Plan
-from conformance._worker.audit.script import SUMMARY, ScriptService
+from conformance._worker.audit.script import ScriptService
+from conformance._worker.audit.session import SUMMARY
 from conformance._worker.channel import load_message
 
 OUTPUT = "output"
-_EXIT_SECONDS = 10
+_CANNOT_EXECUTE = 126
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,8 @@ class Script:
     hidden: bool = False
     """It has no input, and all its output goes to a file."""
     environment: Mapping[str, str] | None = None
+    is_dry: bool = True
+    """It cannot change the user's files."""
 
     @property
     def name(self) -> str:
@@ -70,25 +78,48 @@ class Script:
         files = (Path(x) for x in paths if Path(x).is_file())
         return next((x.read_text(encoding="utf-8", errors="replace") for x in files), "")
 
-    def execute(self, job: dict[str, Any], folder: Path) -> int:
-        """Returns the exit status."""
-        python, (theirs, mine) = self.interpreter(), os.pipe()
-        own = {"service": ScriptService, "requires": "numpy", "lifeline": theirs}
-        arguments = write_job(job | own, ("conformance", *job["audits"].values()), folder)
-        streams: dict[str, Any] = {"stdout": sys.__stderr__ if self.quiet else None}
-        with open(theirs, "rb"), open(mine, "wb"), (folder / OUTPUT).open("wb") as output:
-            if self.hidden:
-                streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-            process = subprocess.Popen(
-                [python, *arguments], env=self.environment, pass_fds=[theirs], **streams
-            )
+    def execute(self, job: dict[str, Any], folder: Path, files: DryRun | None) -> tuple[int, str]:
+        """Returns the exit status, and any failure of the audit's that its summary may lack."""
+        python, environment = self.interpreter(), dict(self.environment or os.environ)
+        mine, theirs = socket.socketpair()
+        job = job | {"service": ScriptService, "requires": "numpy", "lifeline": theirs.fileno()}
+        command = [python, *write_job(job, ("conformance", *job["audits"].values()), folder)]
+        if files:
+            environment = without_trackers(environment, files.folder)
+
+        def fork(confine: Callable[[], None] = lambda: None) -> int:
+            if child := os.fork():
+                return child
             try:
-                return process.wait()
+                theirs.set_inheritable(True)
+                self._connect_streams(folder)
+                confine()
+                start_process(command, environment)
+            except OSError as error:
+                print(f"{python}: {error.strerror}", file=sys.__stderr__, flush=True)
+            finally:
+                os._exit(_CANNOT_EXECUTE)
+
+        with mine, theirs:
+            try:
+                status = files.run(fork, folder) if files else wait_relaying_signals(fork())
             except KeyboardInterrupt:
-                with suppress(subprocess.TimeoutExpired):
-                    process.terminate()
-                    process.wait(_EXIT_SECONDS)
-                return process.returncode or 1
+                status = -signal.SIGINT
+            theirs.shutdown(socket.SHUT_WR)
+            with mine.makefile(encoding="utf-8", errors="replace") as failures:
+                return status, failures.readline().strip()
+
+    def _connect_streams(self, folder: Path) -> None:
+        if self.hidden:
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            os.dup2(os.open(folder / OUTPUT, os.O_WRONLY | os.O_CREAT, 0o600), 2)
+        if self.hidden or self.quiet:
+            os.dup2(2, 1)
+
+
+def start_process(command: list[str], environment: dict[str, str]) -> NoReturn:
+    """In place of this one, which is a fork of the command."""
+    os.execve(command[0], command, environment)
 
 
 def audit_modules() -> dict[str, str]:
@@ -96,14 +127,21 @@ def audit_modules() -> dict[str, str]:
     return {x.requires: x.audit for x in all_adapters() if x.audit}
 
 
-def run_script(script: Script, plan: Plan, folder: Path, **more: Any) -> Summary:
+def run_script(
+    script: Script, plan: Plan, folder: Path, files: DryRun | None, **more: Any
+) -> Summary:
     """`more` is added to its job."""
     folder.mkdir(exist_ok=True)
     job = {"audits": audit_modules(), "command": script.command, "plan": asdict(plan), **more}
-    status = script.execute(job, folder)
+    status, failure = script.execute(job, folder, files)
     saved = load_message(folder / SUMMARY) if (folder / SUMMARY).exists() else {}
     summary = msgspec.convert(saved, Summary)
-    summary.ending = summary.ending or describe_ending(status)
+    summary.failure = summary.failure or failure
+    if not summary.ending and failure and status >= 0:
+        summary.ending = f"exited with status {status}"
+    elif not summary.ending:
+        summary.ending = "was interrupted" if status == -signal.SIGINT else describe_ending(status)
+    summary.ending = without_secrets(summary.ending, script.command)
     return summary
 
 
@@ -112,6 +150,8 @@ def shortfall(summary: Summary, plan: Plan) -> str:
     after = f"after {summary.steps} step{'s' * (summary.steps != 1)}"
     if not summary.ended_well:
         return f"{summary.ending.rstrip('.')} ({after})."
+    if summary.failure:
+        return ""
     if not summary.frameworks:
         known = ", ".join(audit_modules())
         return f"imported none of the frameworks that can be audited: {known}."

@@ -4,13 +4,14 @@ They talk only before and after their scripts, so the script's collectives are n
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
-from conformance._core.errors import COULD_NOT_JUDGE
+from conformance._core.errors import COULD_NOT_JUDGE, CannotJudge
+from conformance._engine.audit.dry_run import DryRun
 from conformance._engine.audit.process import Script, run_script
 from conformance._engine.workers import launcher, rendezvous
 from conformance._io.leftovers import scratch_folder
@@ -40,7 +41,7 @@ class Ranks:
             sockets = rendezvous.gather(launch, "audit", _JOIN_SECONDS)
         return cls(launch.rank, launch.ranks, [Channel(x) for x in sockets])
 
-    def follow(self, script: Script, plan: Plan) -> int:
+    def follow(self, script: Script, plan: Plan, keep: Path | None) -> int:
         """As any rank but 0, which does all the reporting. Returns the exit status."""
         [link] = self._links
         with suppress(EOFError, OSError), scratch_folder() as folder:
@@ -48,14 +49,46 @@ class Ranks:
             for step in range(count):
                 link.receive().tofile(weights_path(folder, step))
             job = {"handover": {"source": str(folder)}} if count else {}
-            summary = run_script(script, plan, folder, ranks=self.count, **job)
-            _be_patient(link, summary, plan)
-            numbers, summary.reproducer = step_numbers(folder), None
-            link.send([msgspec.to_builtins(summary), len(numbers)])
-            for number in numbers:
-                link.send(load_step(folder, number))
-            return int(link.receive())
+            with self.dry_run(script, keep) as files:
+                summary = run_script(script, plan, folder, files, ranks=self.count, **job)
+                _be_patient(link, summary, plan)
+                numbers, summary.reproducer = step_numbers(folder), None
+                link.send([msgspec.to_builtins(summary), len(numbers)])
+                for number in numbers:
+                    link.send(load_step(folder, number))
+                return int(link.receive())
         return COULD_NOT_JUDGE
+
+    @contextmanager
+    def dry_run(self, script: Script, keep: Path | None) -> Iterator[DryRun | None]:
+        """The overlay of the first rank whose folder this one can see. None for a real run.
+
+        That rank must stay in the block until the others' scripts have ended.
+        """
+        if not script.is_dry:
+            yield None
+            return
+        with scratch_folder() as mine:
+            first = next(Path(x) for x in self._exchange(str(mine)) if Path(x).exists())
+            files = DryRun(first / "dry-run")
+            try:
+                yield files
+            finally:
+                if first == mine:
+                    files.finish(keep)
+
+    def _exchange(self, value: str) -> list[str]:
+        """Each rank's value."""
+        if self.rank:
+            self._links[0].send(value)
+            return list(self._links[0].receive())
+        try:
+            values = [value, *(link.receive() for link in self._links)]
+        except EOFError:
+            raise CannotJudge("another rank ended before its script began.") from None
+        for link in self._links:
+            link.send(values)
+        return values
 
     def hand_out(self, trusted: Path | None) -> None:
         """The weights in that folder."""

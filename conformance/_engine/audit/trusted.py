@@ -7,8 +7,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from conformance._core.errors import CannotJudge
+from conformance._core.masking import mask_secrets, without_secrets
+from conformance._engine.audit.dry_run import DryRun
 from conformance._engine.audit.process import OUTPUT, Script, run_script, shortfall
 from conformance._engine.workers import launcher
+from conformance._io.leftovers import scratch_folder
 from conformance._judge.audit import Summary
 from conformance._judge.noise import METHODS
 from conformance._judge.steps.against import judge_against
@@ -22,13 +25,14 @@ _OF_A_LAUNCHER = re.compile(r"TORCHELASTIC_.*|(GROUP|ROLE)_(RANK|WORLD_SIZE|NAME
 
 
 def parse_command(text: str) -> list[str]:
+    [shown] = mask_secrets([text])
     try:
         words = shlex.split(text)
     except ValueError as error:
-        raise CannotJudge(f"--against {text}: {str(error).lower()}.") from None
+        raise CannotJudge(f"--against {shown}: {str(error).lower()}.") from None
     if words in ([], ["-m"]) or re.fullmatch(r"python[\d.]*|torchrun", Path(words[0]).name):
         raise CannotJudge(
-            f'--against {text}: give "SCRIPT ARGS" or "-m MODULE ARGS". It runs as one process, '
+            f'--against {shown}: give "SCRIPT ARGS" or "-m MODULE ARGS". It runs as one process, '
             "and --against-python names its interpreter."
         )
     return words
@@ -39,7 +43,7 @@ class Trusted:
         """Under a launcher it is `alone` in a group of its own."""
         self._script = replace(script, hidden=True, environment=_one_rank() if alone else None)
         self._plan, self.folder = plan, folder / "trusted"
-        self._title = f"`{shlex.join(script.command)}`"
+        self._title = f"`{shlex.join(mask_secrets(script.command))}`"
         self._summary, self._steps = Summary(), list[Step]()
 
     def run(self) -> None:
@@ -47,10 +51,15 @@ class Trusted:
 
     def _run(self, handover: Handover, folder: Path) -> tuple[Summary, list[Step]]:
         job = {"judging": False, "handover": asdict(handover)}
-        summary = run_script(self._script, self._plan, folder, **job)
+        with scratch_folder() as written:
+            files = DryRun(written / "dry-run") if self._script.is_dry else None
+            summary = run_script(self._script, self._plan, folder, files, **job)
+            if files:
+                files.finish(keep=None)
         steps = [load_step(folder, x) for x in step_numbers(folder)]
         problem = summary.refusal or shortfall(summary, self._plan)
-        if not problem and (broken := [x.why for x in summary.coverage.values() if x.why]):
+        reasons = (summary.failure, *(x.why for x in summary.coverage.values()))
+        if not problem and (broken := list(filter(None, reasons))):
             problem = f"could not be recorded: {broken[0]}."
         if not problem and not steps:
             problem = (
@@ -60,6 +69,7 @@ class Trusted:
         if problem:
             lines = (folder / OUTPUT).read_text(encoding="utf-8", errors="replace").splitlines()
             tail = "".join(f"\n  {x}" for x in lines[-_LINES:])
+            tail = without_secrets(tail, self._script.command)
             again = ", run again with its weights moved by rounding," * bool(handover.source)
             message = f"the trusted command {self._title}{again} {problem}"
             raise CannotJudge(message + f" Its output ends:{tail}" * bool(tail))

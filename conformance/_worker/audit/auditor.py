@@ -2,11 +2,11 @@
 
 import importlib
 import sys
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -18,14 +18,11 @@ from conformance._worker.audit.calls import CallJudge
 from conformance._worker.audit.finite import Trace, state_of
 from conformance._worker.audit.functions.follower import Follower
 from conformance._worker.audit.ledger import Ledger
+from conformance._worker.audit.shield import Shield, describe_failure
 from conformance._worker.audit.sites import Names, Site, current_site
 from conformance._worker.audit.updates import UpdateJudge
 
 _LEAST_AFTER_A_STEP = 2000
-
-
-class Enough(SystemExit):
-    """Ends the script, once its steps have been audited."""
 
 
 @dataclass(frozen=True)
@@ -61,8 +58,18 @@ class Listener:
 class Audit:
     unchanged = staticmethod(undo.unchanged)
 
-    def __init__(self, plan: Plan, changed: Callable[[], None] = lambda: None) -> None:
-        self.plan, self._changed = plan, changed
+    def __init__(
+        self,
+        plan: Plan,
+        changed: Callable[[], None] = lambda: None,
+        stop: Callable[[], NoReturn] = sys.exit,
+    ) -> None:
+        """It calls `changed` when its summary has changed, and `stop` to end the script."""
+        self.plan, self._changed, self.stop = plan, changed, stop
+        self._shield = Shield(self._give_up)
+        self.shielded = self._shield.call
+        self.failure = ""
+        """Why it gave up, if its own code failed."""
         self.watchers: list[Watcher] = []
         self.listeners: list[Listener] = []
         self.judging = True
@@ -79,14 +86,28 @@ class Audit:
         self._optimized: set[int] = set()
 
     def follow(self, framework: str, module: str) -> None:
+        self.guarded(self._follow)(framework, module)
+
+    def _follow(self, framework: str, module: str) -> None:
         self._frameworks += (framework,)
         self.watchers.append(watcher := importlib.import_module(module).follow(self))
         watcher.watch(True)
+
+    def guarded(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+        return partial(self.shielded, lambda _, *args: hook(*args), lambda *_: None)
+
+    def _give_up(self, error: Exception) -> None:
+        """A watcher that has failed may have lost track, so nothing more is judged."""
+        if not self.failure:
+            self.failure = f"at step {max(self.ledger.step, 0)}, {describe_failure(error)}"
+            if self.plan.steps:
+                self.stop()
 
     def follow_functions(self, kit: Any) -> Follower:
         return Follower(kit, self)
 
     def close(self) -> None:
+        self._shield.defer_signals(False)
         for watcher in self.watchers:
             watcher.close()
 
@@ -99,7 +120,8 @@ class Audit:
         return not self._pauses and self._is_audited(self.ledger.step)
 
     def _is_audited(self, step: int) -> bool:
-        return 0 <= step < (self.plan.steps or sys.maxsize) and step % self.plan.every == 0
+        planned = 0 <= step < (self.plan.steps or sys.maxsize) and step % self.plan.every == 0
+        return planned and not self.failure
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -133,9 +155,10 @@ class Audit:
 
     def _begin(self) -> None:
         if self.done == self.plan.steps:
-            raise Enough
+            self.stop()
         self.ledger.step, self.between_steps, self._phase = self.done, False, "forward"
         self._in_step = self._after_step = 0
+        self._shield.defer_signals(self._is_audited(self.done))
         self._trace.clear()
         self._tell(lambda x: x.step_began())
 
@@ -179,8 +202,7 @@ class Audit:
                 yield
         except Exception as error:
             # The script must not fail for it, and the verdict must not pass it.
-            last = traceback.extract_tb(error.__traceback__)[-1]
-            why = f"made the audit raise {error!r:.200} ({last.filename}:{last.lineno})"
+            why = f"was not judged, because {describe_failure(error)}"
             self.ledger.blunt(self._phase, "unjudged", "a call", why, self.site())
         if len(self.ledger.findings) > count:
             self._changed()
@@ -320,10 +342,11 @@ class Audit:
             "evidence": {text: n for text, n in ledger.evidence.items() if n},
             "notices": [*ledger.notices, *self._untrained()],
             "reproducer": ledger.reproducer,
+            "failure": self.failure,
         }
 
     def _untrained(self) -> Iterator[str]:
-        if not self.audited or not self.judging:
+        if not self.audited or not self.judging or self.failure:
             return
         tensors, had = self.ledger.names.tensors, self._with_gradient
         trained = [k for k, x in tensors.items() if any(w.is_trained(x) for w in self.watchers)]

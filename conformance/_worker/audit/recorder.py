@@ -16,7 +16,7 @@ from conformance._core.errors import CannotJudge
 from conformance._core.text import some
 from conformance._spec.precision import coarsest
 from conformance._worker.audit import record
-from conformance._worker.audit.auditor import Audit, Enough, Listener
+from conformance._worker.audit.auditor import Audit, Listener
 from conformance._worker.audit.record import Arrays, Step, padded, sample, sketch
 from conformance._worker.audit.sites import Names
 from conformance._worker.audit.weights import Handover, Held, load_weights, match, save_weights
@@ -68,7 +68,7 @@ class Recorder(Listener):
                 self._hand_over(self._handover, tensors)
             except CannotJudge as reason:
                 self.refusal = str(reason)
-                raise Enough from None
+                self._audit.stop()
             step.old, step.draws = self._samples(self._watcher.read), [self._draws()]
 
     def finish(self, settled: bool) -> None:
@@ -158,7 +158,8 @@ class Recorder(Listener):
         if self._ranks and not self._alone:
             step.parts.append(part := dict[str, Array]())
             for name, x in self._trained.items():
-                self._hooks.append(self._ranks.on_gradient(x, partial(self._add, part, name)))
+                add = self._audit.guarded(partial(self._add, part, name))
+                self._hooks.append(self._ranks.on_gradient(x, add))
 
     def _add(self, part: Arrays, name: str, gradient: Array) -> None:
         part[name] = part.get(name, 0) + sketch(gradient, self._width)

@@ -1,48 +1,46 @@
-"""Running a user's script as ``python`` would, with the audit on each framework that it imports."""
+"""The service that runs a user's script, with the audit on each framework that it imports.
 
+The audit itself is imported only then, since a script may first set variables that NumPy reads.
+"""
+
+import gc
 import importlib.util
+import io
 import os
-import random
-import runpy
+import stat
 import sys
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
-import numpy as np
+from conformance._worker.audit.as_python import run_main, standard_library_first
+from conformance._worker.audit.shield import describe_failure
 
-from conformance._core.errors import CannotJudge
-from conformance._worker.audit.auditor import Audit, Enough, Plan
-from conformance._worker.audit.recorder import Recorder
-from conformance._worker.audit.weights import Handover
-from conformance._worker.channel import save_message
-
-SUMMARY = "summary"
+if TYPE_CHECKING:
+    from conformance._worker.audit.session import Session
 
 
 class AfterImport:
-    """A script may set a framework's variables before it imports it, so the audit waits."""
+    """Calls `follow` with the name of each of these modules, once it has been imported."""
 
-    def __init__(
-        self, audit: Audit, modules: dict[str, str], then: Callable[[str], None] = lambda _: None
-    ) -> None:
-        self._audit, self._left, self._then = audit, dict(modules), then
-        self._finding = False
+    def __init__(self, modules: Iterable[str], follow: Callable[[str], None]) -> None:
+        self._left, self._follow, self._finding = list(modules), follow, False
 
     def __enter__(self) -> None:
         for name in [x for x in self._left if x in sys.modules]:
-            self._follow(name)
+            self._imported(name)
         sys.meta_path.insert(0, self)
 
     def __exit__(self, *_: object) -> None:
-        sys.meta_path.remove(self)
-        self._audit.close()
+        with suppress(ValueError):
+            sys.meta_path.remove(self)
 
-    def _follow(self, name: str) -> None:
-        self._audit.follow(name, self._left.pop(name))
-        self._then(name)
+    def _imported(self, name: str) -> None:
+        if name in self._left:
+            self._left.remove(name)
+            self._follow(name)
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if name not in self._left or self._finding:
@@ -57,73 +55,66 @@ class AfterImport:
 
             def exec_module(module: Any) -> None:
                 execute(module)
-                self._follow(name)
+                self._imported(name)
 
             spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec
 
 
 class ScriptService:
-    """The script has the terminal, so all that it tells the command is one file."""
+    """The script has the terminal, so the result is a file. Failures go up the lifeline."""
 
     def __init__(self, job: dict[str, Any], folder: Path) -> None:
         self._job, self._folder, self._process = job, folder, os.getpid()
-        self._audit = Audit(Plan(**job["plan"]), self._save)
-        self._audit.judging = job.get("judging", True)
-        self._handover = Handover(**job["handover"]) if "handover" in job else None
-        self._recorder: Recorder | None = None
-        self._ending, self._refusal, self._stopped = "", "", False
+        self._session: Session | None = None
 
-    def serve(self) -> None:
-        if self._handover:
-            random.seed(0)
-            np.random.seed(0)
-        with AfterImport(self._audit, self._job["audits"], self._record):
-            self._ending = self._run(*self._job["command"])
-            if self._recorder and os.getpid() == self._process:
-                self._refusal = self._refusal or self._recorder.refusal
-                with self._audit.paused():
-                    self._recorder.finish(settled=self._stopped)
-            self._save()
+    def serve(self) -> NoReturn:
+        if "handover" in self._job:
+            self._with_session(lambda session: session.seed())
+        with AfterImport(self._job["audits"], self._follow):
+            ending, status = run_main(self._job["command"])
+        self._with_session(lambda session: session.finish(ending))
+        sys.exit(status)
 
-    def _record(self, framework: str) -> None:
-        """Of several frameworks, the last to be imported."""
-        if (ranks := self._job.get("ranks", 1)) > 1 or self._handover:
-            try:
-                with self._audit.paused():
-                    own = Recorder(self._audit, framework, self._folder, ranks, self._handover)
-            except CannotJudge as reason:
-                self._refusal = str(reason)
-                return
-            others = (x for x in self._audit.listeners if x is not self._recorder)
-            self._audit.listeners[:], self._recorder = [*others, own], own
+    def _follow(self, framework: str) -> None:
+        if not self._with_session(lambda x: x.follow(framework)) and self._job["plan"]["steps"]:
+            self._exit()
 
-    def _run(self, first: str, *rest: str) -> str:
+    def _stop(self) -> NoReturn:
+        """Nothing of the script runs after this: it cannot catch the stop, or hold it up."""
+        self._with_session(lambda session: session.finish("ended", stopped=True))
+        self._exit()
+
+    def _exit(self) -> NoReturn:
         try:
-            if first == "-m":
-                sys.argv[:] = rest
-                sys.path.insert(0, os.getcwd())
-                runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
-            else:
-                sys.argv[:] = first, *rest
-                sys.path.insert(0, os.path.dirname(os.path.realpath(first)))
-                runpy.run_path(first, run_name="__main__")
-        except Enough:
-            self._stopped = True
-        except SystemExit as stop:
-            if not isinstance(stop.code, int | None):
-                print(stop.code, file=sys.stderr)
-                return "exited with status 1"
-            return f"exited with status {int(stop.code or 0)}"
-        except BaseException as error:
-            start = error.__traceback__
-            while start and start.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
-                start = start.tb_next
-            traceback.print_exception(type(error), error, start)
-            return f"raised {traceback.format_exception_only(error)[-1].strip()}".splitlines()[0]
-        return "ended"
+            _flush_files()
+        finally:
+            os._exit(0)
 
-    def _save(self) -> None:
-        if os.getpid() == self._process:
-            own = {"ending": self._ending, "refusal": self._refusal, "stopped": self._stopped}
-            save_message(self._folder / SUMMARY, self._audit.summary() | own)
+    def _with_session(self, action: "Callable[[Session], None]") -> bool:
+        """Returns whether it worked. A process that the script forked does nothing."""
+        if os.getpid() != self._process:
+            return True
+        try:
+            with standard_library_first():
+                from conformance._worker.audit.session import Session
+
+                self._session = self._session or Session(self._job, self._folder, self._stop)
+                action(self._session)
+        except Exception as error:
+            with suppress(OSError):
+                os.write(self._job["lifeline"], f"{describe_failure(error)}\n".encode())
+            return False
+        return True
+
+
+def _flush_files() -> None:
+    """What the script has printed or written. Another thread may be stuck in writing to a pipe."""
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with suppress(Exception):
+            stream.flush()  # type: ignore[union-attr]
+    for file in gc.get_objects():
+        if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with suppress(OSError, ValueError):
+                if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                    file.flush()

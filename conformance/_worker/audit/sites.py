@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from conformance._core.audit import Watcher
+from conformance._worker.audit.as_python import AS_TYPED
 
 _CALLING = frozenset(("forward", "__call__", "_call_impl"))
 _STANDARD = sysconfig.get_path("stdlib")
@@ -52,7 +53,7 @@ def current_site(frameworks: tuple[str, ...], module_types: tuple[type, ...]) ->
     for frame in frames():
         code = frame.f_code
         if "user" not in lines and (owner := _owner_of(frame, frameworks)) not in lines:
-            lines[owner] = f"{code.co_filename}:{frame.f_lineno}"
+            lines[owner] = f"{AS_TYPED.get(code.co_filename, code.co_filename)}:{frame.f_lineno}"
         if code.co_name in _CALLING and code.co_varnames[:1] == ("self",):
             constructing = False
             if module is None and isinstance(own := frame.f_locals.get("self"), module_types):

@@ -26,7 +26,7 @@ def _argument(args: Any, kwargs: Any, place: int, name: str) -> Any:
 class Follower:
     def __init__(self, kit: Kit, auditor: Auditor) -> None:
         self.kit, self.auditor, self.gradients = kit, auditor, Gradients(kit, auditor)
-        self.calls, self.always = Patches(), Patches()
+        self.calls, self.always = Patches(auditor.shielded), Patches(auditor.shielded)
         """The first are in place only in audited steps."""
         self.recording: Recording | None = None
         self.draws = 0
@@ -155,18 +155,27 @@ class Follower:
 
     def follow_clipping(self, module: Any) -> None:
         for name, how in (("clip_grad_norm_", "norm"), ("clip_grad_value_", "value")):
-            self.calls.add(module, name, partial(self._clip, f"{module.__name__}.{name}", how))
+            clip = partial(self._clip, f"{module.__name__}.{name}", how)
+            self.calls.add(module, name, partial(self._with_list, clip), shield=False)
 
-    def _clip(self, operator: str, how: str, run: Any, args: Any, kwargs: Any) -> Any:
-        if not self.is_outermost or _argument(args, kwargs, 2, "norm_type") not in (None, 2):
-            return run(*args, **kwargs)
+    def _with_list(self, clip: Any, run: Any, args: Any, kwargs: Any) -> Any:
+        """A generator of parameters could not be given to `run` again if the audit failed."""
+        if not args and "parameters" not in kwargs:
+            return run(**kwargs)
         given = args[0] if args else kwargs.pop("parameters")
         tensors = [given] if isinstance(given, self.kit.tensor_type) else list(given)
-        limit = _argument(args, kwargs, 1, "max_norm" if how == "norm" else "clip_value")
+        return self.auditor.shielded(clip, run, tensors, *args[1:], **kwargs)
+
+    def _clip(
+        self, operator: str, how: str, run: Any, tensors: list[Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        if not self.is_outermost or _argument(args, kwargs, 1, "norm_type") not in (None, 2):
+            return run(tensors, *args, **kwargs)
+        limit = _argument(args, kwargs, 0, "max_norm" if how == "norm" else "clip_value")
         dtype = self.kit.form(tensors[0])[0] if tensors else "float32"
         own: Any = {how: float(limit), "dtype": dtype}
         before = partial(self.auditor.rescaling, operator, tensors, own)
-        return self.around(before, partial(run, tensors, *args[1:], **kwargs), True)
+        return self.around(before, partial(run, tensors, *args, **kwargs), True)
 
     def follow_subclasses(self, base: Any, follow: Callable[[type], None]) -> None:
         """Those that exist, and those that the script defines."""
@@ -174,7 +183,8 @@ class Follower:
         while left:
             follow(kind := left.pop())
             left += type.__subclasses__(kind)
-        base.__init_subclass__ = as_class_method(lambda kind, **_: follow(kind))
+        guarded = self.auditor.guarded(follow)
+        base.__init_subclass__ = as_class_method(lambda kind, **_: guarded(kind))
         self._bases.append(base)
 
     def around(self, before: Callable[[], Callable[[], None]], run: Any, opaque: bool) -> Any:
@@ -202,13 +212,19 @@ class Follower:
         return result
 
     def function(self, kind: type, apply: Any, args: Any, kwargs: Any) -> Any:
-        return regions.function(self, kind, apply, args, kwargs)
+        def around(run: Any, kind: type, /, *args: Any, **kwargs: Any) -> Any:
+            return regions.function(self, kind, run, args, kwargs)
+
+        return self.auditor.shielded(around, apply, kind, *args, **kwargs)
 
     def checkpoint(self, operator: str, function: Any) -> Any:
         return regions.checkpointed(self, operator, function)
 
     def transparent(self, run: Callable[[], Any], args: Any) -> Any:
         """A node whose backward is a pass of its own, in which its calls are judged."""
+        return self.auditor.shielded(partial(self._transparent, args), run)
+
+    def _transparent(self, args: Any, run: Callable[[], Any]) -> Any:
         tensors = tensors_in(self.kit, args)
         values, result = self.values(tensors), run()
         self.gradients.link(Link(None, values, tensors), tensors_in(self.kit, result))

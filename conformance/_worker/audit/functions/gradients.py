@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -90,7 +91,7 @@ class Gradients:
 
     def _new(self, tensor: Any, node: Any) -> Value:
         own = self._values[id(tensor)] = Value(tensor, node, tensor.is_leaf, step=self._step)
-        own.unhook = self._kit.hook(tensor, lambda gradient: self._see(own, gradient))
+        own.unhook = self._kit.hook(tensor, self._auditor.guarded(partial(self._see, own)))
         return own
 
     def _see(self, value: Value | None, gradient: Any) -> None:
@@ -101,7 +102,7 @@ class Gradients:
         """`hook`, with the gradient noted before and after it."""
         key, known = id(tensor), self.value(tensor) if follow and not tensor.is_leaf else None
 
-        def noted(gradient: Any) -> Any:
+        def noted(hook: Callable[[Any], Any], gradient: Any) -> Any:
             if not self._passes:
                 return hook(gradient)
             if not (own := self._passes[-1]):
@@ -112,7 +113,7 @@ class Gradients:
                 own.changed[value] = self._kit.read(gradient if result is None else result)
             return result
 
-        return noted
+        return lambda gradient: self._auditor.shielded(noted, hook, gradient)
 
     def link(self, link: Link, outputs: list[Any]) -> None:
         for index, y in enumerate(outputs):
@@ -184,8 +185,8 @@ class Gradients:
                 if x and (x in own.totals or (whole and self._kit.is_trained(x.tensor))):
                     users[x].append((link, i))
         found: dict[Link, dict[int, Any]] = {x: {} for x in given}
-        partial = self._partial(users, unknown)
-        unclear = partial | {x for x, y in users.items() if len(y) > 1 or self._may_be_hooked(x)}
+        mixed = self._partial(users, unknown)
+        unclear = mixed | {x for x, y in users.items() if len(y) > 1 or self._may_be_hooked(x)}
         for link, gradients in given.items():
             if link.shares and (wanted := [i for i, x in _used(link) if x in unclear]):
                 with suppress(Exception):
@@ -193,7 +194,7 @@ class Gradients:
         for value, consumers in users.items():
             if value not in unclear:
                 found[consumers[0][0]][consumers[0][1]] = own.totals.get(value)
-            elif value not in partial and all(i in found[link] for link, i in consumers):
+            elif value not in mixed and all(i in found[link] for link, i in consumers):
                 self._share_out(value, own.totals.get(value), consumers, found)
         for link, gradients in given.items():
             if seen := link.observed:

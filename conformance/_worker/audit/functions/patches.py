@@ -17,22 +17,30 @@ def as_class_method(method: Callable[..., Any]) -> Any:
 
 
 class Patches:
-    def __init__(self) -> None:
-        self.on = False
+    def __init__(self, shielded: Callable[..., Any]) -> None:
+        """`shielded` is the auditor's."""
+        self.on, self._shielded = False, shielded
         self._pairs: dict[int, tuple[Any, Any]] = {}
         """The original and its wrapper, by the id of either."""
         self._places: dict[tuple[int, str], tuple[Any, Any, Any]] = {}
         self._scanned: set[str] = set()
 
-    def add(self, owner: Any, name: str, around: Around) -> None:
+    def add(self, owner: Any, name: str, around: Around, shield: bool = True) -> None:
         """Nothing changes if that function is wrapped there already."""
         original = vars(owner).get(name)
         if original is None or any(original is x for x in self._places.get((id(owner), name), ())):
             return
 
+        def spread(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return around(function, args, kwargs)
+
         @wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return around(original, args, kwargs) if self.on else original(*args, **kwargs)
+            if not self.on:
+                return original(*args, **kwargs)
+            if not shield:
+                return around(original, args, kwargs)
+            return self._shielded(spread, original, *args, **kwargs)
 
         if isinstance(owner, ModuleType):
             self._pairs[id(wrapper)] = self._pairs.setdefault(id(original), (original, wrapper))

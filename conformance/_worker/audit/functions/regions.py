@@ -43,8 +43,8 @@ def function(follower: Any, kind: Any, apply: Any, args: Any, kwargs: Any) -> An
         with auditor.unchanged(kind, args, kwargs):
             return apply(kind, *args, **kwargs)
 
-    def backward(*args: Any) -> Any:
-        result = kind.backward(*args)
+    def noting(run: Any, *args: Any) -> Any:
+        result = run(*args)
         flat = result if isinstance(result, tuple | list) else [result]
         flat = [x for own in flat for x in (own if isinstance(own, tuple | list) else [own])]
         returned[:] = [kit.read(x) if isinstance(x, kit.tensor_type) else None for x in flat]
@@ -60,6 +60,10 @@ def function(follower: Any, kind: Any, apply: Any, args: Any, kwargs: Any) -> An
             args, kwargs = call.arguments(tensors := recording.stand_ins(call, tensors))
     elif not follower.is_audited(any(x[3] for x in call.forms)) or not kit.records():
         return apply(kind, *args, **kwargs)
+
+    def backward(*args: Any) -> Any:
+        return auditor.shielded(noting, kind.backward, *args)
+
     spy = type(kind)(kind.__name__, (kind,), {"backward": staticmethod(backward)})
     inputs, values = [kit.read(x) for x in tensors], follower.values(tensors)
     draws = follower.draws
@@ -99,9 +103,8 @@ def checkpointed(follower: Any, operator: str, run: Any) -> Any:
     """`run`, whose later results must be those of its first call."""
     kit, first, site = follower.kit, list[Any](), follower.auditor.site()
 
-    @wraps(getattr(run, "forward", run))
-    def compared(*args: Any, **kwargs: Any) -> Any:
-        result = run(*args, **kwargs)
+    def compare(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
         outputs = tensors_in(kit, result)
         now, dtype = [kit.read(y) for y in outputs], coarsest([kit.form(y)[0] for y in outputs])
         if not first:
@@ -112,6 +115,10 @@ def checkpointed(follower: Any, operator: str, run: Any) -> Any:
         else:
             follower.auditor.count("checkpointed regions that recomputed the same")
         return result
+
+    @wraps(getattr(run, "forward", run))
+    def compared(*args: Any, **kwargs: Any) -> Any:
+        return follower.auditor.shielded(compare, run, *args, **kwargs)
 
     return compared
 
