@@ -25,6 +25,7 @@ SLIPS = {
     "before_pooling": ("before_pooling.site", "its pair's is [4, 4, 1, 4]"),
     "attention_rate": ("attention_rate.site", "0.08; its pair, attention_rate.site, at 0.05"),
     "attention_output": ("attention_output.site", "and one moves [1, 1, 1, 4]"),
+    "twice": ("twice.site", "a rate of 0.19; the trusted model, there, at 0"),
     "layer_drop": ("layer_drop.site", "a rate of 0.55; its pair, layer_drop.site, at 0.45"),
 }
 
@@ -86,6 +87,16 @@ def test_dropout_between_fused_recurrent_layers_is_measured(target, against):
 def test_stochastic_depth_may_move_across_a_tiny_layer_scale_but_not_across_a_bias():
     assert_sharp(*check("before_scale", "after_scale"))
     assert_found(check("before_bias", "after_scale"), ("only.site.drop", "but elsewhere"))
+
+
+@SLOW
+def test_neither_layers_that_work_in_place_nor_a_closed_gate_hide_a_rate(tmp_path):
+    stored, sides = ("--golden-dir", tmp_path), {"target": TORCH, "against": TORCH}
+    slip = "only.site.drop.drop", "a rate of 0.2; its pair, only.site.drop.drop, at 0.1"
+    assert_found(check("in_place_slipped", "in_place", *stored, "--update-golden", **sides), slip)
+    folder = tmp_path / "smoke" / "dropout-in_place_slipped"
+    folder.rename(folder.with_name("dropout-in_place"))
+    assert_sharp(*check("in_place", "", *stored, **sides))
 
 
 @SLOW

@@ -126,9 +126,9 @@ SITES = {
         lambda x, t: dropout(F.relu(x), 0.15, t),
     ),
     "wrong_axis": (
-        lambda x, t: coins(x, 0.6, t),
-        lambda x, t: compared(x, 0.6, t, [x.shape[0], 1, 1, 1]),
-        lambda x, t: compared(x, 0.6, t, [1, x.shape[1], 1, 1]),
+        lambda x, t: coins(x, 0.5, t),
+        lambda x, t: compared(x, 0.5, t, [x.shape[0], 1, 1, 1]),
+        lambda x, t: compared(x, 0.5, t, [1, x.shape[1], 1, 1]),
     ),
     "before_tanh": (
         lambda x, t: dropout(fw.tanh(x), 0.35, t),
@@ -149,6 +149,11 @@ SITES = {
         lambda x, t: fused_attention(x, 0.12, t),
         lambda x, t: attention(x, 0.12, 0.0, t),
         lambda x, t: attention(x, 0.0, 0.12, t),
+    ),
+    "twice": (
+        lambda x, t: dropout(x, 0.19, t),
+        lambda x, t: dropout(dropout(x, 0.1, t), 0.1, t),
+        lambda x, t: dropout(dropout(x, 0.19, t), 0.19, t),
     ),
     "layer_drop": (
         lambda x, t: skipped(x, t, 0.45, lambda: float(fw.rand([1]).sum())),
@@ -286,6 +291,26 @@ def before_scale():
 
 def before_bias():
     return only(Scaled(0))
+
+
+class InPlace(Module):
+    """In torch, behind a gate that starts closed."""
+
+    def __init__(self, rate):
+        super().__init__()
+        self.act, self.drop = nn.SiLU(inplace=True), nn.Dropout(rate, inplace=True)
+        self.linear, self.gate = nn.Linear(4, 4), nn.Parameter(fw.zeros(1))
+
+    def forward(self, x):
+        return x + self.gate * self.drop(self.act(self.linear(x)))
+
+
+def in_place(rate=0.1):
+    return only(InPlace(rate))
+
+
+def in_place_slipped():
+    return in_place(0.2)
 
 
 class Recurrent(Module):

@@ -116,9 +116,6 @@ class DropComparison:
     def _pair(self) -> list[tuple[Drop, Drop]]:
         """By the most that two draws have in common. They come in the port's order."""
 
-        def effect(a: Drop, b: Drop) -> bool:
-            return reach(a, b) and not self._wrong(a.effect, b.effect).any()
-
         def reach(a: Drop, b: Drop) -> bool:
             return _reach(a) == _reach(b)
 
@@ -128,10 +125,11 @@ class DropComparison:
         def count(a: Drop, b: Drop) -> bool:
             return a.count == b.count
 
-        pairs = [*self._take(rate, count, effect)]
+        pairs = [*self._take(rate, count, self._acts_alike)]
         self._take_divided()
+        self._take_repeated()
         for tests in (
-            (rate, effect),
+            (rate, self._acts_alike),
             (rate, count, reach),
             (count, reach),
             (rate, reach),
@@ -158,6 +156,21 @@ class DropComparison:
             alike = len(counts) == 1 and np.array_equal(own, other) and not kept_wrong[own].any()
             if alike and len(sides[0]) != len(sides[1]):
                 self._remove([*sides[0], *sides[1]])
+
+    def _take_repeated(self) -> None:
+        """Two like masks in a row are one, which keeps the product of their shares."""
+        for first in [x for x in self._own if x.rate is not None]:
+            sides = [
+                [x for x in side if x.count == first.count and self._acts_alike(x, first)]
+                for side in (self._own, self._others)
+            ]
+            shares = [math.prod(1 - (x.rate or 0) for x in side) for side in sides]
+            if len(sides[0]) != len(sides[1]) and all(sides) and same_rate(*shares):
+                self._remove([*sides[0], *sides[1]])
+
+    def _acts_alike(self, a: Drop, b: Drop) -> bool:
+        """If both drop everything."""
+        return _reach(a) == _reach(b) and not self._wrong(a.effect, b.effect).any()
 
     def _remove(self, drops: list[Drop]) -> None:
         taken = set(map(id, drops))

@@ -16,8 +16,9 @@ from conformance._core.contract import Array
 from conformance._core.user_model import UserModel
 from conformance._worker.port.points import LOSS
 
-LOW, MIDDLE, HIGH = 2.0**-20, 0.5, 1 - 2.0**-20
-"""Levels. In float32, 1 + `HIGH` is still below 2, as ``floor(keep + rand)`` needs."""
+LOW, MIDDLE, HIGH = 2.0**-20, 0.5 + 2.0**-20, 1 - 2.0**-20
+"""Levels. In float32, 1 + `HIGH` is still below 2, as ``floor(keep + rand)`` needs. `MIDDLE` is no
+usual rate: a number that equals the threshold may be neither kept nor dropped."""
 DrawKey = tuple[str, int]
 """The innermost running module, and how many draws it has made before in this pass."""
 Levels = Mapping[DrawKey, Any]

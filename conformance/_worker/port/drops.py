@@ -32,12 +32,11 @@ _ONLY_IN_TRAINING = "it has weights, and runs only when the random module around
 
 
 def with_open_gates(model: UserModel, weights: Arrays) -> Arrays:
-    """Tiny vectors are scaled up to 1. A layer scale of 1e-6 would hide its branch in rounding."""
+    """Tiny vectors become ones. A gate of 0, or a layer scale of 1e-6, would hide its branch."""
     treatments, found = model.treatments(), dict(weights)
     for name, x in weights.items():
-        largest = np.abs(x).max(initial=0)
-        if treatments[name] != "buffer" and np.squeeze(x).ndim < 2 and 0 < largest < _TINY:
-            found[name] = x / largest
+        if treatments[name] != "buffer" and np.squeeze(x).ndim < 2 and np.all(np.abs(x) < _TINY):
+            found[name] = np.ones_like(x)
     return found
 
 
@@ -77,6 +76,8 @@ class DropMeter:
         owners = {name.rpartition(".")[0] for name in self._model.treatments()}
         for name in (x for x in passes.draws.called if x in owners and x not in called):
             self._unread[name] = _ONLY_IN_TRAINING
+        if not passes.idle().equals(self._idle):
+            drops, self._unread[""] = [], _UNREPEATABLE
         ends = {"idle": passes.effect(self._idle), "kept": passes.effect(self._base)}
         return {"drops": drops, "unread": self._unread, **ends}
 
@@ -89,14 +90,15 @@ class DropMeter:
             return bool(self._passes.change(point, outcome, self._base).flat[place])
 
         key = self._keys[index]
-        element = self._first(key, backwards, moves) if element is None else element
-        outcome = self._dropping(key, backwards, element, element + 1)
+        if element is None:
+            element, outcome = self._first(key, backwards, moves)
+        else:
+            outcome = self._dropping(key, backwards, element, element + 1)
         return self._as_probe(outcome, backwards, element, point)
 
     def _probe(self, key: DrawKey, backwards: bool) -> dict[str, Any] | None:
         """Drop only the first element of a mask that has an effect, or the last."""
-        element = self._first(key, backwards, lambda x: bool(self._effect(x).any()))
-        outcome = self._dropping(key, backwards, element, element + 1)
+        element, outcome = self._first(key, backwards, lambda x: bool(self._effect(x).any()))
         reached = np.flatnonzero(self._effect(outcome)[:, -1]).tolist()
         return self._as_probe(outcome, backwards, element, reached[0]) if reached else None
 
@@ -208,6 +210,9 @@ class DropMeter:
         while high - low > RATE_RESOLUTION:
             level = next((x for x in trials if low < x < high), (low + high) / 2)
             outcome = self._at(key, level)
+            if not (outcome.equals(below) or outcome.equals(above)):
+                # It may be the very threshold, which Paddle's `bernoulli_` leaves in its mask.
+                outcome = self._at(key, level := level + RATE_RESOLUTION / 8)
             if outcome.equals(below):
                 low = level
             elif outcome.equals(above):
@@ -217,17 +222,24 @@ class DropMeter:
         self._thresholds.append((low + high) / 2)
         return self._thresholds[-1]
 
-    def _first(self, key: DrawKey, backwards: bool, shows: Callable[[Outcome], bool]) -> int:
-        """The first element whose drop shows: by doubling the elements dropped, then halving."""
+    def _first(
+        self, key: DrawKey, backwards: bool, shows: Callable[[Outcome], bool]
+    ) -> tuple[int, Outcome]:
+        """The first element whose drop shows, and the pass that drops it alone.
+
+        The number of elements dropped is doubled, and then bisected.
+        """
         count = math.prod(self._base.draws[key].shape)
-        clean, end = 0, 1
+        if shows(outcome := self._dropping(key, backwards, 0, 1)) or count == 1:
+            return 0, outcome
+        clean, end = 1, 2
         while end < count and not shows(self._dropping(key, backwards, 0, end)):
             clean, end = end, min(2 * end, count)
         while end - clean > 1:
             middle = (clean + end) // 2
             showing = shows(self._dropping(key, backwards, 0, middle))
             clean, end = (clean, middle) if showing else (middle, end)
-        return clean
+        return clean, self._dropping(key, backwards, clean, end)
 
     def _dropping(self, key: DrawKey, backwards: bool, start: int, end: int) -> Outcome:
         levels = np.full(math.prod(self._base.draws[key].shape), self._rest[key])

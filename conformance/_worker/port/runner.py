@@ -166,6 +166,8 @@ class Runner:
         inplace = getattr(self.model.modules[name], "inplace", False)
         if inplace and self._entered and self.model.is_float(new):
             own = self._entered[0]
+            if new is result and any(x is own for x in floats(self.model, arguments)):
+                return new  # It is not cut in this pass, so it has worked on the caller's tensor.
             own *= 1  # Where `*=` makes a new tensor, as in Paddle, the caller's is not clipped.
             own.clip_(-1, 1)  # Zero times infinity would be NaN.
             own *= 0
