@@ -70,15 +70,16 @@ class Trace:
                 self._warn(f"the trace ends here: {error}")
 
     def _append(self, content: bytes) -> None:
-        if self._length + len(content) > MOST_BYTES:
-            raise CannotJudge(f"its limit is {MOST_BYTES // 2**20} MiB. Raise --trace-every.")
         self._digest.update(content)
         whole = self._digest.copy()
         whole.update(_BEFORE_DIGEST + _AFTER_DIGEST)
+        tail = _BEFORE_DIGEST + whole.hexdigest().encode() + _AFTER_DIGEST
+        if self._length + len(content) + len(tail) > MOST_BYTES:
+            raise CannotJudge(f"its limit is {MOST_BYTES // 2**20} MiB. Raise --trace-every.")
         try:
             with self._path.open("r+b" if self._length else "wb") as file:
                 file.seek(self._length)
-                file.write(content + _BEFORE_DIGEST + whole.hexdigest().encode() + _AFTER_DIGEST)
+                file.write(content + tail)
         except OSError as error:
             raise write_failure(self._path, error) from None
         self._length += len(content)

@@ -139,8 +139,9 @@ def test_a_trace_is_whole_after_each_step_and_at_its_limit(tmp_path, monkeypatch
     trace = Trace(path, warnings.append)
     assert path.read_text() == "an earlier trace"
     trace.add(name, "step 0", STEP)
-    monkeypatch.setattr(trace_file, "MOST_BYTES", 2 * path.stat().st_size)
-    for number in range(1, 9):
+    trace.add(name, "step 1", STEP)
+    monkeypatch.setattr(trace_file, "MOST_BYTES", path.stat().st_size)
+    for number in range(2, 9):
         trace.add(name, f"step {number}", STEP)
         events = json.loads(path.read_text())["traceEvents"]
     assert events[0]["args"] == {"name": name}
