@@ -93,16 +93,16 @@ def _least_tolerance(expected: float, dtype: str) -> float:
 
 
 def _tolerance(gap: float, reference: ReferenceLoss, dtype: str, conventions: Conventions) -> float:
-    """The least tolerance, and a golden's margin times the furthest that its noise moves the loss.
+    """A golden's margin times the furthest that its noise moves the loss, or the least tolerance.
 
     Noise is measured only for as long as more of it could change the verdict.
     """
     method, expected = METHODS[dtype], reference("float64", conventions)
-    tolerance = least = _least_tolerance(expected, dtype)
+    tolerance = _least_tolerance(expected, dtype)
     for seed, sign in method.perturbations:
         if gap <= tolerance:
             break
         moved = reference(stored_as(dtype), conventions, sign * method.noise, seed) - expected
         if math.isfinite(moved):
-            tolerance = max(tolerance, least + method.margin * abs(moved))
+            tolerance = max(tolerance, method.margin * abs(moved))
     return tolerance
