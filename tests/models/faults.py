@@ -21,13 +21,13 @@ class Steeper(nn.Conv2D):
 
 
 class Forgetful(nn.BatchNorm2D):
-    """It is wrong from the second batch that it trains on after an eval."""
+    """It is wrong from the third batch that it trains on after an eval."""
 
     batches = frozenset()
 
     def forward(self, x):
         self.batches = self.batches | {float(x.sum())} if self.training else frozenset()
-        return super().forward(x) * (1.5 if len(self.batches) > 1 else 1)
+        return super().forward(x) * (1.5 if len(self.batches) > 2 else 1)
 
 
 class Noisy(nn.Layer):
