@@ -28,16 +28,20 @@ from conformance._worker.audit.script import ScriptService
 def _fork(action: Callable[[], None], environment: Mapping[str, str], *outputs: Path) -> int:
     if child := os.fork():
         return child
-    _run_and_exit(action, environment, *outputs)
+    _run_and_exit(action, environment, *map(_appending, outputs))
+
+
+def _appending(path: Path) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 
 
 def _run_and_exit(
-    action: Callable[[], None], environment: Mapping[str, str], *outputs: Path
+    action: Callable[[], None], environment: Mapping[str, str], *outputs: int
 ) -> NoReturn:
     status: Any = 1
     try:
-        for number, path in enumerate(outputs, 1):
-            os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
+        for number, descriptor in enumerate(outputs, 1):
+            os.dup2(descriptor, number)
         with patch.dict(os.environ, environment, clear=True):
             action()
         status = 0
@@ -54,7 +58,7 @@ def _wait(child: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
-def _serve(printed: Path, command: list[str], environment: dict[str, str]) -> None:
+def _serve(printed: int, command: list[str], environment: dict[str, str]) -> None:
     """In place of a new interpreter. The trusted command's output stays where it is."""
     folder = Path(command[-1])
     job = json.loads((folder / "job.json").read_text("utf-8"))
@@ -64,7 +68,7 @@ def _serve(printed: Path, command: list[str], environment: dict[str, str]) -> No
 
 def _as_rank(words: list[str], printed: Path) -> None:
     sys.argv[1:] = ["audit", "--json", *words]
-    with patch.object(process, "start_process", partial(_serve, printed)):
+    with patch.object(process, "start_process", partial(_serve, _appending(printed))):
         command()
 
 

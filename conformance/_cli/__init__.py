@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import traceback
 
 import click
 
@@ -41,6 +42,11 @@ def main() -> None:
         message = error.format_message()
     except (CannotJudge, OSError, click.Abort) as error:
         message = str(error) or "interrupted."
+        click.echo(f"error: {message}", Escaping(sys.stderr), color=True)
+    except Exception as error:
+        # Python's own exit status, 1, would mean "differs".
+        traceback.print_exc()
+        message = f"train-conformance itself failed, so nothing was judged: {error!r}"
         click.echo(f"error: {message}", Escaping(sys.stderr), color=True)
     if "--json" in sys.argv:
         from conformance._core.coverage import best

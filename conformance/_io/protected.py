@@ -42,9 +42,9 @@ def owning_graphs(folder: str | None) -> Iterator[None]:
 
 
 def setting_inputs(settings: Iterable[str]) -> Iterator[Path]:
-    """Of ``NAME=PATH``, as --python and --option take it."""
+    """Of ``NAME=PATH`` or ``PATH``, as --python and --option take it."""
     for setting in settings:
-        yield (path := Path(os.path.expanduser(setting.partition("=")[2])))
+        yield (path := Path(os.path.expanduser(setting.partition("=")[2] or setting)))
         if os.path.isdir(path):
             yield from path.glob("*")
 

@@ -18,6 +18,14 @@ def test_help_imports_nothing_heavy():
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
+def test_a_bug_of_our_own_is_never_reported_as_a_difference():
+    script = "import conformance._cli as x; x.doctor.callback = lambda **_: 1 / 0; x.main()"
+    words = [sys.executable, "-c", script, "doctor", "--json"]
+    result = subprocess.run(words, capture_output=True, text=True)
+    assert (result.returncode, json.loads(result.stdout)["verdict"]) == (2, "inconclusive")
+    assert "train-conformance itself failed" in result.stderr
+
+
 def test_export(tmp_path):
     result = conformance("export", "smoke", "--out", tmp_path / "out", "--json")
     assert json.loads(result.stdout)["recipe_digest"] == SMOKE.digest

@@ -38,6 +38,8 @@ class Entry(NamedTuple):
     name: str
     diverted: bool = False
     """The way here led through the overlay, so the kernel would not find it."""
+    trail: tuple[str, ...] = ()
+    """The real paths of the folders from the root down to it."""
 
     @property
     def path(self) -> str:
@@ -56,6 +58,12 @@ class Overlay:
         self._root, self._added = f"{folder.resolve()}/files", folder / "added"
         self._exempt, self._caches = f"{exempt.resolve()}/", Caches()
         self._added.mkdir(exist_ok=True)
+        self._count = folder / "folders-taken"
+        """It grows by a byte whenever any rank takes a folder's name."""
+        self._count.touch()
+        self._untouched: set[str] = set()
+        """Folders known not to have been taken, which spares most lookups the disk."""
+        self._counted = 0
 
     def holds(self, path: str) -> bool:
         return path.startswith(f"{self._root}/")
@@ -63,11 +71,18 @@ class Overlay:
     def find(self, start: str, path: str, follow: bool, thread: int) -> Entry:
         """Resolve `path` from the folder `start`, as the kernel would for this thread."""
         trail = ["/" if path.startswith("/") else start]
-        diverted, left, links = self.holds(trail[0]), _components(path), 0
+        while trail[0] not in ("/", ""):
+            trail.insert(0, self._parent(trail[0]))
+        diverted, left, links = self.holds(trail[-1]), _components(path), 0
+        if self._counted != (count := os.stat(self._count).st_size):
+            self._counted, self._untouched = count, set()
         while left:
             name = left.pop()
+            if left and (known := f"{trail[-1].rstrip('/')}/{name}") in self._untouched:
+                trail.append(known)
+                continue
             if name == "..":
-                trail = trail[:-1] or [self._parent(trail[0])]
+                trail = trail[:-1] or trail
             if name in (".", ".."):
                 continue
             if trail[-1] == "/proc" and name in ("self", "thread-self"):
@@ -83,9 +98,11 @@ class Overlay:
                 trail = ["/"] if target.startswith("/") else trail
                 left += _components(target)
             elif not left:
-                return Entry(entry.folder, name, diverted)
+                return Entry(entry.folder, name, diverted, tuple(trail))
             elif stat.S_ISDIR(mode):
                 trail.append(real)
+                if not (self.holds(slot) or self._is_writable(entry)):
+                    self._untouched.add(real)
             else:
                 raise refusal(errno.ENOTDIR if mode else errno.ENOENT)
         return Entry(trail[-1], ".", diverted)
@@ -130,6 +147,11 @@ class Overlay:
     def to_rename(self, source: Entry, target: Entry) -> tuple[str, str]:
         if not self.exists(source):
             raise refusal(errno.ENOENT)
+        # The kernel cannot see that a folder lies inside what a stub stands for.
+        if self.to_read(source) in target.trail:
+            raise refusal(errno.EINVAL)
+        if self.to_read(target) in source.trail:
+            raise refusal(errno.ENOTEMPTY)
         if self._is_writable(source) and self._claim(target):
             return source.path, target.path
         return self._to_change(source), self._emptied(self._to_change(target))
@@ -172,6 +194,10 @@ class Overlay:
     def may_change(self, real: str) -> bool:
         """Whether a real path is none of the user's files."""
         return self.holds(real) or self._is_writable(Entry(*os.path.split(real)))
+
+    def is_hidden(self, folder: str) -> bool:
+        """The audit's own folders look empty, or a script that cleans up /tmp would wreck them."""
+        return f"{folder}/" in (self._exempt, self._root.removesuffix("files"))
 
     def is_changed(self, folder: str) -> bool:
         return os.access(self._beside(folder, _TAKEN), os.F_OK)
@@ -284,6 +310,8 @@ class Overlay:
             stub.write_bytes(os.fsencode(slot))
             stub.chmod(stat.S_IMODE(_STUB_MODE))
         Path(self._beside(entry.folder, _TAKEN), entry.name).touch()
+        if stat.S_ISDIR(mode):
+            os.truncate(self._count, self._count.stat().st_size + 1)
         return taken
 
     def _emptied(self, slot: str) -> str:

@@ -88,6 +88,8 @@ class Redirector:
         overlay, is_exclusive = self._overlay, bool(flags & os.O_CREAT and flags & os.O_EXCL)
         is_folder = _path(call, name).endswith("/")
         entry = self._find(call, name, is_folder or not (is_exclusive or flags & os.O_NOFOLLOW))
+        if is_folder and flags & os.O_CREAT:
+            raise refusal(errno.EISDIR)
         if flags & os.O_TMPFILE == os.O_TMPFILE:
             real = overlay.for_unnamed_file(entry)
         elif is_exclusive or (flags & os.O_CREAT and not overlay.exists(entry)):
@@ -177,7 +179,9 @@ class Redirector:
     def _getdents(self, call: Call, _: Syscall) -> None:
         """List a changed folder. The descriptor's position is set to a ticket for the rest."""
         folder, descriptor = _start(call, Name(0, None)), call.integer(0)
-        if not self._overlay.is_changed(folder):
+        if self._overlay.is_hidden(folder):
+            self._answer(call, 0)
+        if self._overlay.is_hidden(folder) or not self._overlay.is_changed(folder):
             return
         with open(f"/proc/{call.thread}/fdinfo/{descriptor}", "rb") as details:
             ticket = int(details.readline().split()[1])

@@ -10,8 +10,8 @@ import platform
 import signal
 import struct
 import sys
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -65,8 +65,11 @@ class Call:
 
     def read(self, address: int, size: int) -> bytes:
         """Less than `size` if the mapped memory ends first."""
-        with open(f"/proc/{self.thread}/mem", "rb", buffering=0) as memory:
-            return os.pread(memory.fileno(), size, address)
+        memory = os.open(f"/proc/{self.thread}/mem", os.O_RDONLY)
+        try:
+            return os.pread(memory, size, address)
+        finally:
+            os.close(memory)
 
     def write(self, address: int, data: bytes) -> None:
         with open(f"/proc/{self.thread}/mem", "r+b", buffering=0) as memory:
@@ -128,15 +131,35 @@ class Tracer:
                 start.close()
                 os.waitpid(child, 0)
                 raise CannotTrace(f"ptrace failed: {error.strerror}") from None
-            try:
-                self._threads.add(child)
-                start.write(b"!")
-                status = self._follow(child)
-            finally:
-                self._kill_all()
+            self._threads.add(child)
+            with self._ended_by_interrupt(child):
+                try:
+                    start.write(b"!")
+                    status = self._follow(child)
+                finally:
+                    self._kill_all()
             if reason := complaints.read():
                 raise CannotTrace(reason.decode())
         return status
+
+    @contextmanager
+    def _ended_by_interrupt(self, child: int) -> Iterator[None]:
+        """Raised at once, a KeyboardInterrupt could lose a stopped thread, which nothing ends."""
+        received = []
+
+        def interrupt(number: int, _: Any) -> None:
+            received.append(number)
+            if child in self._threads:
+                with suppress(ProcessLookupError):
+                    os.kill(child, signal.SIGKILL)
+
+        with ExitStack() as stack:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) is signal.default_int_handler:
+                    stack.callback(signal.signal, number, signal.signal(number, interrupt))
+            yield
+        if received:
+            raise KeyboardInterrupt
 
     def _install_filter(self) -> None:
         set_no_new_privs, set_seccomp, filter_mode = 38, 22, 2

@@ -164,7 +164,12 @@ class Follower:
             return run(**kwargs)
         given = args[0] if args else kwargs.pop("parameters")
         tensors = [given] if isinstance(given, self.kit.tensor_type) else list(given)
-        return self.auditor.shielded(clip, run, tensors, *args[1:], **kwargs)
+
+        def as_given(listed: list[Any], *args: Any, **kwargs: Any) -> Any:
+            """Paddle clips nothing if it is given an iterator, and the audit must not mend that."""
+            return run(iter(listed) if isinstance(given, Iterator) else listed, *args, **kwargs)
+
+        return self.auditor.shielded(clip, as_given, tensors, *args[1:], **kwargs)
 
     def _clip(
         self, operator: str, how: str, run: Any, tensors: list[Any], *args: Any, **kwargs: Any
