@@ -48,15 +48,15 @@ def assert_conforms(
         )
     # Workers import this package too, and have none of what these need.
     from conformance._core.verdict import word_of
-    from conformance._engine.pool import Pool
-    from conformance._engine.port.check import check_model
-    from conformance._engine.port.request import PortRequest
-    from conformance._engine.progress import Progress
-    from conformance._engine.results.build import of_verdict
-    from conformance._engine.workers.settings import make_settings
     from conformance._io.inputs import golden_part
     from conformance._io.recipes import load_recipe
+    from conformance._port.check import check_model
+    from conformance._port.request import PortRequest
+    from conformance._report.build import of_verdict
     from conformance._report.text import describe_diagnosis
+    from conformance._runtime.progress import Progress
+    from conformance._runtime.settings import make_settings
+    from conformance._training.pool import Pool
 
     request = PortRequest(
         target=target,
@@ -97,7 +97,7 @@ def audit(*, every: int = 1, allow_inconclusive: bool = False) -> Iterator[None]
     if nothing was trained, or if the verdict is inconclusive and that is not allowed.
     """
     __tracebackhide__ = True
-    from conformance._engine.audit import audit_here
+    from conformance._audit.command import audit_here
     from conformance._report.text import describe_audit
 
     with audit_here(every) as finish:

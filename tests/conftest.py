@@ -7,11 +7,11 @@ import pytest
 from benchmarks.audit.trial import audits
 from conformance._cli import main
 from conformance._core.locations import SHIPPED_GOLDENS
-from conformance._engine.pool import Pool, RunRequest
-from conformance._engine.progress import Progress
-from conformance._engine.workers.settings import make_settings
 from conformance._io.goldens.golden import load_golden
 from conformance._io.targets import REFERENCE
+from conformance._runtime.progress import Progress
+from conformance._runtime.settings import make_settings
+from conformance._training.pool import Pool, RunRequest
 from support import SMOKE, python_for
 
 

@@ -12,12 +12,12 @@ import pytest
 
 from conformance._core.errors import Skipped
 from conformance._core.expectation import compare
-from conformance._engine.search.client import OperatorClient
-from conformance._engine.workers.settings import make_settings
 from conformance._io.recipes import load_recipe
 from conformance._io.runs.run import Run
 from conformance._io.targets import all_adapters, find_target
-from conformance._worker.channel import read_message, write_message
+from conformance._runtime.settings import make_settings
+from conformance._runtime.worker.channel import read_message, write_message
+from conformance._search.client import OperatorClient
 
 CLONE = Path(__file__).resolve().parents[1]
 SMOKE = load_recipe("smoke")

@@ -19,10 +19,10 @@ from tempfile import TemporaryDirectory
 from typing import Any, NoReturn
 from unittest.mock import patch
 
+from conformance._audit import process
+from conformance._audit.worker.script import ScriptService
 from conformance._cli import main as command
-from conformance._engine.audit import process
-from conformance._engine.workers import launcher
-from conformance._worker.audit.script import ScriptService
+from conformance._runtime import launcher
 
 
 def _fork(action: Callable[[], None], environment: Mapping[str, str], *outputs: Path) -> int:
@@ -90,7 +90,7 @@ def audited(ranks: int, words: list[str]) -> dict[str, Any]:
 
 
 def main() -> None:
-    for module in ("conformance._engine.audit", "conformance._report.text", *sys.argv[1:]):
+    for module in ("conformance._audit.command", "conformance._report.text", *sys.argv[1:]):
         importlib.import_module(module)
     # An audit looks through all objects, which a fork would have to copy.
     gc.freeze()

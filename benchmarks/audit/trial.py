@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from conformance._engine.workers.settings import make_settings
 from conformance._io.targets import find_target
+from conformance._runtime.settings import make_settings
 
 SCRIPTS = Path(__file__).parent / "scripts"
 Audit = Callable[..., dict[str, Any]]

@@ -12,12 +12,12 @@ from benchmarks.detection.faults import FAULTS
 from benchmarks.detection.trial import Outcome, Trial, run_trial
 from conformance._core.errors import CannotJudge
 from conformance._core.locations import SHIPPED_GOLDENS
-from conformance._engine.goldens import GoldenStore
-from conformance._engine.pool import Pool
-from conformance._engine.progress import Progress
-from conformance._engine.workers.settings import make_settings
 from conformance._io.recipes import Recipe, load_recipe
 from conformance._io.targets import KnownTarget, find_target
+from conformance._runtime.progress import Progress
+from conformance._runtime.settings import make_settings
+from conformance._training.goldens import GoldenStore
+from conformance._training.pool import Pool
 
 TARGETS = ("torch_dynamic", "torch_static", "paddle_static", "oneflow_static")
 OTHER_SEEDS = {"resnet50": 8, "gpt2": 2, "llama": 2}

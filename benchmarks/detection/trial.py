@@ -12,12 +12,12 @@ from benchmarks.detection.faults import FAULTS
 from benchmarks.detection.tampered import make_interpreter
 from conformance._core.errors import CannotJudge
 from conformance._core.verdict import Finding, demand_sharpness, word_of
-from conformance._engine.checker import Checker, chosen_steps
-from conformance._engine.goldens import GoldenStore
-from conformance._engine.pool import Pool, RunRequest
-from conformance._engine.progress import Progress
 from conformance._io.recipes import Recipe
 from conformance._io.targets import KnownTarget
+from conformance._runtime.progress import Progress
+from conformance._training.checker import Checker, chosen_steps
+from conformance._training.goldens import GoldenStore
+from conformance._training.pool import Pool, RunRequest
 
 BASELINES = (1e-5, 0.05)
 

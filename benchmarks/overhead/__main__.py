@@ -11,8 +11,8 @@ import click
 from benchmarks.overhead.bare import TARGETS
 from benchmarks.overhead.comparisons import Comparisons, Row
 from benchmarks.overhead.growth import growth
-from conformance._engine.workers.settings import make_settings
 from conformance._io.targets import find_target
+from conformance._runtime.settings import make_settings
 
 PARTS = ("start-up", "run", "steps", "graph", "suite", "first", "ports", "oneflow", "growth")
 

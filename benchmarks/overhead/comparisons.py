@@ -16,11 +16,11 @@ from typing import Literal, NamedTuple
 from benchmarks.overhead.meter import Cost, measure, seconds_until
 from benchmarks.ports.catalogue import PORTS
 from conformance._core.axes import FULL
-from conformance._engine.workers.clients import TrainingClient
-from conformance._engine.workers.settings import Settings
 from conformance._io.inputs import make_inputs, make_setup, make_weights, open_feed
 from conformance._io.recipes import load_recipe
 from conformance._io.targets import REFERENCE, KnownTarget, find_target
+from conformance._runtime.settings import Settings
+from conformance._training.clients import TrainingClient
 
 COMMAND = (sys.executable, "-m", "conformance")
 _PORTS = {

@@ -12,7 +12,7 @@ from conformance._cli.output import print_json
 from conformance._core.errors import COULD_NOT_JUDGE, CannotJudge
 
 if TYPE_CHECKING:
-    from conformance._engine.audit import AuditOutcome
+    from conformance._audit.command import AuditOutcome
     from conformance._report.files import Outputs
 
 _COUNT = click.IntRange(min=1)
@@ -62,12 +62,12 @@ def audit(
     Options come before SCRIPT. All that follows it is the script's. Under torchrun --no-python,
     the ranks are also compared with each other.
     """
-    from conformance._engine.audit import DEFAULT_STEPS, audit_script
-    from conformance._engine.audit.dry_run import require_empty
-    from conformance._engine.audit.process import Script
-    from conformance._engine.audit.ranks import Ranks
-    from conformance._engine.audit.trusted import parse_command
-    from conformance._worker.audit.auditor import Plan
+    from conformance._audit.command import DEFAULT_STEPS, audit_script
+    from conformance._audit.dry_run import require_empty
+    from conformance._audit.process import Script
+    from conformance._audit.ranks import Ranks
+    from conformance._audit.trusted import parse_command
+    from conformance._audit.worker.auditor import Plan
 
     if against_python and not against:
         raise CannotJudge('--against-python needs --against "SCRIPT ARGS".')
@@ -103,7 +103,7 @@ def _report(
 ) -> int:
     from conformance._core.coverage import best
     from conformance._core.verdict import exit_status_of
-    from conformance._engine.results.build import this_command
+    from conformance._report.build import this_command
     from conformance._report.text import describe_audit
 
     verdict, written = outcome.verdict, None

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from conformance._bench.workloads import GROUPS, STEPS, SUBGRAPHS
 from conformance._cli.options import (
     dtype_option,
     json_option,
@@ -20,12 +21,11 @@ from conformance._cli.options import (
     with_trace,
 )
 from conformance._cli.output import print_json
-from conformance._engine.bench.workloads import GROUPS, STEPS, SUBGRAPHS
 
 if TYPE_CHECKING:
-    from conformance._engine.pool import Pool
     from conformance._io.results.result import Result
     from conformance._report.files import Outputs
+    from conformance._training.pool import Pool
 
 _MOST_SUBGRAPH_BATCH = 256
 
@@ -101,12 +101,12 @@ def bench(
 
     RECIPE is a built-in name or a TOML file, by default `standard`. What is wrong is not timed.
     """
-    from conformance._engine.bench.baseline import FORMAT, Baseline
-    from conformance._engine.bench.plan import BenchPlan
-    from conformance._engine.bench.session import run_bench, usual_targets
-    from conformance._engine.results.build import this_command
+    from conformance._bench.baseline import FORMAT, Baseline
+    from conformance._bench.plan import BenchPlan
+    from conformance._bench.session import run_bench, usual_targets
     from conformance._io.results.result import overall_coverage, overall_status, overall_word
     from conformance._io.targets import find_target
+    from conformance._report.build import this_command
     from conformance._report.coverage import describe_results, describe_verdict
     from conformance._report.speed import describe_speed, describe_untimed
 

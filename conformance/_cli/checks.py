@@ -101,12 +101,12 @@ def _claim_outputs(context: click.Context, command: str, given: Mapping[str, Any
 
 
 def _open_inputs(command: str, given: Mapping[str, Any], reports: list[Path]) -> None:
-    from conformance._engine.results.collect import collect
     from conformance._io.flags import given_flags
     from conformance._io.inputs import open_feed
     from conformance._io.recipes import load_recipe
     from conformance._io.runs import checkpoint
     from conformance._io.weights import weight_files
+    from conformance._report.collect import collect
 
     if start := given.get("resume_from"):
         protect([start, start / checkpoint.FILE_NAME], unless="--out")
@@ -122,7 +122,7 @@ def _open_inputs(command: str, given: Mapping[str, Any], reports: list[Path]) ->
 
 def _in_out(command: str, out: Path, given: Mapping[str, Any]) -> list[Path]:
     if command == "run":
-        from conformance._engine.training.saved_run import own_files
+        from conformance._training.run.saved_run import own_files
 
         return [path for target in given["names"] for path in own_files(out / target)]
     if command == "export":
@@ -134,8 +134,8 @@ def _in_out(command: str, out: Path, given: Mapping[str, Any]) -> list[Path]:
 
 
 def _compared() -> list[str]:
+    from conformance._compare.export import TEXT_FILE, series_file
     from conformance._io.logs.history import FIGURES
-    from conformance._report.comparison import TEXT_FILE, series_file
 
     series = ("loss", *FIGURES, "step seconds", "eval seconds", "parameter difference")
     return [TEXT_FILE, *map(series_file, series)]

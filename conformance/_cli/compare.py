@@ -86,16 +86,16 @@ def compare(
     Each side is a run's folder, a recipe (for its golden), or a log: numbers, CSV, JSON, .npy,
     TensorBoard events, VisualDL records or console output.
     """
+    from conformance._compare import command as _comparison
+    from conformance._compare import export as reports
+    from conformance._compare.figures import measure
+    from conformance._compare.results import of_comparison
     from conformance._core.verdict import exit_status_of
-    from conformance._engine import compare as _comparison
-    from conformance._engine.pool import Pool
-    from conformance._engine.progress import Progress
-    from conformance._engine.results.build import this_command
-    from conformance._engine.results.comparison import of_comparison
-    from conformance._engine.workers.settings import Settings
-    from conformance._judge.compare.figures import measure
-    from conformance._report import comparison as reports
+    from conformance._report.build import this_command
     from conformance._report.text import describe_comparison
+    from conformance._runtime.progress import Progress
+    from conformance._runtime.settings import Settings
+    from conformance._training.pool import Pool
 
     question = _comparison.CompareRequest(shifts=(shift_a, shift_b), **given)
     # Only the reference ever runs here, for a variant that a golden lacks.

@@ -24,12 +24,12 @@ from conformance._core.errors import CannotJudge
 
 if TYPE_CHECKING:
     from conformance._core.verdict import Verdict
-    from conformance._engine.checker import Checker
-    from conformance._engine.pool import Pool
     from conformance._io.recipes import Recipe
     from conformance._io.runs.run import RunInfo
     from conformance._io.targets import KnownTarget
     from conformance._report.files import Outputs
+    from conformance._training.checker import Checker
+    from conformance._training.pool import Pool
 
 
 @click.command()
@@ -81,8 +81,8 @@ def diagnose(
     takes the recipe's place, and is held to a trusted one.
     """
     from conformance._core.verdict import coverage_of, exit_status_of, word_of
-    from conformance._engine.results.build import of_verdict, this_command
     from conformance._io.targets import find_target
+    from conformance._report.build import of_verdict, this_command
     from conformance._report.text import describe_diagnosis
 
     target, recipe = find_target(name), load_golden_part(source, flags)
@@ -120,8 +120,8 @@ class _Found(NamedTuple):
 def _of_recipe(
     checker: Checker, recipe: Recipe, target: KnownTarget, dtype: str | None, folder: Path | None
 ) -> _Found:
-    from conformance._engine import diagnose as _diagnose
-    from conformance._engine.diagnose import finding_reproducer
+    from conformance._training import diagnose as _diagnose
+    from conformance._training.diagnose import finding_reproducer
 
     diagnosis, more = _diagnose.diagnose(checker, target, recipe, dtype), {}
     if folder and (findings := diagnosis.verdicts[-1].findings):
@@ -141,8 +141,8 @@ def _of_model(
     pairs: Iterable[str] = (),
     **given: Any,
 ) -> _Found:
-    from conformance._engine.port.check import check_model
-    from conformance._engine.port.request import PortRequest
+    from conformance._port.check import check_model
+    from conformance._port.request import PortRequest
 
     for pair in (x for x in pairs if "=" not in x):
         raise CannotJudge(f"--map {pair}: write it as YOURS=TRUSTED.")

@@ -12,7 +12,7 @@ from conformance._cli.output import print_json
 from conformance._core.errors import CONFORMS, COULD_NOT_JUDGE, CannotJudge
 
 if TYPE_CHECKING:
-    from conformance._engine.workers.settings import Settings
+    from conformance._runtime.settings import Settings
 
 _Row = tuple[dict[str, Any], str]
 """A row of the JSON document, and its text."""
@@ -36,8 +36,8 @@ def doctor(settings: Settings, quick: bool, as_json: bool) -> int:
 
 
 def _frameworks(settings: Settings) -> Iterator[_Row]:
-    from conformance._engine.workers.probe import locate
     from conformance._io.targets import all_adapters
+    from conformance._runtime.probe import locate
 
     for adapter in all_adapters():
         row: dict[str, Any] = {"framework": adapter.name}
@@ -52,8 +52,8 @@ def _frameworks(settings: Settings) -> Iterator[_Row]:
 
 
 def _targets(settings: Settings) -> Iterator[_Row]:
-    from conformance._engine.workers.probe import probe
     from conformance._io.targets import all_targets
+    from conformance._runtime.probe import probe
 
     adapters = list(dict.fromkeys(target.adapter for target in all_targets()))
     answers = dict(zip(adapters, probe(adapters, settings), strict=True))

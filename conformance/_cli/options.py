@@ -21,10 +21,10 @@ from conformance._io.flags import (
 )
 
 if TYPE_CHECKING:
-    from conformance._engine.checker import Checker
-    from conformance._engine.pool import Pool
-    from conformance._engine.workers.settings import Settings
     from conformance._io.recipes import Recipe
+    from conformance._runtime.settings import Settings
+    from conformance._training.checker import Checker
+    from conformance._training.pool import Pool
 
 Command = Callable[..., int]
 
@@ -111,8 +111,8 @@ def with_trace(every_help: str) -> Callable[[Command], Command]:
 
 def open_checker(pool: Pool, golden_dir: str | None, flags: dict[str, Any]) -> Checker:
     """No shipped golden is for a recipe that flags have changed."""
-    from conformance._engine.checker import Checker
-    from conformance._engine.goldens import GoldenStore, golden_root
+    from conformance._training.checker import Checker
+    from conformance._training.goldens import GoldenStore, golden_root
 
     lacking = needs_own_golden(flags) and not golden_dir
     root = pool.scratch / "no-goldens" if lacking else golden_root(golden_dir)
@@ -135,7 +135,7 @@ def with_settings(command: Command) -> Command:
     @shared("--python", "--device", "--threads", "--worker-timeout", "--option")
     @functools.wraps(command)
     def wrapper(**own: Any) -> int:
-        from conformance._engine.workers.settings import make_settings
+        from conformance._runtime.settings import make_settings
 
         given = [own.pop(x) for x in ("python", "device", "threads", "worker_timeout", "option")]
         given += [own.pop("dump_graph", None), own.pop("channels_last", False)]
@@ -150,8 +150,8 @@ def with_pool(command: Command) -> Command:
     @with_settings
     @functools.wraps(command)
     def wrapper(settings: Settings, **own: Any) -> int:
-        from conformance._engine.pool import Pool
-        from conformance._engine.progress import Progress
+        from conformance._runtime.progress import Progress
+        from conformance._training.pool import Pool
 
         with Pool(settings, Progress(unescaped(sys.stderr))) as pool:
             return command(pool=pool, **own)

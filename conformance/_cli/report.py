@@ -30,9 +30,9 @@ def report(
     """
     import msgspec
 
-    from conformance._engine.results.build import this_command
-    from conformance._engine.results.collect import collect
     from conformance._io.results.result import overall_coverage, overall_status, overall_word
+    from conformance._report.build import this_command
+    from conformance._report.collect import collect
     from conformance._report.overview import describe_matrix, overview
 
     results = collect(list(sources), outputs.paths)

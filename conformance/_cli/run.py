@@ -22,8 +22,8 @@ from conformance._core.axes import FULL
 from conformance._core.errors import CONFORMS
 
 if TYPE_CHECKING:
-    from conformance._engine.pool import Pool
-    from conformance._engine.training.session import RunOutcome
+    from conformance._training.pool import Pool
+    from conformance._training.run.session import RunOutcome
 
 _interval = partial(click.option, type=click.IntRange(min=1), metavar="N")
 
@@ -70,16 +70,16 @@ def run(
     """
     from conformance._core.coverage import worst
     from conformance._core.verdict import coverage_of, worst_word
-    from conformance._engine.results.build import of_verdict, this_command
-    from conformance._engine.training.launched import take_launched_rank
-    from conformance._engine.training.lines import saved_lines
-    from conformance._engine.training.plan import RunOptions
-    from conformance._engine.training.session import Session
     from conformance._io.recipes import load_recipe
     from conformance._io.targets import REFERENCE, find_target
-    from conformance._judge import first_loss
+    from conformance._report.build import of_verdict, this_command
     from conformance._report.coverage import describe_coverage, describe_verdict
     from conformance._report.text import describe_run
+    from conformance._training.checks import first_loss
+    from conformance._training.run.launched import take_launched_rank
+    from conformance._training.run.lines import saved_lines
+    from conformance._training.run.plan import RunOptions
+    from conformance._training.run.session import Session
 
     choices = RunOptions(command=this_command(), **given)
     if choices.resume and choices.overwrite:

@@ -1,1 +1,1 @@
-"""Judging: pure functions from runs, goldens and pins to verdicts."""
+"""The judge: from evidence and tolerances to rulings. It needs only NumPy, to run anywhere."""

@@ -1,13 +1,9 @@
-"""How a golden's envelope is measured: the noise that the reference gets, and the margin."""
+"""How a whole run's tolerance is measured: the noise that the trusted side gets, and the margin."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-
-from conformance._io.goldens.golden import Envelope
-from conformance._io.runs.run import QUANTITIES, Trajectory
-from conformance._judge.envelope import relative_errors
 
 _WIDEST = 1e6
 
@@ -33,15 +29,6 @@ METHODS = {
     "float16": Method(2.0**-10, 6, _SIX_SEEDS),
     "bfloat16": Method(2.0**-8, 6, _SIX_SEEDS),
 }
-
-
-def envelope(perturbed: list[Trajectory], plain: Trajectory, method: Method) -> Envelope:
-    errors = [relative_errors(trajectory, plain) for trajectory in perturbed]
-    bounds = {
-        quantity: running_bounds([x[quantity] for x in errors], method.noise, method.margin)
-        for quantity in QUANTITIES
-    }
-    return Envelope(method.noise, len(perturbed), method.margin, bounds)
 
 
 def running_bounds(errors: list[NDArray[np.float64]], noise: float, margin: float) -> list[float]:

@@ -8,13 +8,13 @@ import pytest
 
 from conformance._core.axes import MIXED, as_platform, describe_axes
 from conformance._core.verdict import Verdict
-from conformance._engine.checker import Checker
-from conformance._engine.clauses import try_clause
-from conformance._engine.messages import describe_failure
-from conformance._engine.results.build import fill
 from conformance._io.recipes import Recipe
 from conformance._io.results.result import Result
 from conformance._io.targets import KnownTarget
+from conformance._report.build import fill
+from conformance._report.messages import describe_failure
+from conformance._training.checker import Checker
+from conformance._training.clauses import try_clause
 from conformance.suite._matrix import Cell, NamedCell
 from conformance.suite._options import Options
 from conformance.suite._summary import conclude

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from conformance._core.axes import FULL, MIXED
 from conformance._core.errors import CannotJudge
 from conformance._core.text import suggest
-from conformance._engine.clauses import CLAUSES
 from conformance._io.recipes import LONG, Recipe
 from conformance._io.targets import REFERENCE, KnownTarget, all_adapters, all_targets
 from conformance._spec.operators import all_operators
+from conformance._training.clauses import CLAUSES
 
 OPT_IN = {
     "slow": "takes many minutes",

@@ -12,21 +12,21 @@ from typing import TYPE_CHECKING
 import pytest
 
 from conformance._core.errors import CannotJudge, Skipped
-from conformance._engine.progress import Progress
-from conformance._engine.results.build import describe_environment
-from conformance._engine.search.client import OperatorClient
-from conformance._engine.search.example import Example
-from conformance._engine.search.trial import Trials
 from conformance._io.goldens.divergences import Divergence
 from conformance._io.results.result import Result
+from conformance._report.build import describe_environment
+from conformance._runtime.progress import Progress
+from conformance._runtime.worker.machine import describe_platform
+from conformance._search.client import OperatorClient
+from conformance._search.example import Example
+from conformance._search.trial import Trials
 from conformance._spec.operators import all_operators
-from conformance._worker.machine import describe_platform
 from conformance.suite._matrix import NamedCell
 from conformance.suite._options import Options
 from conformance.suite._summary import conclude
 
 if TYPE_CHECKING:
-    from conformance._engine.search.searcher import Failure, Search
+    from conformance._search.searcher import Failure, Search
 
 _REDRAW_SECONDS = 0.25
 
@@ -49,7 +49,7 @@ class OperatorCase:
         conclude(self.item, row, label, lambda: self._judge(row), self.options)
 
     def _judge(self, row: Result) -> str:
-        from conformance._engine.search.messages import describe_failures, describe_search
+        from conformance._search.messages import describe_failures, describe_search
 
         listed, worker, operator = (
             self.read_list(),
@@ -87,7 +87,7 @@ class OperatorCase:
 
     def _search(self, trials: Trials) -> Search:
         # Hypothesis takes a while to import, and most runs select no operator test.
-        from conformance._engine.search.searcher import Searcher
+        from conformance._search.searcher import Searcher
 
         try:
             return Searcher(trials, self.options.profile, self._show).search()

@@ -14,9 +14,6 @@ import pytest
 from conformance._core.axes import FULL, PRECISION_NAMES
 from conformance._core.errors import CannotJudge
 from conformance._core.masking import mask_secrets
-from conformance._engine.goldens import check_writable, golden_root
-from conformance._engine.search.profiles import Profile, make_profile
-from conformance._engine.workers.settings import Settings, make_settings
 from conformance._io.flags import (
     FLAGS,
     RECIPE_FLAGS,
@@ -33,6 +30,9 @@ from conformance._io.protected import golden_inputs, graph_outputs, owning_graph
 from conformance._io.recipes import BUILT_IN, Recipe, load_recipe
 from conformance._io.reproducers.folder import FILES
 from conformance._report.files import Outputs
+from conformance._runtime.settings import Settings, make_settings
+from conformance._search.profiles import Profile, make_profile
+from conformance._training.goldens import check_writable, golden_root
 
 SEED = "conformance_seed"
 """Under this key pytest-xdist's workers are told the controller's seed."""

@@ -13,16 +13,16 @@ import pytest
 
 from conformance._core.errors import CannotJudge, Skipped
 from conformance._core.text import printable
-from conformance._engine.checker import Checker
-from conformance._engine.goldens import GoldenStore
-from conformance._engine.pool import Pool, RunRequest
-from conformance._engine.progress import Progress
-from conformance._engine.resume_check import start_resume
-from conformance._engine.search.client import OperatorClient
 from conformance._io.goldens.divergences import Divergence, divergence_lists
 from conformance._io.leftovers import scratch_folder
 from conformance._io.targets import REFERENCE, KnownTarget
-from conformance._judge.divergences import check_entries
+from conformance._runtime.progress import Progress
+from conformance._search.client import OperatorClient
+from conformance._search.excuses import check_entries
+from conformance._training.checker import Checker
+from conformance._training.goldens import GoldenStore
+from conformance._training.pool import Pool, RunRequest
+from conformance._training.resume_check import start_resume
 from conformance.suite import _matrix
 from conformance.suite._case import ClauseCase, TrainingCase
 from conformance.suite._operator_case import OperatorCase

@@ -22,9 +22,9 @@ from conformance._io.results.result import (
     overall_status,
     overall_word,
 )
-from conformance._judge.envelope import TOO_NOISY
 from conformance._report.coverage import describe_results
 from conformance._report.junit import properties
+from conformance._training.checks.envelope import TOO_NOISY
 from conformance.suite._options import Options
 
 _COLOURS = {"ok": "green", "skipped": "yellow", "inconclusive": "yellow"}

@@ -1,6 +1,6 @@
 """What it means for a target to train the way the reference does."""
 
-from conformance._engine.resume_check import check_resume
+from conformance._training.resume_check import check_resume
 from conformance.suite._case import TrainingCase
 
 

@@ -9,7 +9,7 @@ from conformance._spec.operators.batch_norm import BatchNorm
 from conformance._spec.optimizers.check import Update, update_check
 from conformance._spec.optimizers.equations import SGD
 from conformance._spec.precision import PRECISIONS
-from conformance._worker.replay.isolate import isolate
+from conformance._training.worker.replay.isolate import isolate
 from operator_cases import CASES, RUNNING, X, draw
 from support import MLP, TINY, conformance, in_framework, python_for, sabotaged, wrong_when_alone
 

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from conformance._core.errors import CannotJudge
-from conformance._engine.workers.settings import make_settings
+from conformance._runtime.settings import make_settings
 from support import CLONE, TINY, conformance, in_framework, python_for, sabotaged
 
 SLOW = pytest.mark.slow

@@ -12,13 +12,13 @@ import pytest
 
 from conformance import Refused
 from conformance._core.locations import SHIPPED_GOLDENS
-from conformance._engine.workers.clients import platform_of, setup_for
-from conformance._engine.workers.settings import make_settings
 from conformance._io.goldens.divergences import load_divergences
 from conformance._io.targets import find_target
+from conformance._runtime.settings import make_settings
 from conformance._spec.operators.conv2d import Conv
 from conformance._spec.precision import shorten
 from conformance._spec.tf32 import confirm_tf32
+from conformance._training.clients import platform_of, setup_for
 from support import (
     CLONE,
     MLP,

@@ -5,13 +5,13 @@ import dataclasses
 import pytest
 
 from conformance._core.errors import Skipped
-from conformance._engine.checker import Checker, every_step
-from conformance._engine.goldens import GoldenStore
-from conformance._engine.measure import measure_golden
-from conformance._engine.pool import Pool, RunRequest
-from conformance._engine.progress import Progress
 from conformance._io.goldens.golden import save_golden
 from conformance._io.targets import find_target
+from conformance._runtime.progress import Progress
+from conformance._training.checker import Checker, every_step
+from conformance._training.goldens import GoldenStore
+from conformance._training.measure import measure_golden
+from conformance._training.pool import Pool, RunRequest
 from optimizer_cases import (
     ADAM,
     ADAMW,

@@ -7,8 +7,8 @@ import pytest
 from benchmarks.overhead.comparisons import Comparisons
 from benchmarks.overhead.growth import _rows
 from benchmarks.overhead.meter import Cost, measure, seconds_until
-from conformance._engine.workers.settings import make_settings
 from conformance._io.targets import find_target
+from conformance._runtime.settings import make_settings
 from support import python_for, sabotaged
 
 

@@ -87,7 +87,7 @@ def test_a_script_that_cannot_train_has_status_2(tmp_path, code, error):
     result = conformance("audit", "--allow-inconclusive", "train.py", cwd=tmp_path)
     assert result.returncode == 2
     assert error in result.stderr
-    assert "_worker" not in result.stderr
+    assert "/worker/" not in result.stderr
 
 
 def test_a_report_may_not_replace_the_script(folder):

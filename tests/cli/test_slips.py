@@ -11,8 +11,8 @@ import pytest
 import data_files as files
 from conformance._cli import cli
 from conformance._core.errors import CannotJudge
-from conformance._engine.results.collect import collect
 from conformance._io.results.result import Result, overall_status
+from conformance._report.collect import collect
 from conformance._report.files import Outputs
 from data_files import put
 from support import TINY, conformance, contents

@@ -14,15 +14,15 @@ from msgspec.structs import replace
 from conformance import Refused, Taps, Unavailable
 from conformance._core.coverage import PHASES
 from conformance._core.verdict import Finding, coverage_of, demand_sharpness, word_of
-from conformance._engine.progress import Progress
-from conformance._engine.results.build import of_verdict
 from conformance._io.results.result import decode, overall_word
 from conformance._io.runs.run import Gap, Untapped
-from conformance._judge.checks import check_golden
-from conformance._judge.replay import check_graph, check_replay
 from conformance._report import html, junit, markdown
+from conformance._report.build import of_verdict
 from conformance._report.coverage import describe_results
-from conformance._worker.trainers.strict import StrictTrainer
+from conformance._runtime.progress import Progress
+from conformance._runtime.worker.strict import StrictTrainer
+from conformance._training.checks.golden import check_golden
+from conformance._training.checks.replay import check_graph, check_replay
 from support import changed, conformance, one_step, sabotaged
 
 QUANTITIES = ("buffers", "loss", "gradients")
@@ -249,7 +249,9 @@ Tapper.run = run
 
 def test_off_a_terminal_progress_grows_rarer(monkeypatch):
     now, log = 0, io.StringIO()
-    monkeypatch.setattr("conformance._engine.progress.time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(
+        "conformance._runtime.progress.time", SimpleNamespace(monotonic=lambda: now)
+    )
     progress = Progress(log)
     for now in range(600):
         progress.show(f"second {now}")

@@ -10,8 +10,8 @@ import tomli_w
 from conformance._core.errors import CannotJudge
 from conformance._core.locations import SHIPPED_GOLDENS
 from conformance._io.goldens.divergences import divergence_lists, load_divergences
-from conformance._judge.divergences import applying, check_entries, excuses
-from conformance._report.divergences import describe_divergences
+from conformance._search.excuses import applying, check_entries, excuses
+from conformance._search.manual import describe_divergences
 from conformance._spec.operators import all_operators
 from support import CLONE, PRELUDE, in_framework, python_for
 

@@ -7,11 +7,11 @@ import pytest
 
 from conformance import Setup
 from conformance._core.errors import CannotJudge
-from conformance._engine.checker import Checker
-from conformance._engine.measure import measure_golden, variant_requests
 from conformance._io.inputs import make_setup, scheduled_rates
 from conformance._io.recipes import load_recipe
 from conformance._io.targets import REFERENCE
+from conformance._training.checker import Checker
+from conformance._training.measure import measure_golden, variant_requests
 from optimizer_cases import ADAM, COSINE, SETTINGS, SGD, STEP, make_recipe
 from support import SMOKE
 

@@ -5,7 +5,7 @@ import pytest
 import safetensors.numpy
 
 from conformance._core.errors import CannotJudge
-from conformance._io.port.batches import checked, read_batches
+from conformance._port.files.batches import checked, read_batches
 from data_files import class_folders
 from support import MLP, conformance, one_step
 
@@ -50,7 +50,7 @@ def test_a_pickle_is_never_loaded(tmp_path):
 
 
 def test_a_file_is_limited_by_what_it_unpacks_to(tmp_path, monkeypatch):
-    monkeypatch.setattr("conformance._io.port.batches._MOST_BYTES", 2**20)
+    monkeypatch.setattr("conformance._port.files.batches._MOST_BYTES", 2**20)
     np.savez_compressed(path := tmp_path / "a.npz", x=np.zeros(2**18))
     with pytest.raises(CannotJudge, match="over the limit of 1 MiB"):
         read_batches(path)

@@ -4,13 +4,13 @@ import pytest
 
 from conformance._core.errors import CannotJudge
 from conformance._core.locations import SHIPPED_GOLDENS
-from conformance._engine.pool import RunRequest
 from conformance._io.goldens.golden import load_golden
 from conformance._io.inputs import make_inputs, make_setup
 from conformance._io.recipes import BUILT_IN, load_recipe
 from conformance._io.targets import REFERENCE
-from conformance._judge.envelope import findings_outside
 from conformance._spec.models import find_model
+from conformance._training.checks.envelope import findings_outside
+from conformance._training.pool import RunRequest
 from support import SMOKE, TINY
 
 

@@ -9,8 +9,8 @@ import pytest
 from click.testing import CliRunner
 
 from conformance._cli import cli
+from conformance._compare.command import CompareRequest, compare
 from conformance._core.errors import CannotJudge
-from conformance._engine.compare import CompareRequest, compare
 from conformance._io.logs import frames, read_loss_log
 from data_files import put
 from trainer_logs import LOGS, each

@@ -11,10 +11,10 @@ import pytest
 from benchmarks.detection.tampered import make_interpreter
 from conformance._core.errors import CannotJudge
 from conformance._core.verdict import Finding
-from conformance._engine.results.charts import line
-from conformance._engine.results.collect import collect
 from conformance._io.results.result import Result, overall_status
 from conformance._report import markdown
+from conformance._report.charts import line
+from conformance._report.collect import collect
 from conformance._report.files import Outputs
 from data_files import put
 from support import CLONE, conformance, python_for

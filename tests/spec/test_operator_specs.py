@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from conformance._core.expectation import Expectation, compare
-from conformance._engine.search.example import Example
+from conformance._search.example import Example
 from conformance._spec.operator_spec import VALUES, Case, Draw, representable
 from conformance._spec.operators import all_operators
 from conformance._spec.rounded import Rounded, products

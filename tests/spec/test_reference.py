@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from conformance import Batch
-from conformance._engine.measure import relevant_conventions
 from conformance._io.inputs import make_inputs, make_setup
 from conformance._io.recipes import load_recipe
 from conformance._spec.conventions import BIASED_RUNNING_VARIANCE
@@ -11,6 +10,7 @@ from conformance._spec.operators.accuracy import accuracy_range
 from conformance._spec.operators.batch_norm import BatchNorm
 from conformance._spec.optimizers.equations import SGD
 from conformance._spec.reference.trainer import build
+from conformance._training.measure import relevant_conventions
 from operator_cases import CASES, draw
 from support import SMOKE
 

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from conformance import Adapter, Environment, Target, Unavailable
-from conformance._engine.clauses import _recipe
 from conformance._io.inputs import make_setup
 from conformance._io.targets import _problems
 from conformance._spec.reference.trainer import ReferenceTrainer
-from conformance._worker.clauses import Broken, Clauses
+from conformance._training.clauses import _recipe
+from conformance._training.worker.clauses import Broken, Clauses
 from support import CLONE, conformance
 
 EXAMPLE = CLONE / "examples" / "adapter"

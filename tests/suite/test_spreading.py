@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 from conformance._core.errors import CannotJudge
-from conformance._engine.results.collect import collect
-from conformance._engine.workers.slots import occupy
+from conformance._report.collect import collect
+from conformance._runtime.slots import occupy
 from support import conformance, sabotaged
 
 # It notes each run, and any other run's worker that is alive when it starts.

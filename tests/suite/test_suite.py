@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from conformance._engine.bench.session import usual_targets
-from conformance._engine.workers.settings import make_settings
+from conformance._bench.session import usual_targets
+from conformance._runtime.settings import make_settings
 from support import conformance, python_for
 
 needs_no_paddle = pytest.mark.skipif(
@@ -71,7 +71,7 @@ def test_an_empty_selection_is_not_a_pass():
 
 @needs_no_paddle
 def test_a_missing_framework_is_a_skip_but_not_a_pass(tmp_path):
-    hide_tox = "from conformance._engine.workers import settings; settings.CHECKOUT = None"
+    hide_tox = "from conformance._runtime import settings; settings.CHECKOUT = None"
     (tmp_path / "no_tox.py").write_text(hide_tox)
     selection = ("-m", "paddle_static or reference", "-k", "gpt2", "-p", "no_tox")
     result = conformance("test", *selection, cwd=tmp_path, CONFORMANCE_PYTHON_PADDLE="")

@@ -1,0 +1,1 @@
+"""`conformance audit`: any training script, judged call by call."""

@@ -1,0 +1,109 @@
+"""Auditing a script in a process of its own, or a block of code in this one."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from conformance._audit.process import Script, audit_modules, run_script, shortfall
+from conformance._audit.ranks import Ranks, recorded
+from conformance._audit.steps.comparison import StepComparison
+from conformance._audit.steps.ranks import judge_ranks
+from conformance._audit.trusted import Trusted
+from conformance._audit.verdict import Summary, judge_audit, of_ranks, with_comparison
+from conformance._audit.worker.auditor import Audit, Plan
+from conformance._audit.worker.script import AfterImport
+from conformance._core.errors import CannotJudge
+from conformance._core.expectation import Expectation
+from conformance._core.locations import SHIPPED_GOLDENS
+from conformance._core.verdict import Verdict
+from conformance._io.goldens.divergences import load_divergences
+from conformance._io.leftovers import scratch_folder
+from conformance._io.reproducers.folder import Reproducer
+from conformance._io.results.result import Result
+from conformance._io.targets import all_adapters
+from conformance._report.build import describe_environment, of_verdict, this_command
+
+DEFAULT_STEPS = 3
+
+
+@dataclass(frozen=True)
+class AuditOutcome:
+    summary: Summary
+    verdict: Verdict
+    result: Result
+    error: str
+    """Why the script gave less than was asked for."""
+
+    def write_reproducer(self, folder: Path) -> Path:
+        first = self.verdict.findings[0]
+        if not (own := self.summary.reproducer) or self.verdict.against != "float64":
+            raise CannotJudge(
+                "the first finding needs the script's own code, or does not show in one call."
+            )
+        title = f"{self.result.version}: {getattr(first, 'operator', '')}, {first.phase}"
+        expected = {name: Expectation(*x) for name, x in own["expected"].items()}
+        reproducer = Reproducer(title, own["call"], own["inputs"], expected, own.get("code", ""))
+        return reproducer.write(replace(all_adapters()[0], operators=(own["module"],)), folder)
+
+
+def audit_script(
+    script: Script, plan: Plan, against: Script | None, ranks: Ranks, keep: Path | None
+) -> AuditOutcome:
+    """Alone, or as rank 0."""
+    script.interpreter()
+    with scratch_folder() as folder:
+        trusted = Trusted(against, plan, folder, alone=ranks.count > 1) if against else None
+        if trusted:
+            trusted.run()
+        ranks.hand_out(trusted.folder if trusted else None)
+        job = {"handover": {"source": str(trusted.folder)}} if trusted else {}
+        with ranks.dry_run(script, keep) as files:
+            own = run_script(script, plan, folder / "script", files, ranks=ranks.count, **job)
+            summaries, folders = ranks.collect(own, plan, folder / "script")
+        summary, comparisons = of_ranks(summaries), []
+        if summary.refusal:
+            raise CannotJudge(summary.refusal)
+        if ranks.count > 1 and not summary.failure:
+            comparisons.append(judge_ranks(recorded(folders), ranks.count, summary.audited))
+        if trusted and summary.steps and not summary.failure:
+            comparisons.append(trusted.compare(summary, list(recorded(folders))))
+    return conclude(summary, script.name, plan, this_command(), comparisons)
+
+
+@contextmanager
+def audit_here(every: int) -> Iterator[Callable[[], AuditOutcome]]:
+    if not isinstance(every, int) or every < 1:
+        raise CannotJudge(f"every={every!r}: give a whole number of steps, from 1.")
+    audit = Audit(plan := Plan(every=every))
+
+    def finish() -> AuditOutcome:
+        seen: dict[str, Any] = audit.summary() | {"ending": "ended"}
+        return conclude(msgspec.convert(seen, Summary), "audit()", plan, "")
+
+    modules = audit_modules()
+    with closing(audit), AfterImport(modules, lambda name: audit.follow(name, modules[name])):
+        yield finish
+
+
+def conclude(
+    summary: Summary,
+    name: str,
+    plan: Plan,
+    command: str,
+    comparisons: Sequence[StepComparison] = (),
+) -> AuditOutcome:
+    is_short = summary.steps < (plan.steps or 0) and not summary.failure
+    if is_short and summary.ending == "ended":
+        summary.notices.append(f"the script ended after {summary.steps} of {plan.steps} steps")
+    verdict = judge_audit(summary, name, load_divergences(SHIPPED_GOLDENS))
+    verdict = reduce(with_comparison, comparisons, verdict)
+    if error := shortfall(summary, plan):
+        error = verdict.doubt = f"{name} {error}"
+    result = of_verdict(verdict, None, command)
+    describe_environment(result, summary.frameworks, "as the script chose", {})
+    return AuditOutcome(summary, verdict, result, error)

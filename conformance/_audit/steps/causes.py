@@ -1,0 +1,164 @@
+"""Why a script's gradients or updates part from the trusted command's."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from conformance._audit.steps.comparison import norm, scale_between, share
+from conformance._audit.steps.gaps import Gap, other_settings
+from conformance._audit.worker.record import Arrays, Step
+from conformance._core.contract import Array
+from conformance._core.text import some
+
+_FEWEST = 8
+"""Fewer numbers fit any explanation."""
+
+
+class _Joined:
+    """The wrong parameters as one vector, in which each has the same weight."""
+
+    def __init__(self, wrong: Mapping[str, Gap]) -> None:
+        self._gaps = {k: x for k, x in wrong.items() if norm(x.expected) and x.error < math.inf}
+        self.found = self.of({k: x.found for k, x in self._gaps.items()})
+        self.expected = self.of({k: x.expected for k, x in self._gaps.items()})
+        allowed = norm(np.array([x.allowed / norm(x.expected) for x in self._gaps.values()]))
+        self._allowed = min(allowed, norm(self.found - self.expected) / 2)
+
+    def of(self, table: Arrays) -> Array:
+        own = [table.get(k, 0 * x.found) / norm(x.expected) for k, x in self._gaps.items()]
+        return np.concatenate([np.zeros(0), *own])
+
+    def fits(self, guess: Array, target: Array) -> bool:
+        return target.size >= _FEWEST and norm(guess - target) <= self._allowed
+
+    def factor(self) -> tuple[float, float] | None:
+        """With its relative uncertainty."""
+        factor = scale_between(self.found, self.expected)
+        if not factor or not self.fits(self.found / factor, self.expected):
+            return None
+        return factor, 1e-3 + share(norm(self.found / factor - self.expected), norm(self.expected))
+
+    def weights(self, parts: Sequence[Arrays], target: Array) -> Array | None:
+        """With which the parts add up to the target."""
+        if not 1 < len(parts) <= target.size // _FEWEST:
+            return None
+        columns = np.stack([self.of(x) for x in parts], axis=1)
+        if not np.isfinite(columns).all():
+            return None
+        weights = np.linalg.lstsq(columns, target, rcond=None)[0]
+        return weights if self.fits(columns @ weights, target) else None
+
+
+def of_gradients(wrong: Mapping[str, Gap], script: Step, trusted: Step, ranks: int) -> str:
+    """Empty unless an explanation accounts for the numbers."""
+    name, first = next(iter(wrong.items()))
+    if first.error == math.inf:
+        return "its gradient is not finite"
+    if name not in script.sizes:
+        return "it is frozen, and the trusted command trains it"
+    if not norm(first.found):
+        if norm(script.ready.get(name, 0)):
+            return "it has a gradient, but no optimizer takes it"
+        return "it gets no gradient, and in the trusted command it does"
+    if not norm(first.expected):
+        return "it is trained, and in the trusted command it is frozen or gets no gradient"
+    joined, passes = _Joined(wrong), len(script.losses)
+    if joined.fits(joined.found - joined.of(script.stale) * script.unscaling, joined.expected):
+        return "the previous step's gradient is still in it: zero the gradients between steps"
+    if factor := joined.factor():
+        return _times("gradient", factor[0]) + _of_factor(*factor, script, trusted, ranks)
+    weights = joined.weights(script.parts, joined.expected)
+    if weights is not None and passes > 1 and not any(map(norm, script.earlier.values())):
+        last = sum(map(joined.of, script.parts[passes - 1 :: passes]), np.zeros(1)) / ranks
+        if joined.fits(last * script.unscaling, joined.found):
+            return f"only the last of {passes} backward passes counts: each zeroes the one before"
+    if weights is not None and np.ptp(weights) > 1e-3 * np.abs(weights).max():
+        kinds = ["micro-batches"] * (passes > 1) + ["ranks"] * (ranks > 1)
+        return _of_weights(weights, " and ".join(kinds))
+    weights = joined.weights(trusted.parts, joined.found)
+    if weights is not None and np.ptp(weights) > 1e-3 * np.abs(weights).max():
+        return (
+            f"it weights the trusted command's micro-batches as {_ratio(weights)}, "
+            "so one of the two may take a mean of means"
+        )
+    if len(wrong) > 1 and (factor := _Joined({name: first}).factor()):
+        return _times("gradient", factor[0])
+    return ""
+
+
+def _times(what: str, factor: float) -> str:
+    digits = 3 + max(0, -math.floor(math.log10(abs(factor - 1) or 1)) - 1)
+    return f"the {what} is {factor:.{digits}g} times the trusted one"
+
+
+def _of_factor(factor: float, doubt: float, script: Step, trusted: Step, ranks: int) -> str:
+    # A backward pass that keeps its graph records no loss.
+    passes, theirs = (len(x.losses) or 1 for x in (script, trusted))
+    accumulation = f"the loss is not divided by the {passes} accumulation steps"
+    over_ranks = f"gradients are summed over the {ranks} ranks, not averaged"
+    known = [
+        (ranks * passes, f"{accumulation}, and {over_ranks}" * (ranks > 1 and passes > 1)),
+        (passes, f"{accumulation}, or {over_ranks}" * (ranks == passes)),
+        (passes, accumulation),
+        (ranks, over_ranks),
+        (1 / passes, f"the loss is divided by the {passes} accumulation steps twice"),
+        (1 / ranks, f"gradients are divided by the {ranks} ranks twice"),
+        (1 / theirs, f"the trusted command sums {theirs} backward passes, where it takes a mean"),
+        (-1, "the sign is reversed"),
+    ]
+    for number, text in known:
+        if text and number != 1 and math.isclose(factor, number, rel_tol=doubt):
+            return f": {text}"
+    if factor > 1.9 and math.isclose(factor, round(factor), rel_tol=doubt):
+        return f": as from a sum over {round(factor)} items in place of their mean"
+    if 0 < factor < 0.6 and math.isclose(1 / factor, round(1 / factor), rel_tol=doubt):
+        return f": as from a mean over {round(1 / factor)} items in place of their sum"
+    return ": the loss is divided by another count, or scaled"
+
+
+def _of_weights(weights: Array, parts: str) -> str:
+    text = f"the {parts} would give the trusted gradient if they were weighted as {_ratio(weights)}"
+    if weights.min() < 1e-3 * weights.max():
+        return f"{text}: one of them is not in the trusted command's batch"
+    return f"a mean of means: {text}. Sum their losses, and divide by the count over all of them"
+
+
+def _ratio(weights: Array) -> str:
+    return some((f"{round(x, 3) + 0:g}" for x in weights / np.abs(weights).mean()), 8, " : ")
+
+
+def of_clipping(script: Step, trusted: Step) -> str:
+    """For gradients that agree until they are clipped."""
+    mine, theirs = (
+        f"clips them {x.clipping}" if x.clipping else "does not clip them"
+        for x in (script, trusted)
+    )
+    if mine == theirs:
+        return "the gradients agree until they are clipped, and not when they are applied"
+    return f"the gradients agree, but the script {mine}, and the trusted command {theirs}"
+
+
+def hints(script: Step, trusted: Step, losses: tuple[float, float], floor: float) -> str:
+    """Where to look, if nothing accounts for the numbers."""
+    if script.other_buffers:
+        return f"buffers start with other values: {some(script.other_buffers, 3)}"
+    if math.isclose(*losses, rel_tol=floor):
+        return "the losses agree, so look at the backward pass and what follows it"
+    text = "the loss is {:.6g}, and the trusted one {:.6g}: ".format(*losses)
+    statistics = any(k.endswith(("running_mean", "._mean")) for k in script.aliases)
+    if statistics and len(script.parts) != len(trusted.parts):
+        return f"{text}batch norm takes its statistics from a smaller or larger batch"
+    return f"{text}the batches or the forward passes differ"
+
+
+def of_updates(wrong: Mapping[str, Gap], script: Step, trusted: Step) -> str:
+    name, first = next(iter(wrong.items()))
+    if not norm(first.found):
+        text = "it is not updated"
+    elif factor := _Joined(wrong).factor():
+        text = _times("update", factor[0])
+    else:
+        text = ""
+    settings = other_settings(script.settings.get(name), trusted.settings.get(name))
+    return ": ".join(filter(None, (text, settings)))

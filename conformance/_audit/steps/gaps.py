@@ -1,0 +1,137 @@
+"""How far a script's gradients and updates lie from the trusted command's, and how far they may."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from conformance._audit.steps.comparison import norm, share
+from conformance._audit.worker.record import Step
+from conformance._core.contract import Array
+from conformance._core.coverage import sharp_error
+from conformance._judge.noise import METHODS
+from conformance._spec.precision import PRECISIONS, coarsest
+
+_SMALL = 32
+_ALL_NOISE = 0.7
+"""Two runs' values differ by about 1.4 times their size if both are nothing but rounding."""
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Of one parameter. The error and its limit are norms."""
+
+    found: Array
+    expected: Array
+    error: float
+    allowed: float
+    is_sharp: bool
+    vanishes: bool = False
+    """Its true gradient is zero, as that of an attention key's bias is."""
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.error > self.allowed
+
+
+def floor_of(dtype: str) -> float:
+    """No relative error is held to less, however small the measured noise is."""
+    return METHODS[dtype].noise * METHODS[dtype].margin
+
+
+def _is_sharp(error: float, allowed: float, size: float, dtype: str) -> bool:
+    """Noise cannot hide an error in a tensor that was seen to agree much better than that."""
+    return min(2 * error, allowed) <= sharp_error(dtype) * size
+
+
+def gradient_gaps(
+    script: Step, trusted: Step, probes: Sequence[Step], dtype: str
+) -> dict[str, Gap]:
+    """Of those applied. A missing gradient counts as zero."""
+    mine, theirs = script.applied, trusted.applied
+    names = [k for k in script.aliases if k in mine or k in theirs]
+    roots = {k: math.sqrt(script.sizes.get(k) or trusted.sizes[k]) for k in names}
+    sizes = {k: norm(theirs.get(k, 0)) for k in names}
+    noises = {
+        k: max((norm(x.applied.get(k, 0) - theirs.get(k, 0)) for x in probes), default=0.0)
+        for k in names
+    }
+    # A few runs may by chance miss the noise of one small tensor, but not that of most.
+    shares = [noises[k] / sizes[k] for k in names if noises[k] < _ALL_NOISE * sizes[k]]
+    usual, floor = float(np.median(shares or [0])), floor_of(dtype)
+    largest = max((sizes[k] / roots[k] for k in names), default=0.0)
+    gaps = {}
+    for name, size in sizes.items():
+        zeros = np.zeros_like(mine[name] if name in mine else theirs[name])
+        found, expected = mine.get(name, zeros), theirs.get(name, zeros)
+        error, scale = norm(found - expected), largest * roots[name]
+        noise = max(noises[name], usual * size * (found.size < _SMALL))
+        allowed = max(floor * size, METHODS[dtype].margin * noise)
+        vanishes = noises[name] >= _ALL_NOISE * size and size <= floor * scale
+        # It may be what is left of terms as large as the model's other gradients.
+        least = floor if vanishes else PRECISIONS[dtype].few
+        allowed = max(allowed, least * scale)
+        sharp = vanishes or _is_sharp(error, allowed, size, dtype)
+        gaps[name] = Gap(found, expected, error, allowed, sharp, vanishes)
+    return gaps
+
+
+def update_gap(name: str, key: str, runs: Sequence[Sequence[Step]], dtype: str) -> Gap:
+    """From `old` to the samples named `key`, in the last step of the script, trusted and probes.
+
+    An optimizer such as Adam blows up the rounding error of a gradient near zero. So only elements
+    count whose gradients have agreed, each to its own size, in every step so far.
+    """
+    script, trusted, *probes = runs
+    floor = 2 * floor_of(dtype)
+    old = (trusted[-1].old if name in trusted[-1].old else script[-1].old)[name]
+    stored = coarsest([old.dtype.name, *(x[-1].dtypes.get(name, "") for x in (script, trusted))])
+    rounding = 4 * (PRECISIONS[stored].short or PRECISIONS[stored].unit) * np.abs(old)
+
+    def change(step: Step) -> Array:
+        after = getattr(step, key).get(name)
+        return np.zeros(old.shape) if after is None else after - step.old[name].astype(np.float64)
+
+    def agreeing(run: Sequence[Step]) -> Array:
+        kept = np.ones(old.shape, bool)
+        for own, theirs in zip(run, trusted, strict=True):
+            mine, wanted = (x.gradient.get(name, 0) for x in (own, theirs))
+            kept &= np.abs(mine - wanted) <= floor * np.abs(wanted)
+        return kept
+
+    def beyond_rounding(run: Sequence[Step], kept: Array) -> float:
+        return norm(np.maximum(np.abs(change(run[-1]) - expected) - rounding, 0)[kept])
+
+    found, expected, kept = change(script[-1]), change(trusted[-1]), agreeing(script)
+    noise = 0.0
+    for probe in probes:
+        own = kept & agreeing(probe)
+        own = own if 4 * own.sum() > kept.sum() else kept
+        noise = max(noise, beyond_rounding(probe, own) * math.sqrt(share(kept.sum(), own.sum())))
+    size = norm(expected[kept])
+    error, allowed = beyond_rounding(script, kept), max(floor * size, METHODS[dtype].margin * noise)
+    gap = Gap(found[kept], expected[kept], error, allowed, False)
+    if gap.is_wrong:
+        return gap
+    settings = [x[-1].settings.get(name) for x in (script, trusted)]
+    if all(settings) and not other_settings(*settings):
+        # The same rule, which the audit holds to its equation, takes gradients that agree.
+        return replace(gap, is_sharp=not kept.any() or _is_sharp(error, allowed, size, dtype))
+    seen = (kept, np.ones_like(kept)) if kept.any() else (~kept,)
+    errors = ((norm((found - expected)[x]), norm(expected[x])) for x in seen)
+    return replace(gap, is_sharp=any(_is_sharp(a, math.inf, b, dtype) for a, b in errors))
+
+
+def other_settings(mine: dict[str, object] | None, theirs: dict[str, object] | None) -> str:
+    """How two known optimizers differ."""
+    if not mine or not theirs:
+        return ""
+    differences = []
+    for key in ["name"] if mine["name"] != theirs["name"] else [k for k in mine if k in theirs]:
+        a, b = mine[key], theirs[key]
+        numbers = isinstance(a, float) and isinstance(b, float) and math.isclose(a, b, rel_tol=1e-6)
+        if a != b and not numbers and (key != "decoupled" or mine["weight_decay"]):
+            a, b = (f"{x:.6g}" if isinstance(x, float) else x for x in (a, b))
+            differences.append(f"{key.replace('_', ' ')} is {a}, and the trusted command's {b}")
+    return "; ".join(f"its optimizer's {x}" for x in differences)

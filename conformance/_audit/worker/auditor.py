@@ -1,0 +1,358 @@
+"""The audit's end of the seam: it counts steps, and hands what it is told to the judges."""
+
+import importlib
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+
+from conformance._audit.worker import undo
+from conformance._audit.worker.blame import Blame
+from conformance._audit.worker.calls import CallJudge
+from conformance._audit.worker.finite import Trace, state_of
+from conformance._audit.worker.functions.follower import Follower
+from conformance._audit.worker.ledger import Ledger
+from conformance._audit.worker.shield import Shield, describe_failure
+from conformance._audit.worker.sites import Names, Site, current_site
+from conformance._audit.worker.updates import UpdateJudge
+from conformance._core.audit import Observed, Tensors, Watcher, Weight
+from conformance._core.text import some
+
+_LEAST_AFTER_A_STEP = 2000
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: int | None = None
+    """After so many, the script is ended."""
+    every: int = 1
+
+
+class Listener:
+    """A check that spans a whole step. It is told only of audited ones."""
+
+    def is_ready(self) -> bool:
+        """Whether a call without a gradient may begin the first step."""
+        return True
+
+    def step_began(self) -> None: ...
+
+    def backward_began(self) -> None: ...
+
+    def backward_ended(self, losses: Tensors) -> None: ...
+
+    def rescaling(self, how: Mapping[str, Any]) -> None: ...
+
+    def gradients_ready(self) -> None:
+        """Before anything clips, unscales or applies them."""
+
+    def updating(self, weights: Sequence[Weight]) -> Callable[[], None]:
+        """What it returns is called after the optimizer's step."""
+        return lambda: None
+
+
+class Audit:
+    unchanged = staticmethod(undo.unchanged)
+
+    def __init__(
+        self,
+        plan: Plan,
+        changed: Callable[[], None] = lambda: None,
+        stop: Callable[[], NoReturn] = sys.exit,
+    ) -> None:
+        """It calls `changed` when its summary has changed, and `stop` to end the script."""
+        self.plan, self._changed, self.stop = plan, changed, stop
+        self._shield = Shield(self._give_up)
+        self.shielded = self._shield.call
+        self.failure = ""
+        """Why it gave up, if its own code failed."""
+        self.watchers: list[Watcher] = []
+        self.listeners: list[Listener] = []
+        self.judging = True
+        """False for a trusted script, of which only the listeners want anything."""
+        self.done = self.audited = 0
+        self.between_steps = True
+        self._frameworks: tuple[str, ...] = ()
+        self.ledger = Ledger(Names(self.watchers, lambda: self._frameworks))
+        self._calls, self._trace = CallJudge(self.ledger, Blame(self.ledger)), Trace()
+        self._updates = UpdateJudge(self.ledger)
+        self._pauses = self._passes = self._in_step = self._after_step = 0
+        self._phase, self._ready, self._optimizers = "forward", False, False
+        self._with_gradient: set[str] = set()
+        self._optimized: set[int] = set()
+
+    def follow(self, framework: str, module: str) -> None:
+        self.guarded(self._follow)(framework, module)
+
+    def _follow(self, framework: str, module: str) -> None:
+        self._frameworks += (framework,)
+        self.watchers.append(watcher := importlib.import_module(module).follow(self))
+        watcher.watch(True)
+
+    def guarded(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+        return partial(self.shielded, lambda _, *args: hook(*args), lambda *_: None)
+
+    def _give_up(self, error: Exception) -> None:
+        """A watcher that has failed may have lost track, so nothing more is judged."""
+        if not self.failure:
+            self.failure = f"at step {max(self.ledger.step, 0)}, {describe_failure(error)}"
+            if self.plan.steps:
+                self.stop()
+
+    def follow_functions(self, kit: Any) -> Follower:
+        return Follower(kit, self)
+
+    def close(self) -> None:
+        self._shield.defer_signals(False)
+        for watcher in self.watchers:
+            watcher.close()
+
+    @property
+    def active(self) -> bool:
+        return self.judging and self.audited_now
+
+    @property
+    def audited_now(self) -> bool:
+        return not self._pauses and self._is_audited(self.ledger.step)
+
+    def _is_audited(self, step: int) -> bool:
+        planned = 0 <= step < (self.plan.steps or sys.maxsize) and step % self.plan.every == 0
+        return planned and not self.failure
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._pauses += 1
+        try:
+            with np.errstate(all="ignore"):
+                yield
+        finally:
+            self._pauses -= 1
+
+    def site(self) -> Site:
+        return current_site(self._frameworks, tuple(x.module_type for x in self.watchers))
+
+    def begin_step(self, differentiable: bool) -> None:
+        """What follows an update without a gradient, such as a moving average, is still its."""
+        if self._pauses or self._passes or not self.between_steps:
+            return
+        if self.ledger.step < 0:
+            site = self.site()
+            in_model = site.module is not None and all(x.is_ready() for x in self.listeners)
+            optimizing = any(x.optimized() is not None for x in self.watchers)
+            # A constructor may try its model out, or train it.
+            building = site.constructing and not (in_model and differentiable and optimizing)
+            if building or not (differentiable or in_model):
+                return
+        elif not differentiable:
+            self._after_step += 1
+            if self._after_step < max(self._in_step, _LEAST_AFTER_A_STEP):
+                return
+        self._begin()
+
+    def _begin(self) -> None:
+        if self.done == self.plan.steps:
+            self.stop()
+        self.ledger.step, self.between_steps, self._phase = self.done, False, "forward"
+        self._in_step = self._after_step = 0
+        self._shield.defer_signals(self._is_audited(self.done))
+        self._trace.clear()
+        self._tell(lambda x: x.step_began())
+
+    def end_step(self) -> None:
+        if self._pauses or self._passes:
+            return
+        if not self.between_steps:
+            self.between_steps, self.done = True, self.done + 1
+            self.audited += self._is_audited(self.ledger.step)
+        if audited := self._is_audited(self.ledger.step):
+            self._changed()
+        # A script without an optimizer updates its weights after the step's end.
+        wanted = self._is_audited(self.done) or (audited and not self._optimizers)
+        for watcher in self.watchers:
+            watcher.watch(wanted or self.done == self.plan.steps)
+
+    def forward(self, call: Observed, outputs: Tensors) -> None:
+        if self.active:
+            call.site, self._in_step = call.site or self.site(), self._in_step + 1
+            # With accumulation, a model's call after a backward pass starts another forward one.
+            if call.site.module is not None and not self._passes:
+                self._phase = "forward"
+            phase = self._phase
+            with self._judging():
+                self._trace.see(phase, call, call.inputs, outputs)
+                if any(x is not None for x in outputs):
+                    self._calls.judge(phase, call, outputs)
+
+    def backward(self, call: Observed, given: Tensors, found: Mapping[int, Any]) -> None:
+        if self.active and found:
+            with self._judging():
+                self._trace.see("backward", call, given, list(found.values()))
+                self._calls.judge("backward", call, given, found)
+
+    @contextmanager
+    def _judging(self) -> Iterator[None]:
+        """A finding is saved at once, since the script may crash."""
+        count = len(self.ledger.findings)
+        try:
+            with self.paused():
+                yield
+        except Exception as error:
+            # The script must not fail for it, and the verdict must not pass it.
+            why = f"was not judged, because {describe_failure(error)}"
+            self.ledger.blunt(self._phase, "unjudged", "a call", why, self.site())
+        if len(self.ledger.findings) > count:
+            self._changed()
+
+    @contextmanager
+    def backward_pass(self, losses: Tensors, scaled: bool, is_whole: bool = True) -> Iterator[None]:
+        if self._pauses or self._passes:
+            yield
+            return
+        if self.between_steps:
+            self._begin()
+        if self.active and state_of(losses):
+            self._not_finite("forward", "the loss")
+        self._trace.clear()
+        self._tell(lambda x: x.backward_began() if is_whole else None)
+        self._passes, self._phase, self._ready = 1, "backward", False
+        try:
+            yield
+        finally:
+            self._passes, self._phase = 0, "update" if is_whole else "forward"
+        if not is_whole:
+            return
+        self._optimizers = self._optimizers or any(x.optimized() is not None for x in self.watchers)
+        self._tell(lambda x: x.backward_ended(losses))
+        if self.active:
+            with self._judging():
+                self._see_gradients(scaled or bool(state_of(losses)))
+        if not self._optimizers:
+            self._prepare()
+            self.end_step()
+
+    def _see_gradients(self, may_overflow: bool) -> None:
+        names = self.ledger.names
+        self._optimized |= {id(x) for own in self.watchers for x in own.optimized() or ()}
+        if not self._with_gradient:
+            names.refresh()
+        for watcher in self.watchers:
+            for name, tensor in names.tensors.items():
+                if watcher.is_trained(tensor) and (own := watcher.gradient(tensor)) is not None:
+                    self._with_gradient.add(name)
+                    if not may_overflow and state_of([own]):
+                        self._not_finite("backward", f"the gradient of {name}")
+                        may_overflow = True
+
+    def _not_finite(self, phase: Any, what: str) -> None:
+        with self._judging():
+            # An earlier fault is the likelier source.
+            if self.ledger.findings:
+                return
+            if origin := self._trace.origin():
+                cause = f"{origin.cause}; it reaches {what}"
+                self.ledger.fault(origin.phase, origin.operator, cause, origin.site)
+            else:
+                self.ledger.fault(phase, "backward", f"{what} is not finite", self.site())
+
+    def update(
+        self,
+        operator: str,
+        weights: Iterable[Weight],
+        clipping: Mapping[str, float] | None = None,
+        certain: bool = True,
+    ) -> Callable[[], None]:
+        if not self.audited_now:
+            return lambda: None
+        self._prepare()
+        self._phase = "update"
+        with self.paused():
+            own, site = list(weights), self.site()
+            after = [x.updating(own) for x in self.listeners]
+            if self.judging:
+                after.insert(0, self._updates.step(operator, site, own, clipping, certain))
+                after.append(lambda: self._see_weights(operator, site, own))
+        return lambda: self._run(after)
+
+    def _see_weights(self, operator: str, site: Site, weights: list[Weight]) -> None:
+        for weight in weights if not self.ledger.findings else ():
+            if state_of(weight.read()[:1]):
+                cause = "the first to produce NaN or infinity: the new weight holds one"
+                self.ledger.fault("update", operator, cause, site, weight.tensor)
+                return
+
+    def rescaling(
+        self, operator: str, tensors: Sequence[Any], how: Mapping[str, Any]
+    ) -> Callable[[], None]:
+        self._prepare()
+        self._tell(lambda x: x.rescaling(how))
+        if not self.active or not tensors:
+            return lambda: None
+        with self.paused():
+            own = (operator, self.site(), tensors, self.watchers[-1].gradient, how)
+            after = self._updates.rescaling(*own, how.get("dtype", "float32"))
+        return lambda: self._run([after])
+
+    def _run(self, actions: list[Callable[[], None]]) -> None:
+        with self._judging():
+            for action in actions:
+                action()
+
+    def _prepare(self) -> None:
+        if not self._ready and not self._pauses:
+            self._ready = True
+            self._tell(lambda x: x.gradients_ready())
+
+    def _tell(self, event: Callable[[Listener], None]) -> None:
+        if self._is_audited(self.ledger.step):
+            with self._judging():
+                for listener in self.listeners:
+                    event(listener)
+
+    def unjudged(self, phase: str, operator: str, why: str, site: Any = None) -> None:
+        if self.judging and self._is_audited(self.ledger.step):
+            self.ledger.blunt(phase or self._phase, "unjudged", operator, why, site or self.site())
+
+    def report(self, phase: Any, operator: str, cause: str, site: Any = None) -> None:
+        if self.judging and self._is_audited(self.ledger.step):
+            with self._judging():
+                self.ledger.fault(phase, operator, cause, site or self.site())
+
+    def note(self, text: str) -> None:
+        self.ledger.notices[text] = None
+
+    def count(self, evidence: str) -> None:
+        self.ledger.evidence[evidence] += 1
+
+    def summary(self) -> dict[str, Any]:
+        """All that a verdict is made of, as plain data."""
+        ledger = self.ledger
+        return {
+            "steps": self.done,
+            "audited": self.audited,
+            "frameworks": {k: x.version for k, x in zip(self._frameworks, self.watchers)},  # noqa: B905
+            "levels": [x.level for x in self.watchers],
+            "optimizers": self._optimizers,
+            "dtypes": sorted(ledger.dtypes),
+            "findings": [vars(x) for x in ledger.findings],
+            "coverage": {phase: vars(x) for phase, x in ledger.coverage().items()},
+            "evidence": {text: n for text, n in ledger.evidence.items() if n},
+            "notices": [*ledger.notices, *self._untrained()],
+            "reproducer": ledger.reproducer,
+            "failure": self.failure,
+        }
+
+    def _untrained(self) -> Iterator[str]:
+        if not self.audited or not self.judging or self.failure:
+            return
+        tensors, had = self.ledger.names.tensors, self._with_gradient
+        trained = [k for k, x in tensors.items() if any(w.is_trained(x) for w in self.watchers)]
+        optimized = self._optimized
+        if idle := [name for name in trained if name not in had]:
+            yield f"never got a gradient: {some(idle)}"
+        loose = [name for name in trained if name in had and id(tensors[name]) not in optimized]
+        if loose and self._optimizers:
+            yield f"got a gradient, but is in no optimizer: {some(loose)}"

@@ -1,0 +1,129 @@
+"""Whether a gradient is the derivative of the forward: by finite differences, with no formula.
+
+Along a direction t, <dx, t> must equal <dy, dy/dt>. Differences over one and two steps give the
+slope, and what is left in the third and fourth differences bounds its error. Those are large
+exactly at a non-differentiable point, where any gradient between the two sides is then accepted.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from conformance._audit.worker.problem import exact, is_float
+from conformance._audit.worker.tolerance import unit_of
+from conformance._core.audit import Observed, Tensors
+from conformance._core.contract import Array
+
+_STEPS = {"float64": 2.0**-17, "float32": 2.0**-8}
+_COARSE_STEP = 2.0**-3
+_ELEMENTS, _MOST_CALLS = 64, 12
+_WHOLE_UP_TO = 512
+
+
+@dataclass(frozen=True)
+class Differences:
+    forward: Callable[[Tensors], Tensors]
+    dtype: str
+    inputs: Sequence[Array]
+    gradients: Tensors
+    target: int
+
+    def along(self, direction: Array) -> tuple[float, float]:
+        """The slope and its error. NaN if the direction leaves the function's domain."""
+        step, x = _STEPS.get(self.dtype, _COARSE_STEP), self.inputs[self.target]
+        a, b, middle, c, d = (self._at(x + k * step * direction) for k in range(-2, 3))
+        slope = error = 0.0
+        for i, dy in enumerate(self.gradients):
+            if dy is not None:
+                read = (dy != 0) & np.isfinite(middle[i])
+                near, far, at = (c[i] - b[i])[read], (d[i] - a[i])[read], middle[i][read]
+                fourth = (a[i] + d[i] - 4 * (b[i] + c[i]))[read] + 6 * at
+                rough = np.abs(far - 2 * near) + np.abs(fourth) / 2
+                rounding = 4 * unit_of(self.dtype) * np.linalg.norm(dy[read] * at)
+                slope += float(dy[read] @ (8 * near - far)) / 12 / step
+                error += float(np.abs(dy[read]) @ rough + rounding) / step
+        return slope, error
+
+    def _at(self, x: Array) -> list[Any]:
+        inputs = [np.asarray(x) if i == self.target else own for i, own in enumerate(self.inputs)]
+        return [exact(y) for y in self.forward(inputs)]
+
+    def sizes(self) -> Iterator[Any]:
+        """How far each element may move: first with a floor, then so that none changes sign."""
+        size = np.abs(self.inputs[self.target])
+        size = np.where(size < 1e30, size, 0)
+        yield np.maximum(size, np.median(size[size > 0]) if size.any() else 1.0)
+        yield size
+
+    def share(self, found: Array, allowed: Any, directions: Sequence[Array]) -> tuple[float, float]:
+        """The worst gap as a multiple of its tolerance, and the least scaling that would fail.
+
+        Both are NaN if it cannot be told.
+        """
+        found, allowed = np.nan_to_num(found, posinf=0, neginf=0), np.nan_to_num(allowed, posinf=0)
+        for size in self.sizes():
+            shares, resolutions = [], []
+            for direction in (np.sign(found), *directions):
+                slope, error = self.along(t := direction * size)
+                own = float(np.sum(found * t))
+                error += float(np.sum(allowed * np.abs(t))) + 1e-300
+                shares.append(abs(own - slope) / error)
+                resolutions.append((error + abs(own - slope)) / abs(own) if own else 0.0)
+            if np.isfinite(shares).all():
+                return max(shares), resolutions[0]
+        return np.nan, np.nan
+
+    def elements(self, found: Array, random: np.random.Generator) -> tuple[Array, Array]:
+        """The derivative and its error at the largest and some other elements; elsewhere, any."""
+        places = np.arange(found.size)
+        if found.size > _WHOLE_UP_TO:
+            largest = np.argsort(np.abs(found), axis=None)[-_ELEMENTS // 2 :]
+            places = np.union1d(largest, random.choice(found.size, _ELEMENTS // 2))
+        expected, allowed = np.full(found.size, np.nan), np.full(found.size, np.inf)
+        size = np.ravel(next(self.sizes()))
+        for place in places:
+            direction = np.where(np.arange(found.size) == place, size, 0).reshape(found.shape)
+            expected[place], allowed[place] = np.divide(self.along(direction), size[place])
+        return expected.reshape(found.shape), allowed.reshape(found.shape)
+
+
+def reachable_direction(
+    observed: Observed, target: int, random: np.random.Generator
+) -> tuple[Array, float]:
+    """A random one of the ways in which the calls before it can move that input, and their
+    coarsest rounding. A gradient's error across all such directions reaches no parameter."""
+    left, unit, known = _MOST_CALLS, 0.0, dict[Any, Any]()
+
+    def direction(call: Observed, index: int) -> Any:
+        """A tensor that is used twice moves alike both times."""
+        source, leaf = call.sources[index] if call.sources else None, call.leaves.get(index)
+        key = source or ((call, -1 - index) if leaf is None else id(leaf))
+        if key not in known:
+            known[key] = fresh(call, index)
+        return known[key]
+
+    def fresh(call: Observed, index: int) -> Any:
+        nonlocal left, unit
+        source = call.sources[index] if call.sources else None
+        if source and source[0].kind == "operator" and (left := left - 1) > 0:
+            maker, output = source
+            unit, step = max(unit, unit_of(maker.dtype)), _STEPS["float64"]
+            moves = [direction(maker, i) if is_float(x) else 0 for i, x in enumerate(maker.inputs)]
+            pairs = list(zip(map(exact, maker.inputs), moves, strict=True))
+            with suppress(Exception):
+                above, below = (
+                    maker.run([np.asarray(x + k * t) if is_float(x) else x for x, t in pairs])[
+                        output
+                    ]
+                    for k in (step, -step)
+                )
+                if np.isfinite(moved := (above - below) / (2 * step)).all():
+                    return moved
+        if call.sources and source is None and index not in call.leaves and call is not observed:
+            return np.zeros(call.inputs[index].shape)
+        return random.standard_normal(call.inputs[index].shape)
+
+    return direction(observed, target), unit

@@ -1,0 +1,102 @@
+"""Handing the trusted command's weights to another run, at the start of each step."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from conformance._core.contract import Array
+from conformance._core.errors import CannotJudge
+from conformance._core.text import some
+from conformance._runtime.worker.channel import load_message, save_message
+
+
+class Held(NamedTuple):
+    values: Array
+    role: str
+    """ "trained", "frozen" or "buffer". What no optimizer holds is frozen."""
+
+
+Model = Mapping[str, Held]
+
+
+@dataclass(frozen=True)
+class Handover:
+    """Without a `source`, this is the trusted command, which saves its weights."""
+
+    source: str = ""
+    noise: float = 0.0
+    """The largest share by which a weight is moved. The opposite one moves each the other way."""
+    seed: int = 0
+    reseed: bool = False
+    """Each step gets other random numbers."""
+
+    def moved(self, held: Held, random: np.random.Generator) -> Array:
+        if not self.noise or held.values.dtype.kind != "f":
+            return held.values
+        return np.asarray(held.values * (1 + self.noise * random.uniform(-1, 1, held.values.shape)))
+
+
+def weights_path(folder: Path, step: int) -> Path:
+    return folder / f"weights-{step}"
+
+
+def save_weights(folder: Path, step: int, model: Model) -> None:
+    save_message(weights_path(folder, step), model)
+
+
+def load_weights(folder: Path, step: int) -> Model:
+    """Empty if the trusted command did not get so far."""
+    path = weights_path(folder, step)
+    return {k: Held(*x) for k, x in load_message(path).items()} if path.exists() else {}
+
+
+def match(mine: Model, theirs: Model) -> tuple[dict[str, str], bool]:
+    """Their name for each tensor, and whether it was found by order.
+
+    Each trained one of either side must have a partner of its shape.
+    """
+    trained, trusted = _names(mine, "trained"), _names(theirs, "trained")
+    tried = [
+        _by_name(mine, theirs, *prefixes)
+        for prefixes in product(_prefixes(trained), _prefixes(trusted))
+    ]
+    named = max(tried, key=lambda x: len(x.keys() & trained) + len({*x.values()} & {*trusted}))
+    if {*trained} <= named.keys() and {*trusted} <= {*named.values()}:
+        return named, False
+    for roles in (("trained", "frozen", "buffer"), ("trained", "frozen"), ("trained",)):
+        left, right = _names(mine, *roles), _names(theirs, *roles)
+        if [mine[k].values.shape for k in left] == [theirs[k].values.shape for k in right]:
+            return dict(zip(left, right, strict=True)), True
+    lone = (
+        some((f"{k} {list(side[k].values.shape)}" for k in names if k not in paired), 3)
+        or "nothing"
+        for side, names, paired in ((mine, trained, {*named}), (theirs, trusted, {*named.values()}))
+    )
+    raise CannotJudge(
+        "the two models' parameters match neither by name nor by order and shape. "
+        "Only the script has {}; only the trusted command has {}.".format(*lone)
+    )
+
+
+def _names(model: Model, *roles: str) -> list[str]:
+    return [k for k, x in model.items() if x.role in roles]
+
+
+def _prefixes(names: list[str]) -> Iterator[str]:
+    """What a wrapper may have put before each of them."""
+    words = names[0].split(".") if names else [""]
+    for count in range(len(words)):
+        yield "".join(f"{x}." for x in words[:count])
+
+
+def _by_name(mine: Model, theirs: Model, my_prefix: str, their_prefix: str) -> dict[str, str]:
+    renamed = {k: their_prefix + k[len(my_prefix) :] for k in mine if k.startswith(my_prefix)}
+    return {
+        k: x
+        for k, x in renamed.items()
+        if x in theirs and mine[k].values.shape == theirs[x].values.shape
+    }

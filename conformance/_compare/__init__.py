@@ -1,0 +1,1 @@
+"""`conformance compare`: two runs or loss logs."""

@@ -1,1 +1,0 @@
-"""Turning what each job found into results, which all reports are made from."""

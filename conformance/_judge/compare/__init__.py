@@ -1,1 +1,0 @@
-"""Matching the steps of two runs or logs, and judging their losses."""

@@ -1,0 +1,1 @@
+"""The half beside the framework. Like every `worker` package, it needs only NumPy."""

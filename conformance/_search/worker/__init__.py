@@ -1,0 +1,1 @@
+"""The operator search, beside the framework."""
