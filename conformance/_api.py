@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from conformance._core.errors import CannotJudge
@@ -90,8 +90,12 @@ def assert_conforms(
 
 
 @contextmanager
-def audit(*, every: int = 1, allow_inconclusive: bool = False) -> Iterator[None]:
+def audit(
+    *, every: int = 1, accept: Sequence[str] = (), allow_inconclusive: bool = False
+) -> Iterator[None]:
     """Audit the training inside the block, as ``conformance audit`` does: each `every`th step.
+
+    `accept` has the names that ``--accept`` would take.
 
     On leaving it, raises `AssertionError` with the report if something is wrong, and `CannotJudge`
     if nothing was trained, or if the verdict is inconclusive and that is not allowed.
@@ -100,7 +104,7 @@ def audit(*, every: int = 1, allow_inconclusive: bool = False) -> Iterator[None]
     from conformance._audit.command import audit_here
     from conformance._report.text import describe_audit
 
-    with audit_here(every) as finish:
+    with audit_here(every, accept) as finish:
         yield
         outcome = finish()
     report = describe_audit(outcome.result)

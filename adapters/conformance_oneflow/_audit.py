@@ -1,8 +1,9 @@
 """The audit of a OneFlow script: function calls and optimizers. An `nn.Graph` is only counted."""
 
 import gc
+import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -77,6 +78,10 @@ class Watcher:
     def gradient(self, tensor: Any) -> Any:
         return None if tensor.grad is None else self.read(tensor.grad)
 
+    def are_finite(self, tensors: Sequence[Any]) -> bool:
+        with flow.no_grad():
+            return math.isfinite(flow.stack([x.sum().float() for x in tensors]).sum().item())
+
     def _function(self, kind: Any, *args: Any) -> Any:
         return self._follower.function(kind, self._apply.__func__, args, {})
 
@@ -110,7 +115,8 @@ class Watcher:
         finally:
             self._updating = False
         with follower.inside():
-            self._auditor.end_step()
+            parameters = [x for group in optimizer.param_groups for x in group.parameters]
+            self._auditor.end_step(optimizer, parameters)
         return result
 
 

@@ -1,10 +1,11 @@
 """The audit of a Paddle script: function calls, `to_static` regions and optimizers."""
 
 import gc
+import math
 import re
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -82,6 +83,10 @@ class Watcher:
     def gradient(self, tensor: Any) -> Any:
         return None if (own := gradient_of(tensor)) is None else read(own)
 
+    def are_finite(self, tensors: Sequence[Any]) -> bool:
+        with paddle.no_grad():
+            return math.isfinite(float(paddle.add_n([x.sum(dtype="float32") for x in tensors])))
+
     def _scale(self, run: Any, args: Any, kwargs: Any) -> Any:
         self._follower.scaled = args[0].is_enable()
         return run(*args, **kwargs)
@@ -147,7 +152,8 @@ class Watcher:
         finally:
             self._updating = False
         with self._follower.inside():
-            self._auditor.end_step()
+            parameters = [x for group in groups_of(optimizer) for x in group["params"]]
+            self._auditor.end_step(optimizer, parameters)
         return result
 
     def _update(self, optimizer: Any, real: Any) -> Any:

@@ -1,5 +1,6 @@
 """Auditing a script in a process of its own, or a block of code in this one."""
 
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -13,13 +14,16 @@ from conformance._audit.process import Script, audit_modules, run_script, shortf
 from conformance._audit.ranks import Ranks, recorded
 from conformance._audit.steps.comparison import StepComparison
 from conformance._audit.steps.ranks import judge_ranks
+from conformance._audit.summary import Summary, of_ranks
 from conformance._audit.trusted import Trusted
-from conformance._audit.verdict import Summary, judge_audit, of_ranks, with_comparison
-from conformance._audit.worker.auditor import Audit, Plan
+from conformance._audit.verdict import judge_audit, with_comparison
+from conformance._audit.worker.auditor import Audit
+from conformance._audit.worker.schedule import Plan
 from conformance._audit.worker.script import AfterImport
 from conformance._core.errors import CannotJudge
 from conformance._core.expectation import Expectation
 from conformance._core.locations import SHIPPED_GOLDENS
+from conformance._core.masking import mask_secrets
 from conformance._core.verdict import Verdict
 from conformance._io.goldens.divergences import load_divergences
 from conformance._io.leftovers import scratch_folder
@@ -72,16 +76,28 @@ def audit_script(
             comparisons.append(judge_ranks(recorded(folders), ranks.count, summary.audited))
         if trusted and summary.steps and not summary.failure:
             comparisons.append(trusted.compare(summary, list(recorded(folders))))
+    if (step := summary.not_finite_at) is not None:
+        _add_way_to_the_operator(summary, step, script)
     return conclude(summary, script.name, plan, this_command(), comparisons)
 
 
+def _add_way_to_the_operator(summary: Summary, step: int, script: Script) -> None:
+    pythons = (word for x in script.pythons for word in ("--python", x))
+    words = ["conformance", "audit", "--from", str(step), *pythons, *mask_secrets(script.command)]
+    advice = f"; that step was not audited. To name the operator, run: {shlex.join(words)}"
+    summary.findings = [
+        x if x.operator else replace(x, cause=x.cause + advice) for x in summary.findings
+    ]
+
+
 @contextmanager
-def audit_here(every: int) -> Iterator[Callable[[], AuditOutcome]]:
+def audit_here(every: int, accept: Sequence[str]) -> Iterator[Callable[[], AuditOutcome]]:
     if not isinstance(every, int) or every < 1:
         raise CannotJudge(f"every={every!r}: give a whole number of steps, from 1.")
-    audit = Audit(plan := Plan(every=every))
+    audit = Audit(plan := Plan(every=every, accept=[accept] if isinstance(accept, str) else accept))
 
     def finish() -> AuditOutcome:
+        audit.finish()
         seen: dict[str, Any] = audit.summary() | {"ending": "ended"}
         return conclude(msgspec.convert(seen, Summary), "audit()", plan, "")
 
@@ -97,10 +113,10 @@ def conclude(
     command: str,
     comparisons: Sequence[StepComparison] = (),
 ) -> AuditOutcome:
-    is_short = summary.steps < (plan.steps or 0) and not summary.failure
+    is_short = plan.start < summary.steps < (plan.end or 0) and not summary.failure
     if is_short and summary.ending == "ended":
-        summary.notices.append(f"the script ended after {summary.steps} of {plan.steps} steps")
-    verdict = judge_audit(summary, name, load_divergences(SHIPPED_GOLDENS))
+        summary.notices.append(f"the script ended after {summary.steps} of {plan.end} steps")
+    verdict = judge_audit(summary, name, load_divergences(SHIPPED_GOLDENS), plan.accept)
     verdict = reduce(with_comparison, comparisons, verdict)
     if error := shortfall(summary, plan):
         error = verdict.doubt = f"{name} {error}"

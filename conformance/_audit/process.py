@@ -16,8 +16,8 @@ import msgspec
 from conformance._audit.dry_run import DryRun
 from conformance._audit.dry_run.trackers import without_trackers
 from conformance._audit.signals import wait_relaying_signals
-from conformance._audit.verdict import Summary
-from conformance._audit.worker.auditor import Plan
+from conformance._audit.summary import Summary
+from conformance._audit.worker.schedule import Plan
 from conformance._audit.worker.script import ScriptService
 from conformance._audit.worker.session import SUMMARY
 from conformance._core.errors import CannotJudge, Skipped
@@ -161,8 +161,9 @@ def shortfall(summary: Summary, plan: Plan) -> str:
             f"never trained: it {lacking}. Check its arguments. Training in a process that the "
             "script starts is not seen: start the audit under the launcher instead."
         )
-    if summary.ending != "ended" and summary.steps < (plan.steps or 0):
-        return (
-            f"exited early, {after} of {plan.steps}. If that is all, pass --steps {summary.steps}."
-        )
+    if summary.steps <= plan.start and not summary.findings:
+        return f"ended {after}, before step {plan.start}. Steps count from 0: lower --from."
+    if summary.ending != "ended" and summary.steps < (plan.end or 0):
+        advice = f"If that is all, pass --steps {summary.steps - plan.start}."
+        return f"exited early, {after} of {plan.end}. {advice}"
     return ""

@@ -12,9 +12,9 @@ import numpy as np
 
 from conformance._audit.dry_run import DryRun
 from conformance._audit.process import Script, run_script
-from conformance._audit.verdict import Summary
-from conformance._audit.worker.auditor import Plan
+from conformance._audit.summary import Summary
 from conformance._audit.worker.record import Step, load_step, save_step, step_numbers
+from conformance._audit.worker.schedule import Plan
 from conformance._audit.worker.weights import weights_path
 from conformance._core.errors import COULD_NOT_JUDGE, CannotJudge
 from conformance._io.leftovers import scratch_folder
@@ -132,5 +132,5 @@ def recorded(folders: Sequence[Path]) -> Iterator[list[Step]]:
 
 
 def _be_patient(link: Channel, summary: Summary, plan: Plan) -> None:
-    if not summary.ended_well and summary.steps != plan.steps:
+    if not summary.ended_well and summary.steps != plan.end:
         link.connection.settimeout(_PATIENCE)

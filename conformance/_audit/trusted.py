@@ -10,9 +10,9 @@ from conformance._audit.dry_run import DryRun
 from conformance._audit.process import OUTPUT, Script, run_script, shortfall
 from conformance._audit.steps.against import judge_against
 from conformance._audit.steps.comparison import StepComparison
-from conformance._audit.verdict import Summary
-from conformance._audit.worker.auditor import Plan
+from conformance._audit.summary import Summary
 from conformance._audit.worker.record import Step, load_step, step_numbers
+from conformance._audit.worker.schedule import Plan
 from conformance._audit.worker.weights import Handover
 from conformance._core.errors import CannotJudge
 from conformance._core.masking import mask_secrets, without_secrets

@@ -1,72 +1,19 @@
 """The verdict on a script, from what its audit saw."""
 
-import math
-import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
-import msgspec
-
+from conformance._audit.listed import under_the_list
 from conformance._audit.steps.comparison import StepComparison
-from conformance._core.coverage import PHASES, Covered, added
+from conformance._audit.summary import Summary
+from conformance._core.accepting import Accepted, accept_flag
+from conformance._core.coverage import PHASES, Coverage, Covered, added
 from conformance._core.text import some
-from conformance._core.verdict import AuditFinding, Verdict
+from conformance._core.verdict import Verdict
 from conformance._io.goldens.divergences import Divergence
 from conformance._spec.precision import coarsest
 
-_LAYOUT_KEYS = ("strides", "layout")
-
-
-class Summary(msgspec.Struct):
-    steps: int = 0
-    audited: int = 0
-    frameworks: dict[str, str] = {}
-    levels: list[str] = []
-    optimizers: bool = False
-    dtypes: list[str] = []
-    findings: list[AuditFinding] = []
-    coverage: dict[str, Covered] = {}
-    evidence: dict[str, int] = {}
-    notices: list[str] = []
-    reproducer: dict[str, Any] | None = None
-    ending: str = ""
-    """Empty while the script runs."""
-    stopped: bool = False
-    """The audit ended it."""
-    refusal: str = ""
-    """Why it cannot be compared with a trusted command."""
-    failure: str = ""
-    """How the audit's own code failed. Nothing was judged after that."""
-
-    @property
-    def ended_well(self) -> bool:
-        return self.ending in ("ended", "exited with status 0")
-
-
-def of_ranks(ranks: Sequence[Summary]) -> Summary:
-    """What several ranks found in the same place is told once."""
-    whole = msgspec.structs.replace(ranks[0], steps=min(x.steps for x in ranks))
-    if len(ranks) == 1:
-        return whole
-    places: dict[tuple[str, ...], AuditFinding] = {}
-    for rank, x in ((rank, x) for rank, own in enumerate(ranks) for x in own.findings):
-        context = "; ".join(filter(None, (f"rank {rank}", x.context)))
-        places.setdefault((x.phase, x.where, x.operator, x.source), replace(x, context=context))
-    whole.findings = sorted(places.values(), key=lambda x: x.step)
-    whole.coverage = added(x.coverage for x in ranks)
-    whole.evidence = dict(sum((Counter(x.evidence) for x in ranks), Counter()))
-    whole.notices = list(dict.fromkeys(text for x in ranks for text in x.notices))
-    whole.dtypes = sorted({dtype for x in ranks for dtype in x.dtypes})
-    whole.refusal = next((x.refusal for x in ranks if x.refusal), "")
-    whole.failure = next((x.failure for x in ranks if x.failure), "")
-    # A rank that has taken all its steps may fail only because the audit ended another.
-    done = min((x.steps for x in ranks if x.stopped), default=math.inf)
-    failed = {i: x for i, x in enumerate(ranks) if not x.ended_well and x.steps < done}
-    endings = (f"{x.ending.rstrip('.')} on rank {rank}" for rank, x in failed.items())
-    whole.ending = some(endings, 3, ", and ") or (whole.ending if whole.ended_well else "ended")
-    return whole
+_MOST_FLAGS = 6
 
 
 def with_comparison(verdict: Verdict, comparison: StepComparison) -> Verdict:
@@ -90,64 +37,64 @@ def with_comparison(verdict: Verdict, comparison: StepComparison) -> Verdict:
     )
 
 
-def judge_audit(summary: Summary, script: str, listed: Sequence[Divergence]) -> Verdict:
-    dtype = coarsest(summary.dtypes)
+def judge_audit(
+    summary: Summary, script: str, listed: Sequence[Divergence], accept: Sequence[str] = ()
+) -> Verdict:
+    accepted = Accepted(accept)
+    findings, notices, lines = under_the_list(summary, listed, accepted)
+    unaudited, waived = _unaudited_optimizers(summary, accepted)
     coverage = dict(summary.coverage)
-    doubts = [
-        f"{phase} was not judged sharply: {x.why}"
-        for phase, x in coverage.items()
-        if not x.is_sharp
-    ]
+    if unaudited:
+        missed = Covered(unjudged=len(unaudited), check="audit", why=some(unaudited, between="; "))
+        coverage = added([coverage, {"update": missed}])
+    doubts = [f"{k} was not judged sharply: {x.why}" for k, x in coverage.items() if not x.is_sharp]
     # Without an optimizer, a script need not update anything.
     for phase in ("forward", "backward", "update"):
         if phase not in coverage:
             coverage[phase] = Covered(check="audit", why="the audited steps have none")
-            doubts += [f"no {phase} was seen"] * (phase != "update" or summary.optimizers)
-    total = sum(x.sharp + x.loose + x.unjudged for x in coverage.values())
-    judged = total - sum(x.unjudged for x in coverage.values())
-    steps = f"{summary.audited} of {summary.steps} steps"
-    parts = [f"{judged:,} of {total:,} calls judged in {steps}", *summary.levels]
-    parts += [f"{text}: {count:,}" for text, count in summary.evidence.items()]
-    known = {x: list(_resembling(x, summary, listed)) for x in summary.findings}
-    lines = list(dict.fromkeys(entry.line for own in known.values() for entry in own))
+            if phase != "update" or (summary.optimizers and not summary.accepted):
+                doubts.append(f"no {phase} was seen")
+    notices = [*summary.notices, *notices, *waived]
+    matched = {*summary.accepted, *accepted.used}
+    notices += [f"{accept_flag(x)} matched nothing" for x in accept if x not in matched]
+    if summary.doubted and not findings:
+        flags = " ".join(map(accept_flag, summary.doubted[:_MOST_FLAGS]))
+        notices.append(f"to go on without judging those, pass {flags}")
     return Verdict(
         target=" and ".join(summary.frameworks),
         recipe=script,
         check="audit",
-        dtype=dtype,
+        dtype=max(summary.work, key=summary.work.__getitem__, default=""),
         against="float64",
-        findings=[_citing(x, own) for x, own in known.items()],
-        summary="; ".join(parts),
+        findings=[*findings],
+        summary="; ".join(_describe_coverage(summary, coverage)),
         divergences=lines,
-        notices=summary.notices,
+        notices=notices,
         coverage=coverage,
         doubt=summary.failure or "; ".join(doubts),
     )
 
 
-def _citing(finding: AuditFinding, entries: list[Divergence]) -> AuditFinding:
-    cited = (f"it may be the known difference `{x.name}`: {x.summary}" for x in entries)
-    return replace(finding, cause="; ".join(filter(None, (finding.cause, *cited))))
+def _unaudited_optimizers(summary: Summary, accepted: Accepted) -> tuple[list[str], list[str]]:
+    """The doubts about them, and the notices."""
+    doubts, notices = [], []
+    for x in (x for x in summary.updates if not x.audited and summary.audited):
+        text = f"the optimizer of {x.first} {'was never audited' if x.taken else 'never stepped'}"
+        if not x.taken and not summary.stopped:
+            notices.append(text)
+        elif accepted.covers(x.optimizer, [x.first]):
+            notices.append(f"accepted: {text}")
+        else:
+            doubts.append(f"{text}: pass --from N for its first step, or {accept_flag(x.first)}")
+    return doubts, notices
 
 
-def _resembling(
-    finding: AuditFinding, summary: Summary, listed: Sequence[Divergence]
-) -> Iterator[Divergence]:
-    """Listed for this operator, direction, dtype and release, and for strides if those matter."""
-    for entry in listed:
-        target = f"{entry.framework}_dynamic"
-        wrong = [x for x in entry.excuses if x[0] == "d" or x == "y"]
-        about_strides = any(key in condition for condition in entry.when for key in _LAYOUT_KEYS)
-        about_values = bool(entry.when) and all("values" in condition for condition in entry.when)
-        if (
-            any(entry.concerns(target, summary.frameworks, device) for device in entry.devices)
-            and any(
-                re.search(rf"(?<![a-z]){x}(?![a-z]{{2}})", finding.operator)
-                for x in entry.operators
-            )
-            and any((x != "y") == (finding.phase == "backward") for x in wrong)
-            and (not entry.dtypes or set(entry.dtypes) & set(summary.dtypes))
-            and about_strides == ("strides" in finding.cause)
-            and not about_values
-        ):
-            yield entry
+def _describe_coverage(summary: Summary, coverage: Coverage) -> Iterator[str]:
+    total = sum(x.sharp + x.loose + x.unjudged for x in coverage.values())
+    judged = total - sum(x.unjudged for x in coverage.values())
+    yield f"{judged:,} of {total:,} calls judged in {summary.audited} of {summary.steps} steps"
+    if len(stepped := [x for x in summary.updates if x.taken]) > 1:
+        each = (f"{x.audited} of {x.taken} by the {x.optimizer} of {x.first}" for x in stepped)
+        yield f"updates audited: {some(each, 4)}"
+    yield from summary.levels
+    yield from (f"{text}: {count:,}" for text, count in summary.evidence.items())

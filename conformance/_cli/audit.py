@@ -25,6 +25,15 @@ _COUNT = click.IntRange(min=1)
 @click.option("--steps", type=_COUNT, metavar="N", help="audit the first N, then end (default: 3)")
 @click.option("--every", type=_COUNT, metavar="N", help="run to the end, and audit every Nth step")
 @click.option(
+    "--from", "start", type=click.IntRange(min=0), default=0, metavar="N", help="begin at step N"
+)
+@click.option(
+    "--accept",
+    multiple=True,
+    metavar="NAME",
+    help="report this operator, function, module or listed difference without failing",
+)
+@click.option(
     "--keep",
     type=click.Path(path_type=Path),
     metavar="DIR",
@@ -46,6 +55,8 @@ def audit(
     is_module: bool,
     steps: int | None,
     every: int | None,
+    start: int,
+    accept: tuple[str, ...],
     keep: Path | None,
     in_place: bool,
     python: tuple[str, ...],
@@ -67,13 +78,16 @@ def audit(
     from conformance._audit.process import Script
     from conformance._audit.ranks import Ranks
     from conformance._audit.trusted import parse_command
-    from conformance._audit.worker.auditor import Plan
+    from conformance._audit.worker.schedule import Plan
 
     if against_python and not against:
         raise CannotJudge('--against-python needs --against "SCRIPT ARGS".')
-    if against and every:
-        raise CannotJudge("--against compares each step from the first: use --steps, not --every.")
-    plan, trusted = Plan(steps or (None if every else DEFAULT_STEPS), every or 1), None
+    if against and (every or start):
+        raise CannotJudge("--against compares each step from the first: use only --steps.")
+    plan, trusted = (
+        Plan(steps or (None if every else DEFAULT_STEPS), every or 1, start, accept),
+        None,
+    )
     is_dry = bool(plan.steps) and not in_place
     if keep and not is_dry:
         raise CannotJudge("--keep is for a dry run. With --every or --in-place, files stay anyway.")
@@ -128,4 +142,4 @@ def _report(
     return exit_status_of(verdict.word, allow_inconclusive)
 
 
-_IN_JSON = ("steps", "audited", "frameworks", "evidence")
+_IN_JSON = ("steps", "audited", "frameworks", "evidence", "updates")

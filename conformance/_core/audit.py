@@ -29,6 +29,8 @@ class Observed:
     names: list[str]
     dtype: str
     """The coarsest precision that it computed in, "tf32" included."""
+    output_dtype: str = ""
+    """That of its forward, if its inputs are coarser but exact, as in a cast from float8."""
     run: Callable[..., Tensors]
     """``run(inputs, gradients=None, wanted=(), noise=0.0, seed=0)``, in float64.
 
@@ -38,7 +40,7 @@ class Observed:
     device: str = "cpu"
     axes: Sequence[str] = ()
     """For each input and then each output, a letter or "." for each axis. Cutting all axes of one
-    letter alike leaves the same operator, so a sample of a large result can be judged."""
+    letter alike leaves the same operator, so a large result can be judged in pieces."""
     equation: tuple[str, Mapping[str, Any], Sequence[int | None]] | None = None
     """Its name and options in the operator table, and the inputs that are its arguments there."""
     bound: Callable[[Tensors, Tensors | None, int], Any] | None = None
@@ -46,8 +48,6 @@ class Observed:
     has the equation only in another layout."""
     probes: Sequence[tuple[Callable[[Tensors], Tensors], str]] = ()
     """Other ways to run a function's forward, each with its dtype, for finite differences."""
-    sources: list[tuple[Observed, int] | None] = field(default_factory=list)
-    """For each input, the call and the output that it came from, where that is known."""
     leaves: Mapping[int, Any] = field(default_factory=dict)
     """The framework's tensors that may be parameters: input i at i, and the one that output i
     overwrites at -1 - i."""
@@ -55,6 +55,14 @@ class Observed:
     """Its options, if calls on the same shapes may have different formulas for the gradient."""
     running_sum: bool | tuple[str, ...] = False
     """Its kernel adds up its terms one after another, or does for these inputs' gradients."""
+    saturates: bool = False
+    """Its gradient, such as dy (1 - y^2), is only as exact as dy, however small it is."""
+    coordinates: int = 0
+    """It samples its input at rounded coordinates of up to this size, as resizing does."""
+    unknown_slopes: Callable[[Tensors], Any] | None = None
+    """From the inputs, the elements whose gradient may be anything."""
+    departures: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    """The listed differences that its output shows, each with the error and what is allowed."""
     alone: Callable[[Tensors | None, Sequence[int]], Iterable[Rerun]] = lambda *_: ()
     """Runs it again as the script did, given the output gradients and wanted inputs, if any."""
     circumstance: str = ""
@@ -66,7 +74,7 @@ class Observed:
 
     def release(self) -> None:
         """Once its backward has been judged for the last time."""
-        self.inputs, self.sources, self.probes, self.leaves, self.eager = [], [], (), {}, ()
+        self.inputs, self.probes, self.leaves, self.eager = [], (), {}, ()
         self.run, self.alone, self.bound = lambda *_, **__: (), lambda *_: (), None
 
 
@@ -79,6 +87,8 @@ class Rerun:
     results: Callable[[], Tensors]
     reproducer: Callable[[], dict[str, Any]] | None = None
     """Its `call` and `inputs` for the `prepare` of `module`, and any `code` to put before that."""
+    is_about_strides: bool = False
+    """It differs from the way before it in having the script's strides."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,6 +131,9 @@ class Watcher(Protocol):
 
     def gradient(self, tensor: Any) -> Array | None: ...
 
+    def are_finite(self, tensors: Sequence[Any]) -> bool:
+        """Asked in every step that is not audited, so it must be quick. It may err towards no."""
+
 
 class Auditor(Protocol):
     """The other end. All of it does nothing while `active` is false, but for counting steps."""
@@ -158,7 +171,7 @@ class Auditor(Protocol):
     def backward_pass(
         self, losses: Tensors, scaled: bool, is_whole: bool = True
     ) -> AbstractContextManager[None]:
-        """Around a backward pass. Under loss scaling, an overflow in it is expected.
+        """Around a backward pass from these arrays. Under loss scaling, it may overflow.
 
         One that only adds to a loss, as for a gradient penalty, is not whole, and ends no step.
         """
@@ -184,7 +197,16 @@ class Auditor(Protocol):
         It is empty if there is nothing to check, and "dtype" names the precision of a norm.
         """
 
-    def end_step(self) -> None: ...
+    def end_step(self, optimizer: Any = None, parameters: Sequence[Any] = ()) -> None:
+        """After an optimizer's update, of all its `parameters`. A step is a round of optimizers."""
+
+    def follow_thread(self) -> None:
+        """At the start of another thread of the script's, which will report its calls too."""
+
+    @property
+    def is_aside(self) -> bool:
+        """This is such a thread, and not the one that trains. Its calls are judged later, so the
+        arrays that it reports must be copies."""
 
     def unjudged(self, phase: str, operator: str, why: str, site: Any = None) -> None:
         """An empty `phase` is the present one."""

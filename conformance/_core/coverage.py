@@ -36,7 +36,7 @@ Coverage = dict[str, Covered]
 
 def sharp_error(dtype: str) -> float:
     """A tensor is judged sharply if a relative error of this size fails."""
-    return 0.1 if dtype in MIXED else 0.001
+    return 0.1 if dtype in MIXED or dtype.startswith("float8") else 0.001
 
 
 def count(
@@ -97,12 +97,19 @@ def added(coverages: Iterable[Coverage]) -> Coverage:
             sharp=sum(x.sharp for x in own),
             loose=sum(x.loose for x in own),
             unjudged=sum(x.unjudged for x in own),
+            resolution=_coarsest_resolution(own),
             check=own[0].check,
             why="; ".join(dict.fromkeys(x.why for x in own if x.loose or x.unjudged))
             or own[0].why * (not any(x.sharp for x in own)),
         )
         for phase, own in phases.items()
     }
+
+
+def _coarsest_resolution(parts: Sequence[Covered]) -> float | None:
+    resolutions = [x.resolution for x in parts if x.sharp]
+    known = [x for x in resolutions if x is not None]
+    return max(known) if known and len(known) == len(resolutions) else None
 
 
 def blunt_phases(coverage: Coverage) -> list[str]:

@@ -32,6 +32,10 @@ class AuditFinding(Finding):
     operator: str = ""
     source: str = ""
     """The user's file and line."""
+    accept: str = ""
+    """The flag with which it would not fail."""
+    needs_strides: bool = False
+    """The call is right on contiguous tensors."""
 
 
 def in_order(findings: list[Finding]) -> list[Finding]:

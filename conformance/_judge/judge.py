@@ -1,4 +1,4 @@
-"""The one judge of operator calls: it counts the right tensors, and explains the wrong ones."""
+"""Judging the calls of one step in turn: it counts the right tensors, and explains the wrong."""
 
 import math
 from collections import Counter
@@ -54,12 +54,14 @@ class Judge:
             else:
                 self._note_share(check, excess)
                 if wrong:
-                    wrong.append(_finding(step, check, "", check.what))
+                    wrong.append(finding_of(step, check, "", check.what))
                 else:
                     check, cause = self.explain(rivals)
                     self.explained.append(check)
                     context = f"{check.what}; {count - 1} before it agree"
-                    wrong.append(_finding(step, check, cause, context if count > 1 else check.what))
+                    wrong.append(
+                        finding_of(step, check, cause, context if count > 1 else check.what)
+                    )
                 if check.found.shape != check.expected.shape or not np.isfinite(check.found).all():
                     usable = False
                     break
@@ -89,7 +91,7 @@ class Judge:
             if convention not in self.conventions:
                 self.explained.append(check)
                 cause = explain([check])[1]
-                self.conventions[convention] = _finding(step, check, cause, check.what)
+                self.conventions[convention] = finding_of(step, check, cause, check.what)
         return bool(followed)
 
 
@@ -107,7 +109,7 @@ def _operator_convention(check: TensorCheck) -> tuple[str, ...]:
     return ()
 
 
-def _finding(step: int, check: TensorCheck, cause: str, context: str) -> Finding:
+def finding_of(step: int, check: TensorCheck, cause: str, context: str) -> Finding:
     error, allowed = check.worst_element()
     place: dict[str, Any] = {"step": step, "phase": check.phase, "where": check.where}
     return Finding(**place, error=error, allowed=allowed, cause=cause, context=context)

@@ -29,6 +29,7 @@ def describe_failure(verdict: Verdict, again: str = "") -> str:
         ),
         ("error", f"{first.error:.1e}, allowed {first.allowed:.1e}" * measured),
         ("cause", first.cause),
+        ("accept", getattr(first, "accept", "")),
         *(("also", text) for text in _others(first, others)),
         *(("note", notice) for notice in verdict.notices),
         ("again", again),
@@ -47,6 +48,8 @@ def _others(first: Finding, others: list[Finding]) -> Iterator[str]:
             error = f"{x.error:.1e}" * (bool(x.allowed) or math.isfinite(x.error))
             text = "; ".join(filter(None, (error, x.cause * (x.cause != first.cause))))
             more = f" (and {len(alike)} more like it)" * bool(alike)
+            flag = getattr(x, "accept", "")
+            more += f" [{flag}]" if flag != getattr(first, "accept", "") and flag else ""
             yield f"{_place(x)}, step {x.step}{': ' * bool(text)}{text}{more}"
 
 

@@ -65,6 +65,8 @@ class TensorCheck:
     """Conventions under which this wrong tensor has been found right."""
     finite: bool = True
     """NaN and infinity are wrong even where they follow from the inputs, as in any training."""
+    origin: tuple[int | None, ...] = ()
+    """For a piece of a larger result, where it starts along each axis that is cut."""
 
     def excess(self, expected: Any = None) -> float:
         """The worst element's error as a multiple of its tolerance: above 1 is wrong."""

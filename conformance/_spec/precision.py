@@ -16,6 +16,16 @@ import numpy as np
 from conformance._core.contract import Array, Setup
 
 DROPPED_BITS = {"tf32": 13, "float16": 13, "bfloat16": 16}
+_FLOAT8 = {
+    "float8_e8m0fnu": (23, 2.0**-127, 2.0**127),
+    "float8_e5m2": (21, 2.0**-16, 57344),
+    "float8_e5m2fnuz": (21, 2.0**-17, 57344),
+    "float8_e4m3fn": (20, 2.0**-9, 448),
+    "float8_e4m3fnuz": (20, 2.0**-10, 240),
+}
+"""The bits that each drops, its smallest value and its largest."""
+DROPPED_BITS |= {name: x[0] for name, x in _FLOAT8.items()}
+COARSEST_FIRST = (*_FLOAT8, "bfloat16", "float16", "tf32", "float32", "float64")
 SIGMAS = 3.5
 """A rounding's standard deviation is at most 1 / sqrt(3) of the unit, so this is six of those."""
 
@@ -43,6 +53,10 @@ class Precision:
         return self.name.endswith("16")
 
     @property
+    def is_float8(self) -> bool:
+        return self.name in _FLOAT8
+
+    @property
     def few(self) -> float:
         return 16 * self.unit
 
@@ -59,7 +73,7 @@ class Precision:
     @property
     def least(self) -> float:
         """The step between the smallest values, where `tiny` does not cover it."""
-        return self.underflow if self.name == "float16" else 0.0
+        return self.underflow if self.name == "float16" or self.is_float8 else 0.0
 
     @property
     def least_gradient(self) -> float:
@@ -96,6 +110,7 @@ PRECISIONS = {
         Precision("bfloat16", 2.0**-24, 2 * 2.0**-8, 2.0**-124, 3.3e38),
         Precision("float16", 2.0**-24, 2 * 2.0**-11, 2.0**-24, 65504),
         Precision("tf32", 2.0**-24, 4 * 2.0**-24, 2.0**-124, 3.4e38),
+        *(Precision(k, 2.0**-24, 2.0 ** (x[0] - 23), *x[1:]) for k, x in _FLOAT8.items()),
     )
 }
 
@@ -103,9 +118,7 @@ PRECISIONS = {
 def coarsest(dtypes: Iterable[str]) -> str:
     """Empty if none of them is a floating-point format."""
     given = set(dtypes)
-    return next(
-        (x for x in ("bfloat16", "float16", "tf32", "float32", "float64") if x in given), ""
-    )
+    return next((x for x in COARSEST_FIRST if x in given), "")
 
 
 def precision_of(setup: Setup, loss_scale: float = 1.0) -> Precision:

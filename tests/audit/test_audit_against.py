@@ -110,7 +110,7 @@ def test_a_finding_is_kept_if_the_script_then_raises(audit):
         (["--against", "python other.py"], "--against-python names its interpreter"),
         (["--against", "'other.py"], "no closing quotation"),
         (["--against", "absent.py"], "there is no script absent.py"),
-        (["--against", SCRIPT, "--every", "2"], "use --steps"),
+        (["--against", SCRIPT, "--every", "2"], "use only --steps"),
         (["--against-python", "python"], "needs --against"),
         (["--against", SCRIPT, "--against-python", "absent"], "absent, is not an executable"),
     ],

@@ -263,13 +263,21 @@ def test_an_audit_that_is_killed_changes_nothing_and_leaves_no_process(project, 
     before, words = state_of(project), ["audit", "--python", sys.executable, script]
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     with subprocess.Popen(
-        [*COMMAND, *words], cwd=project, env=environment, stdout=subprocess.PIPE
+        [*COMMAND, *words],
+        cwd=project,
+        env=environment,
+        stdout=subprocess.PIPE,
+        # A shell may have started the tests with Ctrl-C ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as audit:
         assert audit.stdout.readline() == b"ready\n"
         started = psutil.Process(audit.pid).children(recursive=True)
         audit.send_signal(number)
         # The pipe ends only when every process that has it has ended.
-        audit.communicate(timeout=60)
+        try:
+            audit.communicate(timeout=60)
+        finally:
+            audit.kill()
     assert len(started) >= 2
     assert audit.returncode == (-number if number == signal.SIGKILL else 2)
     assert state_of(project) == before

@@ -1,9 +1,11 @@
 """Following a user's PyTorch script, for ``conformance audit``."""
 
 import gc
+import math
 import os
 import sys
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial, wraps
 from typing import Any
@@ -28,6 +30,7 @@ from conformance_torch._audit.graphs import OPERATOR, compile_graph
 from conformance_torch._audit.optimizers import Steps
 from conformance_torch._audit.scaling import Scaling
 from conformance_torch._audit.tensors import unseen
+from conformance_torch._audit.threads import start_followed
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 _PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
@@ -43,7 +46,9 @@ class TorchWatcher:
     module_type = torch.nn.Module
 
     def __init__(self, auditor: Auditor) -> None:
-        self._auditor, self._calls, self._on = auditor, Calls(auditor), False
+        self._auditor, self._calls = auditor, Calls(auditor)
+        self._thread, self._is_entered = threading.get_ident(), False
+        """The mode is entered and left on the thread that imported torch."""
         self._scaling, self._exits = Scaling(self._calls), ExitStack()
         self.controls = Controls()
         self._passes = 0
@@ -69,6 +74,7 @@ class TorchWatcher:
         compiling = partial(self._auditor.shielded, self._compile_graph)
         self._patch_with(OutputGraph, "call_user_compiler", compiling)
         self._patch_with(torch, "compile", self._compile)
+        self._patch_with(threading.Thread, "start", partial(start_followed, self._calls))
         self._patch_with(torch.amp.GradScaler, "step", scaling.step)
         for name in ("scale", "get_scale", "unscale_", "update"):
             self._wrap(torch.amp.GradScaler, name, getattr(scaling, name.rstrip("_")))
@@ -80,7 +86,7 @@ class TorchWatcher:
 
         def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
             original = unbound.__get__(None, kind)
-            if not self._on or kwargs or _compiler_is_tracing():
+            if not self._calls.is_on or kwargs or _compiler_is_tracing():
                 return original(*args, **kwargs)
             return self._auditor.shielded(
                 partial(apply_function, self._calls, kind), original, *args
@@ -124,7 +130,10 @@ class TorchWatcher:
             return original(outputs, *args, **kwargs)
         calls = self._calls
         calls.link()
-        before = calls.whole_pass, calls.hidden
+        if self._passes and self._auditor.is_aside:
+            self._auditor.unjudged("backward", "backward", "runs on two threads at once")
+            return original(outputs, *args, **kwargs)
+        before = calls.whole_pass, calls.here.hidden
         inputs = args[3] if args[3:] else kwargs.get("inputs")
         calls.whole_pass, self._passes = not inputs, self._passes + 1
         try:
@@ -134,6 +143,7 @@ class TorchWatcher:
                     stack.enter_context(self._pass(flat(outputs), is_whole=not args[2]))
                 if self._auditor.active:
                     note_unseen(self._auditor, flat(outputs))
+                    stack.enter_context(calls.late_hooks.checking())
                 result = original(outputs, *args, **kwargs)
                 for gradients in list(calls.unfinished) if self._passes == 1 else ():
                     gradients.finish()
@@ -141,11 +151,11 @@ class TorchWatcher:
                     calls.hide()
             return result
         finally:
-            (calls.whole_pass, calls.hidden), self._passes = before, self._passes - 1
+            (calls.whole_pass, calls.here.hidden), self._passes = before, self._passes - 1
 
     def _pass(self, losses: list[Any], is_whole: bool) -> Any:
         with unseen():
-            values = [array(x) for x in losses if is_plain(x)] if self._on else []
+            values = [array(x) for x in losses if is_plain(x)]
             self.controls.see_loss(losses, self._scaling.scaler is not None)
         errors = torch._dynamo.config.suppress_errors
         if self._compiling and (
@@ -157,8 +167,10 @@ class TorchWatcher:
         return self._auditor.backward_pass(values, self._scaling.scaler is not None, is_whole)
 
     def watch(self, on: bool) -> None:
-        if on != self._on:
-            self._on = on
+        self._calls.is_on = on
+        self._calls.late_hooks.clear()
+        if on != self._is_entered and threading.get_ident() == self._thread:
+            self._is_entered = on
             self._calls.__enter__() if on else self._calls.__exit__(None, None, None)
 
     def close(self) -> None:
@@ -187,6 +199,15 @@ class TorchWatcher:
 
     def gradient(self, tensor: Any) -> Any:
         return None if tensor.grad is None else self.read(tensor.grad)
+
+    def are_finite(self, tensors: Sequence[Any]) -> bool:
+        """One read of each, and one wait for each device."""
+        sums: dict[Any, list[Any]] = {}
+        with unseen(), torch.no_grad():
+            for x in (getattr(x, "_local_tensor", x) for x in tensors):
+                if x.is_floating_point() and is_plain(x):
+                    sums.setdefault(x.device, []).append(x.sum(dtype=torch.float32))
+            return all(math.isfinite(torch.stack(x).sum()) for x in sums.values())
 
 
 def _compiler_is_tracing() -> bool:

@@ -14,17 +14,26 @@ Table = dict[str, Any]
 def array(tensor: Any, copy: bool = False) -> Any:
     """Not by `numpy()`, after which a tensor's storage can no longer be resized."""
     own = getattr(tensor, "_local_tensor", tensor).detach()
+    own = own.to_padded_tensor(0.0) if own.is_nested else own
     own = own.resolve_conj().resolve_neg() if own.layout == torch.strided else own.to_dense()
     own = torch.view_as_real(own) if own.is_complex() else own
     short = own.is_floating_point() and own.element_size() < 4
     return np.from_dlpack(own.to("cpu", torch.float32 if short else own.dtype, copy=copy))
 
 
+def packed(dense: Any, layout: Table) -> Any:
+    """A sparse tensor, or a nested one from its padded form."""
+    if "nested" in layout:
+        parts = zip(dense, layout["nested"], strict=True)
+        return torch.nested.as_nested_tensor([x[tuple(map(slice, size))] for x, size in parts])
+    return dense.to_sparse(layout=getattr(torch, layout["layout"]))
+
+
 def native(values: Any, layout: Table, strided: bool = True) -> Any:
     dtype, own = getattr(torch, layout["dtype"]), torch.from_numpy(np.array(values, order="C"))
     own = (torch.view_as_complex(own) if dtype.is_complex else own).to(layout["device"], dtype)
     if layout["strides"] is None:
-        return own.to_sparse()
+        return packed(own, layout)
     if not strided or not own.numel():
         return own
     last = sum((n - 1) * stride for n, stride in zip(own.shape, layout["strides"], strict=True))

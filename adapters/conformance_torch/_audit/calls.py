@@ -2,8 +2,10 @@
 
 import math
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
@@ -12,8 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from conformance import Auditor
 from conformance_torch._audit.alone import array, flat
-from conformance_torch._audit.equivalents import ATTENTION
-from conformance_torch._audit.gradients import Gradients, edges_of, note_sources
+from conformance_torch._audit.equivalents import ATTENTIONS
+from conformance_torch._audit.gradients import Gradients, edges_of, leaves_of
+from conformance_torch._audit.late_hooks import LateHooks
 from conformance_torch._audit.operators import OperatorCall, placeholder
 from conformance_torch._audit.reruns import Reruns
 from conformance_torch._audit.table import in_tf32
@@ -28,7 +31,7 @@ _NO_ARITHMETIC = re.compile(
 _RESHAPING = re.compile(
     r"_?(unsafe_)?view.*|t|transpose|permute|(un)?squeeze|alias|detach|_reshape_alias"
 )
-_COMPUTING = re.compile(f"{ATTENTION.pattern}|native_dropout|rrelu.*|.*rnn.*|.*backward.*")
+_COMPUTING = re.compile("|".join((*ATTENTIONS, "native_dropout|rrelu.*|.*rnn.*|.*backward.*")))
 _VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 _NOT_OURS = ("c10d", "_c10d_functional", "profiler", "fsdp", "_dtensor", "prim")
 
@@ -47,10 +50,22 @@ def kind_of(function: Any) -> str:
 
 
 def is_plain(tensor: Any) -> bool:
-    known = tensor.layout in (torch.strided, torch.sparse_coo)
+    known = tensor.layout in (torch.strided, torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
     subclass = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     subclass = subclass or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    return known and not (subclass or tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+    return known and not (subclass or tensor.is_meta or tensor.is_quantized)
+
+
+@dataclass(eq=False)
+class Strand:
+    """What one of the script's threads is in the middle of."""
+
+    hidden: int = 0
+    """Above zero, calls belong to something that is judged as a whole."""
+    tapes: list[Tape] = field(default_factory=list)
+    seen: list[Callable[[OperatorCall], None]] = field(default_factory=list)
+    substitute: Callable[..., Any] | None = None
+    """While a compiled graph is run eagerly: what makes its random draws."""
 
 
 class Calls(TorchDispatchMode):
@@ -60,15 +75,22 @@ class Calls(TorchDispatchMode):
         super().__init__()
         self.auditor = auditor
         self.deliver: Callable[..., None] = auditor.backward
-        self.hidden = 0
-        """Above zero, calls belong to something that is judged as a whole."""
-        self.tapes: list[Tape] = []
         self.whole_pass = True
         self.unfinished: dict[Gradients, None] = {}
-        self.seen: list[Callable[[OperatorCall], None]] = []
-        self.substitute: Callable[..., Any] | None = None
-        """While a compiled graph is run eagerly: what makes its random draws."""
-        self._pending: Callable[[], None] | None = None
+        self.late_hooks = LateHooks(auditor)
+        self.is_on = False
+        self._main, self._local = Strand(), threading.local()
+        self._pending: dict[Strand, tuple[Sequence[Any], Callable[[], None]]] = {}
+        """Each thread's last call, with its outputs, until that is linked."""
+
+    @property
+    def here(self) -> Strand:
+        """Autograd's own threads go on with the main one's work."""
+        return getattr(self._local, "strand", self._main)
+
+    def follow_thread(self) -> None:
+        self._local.strand = Strand()
+        self.auditor.follow_thread()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -76,10 +98,10 @@ class Calls(TorchDispatchMode):
         return True
 
     def hide(self, really: bool = True) -> None:
-        self.hidden += really
+        self.here.hidden += really
 
     def show(self, really: bool = True) -> None:
-        self.hidden -= really
+        self.here.hidden -= really
 
     @contextmanager
     def aside(self) -> Iterator[None]:
@@ -88,9 +110,10 @@ class Calls(TorchDispatchMode):
 
     def link(self) -> None:
         """Autograd gives a call its node only once the call has returned."""
-        pending, self._pending = self._pending, None
-        if pending:
-            pending()
+        for strand, (outputs, _) in list(self._pending.items()):
+            is_ready = strand is self.here or any(x.grad_fn for x in outputs)
+            if is_ready and (pending := self._pending.pop(strand, None)):
+                pending[1]()
 
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -101,7 +124,7 @@ class Calls(TorchDispatchMode):
             return function(*args, **kwargs)
         if any(x.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for x in types):
             return NotImplemented
-        if self.hidden:
+        if self.here.hidden or not self.is_on:
             return function(*args, **kwargs)
         return self.auditor.shielded(partial(self._dispatch, function), function, *args, **kwargs)
 
@@ -121,15 +144,17 @@ class Calls(TorchDispatchMode):
         if self.auditor.between_steps and kind != "other":
             with unseen():
                 self.auditor.begin_step(tracked and kind == "operator")
-        if not (self.auditor.active or self.tapes) or not all(map(is_plain, tensors)):
+        if not (self.auditor.active or self.here.tapes) or not all(map(is_plain, tensors)):
             if tensors and kind == "operator" and self.auditor.active:
-                self.auditor.unjudged("", str(function), "takes a tensor that is not dense")
+                self.auditor.unjudged("", str(function), "takes a kind of tensor that is not known")
             return run(*args, **kwargs)
-        if not self.tapes and (kind == "other" or (kind in ("view", "reshape") and not tracked)):
+        if not self.here.tapes and (
+            kind == "other" or (kind in ("view", "reshape") and not tracked)
+        ):
             return run(*args, **kwargs)
         call = OperatorCall(function, args, kwargs)
-        if self.substitute and (kind == "draw" or call.name == "native_dropout"):
-            run = partial(self.substitute, call)
+        if self.here.substitute and (kind == "draw" or call.name == "native_dropout"):
+            run = partial(self.here.substitute, call)
         return self._observe(call, kind, tracked, partial(run, *args, **kwargs))
 
     def _observe(self, call: OperatorCall, kind: str, tracked: bool, run: Callable[[], Any]) -> Any:
@@ -138,9 +163,9 @@ class Calls(TorchDispatchMode):
         wanted = wanted and bool(call.tensors) and kind not in ("draw", "other")
         edges = edges_of(call.tensors) if tracked else {}
         with unseen():
-            reads = [x.read(call.tensors) for x in self.tapes]
+            reads = [x.read(call.tensors) for x in self.here.tapes]
             inputs = [
-                array(x, copy=tracked or i in call.written)
+                array(x, copy=tracked or i in call.written or self.auditor.is_aside)
                 if kind == "operator"
                 else placeholder(x)
                 for i, x in enumerate(call.tensors if wanted else ())
@@ -150,10 +175,10 @@ class Calls(TorchDispatchMode):
             return result
         with unseen():
             outputs = call.returned(result)
-            for listener in self.seen:
+            for listener in self.here.seen:
                 listener(call)
             if outputs:
-                for tape, read in zip(self.tapes, reads, strict=True):
+                for tape, read in zip(self.here.tapes, reads, strict=True):
                     _record(tape, call, kind, read, outputs)
                 if wanted:
                     inputs += [array(x) for x in call.tensors[len(inputs) :]]
@@ -188,7 +213,8 @@ class Calls(TorchDispatchMode):
             skipped = [
                 i in results or (indices and x.dtype == torch.int64) for i, x in enumerate(outputs)
             ]
-            found = [None if skip else array(x) for x, skip in zip(outputs, skipped, strict=True)]
+            read = partial(array, copy=self.auditor.is_aside)
+            found = [None if skip else read(x) for x, skip in zip(outputs, skipped, strict=True)]
             self.auditor.forward(observed, found)
         # An operator that writes to a view has its node on the base. Its backward calls are judged.
         if edges and not any(call.tensors[i]._is_view() for i in call.written if i in edges):
@@ -196,12 +222,11 @@ class Calls(TorchDispatchMode):
                 observed.site = observed.site or self.auditor.site()
                 reruns.remember(call.tensors if kind == "operator" else ())
             hooked = kind != "reshape" and (self.auditor.active or "ctc" in call.name)
-            self._pending = partial(
-                self.follow, reruns, edges, outputs, math.inf if hooked else None
-            )
+            follow = partial(self.follow, reruns, edges, outputs, math.inf if hooked else None)
+            self._pending[self.here] = outputs, follow
 
     def follow(self, reruns: Reruns, edges: Any, outputs: Sequence[Any], since: Any) -> None:
-        note_sources(reruns.observed, edges, outputs)
+        reruns.observed.leaves = leaves_of(edges) | dict(reruns.observed.leaves)
         if since is not None:
             Gradients(self, reruns, edges, outputs, since)
 
@@ -214,7 +239,7 @@ def _record(tape: Tape, call: OperatorCall, kind: str, read: list[int], outputs:
         apply: Any = (lambda x: [x[1].copy_(x[0])]) if call.written else list
         tape.add(apply, read, outputs, rounds=False)
     else:
-        dtype = "tf32" if call.tensors and in_tf32(call.name, call.tensors[0]) else None
+        dtype = "tf32" if call.tensors and in_tf32(call.function, call.tensors[0]) else None
         how = {"rounds": kind == "operator", "detaches": call.name == "detach", "dtype": dtype}
         apply = call.apply
         if call.function in _VIEWS:

@@ -1,6 +1,5 @@
 """Kernels that have no float64 form on the CPU, or that draw random numbers, in other terms."""
 
-import re
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -8,11 +7,15 @@ from typing import Any
 import torch
 
 from conformance_torch._audit.alone import Table
-from conformance_torch._audit.tensors import random_state, same_draws, set_random_state
+from conformance_torch._audit.tensors import random_state, same_draws, set_random_state, unseen
 
 aten = torch.ops.aten
-ATTENTION = re.compile(r"_scaled_dot_product_\w+_attention(_for_cpu)?")
+ATTENTIONS = (
+    *(f"_scaled_dot_product_{x}_attention" for x in ("flash", "efficient", "cudnn")),
+    "_scaled_dot_product_flash_attention_for_cpu",
+)
 LARGE = 2**18
+_CTC = ("_ctc_loss", "_cudnn_ctc_loss")
 
 
 def _attention(a: Any) -> Any:
@@ -99,6 +102,29 @@ def _likelihood(a: Any) -> Any:
     return total / a.drawn
 
 
+def _ctc(a: Any, scores: Any) -> Any:
+    lengths = a.input_lengths, a.target_lengths
+    return aten._ctc_loss(scores, a.targets, *lengths, a.blank, a.zero_infinity)[0]
+
+
+def _is_normalised(scores: Any) -> bool:
+    with unseen():
+        totals = scores.detach().double().logsumexp(-1)
+        return bool((totals.abs() <= 1e-4 + 4 * torch.finfo(scores.dtype).eps).all())
+
+
+def _ctc_of_probabilities(a: Any) -> Any:
+    """torch's gradient is that of scores which stay normalised, as a log-softmax's do."""
+    return _ctc(a, a.log_probs - a.log_probs.logsumexp(-1, keepdim=True) + a.drawn)
+
+
+def _top_in_any_order(a: Any) -> Any:
+    """The true values, in the order of the elements that the kernel chose."""
+    values = a.self.topk(a.k, a.dim, a.largest).values
+    order = a.self.detach().gather(a.dim, a.drawn).argsort(a.dim, descending=a.largest)
+    return values.gather(a.dim, order.argsort(a.dim)), a.drawn
+
+
 def _symmetric(x: Any) -> Any:
     """torch's gradient is that of a symmetric matrix, though the kernel reads one triangle."""
     return (x + x.mH) / 2 if (x - x.mH).norm() <= 1e-3 * x.norm() else x
@@ -144,9 +170,8 @@ EQUIVALENTS: dict[str, Callable[[Any], Any]] = {
     "_conv_depthwise2d": lambda a: torch.conv2d(
         a.self, a.weight, a.bias, a.stride, a.padding, a.dilation, a.self.shape[1]
     ),
-    "_cudnn_ctc_loss": lambda a: aten._ctc_loss(
-        a.log_probs, a.targets, a.input_lengths, a.target_lengths, a.blank, a.zero_infinity
-    )[0],
+    "_cudnn_ctc_loss": lambda a: _ctc(a, a.log_probs),
+    **dict.fromkeys(ATTENTIONS, _attention),
     **dict.fromkeys(
         ("cudnn_batch_norm", "miopen_batch_norm", "_batch_norm_with_update"), _batch_norm
     ),
@@ -155,11 +180,15 @@ EQUIVALENTS: dict[str, Callable[[Any], Any]] = {
 
 def equivalent(name: str, named: Table) -> Callable[[Table], Any] | None:
     """`named` are the call's own arguments. `drawn` is added to those that the result takes."""
-    function = _attention if ATTENTION.fullmatch(name) else EQUIVALENTS.get(name)
+    function = EQUIVALENTS.get(name)
     if is_large_mean(name, named):
         function = _likelihood
     elif name.startswith("rrelu") and not named["training"]:
         return None
+    elif name in _CTC and _is_normalised(named["log_probs"]):
+        function = _ctc_of_probabilities
+    elif name == "topk" and not named["sorted"]:
+        function = _top_in_any_order
     return function and (lambda given: function(SimpleNamespace(**given)))
 
 
@@ -181,10 +210,14 @@ def drawn_by(function: Any, named: Table, results: list[Any], state: Any) -> Any
     name = function.overloadpacket.__name__
     if name in ("native_dropout", "_linalg_eigh") or is_large_mean(name, named):
         return results[1]
+    if name == "topk" and not named["sorted"]:
+        return results[1]
     if name == "_linalg_svd":
         return results[0]
+    if name in _CTC and _is_normalised(scores := named["log_probs"]):
+        return scores.detach().double().logsumexp(-1, keepdim=True)
     if name.startswith("rrelu_with_noise") and "noise" in named and named.get("training"):
         return named["noise"]
-    if ATTENTION.fullmatch(name) and named["dropout_p"]:
+    if name in ATTENTIONS and named["dropout_p"]:
         return _kept_by_attention(function, named, state)
     return None

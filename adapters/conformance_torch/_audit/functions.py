@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.distributions.dirichlet import _Dirichlet
 from torch.utils.checkpoint import CheckpointFunction
 
 from conformance import Auditor, Observed
@@ -34,15 +35,19 @@ _MARKERS = ("torch.distributed", "torch.nn.parallel")
 """DDP's and FSDP's functions only mark a place in the backward pass."""
 
 
+def _is_transparent(kind: Any) -> bool:
+    """Only its inner calls are judged. A Dirichlet draw is no function of its parameters: its
+    gradient is that of the quantile, which a kernel of its own computes."""
+    return kind is _Dirichlet or kind.__module__.startswith(_MARKERS)
+
+
 def note_unseen(auditor: Auditor, losses: Sequence[Any]) -> None:
     """A function or a compiled graph whose forward escaped the audit must not pass for judged."""
     nodes = list({x.grad_fn: None for x in losses if x.grad_fn})
     seen = set(nodes)
     for node in nodes:
         kind = getattr(node, "_forward_cls", CheckpointFunction)
-        if not (
-            kind is CheckpointFunction or kind.__module__.startswith(_MARKERS) or node.metadata
-        ):
+        if not (kind is CheckpointFunction or _is_transparent(kind) or node.metadata):
             auditor.unjudged("backward", kind.__name__, "was applied out of the audit's sight")
         new = {x for x, _ in node.next_functions if x} - seen
         seen |= new
@@ -52,28 +57,36 @@ def note_unseen(auditor: Auditor, losses: Sequence[Any]) -> None:
 def apply_function(calls: Calls, kind: Any, apply: Callable[..., Any], *args: Any) -> Any:
     tensors = list({id(x): x for x in args if isinstance(x, torch.Tensor)}.values())
     tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    if calls.hidden or kind.__module__.startswith(_MARKERS):
+    if calls.here.hidden or _is_transparent(kind):
         return apply(*args)
     calls.link()
     with unseen():
         calls.auditor.begin_step(tracked)
     if kind is CheckpointFunction and calls.auditor.active:
         return _checkpointed(calls, apply, args)
-    if not tracked or not (calls.auditor.active or calls.tapes) or not all(map(is_plain, tensors)):
+    if (
+        not tracked
+        or not (calls.auditor.active or calls.here.tapes)
+        or not all(map(is_plain, tensors))
+    ):
         return apply(*args)
     numbers = {id(x): Slot(i) for i, x in enumerate(tensors)}
     template, edges = [numbers.get(id(x), x) for x in args], edges_of(tensors)
-    layouts, tape, outer = [layout_of(x) for x in tensors], Tape(honours_detach=False), calls.tapes
+    layouts, tape, outer = (
+        [layout_of(x) for x in tensors],
+        Tape(honours_detach=False),
+        calls.here.tapes,
+    )
     with unseen():
         inputs, state = [array(x, copy=True) for x in tensors], random_state(tensors[0].device)
         reads = [x.read(tensors) for x in outer]
     versions, autocast = [x._version for x in tensors], autocast_now(tensors[0].device.type)
     tape.start(tensors)
-    calls.tapes = [tape]
+    calls.here.tapes = [tape]
     try:
         outputs = flat(result := apply(*args))
     finally:
-        calls.tapes = outer
+        calls.here.tapes = outer
     with unseen():
         tape.end(outputs)
         for own, read in zip(outer, reads, strict=True):
@@ -187,11 +200,11 @@ def _checkpointed(calls: Calls, apply: Callable[..., Any], args: Sequence[Any]) 
             trained.append(auditor.site())
 
     differentiating = torch.is_grad_enabled()
-    calls.seen.append(see)
+    calls.here.seen.append(see)
     try:
         result = apply(partial(auditor.shielded, twice, function), *rest)
     finally:
-        calls.seen.remove(see)
+        calls.here.seen.remove(see)
     if differentiating and trained and not any(x.requires_grad for x in flat(result)):
         cause = (
             "the gradient is silently dropped: no input of this reentrant checkpoint needs one, so "

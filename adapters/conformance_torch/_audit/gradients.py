@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from conformance import Observed
 from conformance_torch._audit.alone import array
 from conformance_torch._audit.reruns import Reruns
 from conformance_torch._audit.tensors import layout_of, random_state, unseen
@@ -24,14 +23,8 @@ def edges_of(tensors: Sequence[Any]) -> Edges:
     return {i: (x.grad_fn or x, x.output_nr) for i, x in enumerate(tensors) if x.requires_grad}
 
 
-def note_sources(observed: Observed, edges: Edges, outputs: Sequence[Any]) -> None:
-    known = {i: getattr(x, "metadata", {}).get((_KEY, number)) for i, (x, number) in edges.items()}
-    observed.sources = [known.get(i) for i in range(len(observed.inputs))]
-    leaves = {i: x if torch.is_tensor(x) else None for i, (x, _) in edges.items()}
-    observed.leaves = leaves | dict(observed.leaves)
-    for i, x in enumerate(outputs):
-        if x.grad_fn is not None:
-            x.grad_fn.metadata[_KEY, x.output_nr] = observed, i
+def leaves_of(edges: Edges) -> dict[int, Any]:
+    return {i: x if torch.is_tensor(x) else None for i, (x, _) in edges.items()}
 
 
 class Gradients:

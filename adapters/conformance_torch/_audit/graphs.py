@@ -17,6 +17,7 @@ from conformance_torch._audit.calls import Calls, is_plain
 from conformance_torch._audit.draws import InductorDraws, seeds
 from conformance_torch._audit.functions import autocast_now
 from conformance_torch._audit.gradients import edges_of
+from conformance_torch._audit.late_hooks import used_within
 from conformance_torch._audit.operators import Slot
 from conformance_torch._audit.reruns import Reruns
 from conformance_torch._audit.source import check_source
@@ -69,13 +70,14 @@ class Graph:
         calls, tensors = self._calls, list({id(x): x for x in flat(args)}.values())
         tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
         calls.link()
-        if not calls.hidden:
+        if not calls.here.hidden:
             with unseen():
                 calls.auditor.begin_step(tracked)
-        judged = calls.auditor.active and not calls.hidden and bool(tensors)
-        if judged and not all(map(is_plain, tensors)):
-            calls.auditor.unjudged("", OPERATOR, "takes a subclass of Tensor")
-        if not judged or not all(map(is_plain, tensors)):
+        judged = calls.auditor.active and not calls.here.hidden and bool(tensors)
+        if judged and (why := _obstacle(calls, tensors)):
+            calls.auditor.unjudged("", OPERATOR, why)
+            judged = False
+        if not judged:
             with self._out_of_sight():
                 return compiled(*args)
         device = next((x.device for x in tensors if x.device.type != "cpu"), "cpu")
@@ -151,6 +153,7 @@ class Graph:
         for shadow in shadows:
             calls.auditor.backward(*shadow)
         if edges:
+            calls.late_hooks.add([outputs[i] for i in tape.reused])
             calls.follow(reruns, edges, outputs, since)
         return result
 
@@ -211,9 +214,13 @@ class Graph:
             shapes.append((call.name, flat(result)[0].numel()))
             return result
 
-        eager.draws, before = draws, (calls.tapes, calls.deliver, calls.whole_pass)
+        eager.draws, before = draws, (calls.here.tapes, calls.deliver, calls.whole_pass)
         tape.start(twins)
-        calls.tapes, calls.substitute, calls.deliver = [tape], draw, lambda *x: shadows.append(x)
+        calls.here.tapes, calls.here.substitute, calls.deliver = (
+            [tape],
+            draw,
+            lambda *x: shadows.append(x),
+        )
         try:
             with calls:
                 outputs = flat(
@@ -221,16 +228,20 @@ class Graph:
                 )
             calls.link()
             tape.end(outputs)
+            tape.reused = used_within(outputs)
             ends = [x for x in outputs if x.requires_grad]
             if ends and any(
                 "ctc" in str(x.target) or "autograd_function" in str(x.target)
                 for x in self._module.graph.nodes
             ):
-                calls.tapes, calls.whole_pass = [], True
+                calls.here.tapes, calls.whole_pass = [], True
                 with same_draws(ends[0].device):
                     torch.autograd.backward(ends, [torch.randn_like(x) for x in ends])
         finally:
-            (calls.tapes, calls.deliver, calls.whole_pass), calls.substitute = before, None
+            (calls.here.tapes, calls.deliver, calls.whole_pass), calls.here.substitute = (
+                before,
+                None,
+            )
         return tape
 
     def _code(self) -> str | None:
@@ -250,6 +261,14 @@ class Graph:
         head += ["import torch._functorch.config", "import torch._inductor.config", *settings]
         last = f"FUNCTION = torch.compile(graph, backend={self._backend!r})"
         return "\n".join([*head, "", "", body, "", "", last])
+
+
+def _obstacle(calls: Calls, tensors: Sequence[Any]) -> str:
+    if calls.auditor.is_aside:
+        return "runs on another thread than the backward pass"
+    if not all(is_plain(x) and not x.is_nested for x in tensors):
+        return "takes a subclass of Tensor, or a nested one"
+    return ""
 
 
 def _name(placeholder: Any) -> str:

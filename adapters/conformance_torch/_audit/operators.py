@@ -1,7 +1,7 @@
 """One call of an ATen operator: as a function of float64 tensors, and as the audit's record."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from conformance_torch._audit.tensors import (
     Noise,
     coarsest,
     dtype_of,
+    is_dense,
     is_float,
     layout_of,
     raised,
@@ -55,6 +56,7 @@ class OperatorCall:
     def __init__(self, function: Any, args: Sequence[Any], kwargs: Table) -> None:
         defaults, written = _signature(function)
         self.function, self.name = function, function.overloadpacket.__name__
+        self._entry = table.entry_of(function)
         self._given = dict(zip(defaults, args, strict=False)) | kwargs
         self._named = named = defaults | self._given
         by_id = {id(x): (k, x) for k, own in reversed(named.items()) for x in flat(own)}
@@ -77,7 +79,7 @@ class OperatorCall:
         """The outputs, with the inputs that it wrote to. What it drew becomes one more input."""
         results = flat(result)
         self.dtypes = [dtype_of(x) for x in results]
-        self.count = min(len(results), table.judged_outputs(self.name, len(results)))
+        self.count = len(results[: self._entry.judged])
         if (drawn := drawn_by(self.function, self._named, results, self.state)) is not None:
             self.template["drawn"] = Slot(len(self.tensors))
             self.tensors.append(drawn.clone())
@@ -113,8 +115,10 @@ class OperatorCall:
 
     def observed(self, inputs: list[Any], outputs: list[Any]) -> Observed:
         dtype = coarsest(dtype_of(x) for x in (*self.tensors, *outputs[: self.count]))
-        dtype = "tf32" if table.in_tf32(self.name, self.tensors[0]) else dtype
-        real = not any(x.is_complex() or x.is_sparse for x in (*self.tensors, *outputs))
+        dtype = "tf32" if table.in_tf32(self.function, self.tensors[0]) else dtype
+        real = all(is_dense(x) and not x.is_complex() for x in (*self.tensors, *outputs))
+        first, entry = self.tensors[0], self._entry
+        is_from_float8 = dtype.startswith("float8") and is_float(outputs[0])
         compares = not any(map(is_float, outputs))
 
         def function(tensors: list[Any], noise: Noise, backward: bool) -> list[Any]:
@@ -130,11 +134,14 @@ class OperatorCall:
             inputs=inputs,
             names=["input" if x == "self" else x for x in self.names],
             dtype=dtype,
+            output_dtype=coarsest([dtype_of(outputs[0])]) if is_from_float8 else "",
             run=self._as_it_is if compares else runner(function, self.layouts),
-            device=self.tensors[0].device.type,
+            device=first.device.type,
             axes=self._axes(outputs) if real else (),
             equation=self._equation() if real and is_float(outputs[0]) else None,
-            running_sum=table.has_running_sum(self.name, self.tensors[0]),
+            running_sum=entry.running_sum,
+            saturates=entry.saturates,
+            coordinates=max(*first.shape[2:], *outputs[0].shape[2:]) if entry.resizes else 0,
         )
 
     def _as_it_is(self, inputs: Any, *_: Any, **__: Any) -> list[Any]:
@@ -145,7 +152,7 @@ class OperatorCall:
             return [array(x) for x in self.apply(tensors, widen=False)]
 
     def _equation(self) -> Any:
-        own = self.function.namespace == "aten" and table.equation(self.name, self._named)
+        own = self._entry.equation(self._named)
         if not own or not all(x.numel() for x in self.tensors):
             return None
         slots = (self.template.get(name) for name in own[2])
@@ -155,13 +162,11 @@ class OperatorCall:
 
     def _axes(self, outputs: list[Any]) -> list[str]:
         tensors = [*self.tensors, *outputs]
-        if all(x.numel() <= LARGE for x in tensors):
+        if all(x.numel() <= LARGE for x in tensors) or not (axes := table.axes_of(self.function)):
             return []
-        letters = table.letters(self.function, self._named, outputs[0])
+        letters = partial(axes, self._named, outputs[0])
         named = [(k, x) for k, own in self._named.items() for x in flat(own)]
-        if not letters or len({(id(x), letters(k, x)) for k, x in named}) > len(
-            {id(x) for _, x in named}
-        ):
+        if len({(id(x), letters(k, x)) for k, x in named}) > len({id(x) for _, x in named}):
             return []
         pairs = zip([*self.names, *[""] * len(outputs)], tensors, strict=True)
         return [

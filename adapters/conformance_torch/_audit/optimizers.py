@@ -23,6 +23,8 @@ _SETTINGS = re.compile(
     "|dampening|nesterov|maximize|foreach|fused|capturable|differentiable|amsgrad|name"
     "|decoupled_weight_decay"
 )
+_CLAIM = re.compile(r"(?<![A-Z])(AdamW?|SGD)(?=$|[A-Z][a-z]|[_\d])")
+"""As a word of a class's name: FusedAdamW, but not RAdam, AdamP or Adamax."""
 _LARGEST_TWIN = 2**25
 
 
@@ -53,10 +55,12 @@ def _unwrapped(function: Any) -> list[Any]:
 
 
 def _rule(optimizer: Any, group: Table, known: bool) -> Table | None:
-    names = " ".join(x.__name__ for x in type(optimizer).__mro__).lower()
+    """An optimizer of another's making is held to the rule that it inherits, or is named after."""
+    claims = (_CLAIM.search(x.__name__) for x in type(optimizer).__mro__)
+    names = " ".join(x[0] for x in claims if x).lower()
     foreign = not type(optimizer).__module__.startswith("torch.")
-    usual = all(map(_SETTINGS.fullmatch, group)) and "lr" in group
-    if not (known or (foreign and usual)) or group.get("amsgrad"):
+    usual = isinstance(optimizer, _KNOWN) or all(map(_SETTINGS.fullmatch, group))
+    if not (known or (foreign and usual and "lr" in group)) or group.get("amsgrad"):
         return None
     rule = {
         "learning_rate": float(group["lr"]),
@@ -122,7 +126,8 @@ class Steps:
             action()
         if not self._running:
             self._counts[optimizer] = self._counts.get(optimizer, 0) + 1
-            self._auditor.end_step()
+            parameters = [x for group in optimizer.param_groups for x in group["params"]]
+            self._auditor.end_step(optimizer, parameters)
 
     def _guarded_begin(self, optimizer: Any, once: Any) -> Any:
         return self._auditor.guarded(self._begin)(optimizer, once)
@@ -193,18 +198,26 @@ class _Twin:
                 self._state = copy.deepcopy(own, {id(x): x for x in (*tensors, *others)})
             except (TypeError, RuntimeError):
                 self._state = None
-        calls.seen.append(self._see)
+        calls.here.seen.append(self._see)
 
     def _see(self, call: Any) -> None:
         self._dtypes.update(call.dtypes)
         self._draws |= torch.Tag.nondeterministic_seeded in call.function.tags
 
     def finish(self, skip: bool) -> None:
-        self._calls.seen.remove(self._see)
+        self._calls.here.seen.remove(self._see)
         if self._state is None or self._draws or skip:
             return
         pairs = zip(self._weights, self._inputs, strict=False)
         changes = [np.asarray(array(x).astype(np.float64) - old) for x, old in pairs]
+        self._kept = [
+            (i, key)
+            for i, weight in enumerate(self._weights)
+            for key, x in self._optimizer.state.get(weight, {}).items()
+            if torch.is_tensor(x) and x.is_floating_point() and x.ndim and is_plain(x)
+        ]
+        state = [array(self._optimizer.state[self._weights[i]][key]) for i, key in self._kept]
+        owners = [*self._weights, *(self._weights[i] for i, _ in self._kept)]
         try:
             with self._calls.aside():
                 self._run(self._inputs)
@@ -216,12 +229,12 @@ class _Twin:
             names=["weight"] * len(self._inputs),
             dtype=coarsest({*self._dtypes, *map(dtype_of, self._weights)}),
             run=self._run,
-            leaves={-1 - i: x for i, x in enumerate(self._weights)},
+            leaves={-1 - i: x for i, x in enumerate(owners)},
         )
-        self._calls.auditor.forward(observed, changes)
+        self._calls.auditor.forward(observed, [*changes, *state])
 
     def _run(self, inputs: Any, *_: Any, noise: float = 0.0, seed: int = 0) -> list[Any]:
-        """Each weight's change."""
+        """Each weight's change, and then the new state."""
         count, random = len(self._weights), np.random.default_rng(seed)
         copies = [exact(x, layout_of(own)) for x, own in zip(inputs, self._tensors, strict=True)]
         for weight, gradient in zip(copies[:count], copies[count:], strict=False):
@@ -238,4 +251,4 @@ class _Twin:
         for own, new, old in zip(self._weights, map(array, copies), inputs, strict=False):
             rounding = bool(noise) * torch.finfo(own.dtype).eps * random.uniform(-1, 1, new.shape)
             changes.append(np.asarray(new * (1 + rounding) - old))
-        return changes
+        return [*changes, *(array(twin.state[copies[i]][key]) for i, key in self._kept)]

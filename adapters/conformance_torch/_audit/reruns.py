@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from conformance import Observed, Rerun
 from conformance_torch._audit import alone
 from conformance_torch._audit.alone import Table
 from conformance_torch._audit.operators import Slot
-from conformance_torch._audit.tensors import same_draws, unseen
+from conformance_torch._audit.tensors import is_dense, same_draws, unseen
 
 RECOMPUTED = "the checkpointed region recomputes something other than its forward did"
 _REDRAWS = "its backward draws random numbers anew, and so has another mask than its forward had"
@@ -59,7 +59,7 @@ class Reruns:
     """Its backward took random numbers."""
 
     def remember(self, tensors: Sequence[Any]) -> None:
-        plain = (i for i, x in enumerate(tensors) if x.layout == torch.strided)
+        plain = (i for i, x in enumerate(tensors) if is_dense(x))
         self.memories = {i: Memory(tensors[i]) for i in plain if i not in self.call["written"]}
         self.observed.circumstance = saving_hooks()
 
@@ -72,9 +72,9 @@ class Reruns:
         call |= {"operator": "call", "wanted": list(wanted), "gradients": self.gradients}
         call |= {"named": {k: _encoded(x) for k, x in call["named"].items()}, "strided": True}
         call |= {"arguments": _encoded(call["arguments"])}
-        yield self._rerun(_REDRAWS * self.redraws, call | {"strided": False}, arrays)
+        yield self._rerun(_REDRAWS if self.redraws else "", call | {"strided": False}, arrays)
         cause = "it is right on contiguous copies, and wrong for the strides that it was given"
-        yield self._rerun(cause, call, arrays)
+        yield replace(self._rerun(cause, call, arrays), is_about_strides=True)
         with unseen():
             later = {i: x.now() for i, x in self.memories.items()} if wanted else {}
         for i, values in later.items():

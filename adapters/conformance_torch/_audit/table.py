@@ -1,117 +1,192 @@
-"""ATen's operators in the audit's terms: their equations, and the axes that can be sampled."""
+"""What the audit knows of each ATen operator: its equation, its axes and its traits."""
 
-import re
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
+from conformance_torch._audit import equations
 from conformance_torch._audit.alone import Table
-from conformance_torch._audit.equivalents import ATTENTION, LARGE, is_large_mean
+from conformance_torch._audit.equations import Equation
+from conformance_torch._audit.equivalents import ATTENTIONS, is_large_mean
 
 _LETTERS = "abcdefghijklmnop"
-_ELEMENTWISE = ("_to_copy", "clone", "copy_", "native_dropout", "masked_fill_", "fill_", "zero_")
-_FIRST_ONLY = re.compile(
-    "norm$|norm_|ctc|attention|nll_loss|embedding_bag|log_sigmoid|margin|dropout|rrelu|fake_q"
-)
-_RECURRENT = re.compile("rnn|lstm")
-_RUNNING_SUM = re.compile(
-    r"(_foreach_|linalg_vector_)?norm|v?dot|(index_(add|put)|scatter_\w+|cumsum)_?|.*embedding.*"
-)
-Equation = tuple[str, Table, list[str]]
+Axes = Callable[[Table, Any, str, Any], str]
+"""From the arguments, the first output, and one tensor with its argument's name (empty for an
+output) to that tensor's letters, as `Observed.axes` has them."""
 
 
-def judged_outputs(name: str, count: int) -> int:
-    """The others are kept for backward, may be partly unwritten, and are judged through it."""
-    if name.endswith("backward") or name.startswith("_foreach"):
-        return count
-    return 3 if _RECURRENT.search(name) else 1 if _FIRST_ONLY.search(name) else count
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    equation: Callable[[Table], Equation | None] = lambda _: None
+    axes: Axes | None = None
+    judged: int | None = None
+    """So many outputs. The others are kept for backward, may be partly unwritten, and are judged
+    through it."""
+    running_sum: bool | tuple[str, ...] = False
+    saturates: bool = False
+    resizes: bool = False
+    tf32: str = ""
+    """Whose setting lets it use TF32 on CUDA: "matmul", "conv" or "rnn"."""
 
 
-def has_running_sum(name: str, tensor: Any) -> bool | tuple[str, ...]:
-    if name == "native_layer_norm" and tensor.is_cpu:
-        return "weight", "bias"
-    return bool(_RUNNING_SUM.fullmatch(name))
+def _elementwise(_: Table, first: Any, __: str, x: Any) -> str:
+    return _LETTERS[first.ndim - x.ndim : first.ndim]
 
 
-def in_tf32(name: str, tensor: Any) -> bool:
-    if not tensor.is_cuda or tensor.dtype != torch.float32:
+def _but_one_axis(a: Table, first: Any, _: str, x: Any) -> str:
+    whole = _LETTERS[: first.ndim]
+    return whole.replace(whole[a["dim"]], ".") if x.ndim == first.ndim else ""
+
+
+def _product(left: str, right: str) -> Axes:
+    return lambda _, __, key, x: {left: "bmk", right: "bkn"}.get(key, "bmn")[3 - x.ndim :]
+
+
+def _convolution(a: Table, _: Any, key: str, __: Any) -> str:
+    if a["groups"] == 1 and not a["transposed"]:
+        return {"input": "nc", "weight": "oc", "bias": "o", "": "no"}[key]
+    return "n" if key in ("input", "") else ""
+
+
+def _rows(a: Table, first: Any, key: str, _: Any) -> str:
+    return _LETTERS[: first.ndim - len(a["normalized_shape"])] if key in ("input", "") else ""
+
+
+def _channels(_: Table, __: Any, ___: str, x: Any) -> str:
+    return "c" if x.ndim == 1 else ".c"
+
+
+def _planes(_: Table, first: Any, __: str, ___: Any) -> str:
+    return "nc" if first.ndim == 4 else ""
+
+
+def _heads(a: Table, _: Any, __: str, x: Any) -> str:
+    if x.ndim != 4:
+        return ""
+    return "bh" if a["query"].shape[1] == a["key"].shape[1] else "b"
+
+
+def _embedding(_: Table, first: Any, key: str, __: Any) -> str:
+    rows = _LETTERS[: first.ndim - 1]
+    return {"weight": ".z", "indices": rows, "": f"{rows}z"}[key]
+
+
+def _likelihood(a: Table, _: Any, key: str, __: Any) -> str:
+    return "n" if key in ("self", "target") and is_large_mean("nll_loss_forward", a) else ""
+
+
+def _all(names: str, entry: Entry) -> dict[str, Entry]:
+    return dict.fromkeys(names.split(), entry)
+
+
+def _softmax(kind: str) -> Entry:
+    return Entry(equation=partial(equations.softmax, kind), axes=_but_one_axis, saturates=True)
+
+
+def _resizing(method: str) -> Entry:
+    return Entry(equation=partial(equations.resizing, method), axes=_planes, resizes=True)
+
+
+def _reduction(function: str, running_sum: bool = False) -> Entry:
+    return Entry(equation=partial(equations.reduction, function), running_sum=running_sum)
+
+
+ENTRIES = {
+    **_all(
+        "_to_copy clone copy_ masked_fill_ fill_ zero_",
+        Entry(axes=_elementwise),
+    ),
+    **_all("gelu", Entry(equation=equations.gelu)),
+    **_all("silu", Entry(equation=lambda _: ("silu", {}, ["self"]))),
+    **_all(
+        "tanh tanh_ sigmoid sigmoid_ elu elu_ celu celu_ expm1 expm1_",
+        Entry(saturates=True),
+    ),
+    "native_dropout": Entry(axes=_elementwise, judged=1),
+    "cat": Entry(axes=_but_one_axis),
+    "_softmax": _softmax("softmax"),
+    "_log_softmax": _softmax("log_softmax"),
+    "_safe_softmax": Entry(axes=_but_one_axis, saturates=True),
+    **_all(
+        "mm bmm", Entry(equation=equations.product, axes=_product("self", "mat2"), tf32="matmul")
+    ),
+    "addmm": Entry(equation=equations.addmm, axes=_product("mat1", "mat2"), tf32="matmul"),
+    "baddbmm": Entry(axes=_product("batch1", "batch2"), tf32="matmul"),
+    **_all(
+        "mv addmv addmv_ addmm_ baddbmm_ addbmm addbmm_ _grouped_mm _addmm_activation",
+        Entry(tf32="matmul"),
+    ),
+    "convolution": Entry(equation=equations.convolution, axes=_convolution, tf32="conv"),
+    **_all(
+        "convolution_backward _convolution cudnn_convolution cudnn_convolution_transpose "
+        "cudnn_convolution_relu cudnn_convolution_add_relu conv_tbc",
+        Entry(tf32="conv"),
+    ),
+    **_all("mkldnn_rnn_layer miopen_rnn _thnn_fused_lstm_cell _lstm_mps", Entry(judged=3)),
+    "_cudnn_rnn": Entry(judged=3, tf32="rnn"),
+    "_cudnn_rnn_backward": Entry(tf32="rnn"),
+    "native_layer_norm": Entry(
+        equation=equations.layer_norm, axes=_rows, judged=1, running_sum=("weight", "bias")
+    ),
+    "_fused_rms_norm": Entry(equation=equations.rms_norm, axes=_rows, judged=1),
+    "native_group_norm": Entry(equation=equations.group_norm, judged=1),
+    "native_batch_norm": Entry(equation=equations.batch_norm, axes=_channels, judged=1),
+    **_all(
+        "cudnn_batch_norm miopen_batch_norm _native_batch_norm_legit _batch_norm_with_update "
+        "_native_batch_norm_legit_no_training _native_batch_norm_legit_functional "
+        "_batch_norm_no_update",
+        Entry(axes=_channels, judged=1),
+    ),
+    **dict.fromkeys(ATTENTIONS, Entry(equation=equations.attention, axes=_heads, judged=1)),
+    "embedding": Entry(equation=equations.embedding, axes=_embedding, running_sum=True),
+    **_all("_embedding_bag _embedding_bag_forward_only", Entry(judged=1, running_sum=True)),
+    "nll_loss_forward": Entry(equation=equations.likelihood, axes=_likelihood, judged=1),
+    **_all(
+        "nll_loss2d_forward _ctc_loss _cudnn_ctc_loss log_sigmoid_forward _weight_norm_interface "
+        "multilabel_margin_loss_forward rrelu_with_noise rrelu_with_noise_ _fused_dropout "
+        "rrelu_with_noise_functional fake_quantize_per_tensor_affine_cachemask "
+        "fake_quantize_per_channel_affine_cachemask _native_multi_head_attention "
+        "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams _flash_attention_forward "
+        "_efficient_attention_forward _cudnn_attention_forward _fused_moving_avg_obs_fq_helper",
+        Entry(judged=1),
+    ),
+    "avg_pool2d": Entry(equation=equations.average_pool, axes=_planes),
+    "_adaptive_avg_pool2d": Entry(equation=equations.adaptive_pool, axes=_planes),
+    **_all("max_pool2d_with_indices adaptive_max_pool2d", Entry(axes=_planes)),
+    **{f"upsample_{x}2d": _resizing(x) for x in ("nearest", "bilinear", "bicubic")},
+    **_all(
+        "upsample_linear1d upsample_trilinear3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa "
+        "_upsample_lanczos2d_aa",
+        Entry(axes=_planes, resizes=True),
+    ),
+    **{x: _reduction(x) for x in ("sum", "mean", "var", "std", "logsumexp")},
+    "linalg_vector_norm": _reduction("norm", running_sum=True),
+    "cumsum": Entry(equation=equations.running_sum, running_sum=True),
+    **_all(
+        "norm _foreach_norm dot vdot cumsum_ index_add index_add_ index_put index_put_ "
+        "scatter_add scatter_add_ scatter_reduce scatter_reduce_ embedding_dense_backward "
+        "_embedding_bag_backward _embedding_bag_dense_backward",
+        Entry(running_sum=True),
+    ),
+}
+_PLAIN = Entry()
+
+
+def entry_of(function: Any) -> Entry:
+    name = function.overloadpacket.__name__
+    return ENTRIES.get(name, _PLAIN) if function.namespace == "aten" else _PLAIN
+
+
+def axes_of(function: Any) -> Axes | None:
+    return _elementwise if torch.Tag.pointwise in function.tags else entry_of(function).axes
+
+
+def in_tf32(function: Any, tensor: Any) -> bool:
+    setting = entry_of(function).tf32
+    if not setting or not tensor.is_cuda or tensor.dtype != torch.float32:
         return False
-    cudnn = torch.backends.cudnn
-    owner = cudnn.conv if "conv" in name else cudnn.rnn if "rnn" in name else None
-    products = re.fullmatch(r"(add|badd|addb|_grouped_|)b?m[mv]_?|_addmm_activation", name)
-    owner = owner or (torch.backends.cuda.matmul if products else None)
-    return bool(owner and owner.fp32_precision == "tf32")
-
-
-def equation(name: str, a: Table) -> Equation | None:
-    """The operator table's name and options, and ATen's names for its arguments."""
-    if name in ("mm", "bmm"):
-        return "matmul", {}, ["self", "mat2"]
-    if name == "addmm" and a["beta"] == a["alpha"] == 1 and a["self"].shape == a["mat2"].shape[1:]:
-        return "addmm", {}, ["mat1", "mat2", "self"]
-    if name in ("_softmax", "_log_softmax") and a["self"].ndim:
-        return name[1:], {"axis": a["dim"]}, ["self"]
-    if name in ("gelu", "silu"):
-        return name, {k: x for k, x in a.items() if k == "approximate"}, ["self"]
-    affine = ["input", "weight", "bias"]
-    if name == "convolution" and a["input"].ndim == 4 and not a["transposed"]:
-        options: dict[str, Any] = {
-            k: tuple(a[k] * 2)[:2] for k in ("stride", "padding", "dilation")
-        }
-        return "conv", options | {"groups": a["groups"]}, affine
-    if name == "native_layer_norm":
-        return "layer_norm", {"eps": a["eps"], "axes": len(a["normalized_shape"])}, affine
-    if name == "native_group_norm":
-        return "group_norm", {"eps": a["eps"], "groups": a["group"]}, affine
-    if name == "native_batch_norm" and (a["weight"] is None) == (a["bias"] is None):
-        options = {"eps": a["eps"], "training": a["training"]}
-        return "batch_norm", options, affine + ["running_mean", "running_var"] * (not a["training"])
-    if name == "embedding" and not a["scale_grad_by_freq"]:
-        return "embedding", {"padding_index": a["padding_idx"]}, ["indices", "weight"]
-    if name == "nll_loss_forward" and a["self"].ndim == 2 and a["self"].numel() <= LARGE:
-        options = {"reduction": ("none", "mean", "sum")[a["reduction"]]}
-        return (
-            "nll_loss",
-            options | {"ignore_index": a["ignore_index"]},
-            ["self", "target", "weight"],
-        )
-    if ATTENTION.fullmatch(name) and not a["dropout_p"]:
-        mask = "attn_mask" if "attn_mask" in a else "attn_bias"
-        options = {"causal": a["is_causal"], "scale": a["scale"] or 0.0}
-        return "attention", options, ["query", "key", "value", mask]
-    return None
-
-
-def letters(function: Any, a: Table, first: Any) -> Callable[[str, Any], str] | None:
-    """From an argument's name, or "" for an output, and its tensor to that tensor's axes."""
-    name, whole = function.overloadpacket.__name__, _LETTERS[: first.ndim]
-    table: dict[str, str] = {}
-    if torch.Tag.pointwise in function.tags or name in _ELEMENTWISE:
-        return lambda _, x: whole[first.ndim - x.ndim :]
-    if name in ("_softmax", "_log_softmax", "_safe_softmax", "cat"):
-        return lambda _, x: whole.replace(whole[a["dim"]], ".") if x.ndim == first.ndim else ""
-    if name in ("mm", "bmm", "addmm", "baddbmm"):
-        first_name, second_name = list(a)[name.endswith(("addmm", "addbmm")) :][:2]
-        table = {first_name: "bmk", second_name: "bkn"}
-        return lambda key, x: table.get(key, "bmn")[3 - x.ndim :]
-    if name == "convolution":
-        plain = a["groups"] == 1 and not a["transposed"]
-        table = (
-            {"input": "nc", "weight": "oc", "bias": "o", "": "no"}
-            if plain
-            else {"input": "n", "": "n"}
-        )
-    elif name == "native_layer_norm":
-        table = dict.fromkeys(("input", ""), whole[: -len(a["normalized_shape"])])
-    elif "batch_norm" in name and "backward" not in name:
-        return lambda _, x: "c" if x.ndim == 1 else ".c"
-    elif ATTENTION.fullmatch(name):
-        return lambda _, x: ("b" + "h" * (a["query"].shape[1] == a["key"].shape[1])) * (x.ndim == 4)
-    elif name == "embedding":
-        table = {"weight": ".d", "indices": whole[:-1], "": whole[:-1] + "d"}
-    elif is_large_mean(name, a):
-        table = {"self": "n", "target": "n"}
-    elif re.fullmatch(r"_?(adaptive_)?(max|avg)_pool2d.*", name) and first.ndim == 4:
-        return lambda _, x: "nc"
-    return (lambda key, _: table.get(key, "")) if table else None
+    backend = torch.backends.cuda if setting == "matmul" else torch.backends.cudnn
+    return bool(getattr(backend, setting).fp32_precision == "tf32")

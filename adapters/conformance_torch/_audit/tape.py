@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from conformance_torch._audit.tensors import Noise, coarsest, dtype_of, raised
+from conformance_torch._audit.tensors import Noise, coarsest, dtype_of, is_dense, raised
 
 _SAMPLE = 64
 
@@ -36,6 +36,8 @@ class Tape:
     dtypes: set[str] = field(default_factory=set)
     written: set[int] = field(default_factory=set)
     """The addresses of the storages that it wrote to."""
+    reused: list[int] = field(default_factory=list)
+    """The outputs from which others are computed."""
     _numbers: dict[int, tuple[int, Any]] = field(default_factory=dict)
 
     def start(self, inputs: Sequence[Any]) -> None:
@@ -89,7 +91,7 @@ class Tape:
                     given if entry.detaches and not self.honours_detach else entry.apply(given)
                 )
             values |= dict(zip(entry.outputs, results, strict=False))
-            if entry.rounds and results[0].is_floating_point() and not results[0].is_sparse:
+            if entry.rounds and results[0].is_floating_point() and is_dense(results[0]):
                 _settle(entry, results[0], noise, backward)
         return [values[i] for i in self.outputs]
 

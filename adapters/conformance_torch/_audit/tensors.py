@@ -8,11 +8,15 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from conformance_torch._audit.alone import Table, array
+from conformance_torch._audit.alone import Table, array, packed
 
-_COARSEST_FIRST = ("bfloat16", "float16", "tf32", "float32", "float64")
 _REAL = {"complex64": "float32", "complex128": "float64", "complex32": "float16"}
-_DIGITS = {"bfloat16": 8, "float16": 11, "tf32": 10, "float32": 24, "float64": 53}
+_DIGITS = {
+    **{"float8_e8m0fnu": 1, "float8_e5m2": 3, "float8_e5m2fnuz": 3},
+    **{"float8_e4m3fn": 4, "float8_e4m3fnuz": 4, "bfloat16": 8, "float16": 11, "tf32": 10},
+    **{"float32": 24, "float64": 53},
+}
+"""The coarsest first."""
 
 
 def dtype_of(tensor: Any) -> str:
@@ -23,14 +27,22 @@ def is_float(tensor: Any) -> bool:
     return bool(tensor.is_floating_point() or tensor.is_complex())
 
 
+def is_dense(tensor: Any) -> bool:
+    return bool(tensor.layout == torch.strided and not tensor.is_nested)
+
+
 def coarsest(dtypes: Any) -> str:
     found = {_REAL.get(x, x) for x in dtypes}
-    return next((x for x in _COARSEST_FIRST if x in found), "float64")
+    return next((x for x in _DIGITS if x in found), "float64")
 
 
 def layout_of(tensor: Any) -> Table:
-    strides = list(tensor.stride()) if tensor.layout == torch.strided else None
-    return {"dtype": dtype_of(tensor), "device": str(tensor.device), "strides": strides}
+    found: Table = {"dtype": dtype_of(tensor), "device": str(tensor.device), "strides": None}
+    if is_dense(tensor):
+        return found | {"strides": list(tensor.stride())}
+    if tensor.is_nested:
+        return found | {"nested": tensor._nested_tensor_size().tolist()}
+    return found | {"layout": str(tensor.layout).removeprefix("torch.")}
 
 
 def exact(values: Any, layout: Table) -> Any:
@@ -39,7 +51,7 @@ def exact(values: Any, layout: Table) -> Any:
         np.array(values, np.float64 if values.dtype.kind == "f" else None, order="C")
     )
     own = torch.view_as_complex(own) if layout["dtype"] in _REAL else own
-    return own.to_sparse() if layout["strides"] is None else own
+    return packed(own, layout) if layout["strides"] is None else own
 
 
 def raised(tensor: Any) -> Any:
@@ -99,7 +111,7 @@ class Noise:
         return bool(self._roundings)
 
     def __call__(self, tensor: Any, dtype: str) -> Any:
-        if tensor is None or not tensor.is_floating_point() or tensor.layout != torch.strided:
+        if tensor is None or not tensor.is_floating_point() or not is_dense(tensor):
             return tensor
         dtype = coarsest([dtype])
         roundings = self._roundings

@@ -1,10 +1,12 @@
 """The audit's end of the seam: it counts steps, and hands what it is told to the judges."""
 
 import importlib
+import math
 import sys
+import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
@@ -16,20 +18,20 @@ from conformance._audit.worker.calls import CallJudge
 from conformance._audit.worker.finite import Trace, state_of
 from conformance._audit.worker.functions.follower import Follower
 from conformance._audit.worker.ledger import Ledger
+from conformance._audit.worker.schedule import Plan, Schedule
 from conformance._audit.worker.shield import Shield, describe_failure
 from conformance._audit.worker.sites import Names, Site, current_site
 from conformance._audit.worker.updates import UpdateJudge
 from conformance._core.audit import Observed, Tensors, Watcher, Weight
 from conformance._core.text import some
+from conformance._core.verdict import Finding
 
 _LEAST_AFTER_A_STEP = 2000
 
 
-@dataclass(frozen=True)
-class Plan:
-    steps: int | None = None
-    """After so many, the script is ended."""
-    every: int = 1
+class _Thread(threading.local):
+    is_followed = False
+    pauses = 0
 
 
 class Listener:
@@ -74,16 +76,23 @@ class Audit:
         self.listeners: list[Listener] = []
         self.judging = True
         """False for a trusted script, of which only the listeners want anything."""
-        self.done = self.audited = 0
+        self._schedule = Schedule(plan, self._all_optimized)
+        self.audited = 0
         self.between_steps = True
         self._frameworks: tuple[str, ...] = ()
-        self.ledger = Ledger(Names(self.watchers, lambda: self._frameworks))
+        self.ledger = Ledger(Names(self.watchers, lambda: self._frameworks), plan.accept)
         self._calls, self._trace = CallJudge(self.ledger, Blame(self.ledger)), Trace()
         self._updates = UpdateJudge(self.ledger)
-        self._pauses = self._passes = self._in_step = self._after_step = 0
+        self._shared_pauses = self._passes = self._in_step = self._after_step = 0
         self._phase, self._ready, self._optimizers = "forward", False, False
         self._with_gradient: set[str] = set()
         self._optimized: set[int] = set()
+        self._round_is_complete = False
+        self._not_finite_at: int | None = None
+        """The step in which NaN or infinity appeared, if that was not audited."""
+        self._thread, self._trainer = _Thread(), threading.get_ident()
+        self._waiting: deque[Callable[[], None]] = deque()
+        """What other threads have reported, for the one that trains to judge."""
 
     def follow(self, framework: str, module: str) -> None:
         self.guarded(self._follow)(framework, module)
@@ -120,17 +129,37 @@ class Audit:
         return not self._pauses and self._is_audited(self.ledger.step)
 
     def _is_audited(self, step: int) -> bool:
-        planned = 0 <= step < (self.plan.steps or sys.maxsize) and step % self.plan.every == 0
-        return planned and not self.failure
+        return self._schedule.is_audited(step) and not self.failure
+
+    def follow_thread(self) -> None:
+        self._thread.is_followed = True
+
+    @property
+    def is_aside(self) -> bool:
+        return self._thread.is_followed and threading.get_ident() != self._trainer
+
+    @property
+    def _pauses(self) -> int:
+        """A framework's own backward threads share the pauses of the one that trains."""
+        return self._thread.pauses if self.is_aside else self._shared_pauses
+
+    def _pause(self, change: int, is_aside: bool) -> None:
+        if is_aside:
+            self._thread.pauses += change
+        else:
+            self._shared_pauses += change
+
+    def _all_optimized(self) -> list[Any]:
+        return [x for watcher in self.watchers for x in watcher.optimized() or ()]
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        self._pauses += 1
+        self._pause(1, is_aside := self.is_aside)
         try:
             with np.errstate(all="ignore"):
                 yield
         finally:
-            self._pauses -= 1
+            self._pause(-1, is_aside)
 
     def site(self) -> Site:
         return current_site(self._frameworks, tuple(x.module_type for x in self.watchers))
@@ -148,44 +177,95 @@ class Audit:
             if building or not (differentiable or in_model):
                 return
         elif not differentiable:
-            self._after_step += 1
+            self._after_step += not self.is_aside
             if self._after_step < max(self._in_step, _LEAST_AFTER_A_STEP):
                 return
         self._begin()
 
     def _begin(self) -> None:
-        if self.done == self.plan.steps:
+        self._schedule.in_rounds = self.judging and not self.listeners
+        if self._schedule.is_over:
             self.stop()
-        self.ledger.step, self.between_steps, self._phase = self.done, False, "forward"
+        self.ledger.step, self.between_steps, self._phase = self._schedule.done, False, "forward"
         self._in_step = self._after_step = 0
-        self._shield.defer_signals(self._is_audited(self.done))
+        self._shield.defer_signals(self._is_audited(self.ledger.step))
         self._trace.clear()
         self._tell(lambda x: x.step_began())
 
-    def end_step(self) -> None:
-        if self._pauses or self._passes:
+    def end_step(self, optimizer: Any = None, parameters: Sequence[Any] = ()) -> None:
+        if self._pauses:
             return
-        if not self.between_steps:
-            self.between_steps, self.done = True, self.done + 1
-            self.audited += self._is_audited(self.ledger.step)
-        if audited := self._is_audited(self.ledger.step):
+        self._catch_up()
+        schedule, step, is_open = self._schedule, self.ledger.step, not self.between_steps
+        audited, done = self._is_audited(step), schedule.done
+        self._round_is_complete = is_open and (
+            optimizer is None or schedule.updated(optimizer, parameters, step, audited, True)
+        )
+        if optimizer is not None and not is_open:
+            schedule.updated(optimizer, parameters, step, audited, False)
+        if audited:
+            self.audited += schedule.done - done  # A round that turns out to have ended already.
+        else:
+            self._watch_weights(parameters)
+        # An optimizer that steps in a gradient hook ends the step only with the backward pass.
+        if self._passes:
+            self._phase = "backward"
+        elif self._round_is_complete:
+            self._end_round()
+        elif audited:
+            self._changed()
+
+    def _end_round(self) -> None:
+        schedule, audited = self._schedule, self._is_audited(self.ledger.step)
+        schedule.end_round()
+        self.between_steps, self._round_is_complete = True, False
+        self.audited += audited
+        if audited:
             self._changed()
         # A script without an optimizer updates its weights after the step's end.
-        wanted = self._is_audited(self.done) or (audited and not self._optimizers)
+        wanted = self._is_audited(schedule.done) or (audited and not self._optimizers)
         for watcher in self.watchers:
-            watcher.watch(wanted or self.done == self.plan.steps)
+            watcher.watch(wanted or schedule.is_over)
+
+    def _watch_weights(self, parameters: Sequence[Any]) -> None:
+        """In a step that is not audited."""
+        if self._not_finite_at is not None or self.ledger.findings or not parameters:
+            return
+        with self.paused():
+            watcher = next(x for x in reversed(self.watchers) if x.optimized() is not None)
+            if watcher.are_finite(parameters):
+                return
+            spoilt = next((x for x in parameters if state_of([watcher.read(x)])), None)
+        if spoilt is not None:
+            self._not_finite("update", "the new weight", spoilt)
+
+    @property
+    def _present_phase(self) -> Any:
+        return "forward" if self.is_aside else self._phase
 
     def forward(self, call: Observed, outputs: Tensors) -> None:
-        if self.active:
-            call.site, self._in_step = call.site or self.site(), self._in_step + 1
-            # With accumulation, a model's call after a backward pass starts another forward one.
-            if call.site.module is not None and not self._passes:
-                self._phase = "forward"
-            phase = self._phase
+        if not self.active:
+            return
+        call.site, self._in_step = call.site or self.site(), self._in_step + 1
+        # With accumulation, a model's call after a backward pass starts another forward one.
+        if call.site.module is not None and not self._passes and not self.is_aside:
+            self._phase = "forward"
+        self._in_turn(partial(self._judge_forward, self._present_phase, call, outputs))
+
+    def _judge_forward(self, phase: str, call: Observed, outputs: Tensors) -> None:
+        self._trace.see(phase, call, call.inputs, outputs)
+        if any(x is not None for x in outputs):
+            self._calls.judge(phase, call, outputs)
+
+    def _in_turn(self, action: Callable[[], None]) -> None:
+        """Only the thread that trains judges, so nothing else needs a lock."""
+        self._waiting.append(action)
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        while self._waiting and not self.is_aside:
             with self._judging():
-                self._trace.see(phase, call, call.inputs, outputs)
-                if any(x is not None for x in outputs):
-                    self._calls.judge(phase, call, outputs)
+                self._waiting.popleft()()
 
     def backward(self, call: Observed, given: Tensors, found: Mapping[int, Any]) -> None:
         if self.active and found:
@@ -203,7 +283,7 @@ class Audit:
         except Exception as error:
             # The script must not fail for it, and the verdict must not pass it.
             why = f"was not judged, because {describe_failure(error)}"
-            self.ledger.blunt(self._phase, "unjudged", "a call", why, self.site())
+            self.ledger.blunt(self._phase, "unjudged", "", f"a call {why}", None)
         if len(self.ledger.findings) > count:
             self._changed()
 
@@ -212,9 +292,11 @@ class Audit:
         if self._pauses or self._passes:
             yield
             return
+        self._trainer = threading.get_ident()
         if self.between_steps:
             self._begin()
-        if self.active and state_of(losses):
+        self._catch_up()
+        if state_of(losses):
             self._not_finite("forward", "the loss")
         self._trace.clear()
         self._tell(lambda x: x.backward_began() if is_whole else None)
@@ -233,10 +315,12 @@ class Audit:
         if not self._optimizers:
             self._prepare()
             self.end_step()
+        elif self._round_is_complete:
+            self._end_round()
 
     def _see_gradients(self, may_overflow: bool) -> None:
         names = self.ledger.names
-        self._optimized |= {id(x) for own in self.watchers for x in own.optimized() or ()}
+        self._optimized |= set(map(id, self._all_optimized()))
         if not self._with_gradient:
             names.refresh()
         for watcher in self.watchers:
@@ -247,8 +331,19 @@ class Audit:
                         self._not_finite("backward", f"the gradient of {name}")
                         may_overflow = True
 
-    def _not_finite(self, phase: Any, what: str) -> None:
+    def _not_finite(self, phase: Any, what: str, tensor: Any = None) -> None:
+        if not self.judging or self.failure:
+            return
         with self._judging():
+            if not self._is_audited(self.ledger.step):
+                if self._not_finite_at is None:
+                    self._not_finite_at = self.ledger.step
+                    cause = f"{what} is the first to hold NaN or infinity"
+                    found = Finding(
+                        step=0, phase=phase, where=what, error=math.inf, allowed=0.0, cause=cause
+                    )
+                    self.ledger.add(found, "", self.site(), tensor)
+                return
             # An earlier fault is the likelier source.
             if self.ledger.findings:
                 return
@@ -271,6 +366,9 @@ class Audit:
         self._phase = "update"
         with self.paused():
             own, site = list(weights), self.site()
+            # An optimizer that steps in a gradient hook leaves no gradient for the pass's end.
+            if self._passes:
+                self._with_gradient |= {self.ledger.names.of(x.tensor) for x in own}
             after = [x.updating(own) for x in self.listeners]
             if self.judging:
                 after.insert(0, self._updates.step(operator, site, own, clipping, certain))
@@ -314,29 +412,39 @@ class Audit:
 
     def unjudged(self, phase: str, operator: str, why: str, site: Any = None) -> None:
         if self.judging and self._is_audited(self.ledger.step):
-            self.ledger.blunt(phase or self._phase, "unjudged", operator, why, site or self.site())
+            phase, site = phase or self._present_phase, site or self.site()
+            self._in_turn(partial(self.ledger.blunt, phase, "unjudged", operator, why, site))
 
     def report(self, phase: Any, operator: str, cause: str, site: Any = None) -> None:
         if self.judging and self._is_audited(self.ledger.step):
-            with self._judging():
-                self.ledger.fault(phase, operator, cause, site or self.site())
+            self._in_turn(partial(self.ledger.fault, phase, operator, cause, site or self.site()))
 
     def note(self, text: str) -> None:
-        self.ledger.notices[text] = None
+        self.ledger.note(text)
 
     def count(self, evidence: str) -> None:
         self.ledger.evidence[evidence] += 1
+
+    def finish(self) -> None:
+        """Before the last summary."""
+        if not self.failure:
+            self._catch_up()
 
     def summary(self) -> dict[str, Any]:
         """All that a verdict is made of, as plain data."""
         ledger = self.ledger
         return {
-            "steps": self.done,
+            "steps": self._schedule.done,
             "audited": self.audited,
             "frameworks": {k: x.version for k, x in zip(self._frameworks, self.watchers)},  # noqa: B905
             "levels": [x.level for x in self.watchers],
             "optimizers": self._optimizers,
-            "dtypes": sorted(ledger.dtypes),
+            "updates": list(self._describe_updates()),
+            "work": dict(ledger.work),
+            "departures": {name: vars(x) for name, x in ledger.departures.items()},
+            "doubted": ledger.doubted(),
+            "accepted": sorted(ledger.accepted.used),
+            "not_finite_at": self._not_finite_at,
             "findings": [vars(x) for x in ledger.findings],
             "coverage": {phase: vars(x) for phase, x in ledger.coverage().items()},
             "evidence": {text: n for text, n in ledger.evidence.items() if n},
@@ -345,13 +453,26 @@ class Audit:
             "failure": self.failure,
         }
 
+    def _describe_updates(self) -> Iterator[dict[str, Any]]:
+        """Of each optimizer. Those that never stepped count as one, without a name."""
+        schedule = self._schedule
+        if self.failure or not self.judging:
+            return
+        groups = [(x.name, x.parameters, x.taken, x.audited) for x in schedule.turns]
+        for name, parameters, taken, audited in [*groups, ("", schedule.idle(), 0, 0)]:
+            trained = [x for x in parameters if any(w.is_trained(x) for w in self.watchers)]
+            if trained:
+                first = self.ledger.names.of(trained[0])
+                yield {"optimizer": name, "first": first, "taken": taken, "audited": audited}
+
     def _untrained(self) -> Iterator[str]:
         if not self.audited or not self.judging or self.failure:
             return
         tensors, had = self.ledger.names.tensors, self._with_gradient
         trained = [k for k, x in tensors.items() if any(w.is_trained(x) for w in self.watchers)]
         optimized = self._optimized
-        if idle := [name for name in trained if name not in had]:
+        waiting = set(map(id, self._schedule.idle()))
+        if idle := [k for k in trained if k not in had and id(tensors[k]) not in waiting]:
             yield f"never got a gradient: {some(idle)}"
         loose = [name for name in trained if name in had and id(tensors[name]) not in optimized]
         if loose and self._optimizers:

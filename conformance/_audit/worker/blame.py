@@ -11,12 +11,14 @@ import numpy as np
 from conformance._audit.worker.ledger import Ledger
 from conformance._audit.worker.problem import Problem
 from conformance._core.audit import Rerun
-from conformance._core.verdict import Finding
-from conformance._judge.judge import Judge
+from conformance._core.contract import Array
+from conformance._core.verdict import AuditFinding, Finding
+from conformance._judge.judge import finding_of
 from conformance._spec.call import TensorCheck
-from conformance._spec.causes.explain import NO_CAUSE
+from conformance._spec.causes.explain import find_cause
+from conformance._spec.causes.fit import Cause, Kind
 
-_RIGHT_ALONE = "alone, the call is right, so the fault lies in what the script did around it"
+_RIGHT_ALONE = "repeated alone on the same inputs, the call is right"
 
 
 class Blame:
@@ -32,22 +34,18 @@ class Blame:
         named = [i for i in checks if backward and i in call.leaves and call.kind == "graph"]
         target = max(named) if named else min(checks)
         check = checks[target]
-        found = judged(check) or Finding(
-            step=0,
-            phase="backward",
-            where="",
-            error=share,
-            allowed=1.0,
-            context=f"{check.what}, along one direction, as a multiple of its tolerance",
-        )
-        rerun, text = self._repeated(problem, target, check)
-        causes = [x for x in (cause, text, found.cause) if x]
-        known = [x for x in causes if not x.startswith(NO_CAUSE)] or causes
-        if others := len(checks) - 1:
-            found = replace(found, context=f"{found.context}, and {others} more")
+        found, fitted = judged(check) if check.excess() > 1 else _as_a_whole(check, share)
+        rerun, repeated = self._repeated(problem, target, check)
+        confirmed = [x for x in (cause, repeated) if x]
+        if fitted.kind is not Kind.UNKNOWN or not confirmed:
+            confirmed.append(fitted.text)
+        others = f", and {len(checks) - 1} more" if len(checks) > 1 else ""
         written = call.leaves.get(-1 - target) if not backward else None
         tensor = call.leaves[target] if named else written
-        found = replace(found, cause="; ".join(known))
+        cause = "; ".join(filter(None, confirmed))
+        found = replace(found, context=found.context + others, cause=cause)
+        needs_strides = bool(rerun and rerun.is_about_strides)
+        found = AuditFinding(**vars(found), needs_strides=needs_strides)
         if self._ledger.add(found, call.operator, call.site, tensor):
             self._ledger.reproducer = _reproducer(problem, target, check, rerun)
 
@@ -59,26 +57,36 @@ class Blame:
         for rerun in problem.observed.alone(problem.given, [target] * backward):
             with suppress(Exception):
                 result = rerun.results()[0 if backward else target]
-                own = 0 * check.found if result is None else problem.part(result, target)
-                if replace(check, found=np.asarray(own), finite=False).excess() > 1 or (
-                    np.isfinite(own).sum() < np.isfinite(check.found).sum()
-                ):
+                part = (
+                    np.zeros(check.found.shape) if result is None else problem.part(result, target)
+                )
+                if _is_wrong(check, np.asarray(part)):
                     return rerun, rerun.cause
-                text = problem.observed.circumstance * backward or _RIGHT_ALONE
+                text = (backward and problem.observed.circumstance) or _RIGHT_ALONE
         return None, text
 
 
-def judged(check: TensorCheck) -> Finding | None:
-    """Elements that may be anything are left out, so that causes are fitted to the others."""
+def _is_wrong(check: TensorCheck, result: Array) -> bool:
+    """A NaN is wrong here even where `check` leaves it to the search for the first one."""
+    spoilt = ~np.isfinite(result) & np.isfinite(check.expected)
+    return bool(spoilt.any() or replace(check, found=result, finite=False).excess() > 1)
+
+
+def judged(check: TensorCheck) -> tuple[Finding, Cause]:
+    """Of a wrong tensor. Causes are fitted only to the elements that may not be anything."""
     if check.found.shape == check.expected.shape:
         allowed = np.broadcast_to(check.allowed, check.expected.shape)
         if not (read := np.isfinite(allowed)).all():
             parts = check.found[read], check.expected[read], allowed[read]
             check = TensorCheck(check.phase, check.where, check.what, *parts, finite=False)
-    judge = Judge()
-    if check.found.size:
-        judge.enter(0, [check])
-    return next(iter(judge.findings or judge.conventions.values()), None)
+    cause = find_cause([check])[1]
+    return finding_of(0, check, cause.text, check.what), cause
+
+
+def _as_a_whole(check: TensorCheck, share: float) -> tuple[Finding, Cause]:
+    context = f"{check.what}, along one direction, as a multiple of its tolerance"
+    found = Finding(step=0, phase="backward", where="", error=share, allowed=1.0, context=context)
+    return found, Cause(Kind.UNKNOWN, "")
 
 
 def _reproducer(

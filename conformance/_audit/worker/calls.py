@@ -8,52 +8,64 @@ from typing import Any
 
 import numpy as np
 
-from conformance._audit.worker import tolerance
 from conformance._audit.worker.blame import Blame
-from conformance._audit.worker.derivative import Differences, reachable_direction
+from conformance._audit.worker.evidence import CallEvidence, Simulation
 from conformance._audit.worker.ledger import Ledger
 from conformance._audit.worker.problem import Problem, exact, problems
 from conformance._core.audit import Observed, Tensors
-from conformance._core.axes import MIXED
+from conformance._core.contract import Array
 from conformance._core.coverage import sharp_error
+from conformance._judge.derivative import Differences, Trial
+from conformance._judge.idioms import Idiom, idiom_of
+from conformance._judge.rounding import few_roundings, is_plainly_right, quick
+from conformance._judge.ruling import Outcome, Ruling, rule
 from conformance._spec.call import TensorCheck
 from conformance._spec.precision import PRECISIONS
 
-SAMPLED = "large results judged on a seeded sample"
+_CANCELLING = "results whose terms cancel, measured against those"
 _NOT_THE_DERIVATIVE = "backward is not the derivative of forward"
-_NOISY = "is within its tolerance, but that is too wide to tell"
-_MOST_FOR_DIFFERENCES = 2**22
+_UNCONFIRMED = "has a gradient that finite differences cannot confirm"
+_PROVED_AT_EACH_SHAPE_UP_TO = 2**20
+"""A larger call's formula counts as proved once any call with the same options has proved it."""
 
 
 class _Blunt(Exception):
     """With "loose" or "unjudged", and why."""
 
 
+class _Wrong(Exception):
+    """The finding has been made."""
+
+
 class CallJudge:
     def __init__(self, ledger: Ledger, blame: Blame) -> None:
         self._ledger, self._blame, self._random = ledger, blame, np.random.default_rng(0)
         self._proved: set[Any] = set()
-        """Operators, with their shapes, whose float64 gradient has met finite differences."""
+        """The formulas whose float64 gradient has met finite differences, with their shapes."""
 
     def judge(
         self, phase: str, call: Observed, outputs: Tensors, found: Mapping[int, Any] | None = None
     ) -> None:
         """With `found`, which has gradients by input, `outputs` are the outputs' gradients."""
-        own = {i: x for i, x in enumerate(outputs) if x is not None} if found is None else found
-        own = {i: x for i, x in own.items() if np.size(x) or x is None}
-        self._ledger.dtypes.add(call.dtype)
+        results = {i: x for i, x in enumerate(outputs) if x is not None} if found is None else found
+        results = {i: x for i, x in results.items() if np.size(x) or x is None}
+        self._ledger.work[call.dtype] += sum(np.size(x) for x in (*call.inputs, *outputs))
+        for name, (error, allowed) in call.departures.items() if found is None else ():
+            self._ledger.departure(name, call, error, allowed)
         try:
-            for problem in problems(call, outputs, list(own), found is not None, self._random):
-                self._ledger.evidence[SAMPLED] += bool(problem.cuts)
-                if not self._judge(phase, problem, own):
-                    return
+            pieces = problems(call, outputs, list(results), found is not None)
+            resolution = max((self._judge(phase, x, results) for x in pieces), default=0.0)
         except _Blunt as reason:
             self._ledger.blunt(phase, reason.args[0], call.operator, reason.args[1], call.site)
+        except _Wrong:
+            return
         else:
-            self._ledger.passed(phase)
+            self._ledger.passed(phase, resolution)
 
-    def _judge(self, phase: str, problem: Problem, results: Mapping[int, Any]) -> bool:
-        call, backward = problem.observed, problem.given is not None
+    def _judge(self, phase: str, problem: Problem, results: Mapping[int, Any]) -> float:
+        """Returns the resolution with which all the results passed."""
+        call = problem.observed
+        has_slopes = problem.given is not None and call.kind != "graph"
         found = {
             i: np.zeros(problem.inputs[i].shape) if x is None else problem.part(np.asarray(x), i)
             for i in problem.targets
@@ -62,161 +74,134 @@ class CallJudge:
         try:
             expected = problem.expected()
         except Exception as error:
-            if backward and call.kind != "graph":
-                return all(
-                    self._by_differences(phase, problem, i, x, None) for i, x in found.items()
-                )
+            if has_slopes:
+                slopes = (self._by_differences(phase, problem, i, x) for i, x in found.items())
+                return max(slopes, default=0.0)
             reason = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:120]
             raise _Blunt("unjudged", f"cannot run in float64 ({reason})") from None
-        checks = {i: _check(phase, problem, i, x, expected[i]) for i, x in found.items()}
-        rough = {i: x for i, x in checks.items() if x.excess() > 1}
-        checks |= (held := self._widened(problem, rough))
-        wrong = {i: x for i, x in held.items() if x.excess() > 1}
-        summed = call.dtype in MIXED and all(_is_running_sum(problem, i) for i in wrong)
-        if wrong and summed and (call.equation or not backward):
-            self._blame.wrong(problem, wrong, f"its kernel keeps one running sum in {call.dtype}")
-            return False
-        if wrong and backward and call.kind != "graph":
-            return all(
-                self._by_differences(phase, problem, i, x.found, x) for i, x in wrong.items()
-            )
-        if wrong:
-            self._blame.wrong(problem, wrong)
-            return False
-        largest = max(tolerance.typical(x) for x in expected.values()) if held else 0.0
-        if call.kind != "operator" and any(
-            _is_loose(x, call.dtype, largest) and not (backward and _is_as_eager(call, i, x))
-            for i, x in held.items()
-        ):
-            raise _Blunt("loose", _NOISY)
-        return not backward or self._prove_formula(phase, problem, checks)
+        rulings = _rulings(phase, problem, found, expected)
+        resolutions = [2 * few_roundings(problem.dtype)] if len(rulings) < len(found) else [0.0]
+        wrong = {i: x for i, x in rulings.items() if x.outcome.fails}
+        if wrong and (not has_slopes or call.equation):
+            self._blame.wrong(problem, {i: x.check for i, x in wrong.items()}, _why(problem, wrong))
+            raise _Wrong
+        for i, ruling in wrong.items():
+            resolutions.append(self._by_differences(phase, problem, i, found[i], ruling))
+        for i, ruling in rulings.items():
+            self._ledger.evidence[_CANCELLING] += ruling.outcome is Outcome.CANCELS
+            if ruling.outcome.passes:
+                resolutions.append(ruling.resolution)
+            elif i not in wrong and not _is_as_eager(problem, i, ruling.check):
+                raise _Blunt("loose", _describe_doubt(ruling, problem.dtype))
+        for i in found.keys() - wrong.keys() if has_slopes else ():
+            self._prove_formula(phase, problem, i, found[i], expected[i])
+        return max(resolutions)
 
-    def _widened(self, problem: Problem, rough: dict[int, TensorCheck]) -> dict[int, TensorCheck]:
-        """With the tolerances that they are really held to."""
-        call, held = problem.observed, dict(rough)
-        rough = {i: x for i, x in rough.items() if x.found.shape == x.expected.shape}
-        for i, check in rough.items():
-            if check.call:
-                held[i] = _wider(check, tolerance.tabled(problem, i, check.call))
-            elif call.bound:
-                held[i] = _wider(check, call.bound(problem.inputs, problem.gradients, i))
-        open_ = {i: held[i] for i, x in rough.items() if not x.call or call.dtype in MIXED}
-        if any(x.excess() > 1 for x in open_.values()):
-            with suppress(Exception):  # The table may have what the framework lacks in float64.
-                for allowed in tolerance.measured(
-                    problem, {i: x.expected for i, x in open_.items()}
-                ):
-                    held |= {i: _wider(x, allowed[i]) for i, x in open_.items()}
-                    if all(held[i].excess() <= 1 for i in open_):
-                        break
-        for i in (i for i in rough if held[i].excess() > 1 and _is_running_sum(problem, i)):
-            held[i] = self._as_running_sum(problem, held[i])
-        return held
-
-    def _as_running_sum(self, problem: Problem, check: TensorCheck) -> TensorCheck:
-        """Each term is rounded with the total so far. In 16 bits, that can lose most of a sum."""
-        call, count = problem.observed, tolerance.terms(problem, check.expected)
-        size = np.abs(check.expected) + tolerance.typical(check.expected)
-        allowed = check.allowed + min(count * tolerance.unit_of(call.dtype) / 2, 1) * size
-        if call.dtype in MIXED:
-            if _is_lost(check, call.dtype):
-                return check
-            allowed = allowed + check.allowed * math.sqrt(count) / 2
-        if (check := _wider(check, allowed)).excess() <= 1 and _is_loose(check, call.dtype, 0.0):
-            self._ledger.notices[_drifting(call, check)] = None
-        return check
-
-    def _prove_formula(self, phase: str, problem: Problem, checks: dict[int, TensorCheck]) -> bool:
+    def _prove_formula(
+        self, phase: str, problem: Problem, target: int, found: Array, expected: Array
+    ) -> None:
         """The framework's float64 gradient may share a mistake with the one that was judged."""
-        call = problem.observed
-        for i, check in checks.items():
-            key = call.operator, call.variant, i, *(x.shape for x in call.inputs)
-            small = all(x.size <= _MOST_FOR_DIFFERENCES for x in problem.inputs)
-            if call.kind != "graph" and not check.call and key not in self._proved and small:
-                differences = Differences(call.run, "float64", problem.inputs, _dy(problem), i)
-                allowed = 1e-7 * np.abs(check.expected)
-                share = math.nan
-                with suppress(Exception):
-                    share = differences.share(check.expected, allowed, [self._signs(check)])[0]
-                if not share > 1:
-                    self._proved.add(key)
-                elif not self._by_differences(phase, problem, i, check.found, None, check.allowed):
-                    return False
-        return True
+        call, shapes = problem.observed, tuple(x.shape for x in problem.inputs)
+        formula = call.operator, call.variant, target
+        is_large = any(x.size > _PROVED_AT_EACH_SHAPE_UP_TO for x in problem.inputs)
+        if (formula, None if is_large else shapes) in self._proved or problem.call(target):
+            return
+        if call.probes and not expected.any():
+            # Its replay may lack a kernel outside the framework, which only the real forward has.
+            self._by_differences(phase, problem, target, found)
+            return
+        trial = None
+        with suppress(Exception):
+            differences = Differences(call.run, "float64", problem.inputs, _dy(problem), target)
+            trial = differences.trial(expected, 1e-7 * np.abs(expected), [self._signs(expected)])
+        if not trial:
+            self._ledger.unproved(formula, call.operator, _UNCONFIRMED, call.site)
+        elif trial.agrees:
+            self._proved |= {(formula, shapes), (formula, None)}
+            self._ledger.proved(formula)
+        else:
+            self._by_differences(phase, problem, target, found)
 
     def _by_differences(
-        self,
-        phase: str,
-        problem: Problem,
-        target: int,
-        found: Any,
-        wrong: TensorCheck | None,
-        allowed: Any = None,
-    ) -> bool:
+        self, phase: str, problem: Problem, target: int, found: Any, wrong: Ruling | None = None
+    ) -> float:
         """The last word on a gradient: ties and users' kernels can make it differ from `wrong`'s
-        expectation, and still be right."""
+        expectation, and still be right. Returns its resolution."""
         call, dx = problem.observed, exact(found)
-        if wrong and (wrong.found.shape != wrong.expected.shape or call.equation):
-            self._blame.wrong(problem, {target: wrong})
-            return False
-        allowed = tolerance.quick(dx, call.dtype) if allowed is None else allowed
-        directions = [self._random.choice([-1.0, 1.0], dx.shape)]
+        if wrong and found.shape != wrong.check.expected.shape:
+            self._blame.wrong(problem, {target: wrong.check})
+            raise _Wrong
+        allowed, directions = quick(dx, call.dtype), [self._signs(dx)]
         if wrong:
-            off = np.abs(gap := dx - wrong.expected) > wrong.allowed
-            directions.append(np.where(off, np.sign(gap), 0))
-        share = math.nan
+            gap = dx - wrong.check.expected
+            directions.append(np.where(np.abs(gap) > wrong.check.allowed, np.sign(gap), 0))
+        refuted: Trial | None = None
         for differences in _ways(problem, target):
+            trial = None
             with suppress(Exception):
-                share, resolution = differences.share(dx, allowed, directions)
-                if share <= 1 and (
-                    resolution <= sharp_error(call.dtype) or call.kind == "operator"
-                ):
-                    return True
-                if share > 1:
-                    break
-        else:
-            if wrong and call.kind == "operator":
-                self._blame.wrong(problem, {target: wrong})
-                return False
-            # A step across one of its jumps tells nothing.
-            if not (dx.any() and math.isfinite(share) and _is_flat(differences)):
-                raise _Blunt("loose", "has a gradient that finite differences cannot confirm")
-        if reason := self._harmless(problem, differences, dx, allowed):
+                trial = differences.trial(dx, allowed, directions)
+            if trial and trial.agrees and trial.resolution <= sharp_error(call.dtype):
+                return trial.resolution
+            if trial and not trial.agrees:
+                refuted = trial
+                break
+        if idiom := _idiom(problem, target, dx):
             at = f" at {call.site.source}" if call.site.source else ""
-            self._ledger.notices[f"{call.operator}{at}: {_NOT_THE_DERIVATIVE}, {reason}"] = None
-            return True
-        if wrong and differences.share(wrong.expected, allowed, directions)[0] <= 1:
-            self._blame.wrong(
-                problem, {target: wrong}, _NOT_THE_DERIVATIVE * (call.kind != "operator")
-            )
+            self._ledger.note(f"{call.operator}{at}: its backward is {idiom.value}")
+            return 2 * few_roundings(call.dtype)
+        if wrong and call.kind == "operator" and not refuted:
+            self._blame.wrong(problem, {target: wrong.check}, _why(problem, {target: wrong}))
+            raise _Wrong
+        if not refuted:
+            raise _Blunt("loose", _UNCONFIRMED)
+        shared = wrong and differences.trial(wrong.check.expected, allowed, directions)
+        if wrong and shared and shared.agrees:
+            why = _why(problem, {target: wrong}) if call.kind == "operator" else _NOT_THE_DERIVATIVE
+            self._blame.wrong(problem, {target: wrong.check}, why)
         else:
             expected, error = differences.elements(dx, self._random)
             check = _check(phase, problem, target, found, expected)
             check = replace(check, allowed=np.where(np.isnan(expected), np.inf, allowed + error))
-            self._blame.wrong(problem, {target: check}, _NOT_THE_DERIVATIVE, share)
-        return False
+            self._blame.wrong(problem, {target: check}, _NOT_THE_DERIVATIVE, refuted.share)
+        raise _Wrong
 
-    def _harmless(self, problem: Problem, differences: Differences, dx: Any, allowed: Any) -> str:
-        call, target = problem.observed, differences.target
-        aligned = np.sign(dx) * next(differences.sizes())
-        slope, error = differences.along(aligned)
-        if dx.any() and _is_flat(differences):
-            return "which is flat there: it is taken for a straight-through estimator"
-        if slope < -error and call.kind == "function" and _is_identity(differences):
-            return "but its opposite: it is taken for a gradient reversal"
-        if problem.cuts:
-            return ""
-        for _ in range(3):
-            direction, unit = reachable_direction(call, target, self._random)
-            slope, error = differences.along(direction)
-            rounding = allowed + 4 * unit * np.abs(dx)
-            error += 2 * float(np.linalg.norm(rounding * direction))
-            if not unit or not abs(float(np.sum(dx * direction)) - slope) <= error:
-                return ""
-        return "but the calls before it cancel the error, so that it reaches no parameter"
+    def _signs(self, like: Array) -> Any:
+        return self._random.choice([-1.0, 1.0], like.shape)
 
-    def _signs(self, check: TensorCheck) -> Any:
-        return self._random.choice([-1.0, 1.0], check.expected.shape)
+
+def _rulings(
+    phase: str, problem: Problem, found: Mapping[int, Array], expected: dict[int, Array]
+) -> dict[int, Ruling]:
+    """On each result that is not plainly right."""
+    rest = [i for i, x in found.items() if not is_plainly_right(x, expected[i], problem.dtype)]
+    simulation, rulings = rest and Simulation(problem, expected), {}
+    for i in rest:
+        assert simulation
+        check = _check(phase, problem, i, found[i], expected[i])
+        evidence = CallEvidence(simulation, i, check.call)
+        rulings[i] = rule(check, problem.dtype, evidence, problem.observed.kind == "operator")
+    return rulings
+
+
+def _why(problem: Problem, wrong: Mapping[int, Ruling]) -> str:
+    """What the rulings themselves show of the cause."""
+    target = min(wrong)
+    if (ruling := wrong[target]).outcome is not Outcome.UNSTABLE:
+        return ""
+    text = f"a stable evaluation in {problem.dtype} is {ruling.worse_by:,.0f} times as close"
+    if problem.has_running_sum(target):
+        return f"{text}, and this kernel is known to keep one running sum in {problem.dtype}"
+    return text
+
+
+def _describe_doubt(ruling: Ruling, dtype: str) -> str:
+    if ruling.outcome is Outcome.ILL_CONDITIONED:
+        return f"is ill-conditioned: rounding in {dtype} alone puts it over {_limit(dtype)} off"
+    return f"is over {_limit(dtype)} off, and could not be repeated with simulated rounding"
+
+
+def _limit(dtype: str) -> str:
+    return f"{100 * sharp_error(dtype):g}%"
 
 
 def _dy(problem: Problem) -> Tensors:
@@ -229,80 +214,48 @@ def _ways(problem: Problem, target: int) -> Iterator[Differences]:
         yield Differences(forward, dtype, problem.inputs, _dy(problem), target)
 
 
-def _is_flat(differences: Differences) -> bool:
-    """Most outputs stay exactly as they are when the input moves a little."""
-    x = differences.inputs[differences.target]
-    before, after = (differences._at(x * factor) for factor in (1, 1 + 2.0**-12))
-    read = [i for i, dy in enumerate(differences.gradients) if dy is not None]
-    return all(np.mean(before[i] == after[i]) > 0.9 for i in read) and bool(x.any())
-
-
-def _is_identity(differences: Differences) -> bool:
-    x = differences.inputs[differences.target]
-    return np.array_equal(differences._at(x)[0], x)
+def _idiom(problem: Problem, target: int, dx: Array) -> Idiom | None:
+    """By the first way in which the forward can be run."""
+    used = [i for i, dy in enumerate(_dy(problem)) if dy is not None and dy.shape == dx.shape]
+    for way in _ways(problem, target) if len(used) == 1 else ():
+        with suppress(Exception):
+            x, dy = problem.inputs[target], _dy(problem)[used[0]]
+            return idiom_of(lambda x, way=way: way.at(x)[used[0]], x, dy, dx, problem.dtype)  # type: ignore[misc]
+    return None
 
 
 def _check(phase: str, problem: Problem, target: int, found: Any, expected: Any) -> TensorCheck:
     """Overflows are left to the search for the first NaN, which knows whether they matter."""
-    call, names = problem.observed, problem.observed.names
-    allowed = tolerance.quick(expected, call.dtype)
+    call, is_backward = problem.observed, problem.given is not None
+    allowed = quick(expected, problem.dtype)
     if found.shape == expected.shape:
-        free = ~(np.abs(expected) < PRECISIONS[call.dtype].largest)
-        if problem.given is not None or call.kind != "operator" or _is_extreme(problem, found):
+        free = ~(np.abs(expected) < PRECISIONS[problem.dtype].largest)
+        if is_backward or call.kind != "operator" or _is_extreme(problem, found):
             free |= ~np.isfinite(found)
+        if is_backward and call.unknown_slopes:
+            free |= call.unknown_slopes(problem.inputs)
         allowed = np.where(free, np.inf, allowed) if free.any() else allowed
-    what = f"gradient of {names[target]}" if problem.given is not None else "output"
-    what += f" {target}" * (problem.given is None and target > 0)
-    what = "new value" if problem.given is None and -1 - target in call.leaves else what
-    own = found if found.dtype.kind == "f" else found.astype(np.float64)
-    return TensorCheck(phase, "", what, own, expected, allowed, problem.call(target), finite=False)
+    if is_backward:
+        what = f"gradient of {call.names[target]}"
+    elif -1 - target in call.leaves:
+        what = "new value"
+    else:
+        what = f"output {target}" if target else "output"
+    found = found if found.dtype.kind == "f" else found.astype(np.float64)
+    check = TensorCheck(phase, "", what, found, expected, allowed, problem.call(target))
+    return replace(check, finite=False, origin=problem.origin(target))
 
 
 def _is_extreme(problem: Problem, found: Any) -> bool:
     if np.isfinite(found).all():
         return False
-    limit = math.sqrt(PRECISIONS[problem.observed.dtype].largest)
+    limit = math.sqrt(PRECISIONS[problem.dtype].largest)
     return not all((np.abs(x) < limit).all() for x in problem.inputs)
 
 
-def _wider(check: TensorCheck, allowed: Any) -> TensorCheck:
-    return replace(check, allowed=np.maximum(check.allowed, allowed))
-
-
-def _scale_error(check: TensorCheck) -> float:
-    read = np.isfinite(check.expected) & np.isfinite(check.found)
-    expected = check.expected[read]
-    return abs(float((check.found[read] - expected) @ expected) / (expected @ expected or 1))
-
-
-def _is_loose(check: TensorCheck, dtype: str, largest: float) -> bool:
-    """It is off by what a sharp check would fail, and is not merely noise around zero."""
-    negligible = tolerance.typical(check.expected) < 10 * sharp_error(dtype) ** 1.5 * largest
-    return _scale_error(check) > sharp_error(dtype) / 2 and not negligible
-
-
-def _is_as_eager(call: Observed, target: int, check: TensorCheck) -> bool:
+def _is_as_eager(problem: Problem, target: int, check: TensorCheck) -> bool:
     """One ReLU that rounding flips moves all gradients before it from float64's, in both modes."""
-    if not call.eager or (eager := call.eager[target]) is None:
+    call = problem.observed
+    if problem.given is None or not call.eager or (eager := call.eager[target]) is None:
         return False
-    return bool((np.abs(check.found - eager) <= tolerance.quick(eager, call.dtype)).all())
-
-
-def _drifting(call: Observed, check: TensorCheck) -> str:
-    return (
-        f"{call.operator} at {call.site.source} is off by {_scale_error(check):.0e}: its kernel "
-        f"keeps one running sum in {call.dtype}, which can lose that much"
-    )
-
-
-def _is_running_sum(problem: Problem, target: int) -> bool:
-    own, backward = problem.observed.running_sum, problem.given is not None
-    return own if isinstance(own, bool) else backward and problem.observed.names[target] in own
-
-
-def _is_lost(check: TensorCheck, dtype: str) -> bool:
-    """It is off by what must fail, and is not merely what is left of terms that cancel."""
-    read = np.isfinite(check.allowed) & np.isfinite(check.expected)
-    parts = check.found - check.expected, check.expected, check.allowed
-    error, size, noise = (np.linalg.norm(x[read]) for x in parts)
-    return bool(error > sharp_error(dtype) * size and size > noise)
+    return bool((np.abs(check.found - eager) <= quick(eager, call.dtype)).all())

@@ -2,10 +2,13 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from conformance._audit.worker.sites import Names, Site
+from conformance._core.accepting import Accepted, accept_flag, describe_accepted
+from conformance._core.audit import Observed
 from conformance._core.coverage import Covered, Phase
 from conformance._core.text import some
 from conformance._core.verdict import AuditFinding, Finding
@@ -14,51 +17,115 @@ _MOST_FINDINGS = 50
 _PHASES = ("forward", "backward", "update")
 
 
+class _Doubt(NamedTuple):
+    phase: str
+    how: str
+    """"loose" or "unjudged"."""
+    operator: str
+    why: str
+
+
 class Ledger:
-    def __init__(self, names: Names) -> None:
-        self.names, self.step = names, -1
+    def __init__(self, names: Names, accept: Sequence[str] = ()) -> None:
+        self.names, self.step, self.accepted = names, -1, Accepted(accept)
         self.findings: list[AuditFinding] = []
+        self.departures: dict[str, AuditFinding] = {}
+        """By its name, the first call whose result shows a listed difference."""
         self.notices: dict[str, None] = {}
         self.evidence: Counter[str] = Counter()
-        self.dtypes: set[str] = set()
+        self.work: Counter[str] = Counter()
+        """By precision, the elements that calls read and wrote."""
         self.reproducer: dict[str, Any] | None = None
         """Of the first finding."""
         self._sharp: Counter[str] = Counter()
-        self._blunt: Counter[tuple[str, str, str]] = Counter()
-        """By phase, "loose" or "unjudged", and what it was and why."""
+        self._resolutions: dict[str, float] = {}
+        self._blunt: Counter[_Doubt] = Counter()
+        self._first_site: dict[_Doubt, str] = {}
+        self._formulas: dict[Any, tuple[_Doubt, Site | None] | None] = {}
+        """None for a gradient's formula that some call has proved."""
+        self._waived: set[tuple[str, ...]] = set()
 
-    def passed(self, phase: str) -> None:
+    def note(self, text: str) -> None:
+        self.notices[text] = None
+
+    def passed(self, phase: str, resolution: float = 0.0) -> None:
+        """`resolution` is the least relative error with which it would have failed."""
         self._sharp[phase] += 1
+        self._resolutions[phase] = max(self._resolutions.get(phase, 0.0), resolution)
 
     def blunt(self, phase: str, how: str, operator: str, why: str, site: Site | None) -> None:
-        known = (x for _, _, x in self._blunt if x.startswith(f"{operator} ") and x.endswith(why))
-        self._blunt[phase, how, next(known, f"{operator} {_at(site)}{why}")] += 1
+        if self._is_accepted(operator, site):
+            self._waive((operator, why), f"accepted: {operator} {_at(site)}{why}")
+            self.evidence["accepted calls that were not judged"] += 1
+        else:
+            self._blunt[doubt := _Doubt(phase, how, operator, why)] += 1
+            self._first_site.setdefault(doubt, _at(site))
+
+    def unproved(self, formula: Any, operator: str, why: str, site: Site | None) -> None:
+        """It stays in doubt, unless another call proves that formula."""
+        if not self._is_accepted(operator, site):
+            self._formulas.setdefault(formula, (_Doubt("backward", "loose", operator, why), site))
+
+    def proved(self, formula: Any) -> None:
+        self._formulas[formula] = None
+
+    def _is_accepted(self, operator: str, site: Site | None, where: str = "") -> bool:
+        if not self.accepted:
+            return False
+        module = site.module if site else None
+        if module is None:
+            return self.accepted.covers(operator, [where])
+        return self.accepted.covers(operator, [where, self.names.of(module)], type(module).__name__)
+
+    def _waive(self, key: tuple[str, ...], notice: str) -> None:
+        if key not in self._waived:
+            self._waived.add(key)
+            self.note(notice)
 
     def add(self, found: Finding, operator: str, site: Site | None, tensor: Any = None) -> bool:
-        """It is named after `tensor`, or else its module. Returns whether it is the first."""
+        """It is named after `tensor`, or else its module. Returns whether it is the first.
+
+        One that recurs in later steps is told once.
+        """
         self.passed(found.phase)
+        finding = self._placed(found, operator, site, tensor)
+        if self._is_accepted(operator, site, finding.where):
+            self._waive((finding.phase, operator, finding.source), describe_accepted(finding))
+            return False
+        places = {(x.phase, x.where, x.operator, x.source) for x in self.findings}
+        place = finding.phase, finding.where, finding.operator, finding.source
+        if new := place not in places and len(self.findings) < _MOST_FINDINGS:
+            self.findings.append(finding)
+        return new and len(self.findings) == 1
+
+    def _placed(
+        self, found: Finding, operator: str, site: Site | None, tensor: Any
+    ) -> AuditFinding:
         module = site.module if site else None
         named = (self.names.of(x) for x in (tensor, module) if x is not None)
         where = next(filter(None, named), found.where or operator)
         kind = [type(module).__name__] if module is not None and tensor is None else []
         inside = [f"called at {site.library}"] if site and site.library else []
         details: dict[str, Any] = {
+            "step": max(self.step, 0),
             "where": where,
             "cause": found.cause.replace("the recipe says", "the script says"),
             "context": "; ".join(filter(None, (*kind, found.context, *inside))),
+            "operator": operator,
+            "source": site.source if site else "",
+            "accept": accept_flag(operator),
         }
-        own = AuditFinding(
-            **vars(found) | details, operator=operator, source=site.source if site else ""
-        )
-        return self.keep(replace(own, step=max(self.step, 0)))
+        return AuditFinding(**vars(found) | details)
 
-    def keep(self, finding: AuditFinding) -> bool:
-        """One that recurs in later steps is told once."""
-        places = {(x.phase, x.where, x.operator, x.source) for x in self.findings}
-        place = finding.phase, finding.where, finding.operator, finding.source
-        if new := place not in places and len(self.findings) < _MOST_FINDINGS:
-            self.findings.append(finding)
-        return new and len(self.findings) == 1
+    def departure(self, name: str, call: Observed, error: float, allowed: float) -> None:
+        """The command decides, from its list, whether that is a defect or a convention."""
+        if name not in self.departures:
+            found = Finding(step=0, phase="forward", where="", error=error, allowed=allowed)
+            finding = self._placed(found, call.operator, call.site, None)
+            if self._is_accepted(call.operator, call.site):
+                self._waive((name,), describe_accepted(replace(finding, cause=name)))
+            else:
+                self.departures[name] = finding
 
     def fault(
         self, phase: Phase, operator: str, cause: str, site: Site | None, tensor: Any = None
@@ -67,20 +134,29 @@ class Ledger:
         self.add(found, operator, site, tensor)
 
     def coverage(self) -> dict[str, Covered]:
+        doubts, sites = Counter(self._blunt), dict(self._first_site)
+        for doubt, site in filter(None, self._formulas.values()):
+            doubts[doubt] += 1
+            sites.setdefault(doubt, _at(site))
         found = {}
         for phase in _PHASES:
-            own = [(how, text, n) for (at, how, text), n in self._blunt.items() if at == phase]
-            counts = {k: sum(n for how, _, n in own if how == k) for k in ("loose", "unjudged")}
-            why = some((text for _, text, _ in own), between="; ")
-            if own or self._sharp[phase]:
+            in_phase = {x: n for x, n in doubts.items() if x.phase == phase}
+            texts = (f"{x.operator} {sites[x]}{x.why}".lstrip() for x in in_phase)
+            if in_phase or self._sharp[phase]:
                 found[phase] = Covered(
                     sharp=self._sharp[phase],
-                    loose=counts["loose"],
-                    unjudged=counts["unjudged"],
+                    loose=sum(n for x, n in in_phase.items() if x.how == "loose"),
+                    unjudged=sum(n for x, n in in_phase.items() if x.how == "unjudged"),
+                    resolution=float(f"{self._resolutions.get(phase, 0):.2g}") or None,
                     check="audit",
-                    why=why,
+                    why=some(texts, between="; "),
                 )
         return found
+
+    def doubted(self) -> list[str]:
+        """The operators that were not judged sharply."""
+        unproved = (doubt for doubt, _ in filter(None, self._formulas.values()))
+        return list(dict.fromkeys(x.operator for x in (*self._blunt, *unproved) if x.operator))
 
 
 def _at(site: Site | None) -> str:

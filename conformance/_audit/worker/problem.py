@@ -1,7 +1,8 @@
-"""What is computed again to judge a call: the whole call, or a seeded sample of a large one."""
+"""What is computed again to judge a call: the whole call, or each piece of a large one."""
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,9 +15,11 @@ from conformance._spec.call import Call
 from conformance._spec.conventions import ONE_PASS_VARIANCE
 from conformance._spec.operators import equations_of
 
-WHOLE_UP_TO = 2**18
-"""A call whose tensors are no larger is judged in full."""
-_SAMPLE, _LEAST, _HUGE = 2**16, 16, 2**22
+PIECE = 2**18
+"""The elements of a piece that fits the cache. A call with no larger tensor is not cut."""
+_OPERAND, _HUGE = 2**21, 2**24
+_SHORTEST, _SHORTEST_ROW = 128, 16
+"""Of an axis whose pieces each need another operand whole; of the last axis, for cache lines."""
 
 
 def is_float(x: Any) -> bool:
@@ -27,12 +30,6 @@ def exact(x: Any) -> Any:
     return np.asarray(x, np.float64) if is_float(x) else x
 
 
-def picks(size: int, count: int, random: np.random.Generator) -> Array:
-    """With the first and the last, where a kernel's loops begin and end."""
-    inner = 1 + random.choice(size - 2, count - 2, replace=False, shuffle=False)
-    return np.concatenate([[0], np.sort(inner), [size - 1]])
-
-
 @dataclass(eq=False)
 class Problem:
     observed: Observed
@@ -40,7 +37,11 @@ class Problem:
     """The outputs that are judged or, with `given`, the inputs whose gradients are."""
     given: Tensors | None = None
     """The outputs' gradients."""
-    cuts: Mapping[str, Array] = field(default_factory=dict)
+    cuts: Mapping[str, slice] = field(default_factory=dict)
+
+    @property
+    def dtype(self) -> str:
+        return (self.given is None and self.observed.output_dtype) or self.observed.dtype
 
     @cached_property
     def inputs(self) -> list[Array]:
@@ -62,6 +63,18 @@ class Problem:
 
     def part(self, result: Any, target: int) -> Any:
         return self.cut(result, target + len(self.observed.inputs) * (self.given is None))
+
+    def origin(self, target: int) -> tuple[int | None, ...]:
+        """Where the piece starts in that result, along each axis that is cut."""
+        position = target + len(self.observed.inputs) * (self.given is None)
+        letters = self.observed.axes[position] if self.cuts else ""
+        return tuple(self.cuts[x].start if x in self.cuts else None for x in letters)
+
+    def has_running_sum(self, target: int) -> bool:
+        trait = self.observed.running_sum
+        if isinstance(trait, bool):
+            return trait
+        return self.given is not None and self.observed.names[target] in trait
 
     def evaluate(self, inputs: Tensors, gradients: Any, **noise: Any) -> dict[int, Any]:
         """By the framework, in float64."""
@@ -99,45 +112,51 @@ class Problem:
 
 
 def problems(
-    observed: Observed,
-    outputs: Tensors,
-    targets: Sequence[int],
-    backward: bool,
-    random: np.random.Generator,
-) -> list[Problem]:
-    """`outputs` are the gradients of those, if it is the backward that is judged."""
+    observed: Observed, outputs: Tensors, targets: Sequence[int], backward: bool
+) -> Iterator[Problem]:
+    """Together they have every element. In a `backward`, `outputs` are those's gradients."""
     given, tensors = outputs if backward else None, [*observed.inputs, *outputs]
-    large = any(x is not None and x.size > WHOLE_UP_TO for x in tensors)
+    large = any(x is not None and x.size > PIECE for x in tensors)
     if not large or len(observed.axes) != len(tensors):
-        return [Problem(observed, list(targets), given)]
-    by_letters: dict[frozenset[str], list[int]] = {}
+        yield Problem(observed, list(targets), given)
+        return
+    by_letters: dict[str, list[int]] = {}
     for i in targets:
         letters = observed.axes[i if backward else len(observed.inputs) + i]
-        by_letters.setdefault(frozenset(letters) - {"."}, []).append(i)
-    shapes = [
-        (own, x.shape) for own, x in zip(observed.axes, tensors, strict=True) if x is not None
-    ]
-    return [
-        Problem(observed, own, given, _cuts(shapes, letters, random))
-        for letters, own in by_letters.items()
-    ]
+        by_letters.setdefault(letters.replace(".", ""), []).append(i)
+    pairs = zip(observed.axes, tensors, strict=True)
+    axes = [list(zip(letters, x.shape, strict=True)) for letters, x in pairs if x is not None]
+    for letters, group in by_letters.items():
+        sizes = {k: n for tensor in axes for k, n in tensor if k in letters}
+        lengths = _piece(axes, {k: sizes[k] for k in letters})
+        ranges = (range(0, sizes[k], n) for k, n in lengths.items())
+        for starts in itertools.product(*ranges):
+            cuts = {k: slice(i, i + lengths[k]) for k, i in zip(lengths, starts, strict=True)}
+            yield Problem(observed, group, given, cuts)
 
 
-def _cuts(
-    shapes: list[tuple[str, tuple[int, ...]]], letters: frozenset[str], random: np.random.Generator
-) -> dict[str, Array]:
-    """Halve the longest axis of the largest tensor, until all are small or none can be."""
-    axes = [list(zip(*pair, strict=True)) for pair in shapes]
-    sizes = {letter: n for own in axes for letter, n in own if letter in letters}
-    counts = dict(sizes)
-    while True:
-        options = [
-            (total, counts[letter], letter)
-            for own in axes
-            if (total := math.prod(counts.get(letter, n) for letter, n in own)) > _SAMPLE
-            for letter, _ in own
-            if counts.get(letter, 0) >= (4 if total > _HUGE else 2 * _LEAST)
-        ]
-        if not options:
-            return {k: picks(sizes[k], n, random) for k, n in counts.items() if n < sizes[k]}
-        counts[max(options)[2]] //= 2
+def _piece(axes: list[list[tuple[str, int]]], sizes: dict[str, int]) -> dict[str, int]:
+    """A piece's length along each axis that is cut.
+
+    An axis that all large tensors share is cut first, since that repeats no work.
+    """
+    lengths = dict(sizes)
+
+    def total(tensor: list[tuple[str, int]]) -> int:
+        return math.prod(lengths.get(letter, n) for letter, n in tensor)
+
+    large = [x for x in axes if total(x) > PIECE]
+    for letter in (k for k in sizes if all(k in dict(x) for x in large)):
+        least = _SHORTEST_ROW if any(x[-1][0] == letter for x in large) else 1
+        while any(total(x) > PIECE for x in large) and lengths[letter] >= 2 * least:
+            lengths[letter] = -(-lengths[letter] // 2)
+    while options := [
+        (lengths[letter], letter)
+        for tensor in large
+        for letter, _ in tensor
+        if total(tensor) > _OPERAND
+        and lengths.get(letter, 0) >= (4 if total(tensor) > _HUGE else 2 * _SHORTEST)
+    ]:
+        length, letter = max(options)
+        lengths[letter] = -(-length // 2)
+    return {k: n for k, n in lengths.items() if n < sizes[k]}

@@ -9,8 +9,9 @@ from typing import Any, NoReturn
 
 import numpy.random
 
-from conformance._audit.worker.auditor import Audit, Plan
+from conformance._audit.worker.auditor import Audit
 from conformance._audit.worker.recorder import Recorder
+from conformance._audit.worker.schedule import Plan
 from conformance._audit.worker.weights import Handover
 from conformance._core.errors import CannotJudge
 from conformance._runtime.worker.channel import save_message
@@ -52,6 +53,7 @@ class Session:
         """If the audit `stopped` the script, this is in the middle of one of its calls."""
         audit, recorder = self._audit, self._recorder
         try:
+            audit.finish()
             if recorder and not audit.failure:
                 self._refusal = self._refusal or recorder.refusal
                 with audit.paused():

@@ -1,24 +1,21 @@
 """Judging an optimizer's step, and the clipping or unscaling of gradients before it."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from conformance._audit.worker.blame import judged
-from conformance._audit.worker.calls import SAMPLED
 from conformance._audit.worker.ledger import Ledger
-from conformance._audit.worker.problem import WHOLE_UP_TO, picks
 from conformance._audit.worker.sites import Site
-from conformance._audit.worker.tolerance import unit_of
 from conformance._core.audit import Weight
-from conformance._core.axes import MIXED
 from conformance._core.contract import Array
 from conformance._core.text import some
+from conformance._judge.rounding import few_roundings, is_short, unit_of
 from conformance._spec.call import TensorCheck
-from conformance._spec.causes.explain import NO_CAUSE
+from conformance._spec.causes.fit import Kind
 from conformance._spec.operator_spec import scalar
 from conformance._spec.optimizers.check import Update, of_norm, update_check
 from conformance._spec.optimizers.equations import CLIP_EPS, SGD, Adam
@@ -31,31 +28,14 @@ from conformance._spec.optimizers.update import (
 from conformance._spec.precision import PRECISIONS
 from conformance._spec.rounded import Rounded
 
-_SAMPLE, _MOST_FINDINGS = 2**15, 3
+_MOST_FINDINGS, _MOST_EXPLAINED, _PIECE = 3, 8, 2**15
 _RESIDUE = 1e-5
 """A gradient below this share of the largest may be zero but for rounding, as a key's bias's is."""
-_NO_VARIANT = (
-    "bias correction",
-    "are reset",
-    "momentum is lost",
-    "not updated",
-    "goes up",
-    "twice",
-)
-"""No variant of a known optimizer does these on purpose."""
-
-
-def sample_of(size: int) -> Callable[[Array], Array]:
-    """The same elements of any array of that size, as a flat copy."""
-    if size <= WHOLE_UP_TO:
-        return lambda x: np.array(x).reshape(-1)
-    places = picks(size, _SAMPLE, np.random.default_rng(size))
-    return lambda x: x[np.unravel_index(places, x.shape)]
 
 
 class UpdateJudge:
     def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+        self._ledger, self._told_of_loss = ledger, False
 
     def step(
         self,
@@ -68,28 +48,33 @@ class UpdateJudge:
         known = [x for x in weights if x.rule and x.read()[0].size]
         gradients = (x.read()[1] for x in known) if clipping else ()
         clip, doubt = _clipping(clipping or {}, gradients, known[0].dtype if known else "float32")
-        samples = [sample_of(x.read()[0].size) for x in known]
-        before = [list(map(take, x.read())) for x, take in zip(known, samples, strict=True)]
+        before = [[np.array(x).reshape(-1) for x in weight.read()] for weight in known]
 
         def after() -> None:
             wrong, lost = [], []
             largest = max((np.abs(old[1]).max() for old in before), default=0)
-            for weight, take, old in zip(known, samples, before, strict=True):
-                now, _, *state = weight.read()
-                self._ledger.evidence[SAMPLED] += now.size > WHOLE_UP_TO
-                check = _step_check(weight, clip, doubt, old, [take(x) for x in (now, *state)])
-                if check.excess() > 1:
-                    wrong.append((weight, check))
-                    continue
-                self._ledger.passed("update")
-                moved = check.expected[0] != old[0]
-                if moved.any() and np.mean(check.found[0][moved] == old[0][moved]) > 0.5:
-                    lost += [weight] * bool(np.abs(old[1]).max() > _RESIDUE * largest)
+            for weight, old in zip(known, before, strict=True):
+                now, _, *state = (x.reshape(-1) for x in weight.read())
+                due = unmoved = 0
+                for piece in _pieces(now.size):
+                    new = [x[piece] for x in (now, *state)]
+                    check = _step_check(weight, clip, doubt, [x[piece] for x in old], new)
+                    if check.excess() > 1:
+                        wrong.append((weight, check))
+                        break
+                    moves = check.expected[0] != old[0][piece]
+                    due += int(moves.sum())
+                    unmoved += int(np.sum(moves & (new[0] == old[0][piece])))
+                else:
+                    self._ledger.passed("update", 2 * few_roundings(weight.dtype))
+                    if unmoved > due / 2 and np.abs(old[1]).max() > _RESIDUE * largest:
+                        lost.append(weight)
             self._report(operator, site, wrong, len(known), certain)
-            if lost and not any("lost to rounding" in x for x in self._ledger.notices):
+            if lost and not self._told_of_loss:
+                self._told_of_loss = True
                 names = some((self._ledger.names.of(x.tensor) for x in lost), 3)
                 text = f"most of the update of {names} is lost to rounding in {lost[0].dtype}"
-                self._ledger.notices[f"{text}: keep wider weights, or raise the rate"] = None
+                self._ledger.note(f"{text}: keep wider weights, or raise the rate")
 
         return after
 
@@ -97,18 +82,18 @@ class UpdateJudge:
         self, operator: str, site: Site, wrong: list[Any], count: int, certain: bool
     ) -> None:
         """A cause may fit only the parameters whose state shows it, so the first that has one."""
-        found = [(x, own) for x, check in wrong[:8] if (own := judged(check))]
-        found.sort(key=lambda pair: pair[1].cause.startswith(NO_CAUSE))
-        for weight, finding in found[:_MOST_FINDINGS]:
-            cause = finding.cause
-            if not certain and (not any(x in cause for x in _NO_VARIANT) or "eps" in cause):
-                name = f"{weight.rule['name']}".replace("sgd", "SGD").replace("adam", "Adam")
-                text = f"{operator} is not plain {name}, so it is held only to itself in float64"
-                self._ledger.notices[text] = None
-                return
+        found = [(weight, *judged(check)) for weight, check in wrong[:_MOST_EXPLAINED]]
+        found.sort(key=lambda x: x[2].kind is Kind.UNKNOWN)
+        if found and not certain and found[0][2].kind in (Kind.UNKNOWN, Kind.VARIANT):
+            weight, _, cause = found[0]
+            name = {"sgd": "SGD", "adam": "Adam"}[weight.rule["name"]]
+            how = f": {cause.text}" if cause.kind is Kind.VARIANT else ""
+            why = f"is not plain {name}, which may be meant{how}"
+            self._ledger.blunt("update", "unjudged", operator, why, site)
+            return
+        for weight, finding, _ in found[:_MOST_FINDINGS]:
             context = f"{finding.context}; {len(wrong)} of {count} parameters are wrong"
-            own = replace(finding, context=context)
-            self._ledger.add(own, operator, site, weight.tensor)
+            self._ledger.add(replace(finding, context=context), operator, site, weight.tensor)
 
     def rescaling(
         self,
@@ -119,34 +104,37 @@ class UpdateJudge:
         how: Mapping[str, float],
         dtype: str,
     ) -> Callable[[], None]:
-        own = [x for x in tensors if gradient(x) is not None]
-        clip, doubt = _clipping(how, map(gradient, own), dtype)
-        samples = [sample_of(gradient(x).size) for x in own]
-        before = [
-            take(gradient(x)).astype(np.float64) for x, take in zip(own, samples, strict=True)
-        ]
+        present = [x for x in tensors if gradient(x) is not None]
+        clip, doubt = _clipping(how, map(gradient, present), dtype)
+        before = [np.array(gradient(x)).reshape(-1) for x in present]
+        share = doubt + unit_of(dtype) * (4 if is_short(dtype) else 16)
+
+        def check(old: Array, found: Array) -> TensorCheck:
+            old = old.astype(np.float64)
+            expected = clip(old) if clip else old * how["factor"]
+            allowed = share * np.abs(expected) + PRECISIONS[dtype].underflow
+            allowed[~np.isfinite(expected)] = np.inf
+            # Causes are sought as for any other gradient.
+            return TensorCheck("backward", "", "gradient", found, expected, allowed, finite=False)
 
         def after() -> None:
-            for tensor, take, old in zip(own, samples, before, strict=True):
-                expected = clip(old) if clip else old * how["factor"]
-                share = doubt + unit_of(dtype) * (4 if dtype in MIXED else 16)
-                allowed = share * np.abs(expected) + PRECISIONS[dtype].underflow
-                allowed[~np.isfinite(expected)] = np.inf
-                found = take(gradient(tensor))
-                check = TensorCheck(
-                    "update", "", "gradient", found, expected, allowed, finite=False
-                )
-                if found.size and check.excess() > 1 and math.isfinite(doubt):
-                    finding = judged(replace(check, phase="backward"))
-                    assert finding
-                    same = np.array_equal(found, old)
-                    cause = "the gradient is left as it was" if same else finding.cause
-                    finding = replace(finding, phase="update", cause=cause)
+            for tensor, old in zip(present, before, strict=True) if math.isfinite(doubt) else ():
+                found = gradient(tensor).reshape(-1)
+                checks = (check(old[x], found[x]) for x in _pieces(old.size))
+                if wrong := next((x for x in checks if x.excess() > 1), None):
+                    finding = replace(judged(wrong)[0], phase="update")
+                    if np.array_equal(found, old):
+                        finding = replace(finding, cause="the gradient is left as it was")
                     self._ledger.add(finding, operator, site, tensor)
                     return
-            self._ledger.passed("update")
+            self._ledger.passed("update", 2 * share if math.isfinite(share) else 0.0)
 
         return after
+
+
+def _pieces(size: int) -> Iterator[slice]:
+    """Of a flat tensor. They fit the cache."""
+    return (slice(start, start + _PIECE) for start in range(0, size, _PIECE))
 
 
 def _clipping(

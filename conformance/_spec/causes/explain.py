@@ -10,7 +10,7 @@ import numpy as np
 
 from conformance._core.contract import Array
 from conformance._spec.call import Call, TensorCheck
-from conformance._spec.causes.fit import Fit, Guess, Hypothesis, number
+from conformance._spec.causes.fit import Cause, Fit, Guess, Hypothesis, Kind, number
 from conformance._spec.precision import shorten
 
 NO_CAUSE = "no known cause fits"
@@ -19,20 +19,26 @@ SHARE_OF = "the share of "
 
 
 def explain(rivals: list[TensorCheck]) -> tuple[TensorCheck, str]:
+    """As `find_cause`, with the cause in words."""
+    check, cause = find_cause(rivals)
+    return check, cause.text
+
+
+def find_cause(rivals: list[TensorCheck]) -> tuple[TensorCheck, Cause]:
     """Of the checks that may be at fault, return the one that is, and the cause."""
     first = rivals[0]
     if not np.isfinite(first.found).all():
-        return first, _not_finite(first)
+        return first, Cause(Kind.NOT_FINITE, _not_finite(first))
     for check in rivals:
         own = check.call.operator.causes(check, check.call) if check.call else ()
         for hypothesis in chain(own, () if check.phase == "update" else general_hypotheses(check)):
             # A hypothesis whose shapes do not work out is a wrong one.
             with contextlib.suppress(ValueError), np.errstate(all="ignore"):
                 if cause := hypothesis.confirm(check):
-                    return check, cause
+                    return check, Cause(hypothesis.kind, cause)
     places = (check.where for check in rivals[1:] if check.phase != "update")
     others = "".join(f"; {place} adds to the same gradient" for place in places)
-    return first, f"{NO_CAUSE}: {_extent(first)}{others}"
+    return first, Cause(Kind.UNKNOWN, f"{NO_CAUSE}: {_extent(first)}{others}")
 
 
 def _not_finite(check: TensorCheck) -> str:
@@ -56,12 +62,15 @@ def _extent(check: TensorCheck) -> str:
     text = f"{wrong.sum()} of {wrong.size} elements are wrong"
     if check.phase == "update" or wrong.ndim == 0 or not wrong.any():
         return text
-    spans = []
-    for indices, size in zip(np.nonzero(wrong), wrong.shape, strict=True):
-        low, high = indices.min(), indices.max() + 1
-        spans.append(
-            ":" if high - low == size else str(low) if high - low == 1 else f"{low}:{high}"
-        )
+    spans, origin = [], check.origin or (None,) * wrong.ndim
+    for indices, size, start in zip(np.nonzero(wrong), wrong.shape, origin, strict=True):
+        low, high = indices.min() + (start or 0), indices.max() + (start or 0) + 1
+        if high - low == size and start is None:
+            spans.append(":")
+        else:
+            spans.append(str(low) if high - low == 1 else f"{low}:{high}")
+    if any(x is not None for x in origin):
+        text = f"in the first piece with a fault, {text}"
     return text + (f", all in [{', '.join(spans)}]" if set(spans) != {":"} else "")
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from enum import Enum
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,12 +12,25 @@ from conformance._spec.call import TensorCheck
 _ITERATIONS = 8
 
 
+class Kind(Enum):
+    UNKNOWN = "no hypothesis fits"
+    FAULT = "no right implementation does this"
+    VARIANT = "some implementations do this on purpose"
+    NOT_FINITE = "it holds NaN or infinity"
+
+
+class Cause(NamedTuple):
+    kind: Kind
+    text: str
+
+
 @dataclass(frozen=True)
 class Guess:
     """A cause, and the tensor that it would produce."""
 
     text: str
     predict: Callable[[], Any]
+    kind: Kind = Kind.FAULT
 
     def confirm(self, check: TensorCheck) -> str | None:
         return self.text if _fits(check, self.predict()) else None
@@ -29,6 +43,7 @@ class Fit:
     text: str
     predict: Callable[[float], Any]
     start: float
+    kind: Kind = Kind.FAULT
 
     def confirm(self, check: TensorCheck) -> str | None:
         """Gauss-Newton, weighted by the bounds; then the shortest decimal that still fits."""
@@ -60,6 +75,7 @@ class Factor:
 
     text: str
     factor: float
+    kind: Kind = Kind.FAULT
 
     def confirm(self, check: TensorCheck) -> str | None:
         return self.text if replace(check, found=check.found / self.factor).excess() <= 1 else None

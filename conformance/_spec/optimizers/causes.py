@@ -10,7 +10,7 @@ import numpy as np
 from conformance._core.contract import Array
 from conformance._spec.call import TensorCheck
 from conformance._spec.causes.explain import ROUNDINGS
-from conformance._spec.causes.fit import Fit, Guess, Hypothesis, number
+from conformance._spec.causes.fit import Fit, Guess, Hypothesis, Kind, number
 from conformance._spec.optimizers.equations import SGD, Adam
 from conformance._spec.optimizers.update import Float32ScalarAdam, NormClipping
 
@@ -101,7 +101,7 @@ def _about_decay(step: _Step) -> Iterator[Hypothesis]:
 def _about_sgd(step: _Step, sgd: SGD) -> Iterator[Hypothesis]:
     kind = "plain, not Nesterov's" if sgd.nesterov else "Nesterov's"
     yield Guess(f"momentum is {kind}", lambda: step(nesterov=not sgd.nesterov))
-    yield Guess("the first step is damped too", lambda: step(damped_first_step=True))
+    yield Guess("the first step is damped too", lambda: step(damped_first_step=True), Kind.VARIANT)
     yield Guess("dampening is dropped", lambda: step(dampening=0))
     yield Guess("the velocity is reset: momentum is lost", lambda: step(momentum=0))
 
@@ -120,13 +120,19 @@ def _about_adam(step: _Step, adam: Adam) -> Iterator[Hypothesis]:
         return partial(replace(step.update, optimizer=optimizer, count=count).apply, *arguments)
 
     root, raw = np.sqrt(square / second), np.sqrt(square)
-    yield Guess("Adam's scalars are rounded to float32", by(Float32ScalarAdam(**vars(adam)), count))
+    yield Guess(
+        "Adam's scalars are rounded to float32",
+        by(Float32ScalarAdam(**vars(adam)), count),
+        Kind.VARIANT,
+    )
     yield Guess("there is no bias correction", dividing(1, raw + adam.eps))
     yield Guess("the mean has no bias correction", dividing(1, root + adam.eps))
     yield Guess("the square has no bias correction", dividing(first, raw + adam.eps))
-    yield Guess("eps is inside the root", dividing(first, np.sqrt(root**2 + adam.eps)))
+    yield Guess(
+        "eps is inside the root", dividing(first, np.sqrt(root**2 + adam.eps)), Kind.VARIANT
+    )
     early = (raw + adam.eps) / np.sqrt(second)
-    yield Guess("eps is added before the bias correction", dividing(first, early))
+    yield Guess("eps is added before the bias correction", dividing(first, early), Kind.VARIANT)
     yield Guess("the bias correction counts one step too many", by(adam, count + 1))
     if count:
         yield Guess("the bias correction stays at the first step's", by(adam, 0))

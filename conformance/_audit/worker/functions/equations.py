@@ -1,13 +1,13 @@
 """A function call in the operator table's terms, so that a framework is not its own reference."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from conformance._audit.worker import tolerance
+from conformance._audit.worker.evidence import tabled
 from conformance._audit.worker.functions.invocation import Invocation, Slot
 from conformance._audit.worker.problem import Problem, exact
 from conformance._core.audit import Observed, Tensors
@@ -20,6 +20,8 @@ _SYNONYMS = {"input": "x", "dim": "axis"}
 _LAYER = ("x", "weight", "bias")
 _TENSORS = {*_LAYER, "other", "transposed", "running_mean", "running_var", "labels"}
 _TENSORS |= {"key", "value", "mask"}
+_SHOWS = 1e-5
+"""The relative change of an element by which a listed difference shows."""
 _CHANNELS_LAST = ("NLC", "NHWC", "NDHWC", "channels_last")
 
 
@@ -32,6 +34,8 @@ class Equation:
     """From an argument's name, or "y", and its array to the table's layout, if that is another."""
     back: Callable[[Any], Any] = lambda y: y
     positions: Sequence[int | None] = ()
+    departures: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    """As `Observed.departures`."""
 
     def _into(self, name: str, x: Any) -> Any:
         return self.into(name, x) if self.into else x
@@ -45,11 +49,11 @@ class Equation:
         """The table's, for a result in the script's layout."""
         names = dict(zip(self.positions, self.arguments, strict=True))
         own = [self._into(names.get(i, ""), x) for i, x in enumerate(inputs)]
-        tabled = replace(seen, inputs=own, equation=(self.kind, self.options, self.positions))
-        problem = Problem(tabled, [target], given and [self._into("y", given[0]), *given[1:]])
+        in_table = replace(seen, inputs=own, equation=(self.kind, self.options, self.positions))
+        problem = Problem(in_table, [target], given and [self._into("y", given[0]), *given[1:]])
         if not (call := problem.call(target)):
             return 0.0
-        allowed = tolerance.tabled(problem, target, call)
+        allowed = tabled(problem, call)
         if given is None:
             return self.back(allowed)
         result = np.empty(inputs[target].shape)
@@ -87,11 +91,14 @@ def equation_of(
 
 
 def _under_conventions(call: Invocation, plain: Equation, inputs: Tensors, output: Any) -> Equation:
-    """A framework's listed conventions apply to those calls whose results show them."""
+    """A framework's listed differences apply to those calls whose results show them."""
     exact_ones, bounds = call.kit.conventions.get(plain.kind, ((), ()))
 
     def changed(**options: Any) -> Equation:
         return replace(plain, options=plain.options | options)
+
+    def without(name: str) -> Equation:
+        return changed(conventions=tuple(x for x in (*exact_ones, *bounds) if x != name))
 
     def gap(equation: Equation) -> float:
         y = equation.forward(inputs).reshape(output.shape)
@@ -102,8 +109,9 @@ def _under_conventions(call: Invocation, plain: Equation, inputs: Tensors, outpu
         if call.dtype == "float64" and "eps" in plain.options:  # A kernel may keep it in float32.
             plain = min(plain, changed(eps=float(np.float32(plain.options["eps"]))), key=gap)
         listed = changed(conventions=(*exact_ones, *bounds))
-        if exact_ones and (own := gap(plain)) > 1e-5 and gap(listed) < own / 2:
-            return listed
+        if exact_ones and (error := gap(plain)) > _SHOWS and (left := gap(listed)) < error / 2:
+            shown = [x for x in exact_ones if gap(without(x)) > max(2 * left, _SHOWS)]
+            return replace(listed, departures=dict.fromkeys(shown, (error, max(left, _SHOWS))))
     return plain
 
 

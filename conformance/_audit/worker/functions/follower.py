@@ -133,7 +133,8 @@ class Follower:
         roots = tensors_in(self.kit, args[:1] or [kwargs.get("tensors"), kwargs.get("outputs")])
         creates = bool(_argument(args, kwargs, 3, "create_graph"))
         retain = creates or bool(_argument(args, kwargs, 2, "retain_graph"))
-        losses: Tensors = [self.kit.read(x) for x in roots] if self.calls.on else []
+        with self.inside():
+            losses: Tensors = [self.kit.read(x) for x in roots]
         with self.inside(), self.auditor.backward_pass(losses, self.scaled, whole or not creates):
             if not self.auditor.active:
                 return run()

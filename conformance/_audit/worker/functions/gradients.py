@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from conformance._audit.worker import tolerance
 from conformance._audit.worker.functions.invocation import coarsest, same
 from conformance._audit.worker.functions.kit import Kit
 from conformance._core.audit import Auditor, Observed, Tensors
+from conformance._judge.rounding import quick
 
 _STEPS_KEPT = 2
 """One model's forward may be differentiated only after another's update."""
@@ -128,12 +128,11 @@ class Gradients:
                 link.outputs.append(own := self._new(y, node))
                 own.maker, self._makers[id(node)] = (link, index), link
         if seen := link.observed:
-            makers = (x.maker if x else None for x in link.inputs)
-            seen.sources = [(x[0].observed, x[1]) if x and x[0].observed else None for x in makers]
-            own_leaves = {
-                i: x.tensor for i, x in enumerate(link.inputs) if x and not seen.sources[i]
+            inputs = {i: x for i, x in enumerate(link.inputs) if x}
+            leaves = {
+                i: x.tensor for i, x in inputs.items() if not (x.maker and x.maker[0].observed)
             }
-            seen.leaves = {**own_leaves, **seen.leaves}
+            seen.leaves = {**leaves, **seen.leaves}
 
     @contextmanager
     def unseen(self) -> Iterator[None]:
@@ -229,7 +228,7 @@ class Gradients:
         dtype = coarsest([x.observed.dtype for x, _ in consumers if x.observed])
         with np.errstate(all="ignore"):
             rest = (0.0 if total is None else total) - sum(x.astype(np.float64) for x in shares)
-            allowed = tolerance.quick(np.asarray(sum(map(np.abs, shares))), dtype) * len(consumers)
+            allowed = quick(np.asarray(sum(map(np.abs, shares))), dtype) * len(consumers)
             if not (np.abs(rest) > allowed).any():
                 return
         spoilt = [x for x in consumers if x[0].drew or self._overwritten(x[0])]

@@ -13,6 +13,7 @@ import numpy as np
 from conformance._audit.worker.functions.gradients import Gradients, Link
 from conformance._audit.worker.functions.invocation import (
     DRAWS,
+    SATURATING,
     Invocation,
     coarsest,
     differentiate,
@@ -22,10 +23,10 @@ from conformance._audit.worker.functions.invocation import (
     wide_form,
 )
 from conformance._audit.worker.functions.kit import Form, Kit
-from conformance._audit.worker.tolerance import SATURATING, unit_of
 from conformance._core.audit import Tensors
+from conformance._judge.rounding import unit_of
 
-_CANCELS = re.compile(rf"{SATURATING.pattern}|softmax|cross_entropy|^\w+$")
+_CANCELS = re.compile(rf"{SATURATING.pattern}|cross_entropy|^\w+$")
 """Their gradients, such as dy (1 - y^2), are only as exact as their terms, however small they are.
 A name without a dot is a custom function's."""
 

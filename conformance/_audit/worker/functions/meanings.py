@@ -16,7 +16,13 @@ from conformance._audit.worker.functions.equations import (
     is_swapped,
     named_arguments,
 )
-from conformance._audit.worker.functions.invocation import Invocation, Slot, same, tensors_in
+from conformance._audit.worker.functions.invocation import (
+    SATURATING,
+    Invocation,
+    Slot,
+    same,
+    tensors_in,
+)
 from conformance._audit.worker.functions.reproducers import can_be_written, code_of_call, reproducer
 from conformance._core.audit import Observed, Rerun, Tensors
 
@@ -27,6 +33,7 @@ _POINTWISE = re.compile(
     r"|abs|pow|where|cast|astype|clone|detach|contiguous|dropout)_?"
 )
 _RUNNING_SUMS = re.compile("norm|embedding|cumsum|pool|nll_loss")
+_RESIZING = re.compile("interpolate|upsample")
 _LETTERS = "abcdefghijkl"
 _Shapes = list[tuple[int, ...]]
 
@@ -50,9 +57,12 @@ def observed(call: Invocation, inputs: list[Any], outputs: Tensors, tensors: lis
         axes=() if whole else _axes(call, kind, given, shapes, outputs[0].shape),
         variant=repr((call.template, call.forms)),
         running_sum=call.device == "cpu" and bool(_RUNNING_SUMS.search(call.operator)),
+        saturates=bool(SATURATING.search(call.operator)),
+        coordinates=max(shapes[0][1:], default=0) if _RESIZING.search(call.operator) else 0,
     )
     own.alone = partial(_reruns, call, weakref.proxy(own), tensors)
     equation = None if outputs[0] is None else equation_of(call, kind, given, inputs, outputs[0])
+    own.departures = equation.departures if equation else {}
     if equation and equation.into:
         own.run = partial(_by_equation, call, equation, len(outputs))
         own.bound = partial(equation.tolerance, replace(own))
@@ -73,7 +83,7 @@ def masked(call: Invocation, inputs: list[Any], outputs: Tensors, tensors: list[
 
     call.function, call.random = dropout, (kit.random_state(), kit.random_state())
     own = observed(call, inputs, outputs, tensors)
-    own.bound = lambda x, given, _: np.where(x[0] == 0, np.inf, 0.0) if given else 0.0
+    own.unknown_slopes = lambda inputs: inputs[0] == 0
     return own
 
 
@@ -163,4 +173,5 @@ def _reruns(
             "" if plain else "it is right on contiguous tensors, and wrong at the script's strides",
             partial(call.again, inputs, given, wanted, plain),
             partial(reproducer, call.kit, code, *own) if code else None,
+            is_about_strides=not plain,
         )

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from conformance._audit.worker import tolerance
 from conformance._audit.worker.functions.gradients import Link
 from conformance._audit.worker.functions.graphs import Recording
 from conformance._audit.worker.functions.invocation import (
@@ -28,6 +27,7 @@ from conformance._audit.worker.functions.reproducers import (
     reproducer,
 )
 from conformance._core.audit import Observed, Rerun, Tensors
+from conformance._judge.rounding import quick
 
 _NOT_AS_EAGER = "the same code gives another result in eager mode"
 
@@ -127,7 +127,7 @@ def _agree(dtype: str, a: Any, b: Any) -> bool:
     if same(a, b) or a is None or b is None or a.shape != b.shape or a.dtype.kind != "f":
         return same(a, b)
     with np.errstate(all="ignore"):
-        return not (np.abs(a - b) > tolerance.quick(a, dtype)).any()
+        return not (np.abs(a - b) > quick(a, dtype)).any()
 
 
 @contextmanager

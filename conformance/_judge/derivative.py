@@ -6,21 +6,31 @@ exactly at a non-differentiable point, where any gradient between the two sides 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from conformance._audit.worker.problem import exact, is_float
-from conformance._audit.worker.tolerance import unit_of
-from conformance._core.audit import Observed, Tensors
+from conformance._core.arrays import wide
+from conformance._core.audit import Tensors
 from conformance._core.contract import Array
+from conformance._judge.rounding import unit_of
 
 _STEPS = {"float64": 2.0**-17, "float32": 2.0**-8}
 _COARSE_STEP = 2.0**-3
-_ELEMENTS, _MOST_CALLS = 64, 12
+_ELEMENTS = 64
 _WHOLE_UP_TO = 512
+
+
+class Trial(NamedTuple):
+    share: float
+    """The worst gap, as a multiple of its tolerance."""
+    resolution: float
+    """The least relative scaling of the gradient that would fail."""
+
+    @property
+    def agrees(self) -> bool:
+        return self.share <= 1
 
 
 @dataclass(frozen=True)
@@ -34,7 +44,7 @@ class Differences:
     def along(self, direction: Array) -> tuple[float, float]:
         """The slope and its error. NaN if the direction leaves the function's domain."""
         step, x = _STEPS.get(self.dtype, _COARSE_STEP), self.inputs[self.target]
-        a, b, middle, c, d = (self._at(x + k * step * direction) for k in range(-2, 3))
+        a, b, middle, c, d = (self.at(x + k * step * direction) for k in range(-2, 3))
         slope = error = 0.0
         for i, dy in enumerate(self.gradients):
             if dy is not None:
@@ -47,9 +57,10 @@ class Differences:
                 error += float(np.abs(dy[read]) @ rough + rounding) / step
         return slope, error
 
-    def _at(self, x: Array) -> list[Any]:
+    def at(self, x: Array) -> list[Any]:
+        """The outputs, with `x` for the target input."""
         inputs = [np.asarray(x) if i == self.target else own for i, own in enumerate(self.inputs)]
-        return [exact(y) for y in self.forward(inputs)]
+        return [y if y is None else wide(y) for y in self.forward(inputs)]
 
     def sizes(self) -> Iterator[Any]:
         """How far each element may move: first with a floor, then so that none changes sign."""
@@ -58,11 +69,8 @@ class Differences:
         yield np.maximum(size, np.median(size[size > 0]) if size.any() else 1.0)
         yield size
 
-    def share(self, found: Array, allowed: Any, directions: Sequence[Array]) -> tuple[float, float]:
-        """The worst gap as a multiple of its tolerance, and the least scaling that would fail.
-
-        Both are NaN if it cannot be told.
-        """
+    def trial(self, found: Array, allowed: Any, directions: Sequence[Array]) -> Trial | None:
+        """Along the gradient's own signs, and along `directions`. None if that cannot be done."""
         found, allowed = np.nan_to_num(found, posinf=0, neginf=0), np.nan_to_num(allowed, posinf=0)
         for size in self.sizes():
             shares, resolutions = [], []
@@ -73,8 +81,8 @@ class Differences:
                 shares.append(abs(own - slope) / error)
                 resolutions.append((error + abs(own - slope)) / abs(own) if own else 0.0)
             if np.isfinite(shares).all():
-                return max(shares), resolutions[0]
-        return np.nan, np.nan
+                return Trial(max(shares), resolutions[0])
+        return None
 
     def elements(self, found: Array, random: np.random.Generator) -> tuple[Array, Array]:
         """The derivative and its error at the largest and some other elements; elsewhere, any."""
@@ -88,42 +96,3 @@ class Differences:
             direction = np.where(np.arange(found.size) == place, size, 0).reshape(found.shape)
             expected[place], allowed[place] = np.divide(self.along(direction), size[place])
         return expected.reshape(found.shape), allowed.reshape(found.shape)
-
-
-def reachable_direction(
-    observed: Observed, target: int, random: np.random.Generator
-) -> tuple[Array, float]:
-    """A random one of the ways in which the calls before it can move that input, and their
-    coarsest rounding. A gradient's error across all such directions reaches no parameter."""
-    left, unit, known = _MOST_CALLS, 0.0, dict[Any, Any]()
-
-    def direction(call: Observed, index: int) -> Any:
-        """A tensor that is used twice moves alike both times."""
-        source, leaf = call.sources[index] if call.sources else None, call.leaves.get(index)
-        key = source or ((call, -1 - index) if leaf is None else id(leaf))
-        if key not in known:
-            known[key] = fresh(call, index)
-        return known[key]
-
-    def fresh(call: Observed, index: int) -> Any:
-        nonlocal left, unit
-        source = call.sources[index] if call.sources else None
-        if source and source[0].kind == "operator" and (left := left - 1) > 0:
-            maker, output = source
-            unit, step = max(unit, unit_of(maker.dtype)), _STEPS["float64"]
-            moves = [direction(maker, i) if is_float(x) else 0 for i, x in enumerate(maker.inputs)]
-            pairs = list(zip(map(exact, maker.inputs), moves, strict=True))
-            with suppress(Exception):
-                above, below = (
-                    maker.run([np.asarray(x + k * t) if is_float(x) else x for x, t in pairs])[
-                        output
-                    ]
-                    for k in (step, -step)
-                )
-                if np.isfinite(moved := (above - below) / (2 * step)).all():
-                    return moved
-        if call.sources and source is None and index not in call.leaves and call is not observed:
-            return np.zeros(call.inputs[index].shape)
-        return random.standard_normal(call.inputs[index].shape)
-
-    return direction(observed, target), unit

@@ -1,0 +1,213 @@
+"""What the judge may ask about one result of a call: its tolerances, and a second opinion."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from conformance._audit.worker.problem import Problem, is_float
+from conformance._core.contract import Array
+from conformance._judge.rounding import floor_of, is_short, quick, rms, typical, unit_of
+from conformance._judge.ruling import Opinion, Tolerance
+from conformance._spec.call import Call
+from conformance._spec.operator import Operator
+from conformance._spec.precision import PRECISIONS
+
+_RUNS, _SIGMAS = (2, 6, 16), 4
+_OPINIONS = 4
+_OUTLIER = 1e4
+"""A spread so much above the typical one is a jump's, and says nothing of its neighbours."""
+_Results = dict[int, Array]
+
+
+def tabled(problem: Problem, call: Call) -> Any:
+    """The operator table's bound, for an accumulator that is float32 in the shorter formats too."""
+    dtype, operator = problem.dtype, call.operator
+    precision = PRECISIONS["float32" if is_short(dtype) else dtype]
+    bound = getattr(Operator, f"{call.method}_bound")(operator, precision, *call.arguments.values())
+    bound = bound if call.index is None else bound[call.index]
+    weight: Any = call.arguments.get("weight")
+    if hasattr(operator, "may_use_winograd") and call.index in (None, 0, 1):
+        result = "y" if call.index is None else ("dx", "dweight")[call.index]
+        if operator.may_use_winograd(problem.observed.device, np.shape(weight)):
+            bound = bound + operator.winograd_bound(PRECISIONS[dtype], result, call.arguments)
+    return bound + floor_of(dtype)
+
+
+class Simulation:
+    """Float64 runs of a call with rounding simulated. All its results share them."""
+
+    def __init__(self, problem: Problem, expected: _Results) -> None:
+        self.problem, self.expected = problem, expected
+        self._changes: list[_Results] = []
+        observed, short = problem.observed, is_short(problem.dtype)
+        self.roundings = 1.0 if short else 8.0
+        """How far each run moves a value."""
+        if observed.kind == "operator" and not short:
+            self.roundings = 4 + math.sqrt(max(map(self.terms, expected))) / 2
+        self.roundings += self._places
+
+    @property
+    def _places(self) -> float:
+        """Coordinates are float32, or float64, whatever the values are."""
+        dtype = self.problem.dtype
+        return self.problem.observed.coordinates * PRECISIONS[dtype].unit / unit_of(dtype)
+
+    def terms(self, target: int) -> int:
+        """The most that one element of the result may be the sum of."""
+        problem, size = self.problem, max(self.expected[target].size, 1)
+        tensors = [x for x in (*problem.inputs, *(problem.gradients or ())) if x is not None]
+        return max((n for x in tensors for n in (*x.shape, x.size // size)), default=1)
+
+    @cached_property
+    def _base(self) -> _Results | None:
+        """The table may have what the framework lacks in float64."""
+        with suppress(Exception):
+            return self.problem.evaluate(self.problem.inputs, self.problem.gradients)
+        return None
+
+    def changes(self, target: int, runs: int) -> list[Array]:
+        """The runs come in pairs, with the noise reversed, so that a value beside a jump crosses
+        it in one of them."""
+        while len(self._changes) < runs:
+            self._changes.append(self._run(len(self._changes), self.roundings, _moved))
+        return [x[target] for x in self._changes[:runs] if x]
+
+    @cached_property
+    def stable(self) -> list[_Results]:
+        """How one rounding of the inputs, which is all that a stable kernel costs, moves them."""
+        runs = (self._run(x, 1 + self._places, _moved_by_value) for x in range(_OPINIONS))
+        return [x for x in runs if x]
+
+    def _run(self, number: int, roundings: float, move: Any) -> _Results:
+        """Empty if the noise left the operator's domain."""
+        problem, seed, noise = self.problem, number // 2 + 1, roundings * (-1) ** (number + 1)
+        random, share = np.random.default_rng(seed), noise * unit_of(problem.dtype)
+
+        def moved(arrays: Any) -> list[Any]:
+            return [np.asarray(move(x, share, random)) if is_float(x) else x for x in arrays]
+
+        # A graph's inputs may be masks, which its own arithmetic blows up.
+        inputs = problem.inputs if problem.observed.kind == "graph" else moved(problem.inputs)
+        gradients = problem.gradients and moved(problem.gradients)
+        if base := self._base:
+            with suppress(Exception):
+                results = problem.evaluate(inputs, gradients, noise=noise, seed=seed)
+                return {
+                    i: np.nan_to_num(x - base[i], posinf=0, neginf=0) for i, x in results.items()
+                }
+        return {}
+
+    def is_homogeneous(self, target: int) -> bool:
+        """Whether it scales with its inputs, as sums and products do, and no norm or softmax."""
+        doubled = [np.asarray(2 * x) if is_float(x) else x for x in self.problem.inputs]
+        with suppress(Exception):
+            assert self._base
+            result = self.problem.evaluate(doubled, None)[target]
+            return any(np.array_equal(result, k * self._base[target]) for k in (2, 4, 8))
+        return False
+
+
+@dataclass(frozen=True)
+class CallEvidence:
+    simulation: Simulation
+    target: int
+    call: Call | None
+    """The operator table's."""
+
+    @property
+    def _expected(self) -> Array:
+        return self.simulation.expected[self.target]
+
+    def tolerances(self) -> Iterator[Tolerance]:
+        problem, expected = self.simulation.problem, self._expected
+        observed, dtype = problem.observed, problem.dtype
+        if PRECISIONS[dtype].is_float8 and observed.kind == "operator":
+            return
+        allowed = quick(expected, dtype)
+        if self.call:
+            yield Tolerance("the operator table", allowed := tabled(problem, self.call))
+        elif observed.bound:
+            bound = observed.bound(problem.inputs, problem.gradients, self.target)
+            yield Tolerance("the operator table", bound)
+        for runs in _RUNS if not self.call or is_short(dtype) else ():
+            if changes := self.simulation.changes(self.target, runs):
+                yield Tolerance("simulated rounding", allowed := self._spread(changes))
+        if problem.has_running_sum(self.target):
+            count, size = self.simulation.terms(self.target), np.abs(expected) + typical(expected)
+            drift = min(count * unit_of(dtype) / 2, 1) * size
+            growth = 1 + math.sqrt(count) / 2 if is_short(dtype) else 1
+            yield Tolerance("one running sum", growth * allowed + drift)
+
+    def _spread(self, changes: list[Array]) -> Any:
+        dtype, spread = self.simulation.problem.dtype, np.max(np.abs(changes), axis=0)
+        share = _SIGMAS * self.simulation.roundings * unit_of(dtype) / (2 if is_short(dtype) else 1)
+        size = np.abs(self._expected) + self._saturated_terms()
+        return _SIGMAS * _pooled(spread) + share * size + quick(self._expected, dtype)
+
+    def _saturated_terms(self) -> Any:
+        """A gradient such as dy (1 - y^2) is only as exact as dy, however small it is."""
+        problem = self.simulation.problem
+        dy = problem.gradients[0] if problem.gradients and problem.observed.saturates else None
+        return np.abs(dy) if dy is not None and dy.shape == self._expected.shape else 0.0
+
+    def alternatives(self) -> Iterator[Array]:
+        problem = self.simulation.problem
+        for runs, earlier in zip(_RUNS[:2], (0, *_RUNS), strict=False):
+            if problem.observed.kind != "graph" and not self.call:
+                changes = self.simulation.changes(self.target, runs)[earlier:]
+                yield from (self._expected + x for x in changes)
+
+    def opinion(self) -> Opinion | None:
+        simulation, problem = self.simulation, self.simulation.problem
+        errors = [rms(x[self.target]) for x in simulation.stable] + self._plain_error()
+        if not errors:
+            return None
+        unit = unit_of(problem.dtype)
+        errors += [unit * typical(self._expected), unit * rms(np.asarray(self._saturated_terms()))]
+        if problem.gradients is None:
+            is_sum = problem.observed.kind == "operator" and simulation.is_homogeneous(self.target)
+            return Opinion(max(errors), simulation.terms(self.target), is_sum)
+        # A gradient is a sum of the output gradient's elements, each times a slope. Where all
+        # slopes vanish, as for attention's only key, no change of the inputs shows the terms.
+        terms = max(rms(x) for x in problem.gradients if is_float(x))
+        if self.call and rms(self._expected) <= unit * terms:
+            errors.append(unit * terms)
+        is_sum = problem.observed.kind != "graph" or self._is_negligible()
+        return Opinion(max(errors), simulation.terms(self.target), is_sum)
+
+    def _plain_error(self) -> list[float]:
+        """That of the operator table's equation in float32."""
+        if not self.call or self.simulation.problem.dtype == "float64":
+            return []
+        floats = {k: x.astype(np.float32) for k, x in self.call.arguments.items() if is_float(x)}
+        return [rms(np.asarray(self.call.given(floats)() - self._expected))]
+
+    def _is_negligible(self) -> bool:
+        """One of a graph's gradients, beside the largest, is no more than rounding residue."""
+        largest = max(map(typical, self.simulation.expected.values()))
+        return typical(self._expected) < math.sqrt(unit_of(self.simulation.problem.dtype)) * largest
+
+
+def _moved(x: Array, share: float, random: np.random.Generator) -> Any:
+    return x * (1 + share * random.uniform(-1, 1, x.shape))
+
+
+def _moved_by_value(x: Array, share: float, random: np.random.Generator) -> Any:
+    """Equal values move alike, as they round alike. So ties and masks stay what they are."""
+    odd = np.uint64(random.integers(2**63)) * np.uint64(2) + np.uint64(1)
+    bits = np.array(x, np.float64, ndmin=1).view(np.uint64)
+    signs = ((bits ^ (bits >> np.uint64(29))) * odd >> np.uint64(63)).reshape(x.shape)
+    return x * (1 + share * (1 - 2.0 * signs))
+
+
+def _pooled(spread: Array) -> Any:
+    """A few runs may all miss one element, but not its whole row or column."""
+    axes = {0, spread.ndim - 1} if spread.ndim else set()
+    capped = np.minimum(spread, _OUTLIER * typical(spread))
+    rows = (np.sqrt(np.square(capped).mean(axis, keepdims=True)) for axis in axes)
+    return sum(rows, spread) if spread.size else spread

@@ -1,0 +1,96 @@
+"""How far a result lies from float64's, and how far a few roundings may take it."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from conformance._core.contract import Array
+from conformance._spec.precision import PRECISIONS
+
+_MASK = 5000.0
+"""Below the -10,000 of the mildest attention mask, even with a score added to it."""
+_MASK_GAP = 16
+
+
+def unit_of(dtype: str) -> float:
+    """The unit roundoff. A TF32 kernel may cut digits off, where others round."""
+    precision = PRECISIONS[dtype]
+    return precision.short * (2 if dtype == "tf32" else 1) or precision.unit
+
+
+def is_short(dtype: str) -> bool:
+    """True for a format with fewer digits than float32, whose kernels accumulate in float32."""
+    return bool(PRECISIONS[dtype].short)
+
+
+def floor_of(dtype: str) -> float:
+    """What underflow can lose."""
+    return PRECISIONS[dtype].tiny + 4 * PRECISIONS[dtype].least
+
+
+def few_roundings(dtype: str) -> float:
+    """The relative error that needs no explanation."""
+    return unit_of(dtype) * (2 if is_short(dtype) else 64)
+
+
+def rms(x: Array) -> float:
+    """Of the finite elements."""
+    size = np.abs(x[np.isfinite(x)])
+    largest = float(size.max(initial=0))
+    return largest * math.sqrt(np.mean(np.square(size / largest))) if largest else 0.0
+
+
+def masked(x: Array) -> Any:
+    """True for elements that stand far above all others, as a mask's do."""
+    size = np.abs(x)
+    large = size >= _MASK
+    if large.all() or size[large].min(initial=np.inf) < _MASK_GAP * np.nanmax(size[~large]):
+        return np.zeros(size.shape, bool)
+    return large
+
+
+def typical(x: Array) -> float:
+    """The size of the elements, without those of a mask."""
+    size = np.abs(x[np.isfinite(x)])
+    if size.max(initial=0) < _MASK:
+        return math.sqrt(np.mean(np.square(size))) if size.size else 0.0
+    if (mask := masked(size)).any():
+        return rms(size[~mask])
+    return 3 * float(np.quantile(size[size > 0], 0.25))
+
+
+def quick(expected: Array, dtype: str) -> Any:
+    """A few roundings of each element, and of a typical one. Float8 is only ever a cast's."""
+    if PRECISIONS[dtype].is_float8:
+        return unit_of(dtype) * np.abs(expected) + PRECISIONS[dtype].underflow
+    return few_roundings(dtype) * (np.abs(expected) + typical(expected)) + floor_of(dtype)
+
+
+def is_plainly_right(found: Array, expected: Array, dtype: str) -> bool:
+    """A test in three passes. What passes it is within `quick`, and most right results do."""
+    if found.shape != expected.shape or not expected.size or is_short(dtype):
+        return False
+    flat = expected.ravel(order="K")
+    squares, gap = float(flat @ flat), np.subtract(found, expected)
+    if not (squares < _MASK**2 or max(flat.max(), -flat.min()) < _MASK):
+        return False
+    worst = max(float(gap.max()), -float(gap.min()))
+    return worst <= few_roundings(dtype) * math.sqrt(squares / flat.size)
+
+
+def relative_error(found: Array, expected: Array, by_element: bool) -> float:
+    """The relative L2 error. `by_element`, at least the worst element's, against its own size
+    plus a typical one's, so that one wrong row is not lost among many right ones."""
+    gap, mask = np.abs(found - expected), masked(expected)
+    errors = [_ratio(rms(gap[part]), rms(expected[part])) for part in (mask, ~mask)]
+    if by_element and gap.any():
+        scale = np.abs(expected) + typical(expected)
+        errors.append(float(np.max(gap[gap > 0] / scale[gap > 0])))
+    return max(errors)
+
+
+def _ratio(error: float, size: float) -> float:
+    if size:
+        return error / size
+    return math.inf if error else 0.0
