@@ -176,6 +176,12 @@ class Auditor(Protocol):
         One that only adds to a loss, as for a gradient penalty, is not whole, and ends no step.
         """
 
+    def transform_pass(self, is_part: bool) -> AbstractContextManager[None]:
+        """Around the backward pass of a functional transform, which stores no gradient.
+
+        It ends the step of a script without an optimizer, unless it `is_part` of a loss.
+        """
+
     def update(
         self,
         operator: str,

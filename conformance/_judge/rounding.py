@@ -81,11 +81,11 @@ def is_plainly_right(found: Array, expected: Array, dtype: str) -> bool:
 
 def relative_error(found: Array, expected: Array, by_element: bool) -> float:
     """The relative L2 error. `by_element`, at least the worst element's, against its own size
-    plus a typical one's, so that one wrong row is not lost among many right ones."""
+    or a typical one's, so that one wrong row is not lost among many right ones."""
     gap, mask = np.abs(found - expected), masked(expected)
     errors = [_ratio(rms(gap[part]), rms(expected[part])) for part in (mask, ~mask)]
     if by_element and gap.any():
-        scale = np.abs(expected) + typical(expected)
+        scale = np.maximum(np.abs(expected), typical(expected))
         errors.append(float(np.max(gap[gap > 0] / scale[gap > 0])))
     return max(errors)
 

@@ -61,8 +61,8 @@ class Opinion:
     """The root mean square error of a plain, stable evaluation."""
     terms: int = 1
     """The most that one element is the sum of."""
-    is_sum: bool = False
-    """It is a sum of terms whose size `error` reflects, so a small result means cancellation."""
+    of_terms: float = 0.0
+    """If it is a sum, what one rounding of each term moves it by."""
 
 
 class Evidence(Protocol):
@@ -129,7 +129,7 @@ def rule(check: TensorCheck, dtype: str, evidence: Evidence, by_element: bool = 
         narrow = np.where(read, np.fmax(quick(check.expected, dtype), far * best), np.inf)
         check = replace(check, allowed=narrow)
         return Ruling(Outcome.UNSTABLE, check, "a second opinion", math.inf, error, worse_by)
-    if opinion.is_sum:
+    if worse_by * best <= far * opinion.of_terms:
         return Ruling(Outcome.CANCELS, check, source, limit, error, worse_by)
     return Ruling(Outcome.ILL_CONDITIONED, check, source, math.inf, error, worse_by)
 

@@ -15,6 +15,8 @@ from weakref import WeakSet
 import torch
 import torch._dynamo
 from torch._dynamo.output_graph import OutputGraph
+from torch._functorch import eager_transforms
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.nn.utils import clip_grad
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -31,6 +33,7 @@ from conformance_torch._audit.optimizers import Steps
 from conformance_torch._audit.scaling import Scaling
 from conformance_torch._audit.tensors import unseen
 from conformance_torch._audit.threads import start_followed
+from conformance_torch._audit.transforms import apply_under_transform, is_tracked_outside
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 _PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
@@ -71,6 +74,7 @@ class TorchWatcher:
             self._exits.callback(hook.remove)
         self._wrap(torch.optim.Optimizer, "__init__", self._note_optimizer)
         self._wrap(torch.autograd, "_engine_run_backward", self._backward)
+        self._wrap(eager_transforms, "_grad_increment_nesting", self._differentiate)
         compiling = partial(self._auditor.shielded, self._compile_graph)
         self._patch_with(OutputGraph, "call_user_compiler", compiling)
         self._patch_with(torch, "compile", self._compile)
@@ -88,9 +92,9 @@ class TorchWatcher:
             original = unbound.__get__(None, kind)
             if not self._calls.is_on or kwargs or _compiler_is_tracing():
                 return original(*args, **kwargs)
-            return self._auditor.shielded(
-                partial(apply_function, self._calls, kind), original, *args
-            )
+            is_wrapped = torch._C._are_functorch_transforms_active()
+            around = apply_under_transform if is_wrapped else apply_function
+            return self._auditor.shielded(partial(around, self._calls, kind), original, *args)
 
         own: Any = classmethod(disable(apply))
         self._exits.enter_context(patch.object(torch.autograd.Function, "apply", own))
@@ -116,6 +120,14 @@ class TorchWatcher:
         original(optimizer, *args, **kwargs)
         self._optimizers.add(optimizer)
 
+    def _differentiate(self, original: Any) -> Any:
+        """At the start of `torch.func.grad` and its like, whose inputs need no gradient."""
+        level = original()
+        if not _compiler_is_tracing():
+            with temporarily_clear_interpreter_stack(), unseen():
+                self._auditor.begin_step(True)
+        return level
+
     def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("disable") and "-packages" not in sys._getframe(2).f_code.co_filename:
             self._compiling = self._compiling or self._auditor.guarded(self._auditor.site)()
@@ -126,8 +138,11 @@ class TorchWatcher:
         return compile_graph(self._calls, original, *args)
 
     def _backward(self, original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if _compiler_is_tracing() or torch._C._are_functorch_transforms_active():
+        if _compiler_is_tracing():
             return original(outputs, *args, **kwargs)
+        if torch._C._are_functorch_transforms_active():
+            with self._auditor.transform_pass(any(map(is_tracked_outside, flat(outputs)))):
+                return original(outputs, *args, **kwargs)
         calls = self._calls
         calls.link()
         if self._passes and self._auditor.is_aside:

@@ -64,6 +64,9 @@ class Graph:
         self._whole = not getattr(
             getattr(module, "compile_subgraph_reason", None), "graph_break", True
         )
+        targets = (getattr(x.target, "__name__", "") for x in module.graph.nodes)
+        self._differentiates = "_grad_increment_nesting" in targets
+        """It has a backward pass of `torch.func`'s inside."""
         self._names = [_name(x) for x in module.graph.find_nodes(op="placeholder")]
 
     def __call__(self, compiled: Callable[..., Any], *args: Any) -> Any:
@@ -72,7 +75,7 @@ class Graph:
         calls.link()
         if not calls.here.hidden:
             with unseen():
-                calls.auditor.begin_step(tracked)
+                calls.auditor.begin_step(tracked or self._differentiates)
         judged = calls.auditor.active and not calls.here.hidden and bool(tensors)
         if judged and (why := _obstacle(calls, tensors)):
             calls.auditor.unjudged("", OPERATOR, why)
@@ -150,6 +153,10 @@ class Graph:
         observed.alone = reruns = Reruns(observed, compiled, call, before, self._code)
         reruns.remember(tensors)
         calls.auditor.forward(observed, found)
+        if self._differentiates:
+            # The same outputs vouch for its backward pass.
+            with calls.auditor.transform_pass(is_part=tracked):
+                calls.auditor.forward(observed, found)
         for shadow in shadows:
             calls.auditor.backward(*shadow)
         if edges:

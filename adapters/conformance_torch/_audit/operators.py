@@ -126,7 +126,7 @@ class OperatorCall:
                 [x.clone() if i in self.written else x for i, x in enumerate(tensors)]
             )
             for x in results if noise and backward and not self.function.is_view else ():
-                x.data.copy_(noise(x.data, dtype))
+                x.data.copy_(noise(x.data, dtype, least=1))
             return results
 
         return Observed(

@@ -2,8 +2,8 @@
 
 import inspect
 import random
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ def check_source(
     sources = [x for x in tensors if x.requires_grad and torch.is_grad_enabled()]
     hooked = any(x._backward_hooks or x.retains_grad for x in sources)
     phase = ""
-    with suppress(Exception), calls.aside():
+    with _or_unjudged(calls), calls.aside():
         sides = []
         for run in (graph, lambda: function(*args, **kwargs)):
             with calls.auditor.unchanged(called), same_draws(device), Journal():
@@ -48,6 +48,15 @@ def check_source(
     if phase:
         what = "output" if phase == "forward" else "gradient"
         calls.auditor.report(phase, "torch.compile", _CAUSE.format(what))
+
+
+@contextmanager
+def _or_unjudged(calls: Calls) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        why = f"could not be compared with its source: {error}".splitlines()[0]
+        calls.auditor.unjudged("forward", "torch.compile", why)
 
 
 def _differing(traced: list[Any], eager: list[Any], sources: list[Any]) -> str:

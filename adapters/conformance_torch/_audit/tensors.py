@@ -110,13 +110,14 @@ class Noise:
     def __bool__(self) -> bool:
         return bool(self._roundings)
 
-    def __call__(self, tensor: Any, dtype: str) -> Any:
+    def __call__(self, tensor: Any, dtype: str, least: float = 8) -> Any:
+        """A float32 or float64 kernel makes at `least` so many roundings."""
         if tensor is None or not tensor.is_floating_point() or not is_dense(tensor):
             return tensor
         dtype = coarsest([dtype])
         roundings = self._roundings
         if dtype in ("float32", "float64"):
-            roundings = np.copysign(max(abs(roundings), 8), roundings)
+            roundings = np.copysign(max(abs(roundings), least), roundings)
         draw = torch.rand(tensor.shape, generator=self._generator, dtype=torch.float64) * 2 - 1
         size = tensor.abs().clamp(min=2.0**-14) if dtype == "float16" else tensor
         moved = tensor + draw * size * roundings * 2.0 ** -_DIGITS[dtype]

@@ -6,7 +6,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
@@ -87,7 +87,7 @@ class Audit:
         self._phase, self._ready, self._optimizers = "forward", False, False
         self._with_gradient: set[str] = set()
         self._optimized: set[int] = set()
-        self._round_is_complete = False
+        self._round_is_complete = self._has_names = False
         self._not_finite_at: int | None = None
         """The step in which NaN or infinity appeared, if that was not audited."""
         self._thread, self._trainer = _Thread(), threading.get_ident()
@@ -318,10 +318,14 @@ class Audit:
         elif self._round_is_complete:
             self._end_round()
 
+    def transform_pass(self, is_part: bool) -> AbstractContextManager[None]:
+        return self.backward_pass([], False, is_whole=not is_part and not self._all_optimized())
+
     def _see_gradients(self, may_overflow: bool) -> None:
         names = self.ledger.names
         self._optimized |= set(map(id, self._all_optimized()))
-        if not self._with_gradient:
+        if not self._has_names:
+            self._has_names = True
             names.refresh()
         for watcher in self.watchers:
             for name, tensor in names.tensors.items():
@@ -366,8 +370,9 @@ class Audit:
         self._phase = "update"
         with self.paused():
             own, site = list(weights), self.site()
-            # An optimizer that steps in a gradient hook leaves no gradient for the pass's end.
-            if self._passes:
+            # A gradient hook or `torch.func` leaves no gradient for a backward pass's end to see.
+            if self.judging:
+                self._optimized |= {id(x.tensor) for x in own}
                 self._with_gradient |= {self.ledger.names.of(x.tensor) for x in own}
             after = [x.updating(own) for x in self.listeners]
             if self.judging:

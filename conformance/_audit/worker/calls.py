@@ -17,7 +17,7 @@ from conformance._core.contract import Array
 from conformance._core.coverage import sharp_error
 from conformance._judge.derivative import Differences, Trial
 from conformance._judge.idioms import Idiom, idiom_of
-from conformance._judge.rounding import few_roundings, is_plainly_right, quick
+from conformance._judge.rounding import few_roundings, is_plainly_right, quick, unit_of
 from conformance._judge.ruling import Outcome, Ruling, rule
 from conformance._spec.call import TensorCheck
 from conformance._spec.precision import PRECISIONS
@@ -189,7 +189,9 @@ def _why(problem: Problem, wrong: Mapping[int, Ruling]) -> str:
     if (ruling := wrong[target]).outcome is not Outcome.UNSTABLE:
         return ""
     text = f"a stable evaluation in {problem.dtype} is {ruling.worse_by:,.0f} times as close"
-    if problem.has_running_sum(target):
+    arrays = [x for x in (*problem.inputs, *(problem.gradients or ())) if x is not None]
+    terms = max(x.size for x in arrays) // ruling.check.found.size
+    if problem.has_running_sum(target) and terms * unit_of(problem.dtype) > ruling.error:
         return f"{text}, and this kernel is known to keep one running sum in {problem.dtype}"
     return text
 

@@ -83,7 +83,13 @@ class Simulation:
         runs = (self._run(x, 1 + self._places, _moved_by_value) for x in range(_OPINIONS))
         return [x for x in runs if x]
 
-    def _run(self, number: int, roundings: float, move: Any) -> _Results:
+    @cached_property
+    def of_gradients(self) -> list[_Results]:
+        """How one rounding of the outputs' gradients alone does."""
+        runs = (self._run(x, 1, _moved, keep_inputs=True) for x in range(0, _OPINIONS, 2))
+        return [x for x in runs if x]
+
+    def _run(self, number: int, roundings: float, move: Any, keep_inputs: bool = False) -> _Results:
         """Empty if the noise left the operator's domain."""
         problem, seed, noise = self.problem, number // 2 + 1, roundings * (-1) ** (number + 1)
         random, share = np.random.default_rng(seed), noise * unit_of(problem.dtype)
@@ -92,7 +98,8 @@ class Simulation:
             return [np.asarray(move(x, share, random)) if is_float(x) else x for x in arrays]
 
         # A graph's inputs may be masks, which its own arithmetic blows up.
-        inputs = problem.inputs if problem.observed.kind == "graph" else moved(problem.inputs)
+        keep_inputs = keep_inputs or problem.observed.kind == "graph"
+        inputs = problem.inputs if keep_inputs else moved(problem.inputs)
         gradients = problem.gradients and moved(problem.gradients)
         if base := self._base:
             with suppress(Exception):
@@ -167,18 +174,19 @@ class CallEvidence:
         errors = [rms(x[self.target]) for x in simulation.stable] + self._plain_error()
         if not errors:
             return None
-        unit = unit_of(problem.dtype)
-        errors += [unit * typical(self._expected), unit * rms(np.asarray(self._saturated_terms()))]
+        unit, terms = unit_of(problem.dtype), simulation.terms(self.target)
+        best = max(*errors, unit * typical(self._expected))
+        if problem.observed.kind == "graph":
+            return Opinion(best, terms, best if self._is_negligible() else 0.0)
         if problem.gradients is None:
-            is_sum = problem.observed.kind == "operator" and simulation.is_homogeneous(self.target)
-            return Opinion(max(errors), simulation.terms(self.target), is_sum)
-        # A gradient is a sum of the output gradient's elements, each times a slope. Where all
-        # slopes vanish, as for attention's only key, no change of the inputs shows the terms.
-        terms = max(rms(x) for x in problem.gradients if is_float(x))
-        if self.call and rms(self._expected) <= unit * terms:
-            errors.append(unit * terms)
-        is_sum = problem.observed.kind != "graph" or self._is_negligible()
-        return Opinion(max(errors), simulation.terms(self.target), is_sum)
+            return Opinion(best, terms, best if simulation.is_homogeneous(self.target) else 0.0)
+        # A gradient is a sum of the output gradient's elements, each times a slope. Slopes may be
+        # differences themselves, so no term counts as smaller than those elements.
+        of_dy = unit * max(rms(x) for x in problem.gradients if is_float(x))
+        if problem.observed.saturates or rms(self._expected) <= of_dy:
+            best = max(best, of_dy)
+        of_terms = (rms(x[self.target]) for x in simulation.of_gradients)
+        return Opinion(best, terms, max(of_dy, 0.0, *of_terms))
 
     def _plain_error(self) -> list[float]:
         """That of the operator table's equation in float32."""
@@ -188,7 +196,7 @@ class CallEvidence:
         return [rms(np.asarray(self.call.given(floats)() - self._expected))]
 
     def _is_negligible(self) -> bool:
-        """One of a graph's gradients, beside the largest, is no more than rounding residue."""
+        """One of a graph's results, beside the largest, is no more than rounding residue."""
         largest = max(map(typical, self.simulation.expected.values()))
         return typical(self._expected) < math.sqrt(unit_of(self.simulation.problem.dtype)) * largest
 

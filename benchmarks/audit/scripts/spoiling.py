@@ -1,0 +1,74 @@
+"""Runs a script under the audit, and has each result of each call judged again, spoilt.
+
+    spoiling.py SCRIPT [ARGS]
+
+It prints a line of JSON for each spoilt result. The training itself is not changed.
+"""
+
+import json
+import runpy
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from conformance._audit.worker.blame import Blame
+from conformance._audit.worker.calls import CallJudge
+from conformance._audit.worker.ledger import Ledger
+from conformance._judge.rounding import quick
+
+_BLOCK = 16
+judge, random = CallJudge.judge, np.random.default_rng(0)
+
+
+def spoilt_copies(result: Any, dtype: str) -> Iterator[tuple[str, Any]]:
+    """Those that are further from the result than a few roundings, which is all that counts."""
+    rows = np.arange(result.size).reshape(-1, result.shape[-1] if result.ndim else 1)
+    filled = [x for x in rows if result.flat[x].any()] or rows
+    places = {
+        "0.3%": rows.ravel(),
+        "row": filled[random.integers(len(filled))],
+        "block": rows[:, (rows.shape[1] - 1) // _BLOCK * _BLOCK :].ravel(),
+    }
+    for name, place in places.items():
+        copy = np.array(result)
+        copy.flat[place] *= 1.003
+        if (np.abs(copy - result) > 2 * quick(result.astype(np.float64), dtype)).any():
+            yield name, copy
+
+
+def outcome(real: Any, *arguments: Any) -> str:
+    ledger = Ledger(real._ledger.names)
+    again = CallJudge(ledger, Blame(ledger))
+    again._proved = set(real._proved)
+    judge(again, *arguments)
+    if ledger.findings:
+        return "differs"
+    if any(not x.is_sharp for x in ledger.coverage().values()):
+        return "inconclusive"
+    return "cancels" if any(ledger.evidence.values()) else "conforms"
+
+
+def spoiling(real: Any, phase: str, call: Any, outputs: Any, found: Any = None) -> None:
+    judge(real, phase, call, outputs, found)
+    for i, result in enumerate(outputs) if found is None else found.items():
+        if result is None or result.dtype.kind != "f" or not result.size:
+            continue
+
+        def verdict(x: Any, i: int = i) -> str:
+            if found is None:
+                return outcome(
+                    real, phase, call, [x if j == i else None for j in range(len(outputs))]
+                )
+            return outcome(real, phase, call, outputs, {i: x})
+
+        before = verdict(result)
+        for way, copy in spoilt_copies(np.asarray(result), call.dtype):
+            line = {"phase": phase, "operator": call.operator, "way": way, "unspoilt": before}
+            print(json.dumps(line | {"verdict": verdict(copy)}), flush=True)
+
+
+CallJudge.judge = spoiling  # type: ignore[assignment]
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
