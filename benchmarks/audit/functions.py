@@ -71,6 +71,8 @@ PADDLE_UPSTREAM = {
     "static_written_after_reshape": Planted("forward", "model", "to_static", _EAGER),
     "static_written_through_slice": Planted("forward", "model", "to_static", _EAGER),
     "prim_scattered": Planted("backward", "front.bias", "to_static", _EAGER),
+    "masked_softmax": Planted("forward", "model", "log_softmax", "`floored_logits`"),
+    "loss_padded": Planted("forward", "model", "cross_entropy", "`mean_counts_ignored`"),
     "very_negative_silu": Planted("backward", "model", "silu", "first to produce NaN"),
 }
 """Faults of Paddle 3.3.1 itself."""
@@ -78,7 +80,7 @@ _CALLS = (
     "conv conv_same conv_last conv_reflect conv_transpose conv1d batch_norm batch_norm_last "
     "batch_norm_frozen batch_norm_old group_norm instance_norm layer_norm local_norm weight_norm "
     "spectral_norm max_pool avg_pool adaptive_pools bilinear bicubic nearest pixel_shuffle "
-    "dropout activations rrelu gru cell attention causal masked_softmax loss loss_padded "
+    "dropout activations rrelu gru cell attention causal loss "
     "loss_weighted loss_smoothed loss_soft other_losses embedding reductions sorting indexing "
     "moving einsum linalg spectrum grid_sample patches windows normalize noise straight_through "
     "assigned in_place scattered written_after_reshape written_through_slice "

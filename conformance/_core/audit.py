@@ -56,7 +56,10 @@ class Observed:
     running_sum: bool | tuple[str, ...] = False
     """Its kernel adds up its terms one after another, or does for these inputs' gradients."""
     saturates: bool = False
-    """Its gradient, such as dy (1 - y^2), is only as exact as dy, however small it is."""
+    """It subtracts from 1, as in exp(x) - 1 or dy (1 - y^2). However small its results are, they
+    are only as exact as 1, or as dy."""
+    is_sum: bool = False
+    """Its outputs are sums of terms that may cancel, as a weight's change is."""
     coordinates: int = 0
     """It samples its input at rounded coordinates of up to this size, as resizing does."""
     unknown_slopes: Callable[[Tensors], Any] | None = None

@@ -27,7 +27,7 @@ from conformance._judge.rounding import (
 )
 from conformance._spec.call import TensorCheck
 
-_FAR = 16
+FAR = 16
 """A right kernel makes up to so many roundings in each term, as in `Precision.few`."""
 
 
@@ -122,7 +122,7 @@ def rule(check: TensorCheck, dtype: str, evidence: Evidence, by_element: bool = 
     if not (opinion := evidence.opinion()):
         return Ruling(Outcome.UNDECIDED, check, source, error=error)
     # The errors of a running sum grow with the root of its length. A short format's are float32's.
-    far = _FAR if is_short(dtype) else max(_FAR, math.sqrt(opinion.terms))
+    far = FAR if is_short(dtype) else max(FAR, math.sqrt(opinion.terms))
     best = opinion.error + floor_of(dtype)
     worse_by = rms(found - expected) / best
     if worse_by > far:
@@ -142,5 +142,5 @@ def _across_jumps(found: Array, expected: Array, other: Array, dtype: str) -> An
     """Put float64's value in the place of each element that took the other side of a jump."""
     scale = sharp_error(dtype) * (np.abs(expected) + typical(expected))
     jump = np.abs(other - expected)
-    took_it = (jump > scale) & (np.abs(found - other) <= np.minimum(jump, 4 * scale) / _FAR)
+    took_it = (jump > scale) & (np.abs(found - other) <= np.minimum(jump, 4 * scale) / FAR)
     return np.where(took_it, expected, found)

@@ -102,20 +102,23 @@ def _likelihood(a: Any) -> Any:
     return total / a.drawn
 
 
-def _ctc(a: Any, scores: Any) -> Any:
+def _ctc(a: Any) -> Any:
     lengths = a.input_lengths, a.target_lengths
-    return aten._ctc_loss(scores, a.targets, *lengths, a.blank, a.zero_infinity)[0]
+    return aten._ctc_loss(a.log_probs, a.targets, *lengths, a.blank, a.zero_infinity)[0]
 
 
 def _is_normalised(scores: Any) -> bool:
+    """They may have been rounded to bfloat16 on the way."""
     with unseen():
-        totals = scores.detach().double().logsumexp(-1)
-        return bool((totals.abs() <= 1e-4 + 4 * torch.finfo(scores.dtype).eps).all())
+        return bool((scores.detach().double().logsumexp(-1).abs() <= 2**-5).all())
 
 
 def _ctc_of_probabilities(a: Any) -> Any:
-    """torch's gradient is that of scores which stay normalised, as a log-softmax's do."""
-    return _ctc(a, a.log_probs - a.log_probs.logsumexp(-1, keepdim=True) + a.drawn)
+    """torch's gradient is that of the loss plus each frame's total probability, which is constant
+    for scores that stay normalised. The kernel's own gradient has that term already."""
+    loss, excess = _ctc(a), a.log_probs.detach().exp().sum(-1) - a.drawn
+    in_use = torch.arange(len(excess))[:, None] < torch.as_tensor(a.input_lengths)
+    return loss + (excess * in_use).sum(0) * loss.isfinite()
 
 
 def _top_in_any_order(a: Any) -> Any:
@@ -170,7 +173,7 @@ EQUIVALENTS: dict[str, Callable[[Any], Any]] = {
     "_conv_depthwise2d": lambda a: torch.conv2d(
         a.self, a.weight, a.bias, a.stride, a.padding, a.dilation, a.self.shape[1]
     ),
-    "_cudnn_ctc_loss": lambda a: _ctc(a, a.log_probs),
+    "_cudnn_ctc_loss": _ctc,
     **dict.fromkeys(ATTENTIONS, _attention),
     **dict.fromkeys(
         ("cudnn_batch_norm", "miopen_batch_norm", "_batch_norm_with_update"), _batch_norm
@@ -215,7 +218,7 @@ def drawn_by(function: Any, named: Table, results: list[Any], state: Any) -> Any
     if name == "_linalg_svd":
         return results[0]
     if name in _CTC and _is_normalised(scores := named["log_probs"]):
-        return scores.detach().double().logsumexp(-1, keepdim=True)
+        return scores.detach().double().exp().sum(-1)
     if name.startswith("rrelu_with_noise") and "noise" in named and named.get("training"):
         return named["noise"]
     if name in ATTENTIONS and named["dropout_p"]:

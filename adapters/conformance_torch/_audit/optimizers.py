@@ -229,6 +229,7 @@ class _Twin:
             names=["weight"] * len(self._inputs),
             dtype=coarsest({*self._dtypes, *map(dtype_of, self._weights)}),
             run=self._run,
+            is_sum=True,
             leaves={-1 - i: x for i, x in enumerate(owners)},
         )
         self._calls.auditor.forward(observed, [*changes, *state])

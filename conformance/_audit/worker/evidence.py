@@ -11,8 +11,9 @@ import numpy as np
 
 from conformance._audit.worker.problem import Problem, is_float
 from conformance._core.contract import Array
+from conformance._core.coverage import sharp_error
 from conformance._judge.rounding import floor_of, is_short, quick, rms, typical, unit_of
-from conformance._judge.ruling import Opinion, Tolerance
+from conformance._judge.ruling import FAR, Opinion, Tolerance
 from conformance._spec.call import Call
 from conformance._spec.operator import Operator
 from conformance._spec.precision import PRECISIONS
@@ -130,17 +131,22 @@ class CallEvidence:
     def _expected(self) -> Array:
         return self.simulation.expected[self.target]
 
+    @cached_property
+    def _bound(self) -> Any:
+        """The operator table's, if it has one."""
+        problem, bound = self.simulation.problem, self.simulation.problem.observed.bound
+        if self.call:
+            return tabled(problem, self.call)
+        return bound and bound(problem.inputs, problem.gradients, self.target)
+
     def tolerances(self) -> Iterator[Tolerance]:
         problem, expected = self.simulation.problem, self._expected
         observed, dtype = problem.observed, problem.dtype
         if PRECISIONS[dtype].is_float8 and observed.kind == "operator":
             return
         allowed = quick(expected, dtype)
-        if self.call:
-            yield Tolerance("the operator table", allowed := tabled(problem, self.call))
-        elif observed.bound:
-            bound = observed.bound(problem.inputs, problem.gradients, self.target)
-            yield Tolerance("the operator table", bound)
+        if self._bound is not None:
+            yield Tolerance("the operator table", allowed := self._bound)
         for runs in _RUNS if not self.call or is_short(dtype) else ():
             if changes := self.simulation.changes(self.target, runs):
                 yield Tolerance("simulated rounding", allowed := self._spread(changes))
@@ -179,14 +185,27 @@ class CallEvidence:
         if problem.observed.kind == "graph":
             return Opinion(best, terms, best if self._is_negligible() else 0.0)
         if problem.gradients is None:
-            return Opinion(best, terms, best if simulation.is_homogeneous(self.target) else 0.0)
+            if problem.observed.saturates:
+                return Opinion(max(best, unit), terms, unit)
+            is_sum = problem.observed.is_sum or simulation.is_homogeneous(self.target)
+            return Opinion(best, terms, best if is_sum else 0.0)
         # A gradient is a sum of the output gradient's elements, each times a slope. Slopes may be
         # differences themselves, so no term counts as smaller than those elements.
-        of_dy = unit * max(rms(x) for x in problem.gradients if is_float(x))
-        if problem.observed.saturates or rms(self._expected) <= of_dy:
-            best = max(best, of_dy)
+        dy = max(rms(x) for x in problem.gradients if is_float(x))
+        least = max(unit * dy, self._residue(dy))
+        if problem.observed.saturates or rms(self._expected) <= FAR * least:
+            best = max(best, least)
         of_terms = (rms(x[self.target]) for x in simulation.of_gradients)
-        return Opinion(best, terms, max(of_dy, 0.0, *of_terms))
+        return Opinion(best, terms, max(least, 0.0, *of_terms))
+
+    def _residue(self, dy: float) -> float:
+        """What a rounding of its terms leaves of a gradient that is zero by the operator table,
+        as attention's queries have where one key takes all the weight."""
+        problem, bound = self.simulation.problem, self._bound
+        is_small = rms(self._expected) <= sharp_error(problem.dtype) * dy
+        if bound is None or not is_small or rms(self._expected) > rms(np.asarray(bound)):
+            return 0.0
+        return min(rms(np.asarray(bound)), sharp_error(problem.dtype) * dy) / FAR
 
     def _plain_error(self) -> list[float]:
         """That of the operator table's equation in float32."""

@@ -102,7 +102,8 @@ def _under_conventions(call: Invocation, plain: Equation, inputs: Tensors, outpu
 
     def gap(equation: Equation) -> float:
         y = equation.forward(inputs).reshape(output.shape)
-        return float(np.nan_to_num(np.abs(y - output) / (np.abs(output) + 1e-6)).max())
+        size = np.maximum(np.abs(output), np.abs(np.nan_to_num(y))) + 1e-6
+        return float(np.nan_to_num(np.abs(y - output) / size).max())
 
     plain = changed(conventions=tuple(bounds)) if bounds else plain
     with suppress(ValueError, IndexError), np.errstate(all="ignore"):

@@ -26,7 +26,7 @@ from conformance._audit.worker.functions.kit import Form, Kit
 from conformance._core.audit import Tensors
 from conformance._judge.rounding import unit_of
 
-_CANCELS = re.compile(rf"{SATURATING.pattern}|cross_entropy|^\w+$")
+_CANCELS = re.compile(rf"{SATURATING.pattern}|^\w+$")
 """Their gradients, such as dy (1 - y^2), are only as exact as their terms, however small they are.
 A name without a dot is a custom function's."""
 

@@ -19,7 +19,7 @@ DRAWS = re.compile(
     r"|poisson|binomial|exponential|cauchy|geometric|standard_gamma|orthogonal)_?$|\.full_$"
 )
 """Their results are no function of their inputs."""
-SATURATING = re.compile("tanh|sigmoid|elu|expm1|softmax")
+SATURATING = re.compile("tanh|sigmoid|elu|expm1|softmax|cross_entropy")
 """See `Observed.saturates`."""
 _PARTS = {"complex64": "float32", "complex128": "float64"}
 _PRODUCTS = re.compile("linear|conv|matmul|mm$|einsum|attention|rnn|lstm|gru|tensordot")

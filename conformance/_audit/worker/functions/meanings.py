@@ -34,6 +34,7 @@ _POINTWISE = re.compile(
 )
 _RUNNING_SUMS = re.compile("norm|embedding|cumsum|pool|nll_loss")
 _RESIZING = re.compile("interpolate|upsample")
+_OF_SYMMETRIC = re.compile(r"\.(cholesky|eigh|eigvalsh)$")
 _LETTERS = "abcdefghijkl"
 _Shapes = list[tuple[int, ...]]
 
@@ -62,6 +63,8 @@ def observed(call: Invocation, inputs: list[Any], outputs: Tensors, tensors: lis
     )
     own.alone = partial(_reruns, call, weakref.proxy(own), tensors)
     equation = None if outputs[0] is None else equation_of(call, kind, given, inputs, outputs[0])
+    if _OF_SYMMETRIC.search(call.operator) and not call.is_complex and _is_symmetric(inputs[0]):
+        own.run = partial(_on_symmetric, call)
     own.departures = equation.departures if equation else {}
     if equation and equation.into:
         own.run = partial(_by_equation, call, equation, len(outputs))
@@ -85,6 +88,16 @@ def masked(call: Invocation, inputs: list[Any], outputs: Tensors, tensors: list[
     own = observed(call, inputs, outputs, tensors)
     own.unknown_slopes = lambda inputs: inputs[0] == 0
     return own
+
+
+def _is_symmetric(x: Any) -> bool:
+    return bool(np.linalg.norm(x - x.swapaxes(-1, -2)) <= 1e-3 * np.linalg.norm(x))
+
+
+def _on_symmetric(call: Invocation, inputs: Tensors, *rest: Any, **noise: Any) -> Tensors:
+    """The gradient is that of a symmetric matrix, though the kernel reads one triangle."""
+    x, *others = inputs
+    return call.exactly([(x + x.swapaxes(-1, -2)) / 2, *others], *rest, **noise)
 
 
 def _by_equation(
