@@ -103,5 +103,7 @@ PUBLISHED = [
     )
     for dtype in ("", " bfloat16")
 ]
+PUBLISHED += [f"torchvision/{x}rcnn_resnet50_fpn" for x in ("faster", "mask")]
+PUBLISHED += [f"torchvision/{x} quantized" for x in ("resnet18", "mobilenet_v2")]
 TRACED = {"torchvision/swin_t bfloat16": UPSTREAM["short_sum"].cause}
 """Those that meet a real fault of PyTorch's on a CPU, with its cause."""

@@ -13,7 +13,7 @@ NAMES = ("large_means", "masked_rows", "long_sums", "mostly_zero", "images")
 FRAMEWORKS = ("torch", "paddle", "oneflow")
 
 
-def spoil(audit: Audit, framework: str, name: str) -> tuple[dict[str, Any], list[dict[str, str]]]:
+def spoil(audit: Audit, framework: str, name: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The audit of the script as it is, and the outcome for each spoilt result."""
     result = audit(
         "--steps=2", SCRIPTS / "spoiling.py", SCRIPTS / "conditioned.py", framework, name
@@ -21,7 +21,7 @@ def spoil(audit: Audit, framework: str, name: str) -> tuple[dict[str, Any], list
     return result, [json.loads(x) for x in result["output"].splitlines() if x.startswith("{")]
 
 
-def is_missed(line: dict[str, str]) -> bool:
+def is_missed(line: dict[str, Any]) -> bool:
     """A result that is nothing but the rounding of terms that cancel has no 0.3% to be wrong by."""
     return line["verdict"] in ("conforms", "cancels") and line["unspoilt"] != "cancels"
 
@@ -41,7 +41,9 @@ def main(frameworks: tuple[str, ...]) -> None:
                 failed |= bool(missed) or result["verdict"] != "conforms"
                 click.echo(f"{framework} {name}: {result['verdict']}; {len(lines)} spoilt results")
                 for x in missed:
-                    click.echo(f"    missed: {x['operator']}, {x['phase']}, {x['way']}")
+                    click.echo(
+                        f"    missed: {x['operator']}, {x['phase']}, {x['way']}, {x['error']:.2%}"
+                    )
         click.echo(f"{framework}: {dict(total)}")
     sys.exit(failed)
 

@@ -57,17 +57,26 @@ class Differences:
                 error += float(np.abs(dy[read]) @ rough + rounding) / step
         return slope, error
 
+    def _along_or_nan(self, direction: Array) -> tuple[float, float]:
+        """A function may raise outside its domain."""
+        try:
+            return self.along(direction)
+        except Exception:
+            return np.nan, np.nan
+
     def at(self, x: Array) -> list[Any]:
         """The outputs, with `x` for the target input."""
         inputs = [np.asarray(x) if i == self.target else own for i, own in enumerate(self.inputs)]
         return [y if y is None else wide(y) for y in self.forward(inputs)]
 
     def sizes(self) -> Iterator[Any]:
-        """How far each element may move: first with a floor, then so that none changes sign."""
+        """How far each element may move: first with a floor, then so that none changes sign,
+        and then so that none passes 1 either, where many domains end."""
         size = np.abs(self.inputs[self.target])
         size = np.where(size < 1e30, size, 0)
         yield np.maximum(size, np.median(size[size > 0]) if size.any() else 1.0)
         yield size
+        yield np.minimum(size, np.abs(size - 1))
 
     def trial(self, found: Array, allowed: Any, directions: Sequence[Array]) -> Trial | None:
         """Along the gradient's own signs, and along `directions`. None if that cannot be done."""
@@ -75,7 +84,7 @@ class Differences:
         for size in self.sizes():
             shares, resolutions = [], []
             for direction in (np.sign(found), *directions):
-                slope, error = self.along(t := direction * size)
+                slope, error = self._along_or_nan(t := direction * size)
                 own = float(np.sum(found * t))
                 error += float(np.sum(allowed * np.abs(t))) + 1e-300
                 shares.append(abs(own - slope) / error)

@@ -56,12 +56,9 @@ def _is_projection(forward: Callable[[Array], Array], x: Array, y: Array, dtype:
 
 
 def _rows(x: Array) -> Iterator[Array]:
-    """The ways to group elements that share a scale: all, by either end's axis, or in blocks."""
+    """The ways to group elements that share a scale: all, along one axis, by rows or in blocks."""
     yield x.reshape(1, -1)
-    for axis in range(x.ndim):
-        if x.size // x.shape[axis] >= _GROUP // 2:
-            yield np.moveaxis(x, axis, 0).reshape(x.shape[axis], -1)
-    if x.ndim > 2 and x.shape[-1] >= _GROUP // 2:
-        yield x.reshape(-1, x.shape[-1])
-    if x.size % _GROUP == 0:
-        yield x.reshape(-1, _GROUP)
+    groupings = [np.moveaxis(x, axis, 0).reshape(n, -1) for axis, n in enumerate(x.shape)]
+    groupings += [x.reshape(-1, n) for n in (*x.shape[-1:], _GROUP) if x.size % n == 0]
+    # With too few neighbours to compare, any values would seem to keep their order.
+    yield from (rows for rows in groupings if rows.size - len(rows) >= _GROUP)

@@ -55,6 +55,10 @@ class Operator:
 
     An argument that has none, such as a mask, gets None, or nothing if it comes last."""
 
+    def gradient(self, index: int, *arguments: Any) -> Tensor:
+        """One result of `backward`. A product overrides it, to spare the others' cost."""
+        return self.backward(*arguments)[index]
+
     def forward_bound(self, precision: Precision, *arguments: Any) -> Any:
         """How far rounding can move each element of the output."""
         return self.forward(*_rounded(precision, arguments)).error

@@ -163,7 +163,7 @@ def test_a_graph_whose_relu_flips_in_float64_must_match_eager_mode(audit, script
     """
     result = audit("--steps=1", script(code))
     assert (result["verdict"], result["findings"]) == (verdict, [])
-    assert ("too wide to tell" in result["doubt"]) == bool(error)
+    assert ("ill-conditioned" in result["doubt"]) == bool(error)
 
 
 @SLOW
@@ -225,3 +225,36 @@ def test_a_block_is_audited_and_the_framework_put_back(script):
     """)
     result = subprocess.run([python_for("paddle"), path], capture_output=True, text=True)
     assert "gradient of input 0 scaled by 0.5" in result.stderr.partition("AssertionError")[2]
+
+
+def test_a_listed_defect_that_shows_differs_and_a_convention_is_a_notice(audit, script):
+    path = script("train(lambda y: F.log_softmax(300 * y) / 100)")
+    [found] = audit("--steps=1", path)["findings"][:1]
+    assert found["accept"] == "--accept floored_logits"
+    assert audit("--steps=1", "--accept=floored_logits", path)["verdict"] == "conforms"
+    code = "train(lambda y: F.embedding(paddle.arange(5), y, padding_idx=1))"
+    result = audit("--steps=1", script(code))
+    assert result["verdict"] == "conforms"
+    assert "follows `zero_at_padding`" in result["notices"][0]
+
+
+def test_a_wrong_gradient_is_not_blamed_on_the_script(audit, script):
+    result = audit("--steps=1", script("train(lambda y: paddle.prod(F.relu(y), 1))"))
+    assert result["findings"][0]["operator"] == "paddle.prod"
+    assert "script" not in result["findings"][0]["cause"]
+
+
+def test_a_nan_between_audited_steps_is_found(audit, script):
+    path = script("train(steps=7); train(lambda y: y + (0 * y).sqrt(), steps=1); train()")
+    [found] = audit("--every=100", path)["findings"]
+    assert (found["step"], found["phase"]) == (7, "update")
+
+
+def test_a_layer_on_another_thread_is_not_passed(audit, script):
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        pool = ThreadPoolExecutor(1)
+        train(lambda y: y + pool.submit(paddle.nn.Tanh(), y.detach()).result())
+    """
+    result = audit(script(code))
+    assert (result["verdict"], "another thread" in result["doubt"]) == ("inconclusive", True)

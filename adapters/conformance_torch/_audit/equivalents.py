@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from conformance_torch._audit import quantizing
 from conformance_torch._audit.alone import Table
 from conformance_torch._audit.tensors import random_state, same_draws, set_random_state, unseen
 
@@ -123,9 +124,11 @@ def _ctc_of_probabilities(a: Any) -> Any:
 
 def _top_in_any_order(a: Any) -> Any:
     """The true values, in the order of the elements that the kernel chose."""
-    values = a.self.topk(a.k, a.dim, a.largest).values
-    order = a.self.detach().gather(a.dim, a.drawn).argsort(a.dim, descending=a.largest)
-    return values.gather(a.dim, order.argsort(a.dim)), a.drawn
+    chosen = a.self.gather(a.dim, a.drawn)
+    ranks = chosen.argsort(a.dim, descending=a.largest).argsort(a.dim)
+    true = a.self.detach().topk(a.k, a.dim, a.largest).values.gather(a.dim, ranks)
+    # Of equal elements, any may be the one that gets the gradient.
+    return chosen.where(chosen == true, true), a.drawn
 
 
 def _symmetric(x: Any) -> Any:
@@ -175,6 +178,7 @@ EQUIVALENTS: dict[str, Callable[[Any], Any]] = {
     ),
     "_cudnn_ctc_loss": _ctc,
     **dict.fromkeys(ATTENTIONS, _attention),
+    **quantizing.EQUIVALENTS,
     **dict.fromkeys(
         ("cudnn_batch_norm", "miopen_batch_norm", "_batch_norm_with_update"), _batch_norm
     ),
@@ -215,6 +219,8 @@ def drawn_by(function: Any, named: Table, results: list[Any], state: Any) -> Any
         return results[1]
     if name == "topk" and not named["sorted"]:
         return results[1]
+    if name == quantizing.OBSERVED:
+        return torch.stack([named["scale"].reshape(-1), named["zero_point"].reshape(-1).float()])
     if name == "_linalg_svd":
         return results[0]
     if name in _CTC and _is_normalised(scores := named["log_probs"]):

@@ -1,5 +1,5 @@
 """Trains an unmodified published model: LIBRARY/NAME, then any of bfloat16, compiled, trainer,
-lightning and a seed."""
+lightning, quantized and a seed."""
 
 import os
 import sys
@@ -40,6 +40,15 @@ def make_model() -> Any:
         return timm.create_model(name, num_classes=10, **{"img_size": 32} if "vit" in name else {})
     import torchvision
 
+    if "rcnn" in name:
+        few = {"rpn_post_nms_top_n_train": 16, "box_batch_size_per_image": 4}
+        sizes = {"min_size": 77, "max_size": 96, "weights_backbone": None}
+        return torchvision.models.get_model(name, num_classes=10, **few, **sizes)
+    if "quantized" in ASKED:
+        model = torchvision.models.get_model(f"quantized_{name}", num_classes=10).train()
+        model.fuse_model(is_qat=True)
+        model.qconfig = torch.ao.quantization.get_default_qat_qconfig("x86")
+        return torch.ao.quantization.prepare_qat(model)
     return torchvision.models.get_model(name, num_classes=10)
 
 
@@ -57,6 +66,11 @@ def make_batch() -> dict[str, Any]:
 def loss_of(run: Any, batch: dict[str, Any]) -> Any:
     if library == "transformers":
         return run(**batch).loss
+    if "rcnn" in name:
+        box, mask = torch.tensor([[9.0, 11, 50, 41]]), torch.rand(1, 64, 64) < 0.5
+        target = {"boxes": box, "labels": batch["labels"][:1], "masks": mask.byte()}
+        targets = [{k: x.to(DEVICE) for k, x in target.items()}]
+        return sum(run([batch["images"][0].sigmoid()], targets).values())
     return torch.nn.functional.cross_entropy(run(batch["images"]), batch["labels"])
 
 

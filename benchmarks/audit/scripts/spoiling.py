@@ -16,7 +16,7 @@ import numpy as np
 from conformance._audit.worker.blame import Blame
 from conformance._audit.worker.calls import CallJudge
 from conformance._audit.worker.ledger import Ledger
-from conformance._judge.rounding import quick
+from conformance._judge.rounding import quick, relative_error
 
 _BLOCK = 16
 judge, random = CallJudge.judge, np.random.default_rng(0)
@@ -66,7 +66,8 @@ def spoiling(real: Any, phase: str, call: Any, outputs: Any, found: Any = None) 
         before = verdict(result)
         for way, copy in spoilt_copies(np.asarray(result), call.dtype):
             line = {"phase": phase, "operator": call.operator, "way": way, "unspoilt": before}
-            print(json.dumps(line | {"verdict": verdict(copy)}), flush=True)
+            error = relative_error(copy.astype(float), result.astype(float), by_element=True)
+            print(json.dumps(line | {"verdict": verdict(copy), "error": error}), flush=True)
 
 
 CallJudge.judge = spoiling  # type: ignore[assignment]

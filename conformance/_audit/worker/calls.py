@@ -110,10 +110,8 @@ class CallJudge:
             # Its replay may lack a kernel outside the framework, which only the real forward has.
             self._by_differences(phase, problem, target, found)
             return
-        trial = None
-        with suppress(Exception):
-            differences = Differences(call.run, "float64", problem.inputs, _dy(problem), target)
-            trial = differences.trial(expected, 1e-7 * np.abs(expected), [self._signs(expected)])
+        differences = Differences(call.run, "float64", problem.inputs, _dy(problem), target)
+        trial = differences.trial(expected, 1e-7 * np.abs(expected), [self._signs(expected)])
         if not trial:
             self._ledger.unproved(formula, call.operator, _UNCONFIRMED, call.site)
         elif trial.agrees:
@@ -137,11 +135,11 @@ class CallJudge:
             directions.append(np.where(np.abs(gap) > wrong.check.allowed, np.sign(gap), 0))
         refuted: Trial | None = None
         for differences in _ways(problem, target):
-            trial = None
-            with suppress(Exception):
-                trial = differences.trial(dx, allowed, directions)
+            trial = differences.trial(dx, allowed, directions)
             if trial and trial.agrees and trial.resolution <= sharp_error(call.dtype):
                 return trial.resolution
+            if trial and trial.agrees and wrong and _is_tie_break(problem, target, wrong.check):
+                return 2 * few_roundings(call.dtype)
             if trial and not trial.agrees:
                 refuted = trial
                 break
@@ -214,6 +212,20 @@ def _dy(problem: Problem) -> Tensors:
 def _ways(problem: Problem, target: int) -> Iterator[Differences]:
     for forward, dtype in problem.observed.probes or [(problem.observed.run, "float64")]:
         yield Differences(forward, dtype, problem.inputs, _dy(problem), target)
+
+
+def _is_tie_break(problem: Problem, target: int, check: TensorCheck) -> bool:
+    """An operator's gradient is float64's, but for whole shares that went to equal inputs."""
+    x, gap = problem.inputs[target], np.abs(check.found - check.expected)
+    off = gap > quick(check.expected, problem.dtype)
+    values, counts = np.unique(x, return_counts=True)
+    is_share = gap >= np.maximum(np.abs(check.found), np.abs(check.expected)) / 8
+    return bool(
+        problem.observed.kind == "operator"
+        and np.isin(x[off], values[counts > 1]).all()
+        # Where windows overlap, the shares that an element lost and won may nearly cancel.
+        and np.mean(is_share[off]) >= 0.75
+    )
 
 
 def _idiom(problem: Problem, target: int, dx: Array) -> Idiom | None:

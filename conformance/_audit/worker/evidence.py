@@ -15,8 +15,8 @@ from conformance._core.coverage import sharp_error
 from conformance._judge.rounding import floor_of, is_short, quick, rms, typical, unit_of
 from conformance._judge.ruling import FAR, Opinion, Tolerance
 from conformance._spec.call import Call
-from conformance._spec.operator import Operator
 from conformance._spec.precision import PRECISIONS
+from conformance._spec.rounded import Rounded
 
 _RUNS, _SIGMAS = (2, 6, 16), 4
 _OPINIONS = 4
@@ -29,8 +29,13 @@ def tabled(problem: Problem, call: Call) -> Any:
     """The operator table's bound, for an accumulator that is float32 in the shorter formats too."""
     dtype, operator = problem.dtype, call.operator
     precision = PRECISIONS["float32" if is_short(dtype) else dtype]
-    bound = getattr(Operator, f"{call.method}_bound")(operator, precision, *call.arguments.values())
-    bound = bound if call.index is None else bound[call.index]
+    arguments = (
+        Rounded.of(x, precision.name) if is_float(x) else x for x in call.arguments.values()
+    )
+    if call.index is None:
+        bound = operator.forward(*arguments).error
+    else:
+        bound = operator.gradient(call.index, *arguments).error
     weight: Any = call.arguments.get("weight")
     if hasattr(operator, "may_use_winograd") and call.index in (None, 0, 1):
         result = "y" if call.index is None else ("dx", "dweight")[call.index]

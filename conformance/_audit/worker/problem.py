@@ -104,8 +104,13 @@ class Problem:
     def expected(self) -> dict[int, Any]:
         calls = {i: self.call(i) for i in self.targets}
         found = {} if all(calls.values()) else self.evaluate(self.inputs, self.gradients)
-        if tabled := {i: x for i, x in calls.items() if x}:
-            first = next(iter(tabled.values()))
+        tabled = {i: x for i, x in calls.items() if x}
+        first = next(iter(tabled.values()), None)
+        if first and first.index is not None and len(tabled) == 1:
+            found |= dict.fromkeys(
+                tabled, first.operator.gradient(first.index, *first.arguments.values())
+            )
+        elif first:
             whole = Call(first.operator, first.method, first.arguments)()
             found |= {i: whole if x.index is None else whole[x.index] for i, x in tabled.items()}
         return {i: np.asarray(x, np.float64) for i, x in found.items()}

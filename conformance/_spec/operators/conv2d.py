@@ -61,6 +61,11 @@ class Conv(SumOfProducts):
         gradients = self.input_gradient(dy, x, weight), self.weight_gradient(dy, x, weight)
         return gradients if bias is None else (*gradients, dy.sum((0, 2, 3)))
 
+    def gradient(self, index: int, *arguments: Any) -> Tensor:
+        if index == 2:
+            return arguments[0].sum((0, 2, 3))
+        return (self.input_gradient, self.weight_gradient)[index](*arguments[:3])
+
     def input_gradient(self, dy: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         windows = self.windows(x.shape, weight.shape)
 

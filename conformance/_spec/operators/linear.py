@@ -39,11 +39,15 @@ class Linear(SumOfProducts):
         return y if self.flatten else y.reshape(*x.shape[:-1], -1)
 
     def backward(self, dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor = None) -> Any:
+        return tuple(self.gradient(i, dy, x, weight) for i in range(2 if bias is None else 3))
+
+    def gradient(self, index: int, *arguments: Any) -> Tensor:
+        dy, x, weight = arguments[:3]
         outputs, inputs = weight.shape
-        rows, drows = x.reshape(-1, inputs), dy.reshape(-1, outputs)
-        dx = matmul(drows, weight).reshape(x.shape)
-        dweight = matmul(transposed(drows), rows)
-        return (dx, dweight) if bias is None else (dx, dweight, drows.sum(0))
+        drows = dy.reshape(-1, outputs)
+        if index == 0:
+            return matmul(drows, weight).reshape(x.shape)
+        return matmul(transposed(drows), x.reshape(-1, inputs)) if index == 1 else drows.sum(0)
 
     def causes(self, check: TensorCheck, call: Call) -> Iterator[Hypothesis]:
         name, weight = list(call.arguments.items())[1 + (call.method == "backward")]
@@ -59,9 +63,10 @@ class AddMM(Linear):
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
         return super().forward(x, transposed(weight), bias)
 
-    def backward(self, dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor = None) -> Any:
-        dx, dweight, *dbias = super().backward(dy, x, transposed(weight), bias)
-        return dx, transposed(dweight), *dbias
+    def gradient(self, index: int, *arguments: Any) -> Tensor:
+        dy, x, weight = arguments[:3]
+        result = super().gradient(index, dy, x, transposed(weight))
+        return transposed(result) if index == 1 else result
 
 
 def _inputs(case: Case, draw: Draw, order: int = 1) -> dict[str, Any]:

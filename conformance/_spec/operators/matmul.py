@@ -24,13 +24,17 @@ class MatMul(Operator):
         return y.reshape((*y.shape[:-2], *[rows] * (x.ndim > 1), *[columns] * (other.ndim > 1)))
 
     def backward(self, dy: Tensor, x: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+        return self.gradient(0, dy, x, other), self.gradient(1, dy, x, other)
+
+    def gradient(self, index: int, *arguments: Any) -> Tensor:
+        dy, x, other = arguments
         a, b = self._matrices(x, other)
         dy = dy.reshape(*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-        da = summed_to(matmul(dy, transposed(b)), a.shape)
+        if index == 0:
+            da = summed_to(matmul(dy, transposed(b)), a.shape)
+            return self._swapped("x", da).reshape(x.shape)
         db = summed_to(matmul(transposed(a), dy), b.shape)
-        return self._swapped("x", da).reshape(x.shape), self._swapped("other", db).reshape(
-            other.shape
-        )
+        return self._swapped("other", db).reshape(other.shape)
 
     def _matrices(self, x: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
         a, b = x if x.ndim > 1 else x[None], other if other.ndim > 1 else other[:, None]

@@ -82,6 +82,8 @@ class Follower:
         before = self.draws
         self.draws += self.kit.draws_once(operator, args, kwargs)
         if not self.is_outermost:
+            if threading.get_ident() != self._thread:
+                self._on_another_thread(operator)
             return function(*args, **kwargs)
         call = Invocation(self.kit, operator, function)
         with self.inside():
@@ -99,6 +101,16 @@ class Follower:
                 link = Link(None, values, tensors, drew=self.draws > before)
                 self._report(call, link, inputs, outputs)
             return result
+
+    def _on_another_thread(self, operator: str) -> None:
+        """A layer's call counts as unjudged. Any other is taken for a data loader's."""
+        self.auditor.follow_thread()
+        if (
+            self._thread
+            and self.auditor.active
+            and (site := self.auditor.site()).module is not None
+        ):
+            self.auditor.unjudged("forward", operator, "runs on another thread", site)
 
     def values(self, tensors: list[Any]) -> list[Any]:
         return [self.gradients.value(x) if self.kit.records() else None for x in tensors]
