@@ -248,6 +248,7 @@ def test_trackers_are_turned_off_only_in_a_dry_run(project):
     )
     theirs = {"WANDB_MODE": "online", "COMET_START_ONLINE": 1, "MLFLOW_TRACKING_URI": "databricks"}
     assert dry(project, code, **theirs)[0].startswith("disabled 0 file:///")
+    assert dry(project, "print(os.environ['MLFLOW_ALLOW_FILE_STORE'])", **theirs) == ["true"]
     assert dry(project, code, "--every", 1, **theirs) == ["online 1 databricks"]
 
 

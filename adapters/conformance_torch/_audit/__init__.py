@@ -13,10 +13,6 @@ from unittest.mock import patch
 from weakref import WeakSet
 
 import torch
-import torch._dynamo
-from torch._dynamo.output_graph import OutputGraph
-from torch._functorch import eager_transforms
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.nn.utils import clip_grad
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -24,6 +20,7 @@ from torch.optim.optimizer import (
 )
 
 from conformance import Auditor
+from conformance_torch._audit import internals
 from conformance_torch._audit.alone import array, flat
 from conformance_torch._audit.calls import Calls, is_plain
 from conformance_torch._audit.controls import Controls
@@ -60,12 +57,12 @@ class TorchWatcher:
         known = (x for x in gc.get_objects() if issubclass(type(x), torch.optim.Optimizer))
         self._optimizers = WeakSet(known)
         # Graphs from before the audit would run unseen.
-        torch._dynamo.reset()
+        internals.dynamo.reset()
         self._patch()
         os.register_at_fork(after_in_child=self._calls.hide)
 
     def _patch(self) -> None:
-        scaling, steps, disable = self._scaling, Steps(self._calls), torch._dynamo.disable
+        scaling, steps, disable = self._scaling, Steps(self._calls), internals.dynamo.disable
         guarded = self._auditor.guarded
         for hook in (
             register_optimizer_step_pre_hook(disable(guarded(steps.before))),
@@ -73,10 +70,10 @@ class TorchWatcher:
         ):
             self._exits.callback(hook.remove)
         self._wrap(torch.optim.Optimizer, "__init__", self._note_optimizer)
-        self._wrap(torch.autograd, "_engine_run_backward", self._backward)
-        self._wrap(eager_transforms, "_grad_increment_nesting", self._differentiate)
+        self._wrap(*internals.BACKWARD, self._backward)
+        self._wrap(*internals.TRANSFORM, self._differentiate)
         compiling = partial(self._auditor.shielded, self._compile_graph)
-        self._patch_with(OutputGraph, "call_user_compiler", compiling)
+        self._patch_with(*internals.COMPILER, compiling)
         self._patch_with(torch, "compile", self._compile)
         self._patch_with(threading.Thread, "start", partial(start_followed, self._calls))
         self._patch_with(torch.amp.GradScaler, "step", scaling.step)
@@ -90,9 +87,9 @@ class TorchWatcher:
 
         def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
             original = unbound.__get__(None, kind)
-            if not self._calls.is_on or kwargs or _compiler_is_tracing():
+            if not self._calls.is_on or kwargs or internals.is_tracing():
                 return original(*args, **kwargs)
-            is_wrapped = torch._C._are_functorch_transforms_active()
+            is_wrapped = internals.is_transforming()
             around = apply_under_transform if is_wrapped else apply_function
             return self._auditor.shielded(partial(around, self._calls, kind), original, *args)
 
@@ -102,7 +99,7 @@ class TorchWatcher:
     def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         """`around` is shielded, and hidden from the compiler."""
         shielded = partial(self._auditor.shielded, around)
-        self._patch_with(owner, name, shielded, torch._dynamo.disable)
+        self._patch_with(owner, name, shielded, internals.dynamo.disable)
 
     def _patch_with(
         self, owner: Any, name: str, around: Callable[..., Any], decorate: Any = lambda x: x
@@ -123,8 +120,8 @@ class TorchWatcher:
     def _differentiate(self, original: Any) -> Any:
         """At the start of `torch.func.grad` and its like, whose inputs need no gradient."""
         level = original()
-        if not _compiler_is_tracing():
-            with temporarily_clear_interpreter_stack(), unseen():
+        if not internals.is_tracing():
+            with internals.outside_transforms(), unseen():
                 self._auditor.begin_step(True)
         return level
 
@@ -138,9 +135,9 @@ class TorchWatcher:
         return compile_graph(self._calls, original, *args)
 
     def _backward(self, original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if _compiler_is_tracing():
+        if internals.is_tracing():
             return original(outputs, *args, **kwargs)
-        if torch._C._are_functorch_transforms_active():
+        if internals.is_transforming():
             with self._auditor.transform_pass(any(map(is_tracked_outside, flat(outputs)))):
                 return original(outputs, *args, **kwargs)
         calls = self._calls
@@ -172,9 +169,11 @@ class TorchWatcher:
         with unseen():
             values = [array(x) for x in losses if is_plain(x)]
             self.controls.see_loss(losses, self._scaling.scaler is not None)
-        errors = torch._dynamo.config.suppress_errors
+        errors = internals.dynamo.config.suppress_errors
         if self._compiling and (
-            os.environ.get("TORCHDYNAMO_DISABLE") == "1" or torch._dynamo.config.disable or errors
+            os.environ.get("TORCHDYNAMO_DISABLE") == "1"
+            or internals.dynamo.config.disable
+            or errors
         ):
             self._auditor.unjudged(
                 "forward", OPERATOR, "fell back silently to eager mode", self._compiling
@@ -223,7 +222,3 @@ class TorchWatcher:
                 if x.is_floating_point() and is_plain(x):
                     sums.setdefault(x.device, []).append(x.sum(dtype=torch.float32))
             return all(math.isfinite(torch.stack(x).sum()) for x in sums.values())
-
-
-def _compiler_is_tracing() -> bool:
-    return torch._guards.TracingContext.try_get() is not None

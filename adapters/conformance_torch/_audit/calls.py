@@ -10,9 +10,9 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from conformance import Auditor
+from conformance_torch._audit import internals
 from conformance_torch._audit.alone import array, flat
 from conformance_torch._audit.equivalents import ATTENTIONS
 from conformance_torch._audit.gradients import Gradients, edges_of, leaves_of
@@ -52,7 +52,7 @@ def kind_of(function: Any) -> str:
 def is_plain(tensor: Any) -> bool:
     known = tensor.layout in (torch.strided, torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
     subclass = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    subclass = subclass or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    subclass = subclass or internals.is_wrapped(tensor)
     return known and not (subclass or tensor.is_meta or tensor.is_quantized)
 
 
@@ -68,7 +68,7 @@ class Strand:
     """While a compiled graph is run eagerly: what makes its random draws."""
 
 
-class Calls(TorchDispatchMode):
+class Calls(internals.DispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, auditor: Auditor) -> None:
@@ -120,7 +120,7 @@ class Calls(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         # A sharded tensor finds its result's shape by a call on fake tensors.
-        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+        if internals.is_faking():
             return function(*args, **kwargs)
         if any(x.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for x in types):
             return NotImplemented
@@ -132,7 +132,7 @@ class Calls(TorchDispatchMode):
         """`run` makes the script's own call of `function`."""
         tensors = flat([args, list(kwargs.values())])
         tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-        if not isinstance(function, torch._ops.OpOverload):
+        if not isinstance(function, internals.Operator):
             self.auditor.unjudged("", function.name(), "is a higher-order operator")
             return run(*args, **kwargs)
         kind = kind_of(function)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from conformance_torch._audit import internals
 from conformance_torch._audit.operators import OperatorCall
 
 _KNOWN = ("bernoulli_", "native_dropout", "rand", "rand_like", "randn", "randn_like")
@@ -14,7 +15,7 @@ _INTEGERS = torch.iinfo(torch.int64)
 
 @cache
 def _generator(distribution: str) -> Callable[..., Any]:
-    from torch._inductor import inductor_prims
+    inductor_prims = internals.inductor_primitives()
 
     def draw(like: Any, seed: Any) -> Any:
         return inductor_prims.random(

@@ -9,10 +9,10 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch.distributions.dirichlet import _Dirichlet
 from torch.utils.checkpoint import CheckpointFunction
 
 from conformance import Auditor, Observed
+from conformance_torch._audit import internals
 from conformance_torch._audit.alone import Table, array, flat, native
 from conformance_torch._audit.calls import Calls, is_plain
 from conformance_torch._audit.gradients import edges_of
@@ -38,7 +38,7 @@ _MARKERS = ("torch.distributed", "torch.nn.parallel")
 def _is_transparent(kind: Any) -> bool:
     """Only its inner calls are judged. A Dirichlet draw is no function of its parameters: its
     gradient is that of the quantile, which a kernel of its own computes."""
-    return kind is _Dirichlet or kind.__module__.startswith(_MARKERS)
+    return kind is internals.DirichletDraw or kind.__module__.startswith(_MARKERS)
 
 
 def note_unseen(auditor: Auditor, losses: Sequence[Any]) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from conformance_torch._audit import internals
 from conformance_torch._audit.alone import array
 from conformance_torch._audit.reruns import Reruns
 from conformance_torch._audit.tensors import layout_of, random_state, unseen
@@ -92,7 +93,7 @@ class Gradients:
                 elif gradient is not None and output is not None:
                     _add(self._given, output, -array(gradient).astype(np.float64))
         if not self._left:
-            self.finish(torch._C._autograd._get_current_graph_task_keep_graph())
+            self.finish(internals.keeps_graph())
 
     def finish(self, keep: bool = True) -> None:
         observed, found, given = self._reruns.observed, self._found, self._given

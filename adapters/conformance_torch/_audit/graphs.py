@@ -9,9 +9,9 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from conformance import Observed
+from conformance_torch._audit import internals
 from conformance_torch._audit.alone import array, flat, native
 from conformance_torch._audit.calls import Calls, is_plain
 from conformance_torch._audit.draws import InductorDraws, seeds
@@ -94,7 +94,7 @@ class Graph:
             twins = [_twin(x, own) for x, own in zip(tensors, inputs, strict=True)]
         if self._whole:
             check_source(calls, lambda: _Eager(self._module).run(*args), tensors, device)
-        since, saved = torch.autograd._get_sequence_nr(), list[Any]()
+        since, saved = internals.next_node_number(), list[Any]()
         with self._out_of_sight(), _noting_saved(saved):
             outputs = flat(result := compiled(*args))
         calls.auditor.count(f"calls of graphs compiled by {self._backend}")
@@ -168,11 +168,7 @@ class Graph:
     def _out_of_sight(self) -> Iterator[None]:
         self._calls.hide()
         try:
-            with (
-                _disable_current_modes()
-                if torch._C._len_torch_dispatch_stack() == 1
-                else np.errstate()
-            ):
+            with internals.without_modes() if internals.count_modes() == 1 else np.errstate():
                 yield
         finally:
             self._calls.show()
@@ -193,7 +189,9 @@ class Graph:
             set_random_state(device, before)
             tape = self._recorded(template, twins, None, shapes, shadows)
             as_eager = torch.equal(random_state(device), after)
-            inductor = self._backend == "inductor" and not torch._inductor.config.fallback_random
+            inductor = (
+                self._backend == "inductor" and not internals.compiler_settings()[1].fallback_random
+            )
             if as_eager and not (shapes and inductor):
                 return tape
             set_random_state(device, before)
@@ -253,11 +251,11 @@ class Graph:
 
     def _code(self) -> str | None:
         """Dynamo's graph as a function, with the compiler's settings that are not the defaults."""
-        known = self._backend in torch._dynamo.list_backends(exclude_tags=())
+        known = self._backend in internals.dynamo.list_backends(exclude_tags=())
         if not known or any(x.op in ("get_attr", "call_module") for x in self._module.graph.nodes):
             return None
         body = self._module.code.strip().replace("def forward(self, ", "def graph(")
-        owners = (torch._functorch.config, torch._inductor.config)
+        owners = internals.compiler_settings()
         settings = [
             line
             for x in owners

@@ -3,13 +3,13 @@
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from conformance_torch._audit import internals
 from conformance_torch._audit.alone import flat
 from conformance_torch._audit.operators import OperatorCall
 
 
-class Journal(TorchDispatchMode):
+class Journal(internals.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._made: dict[int, Any] = {}

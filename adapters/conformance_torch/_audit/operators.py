@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map
 
 from conformance import Observed
-from conformance_torch._audit import table
+from conformance_torch._audit import internals, table
 from conformance_torch._audit.alone import Table, array, flat, native
 from conformance_torch._audit.equivalents import LARGE, drawn_by, equivalent, state_before
 from conformance_torch._audit.tensors import (
@@ -97,7 +96,7 @@ class OperatorCall:
         named = {
             k: substituted(x, Slot, lambda x: tensors[x.number]) for k, x in self.template.items()
         }
-        named = tree_map(lambda x: _on_cpu(x, widen), named)
+        named = internals.tree_map(lambda x: _on_cpu(x, widen), named)
         if self._equivalent:
             results = flat(self._equivalent(named))
         else:
@@ -109,7 +108,7 @@ class OperatorCall:
         try:
             return self.function(**named | {k: False for k in named if k == "pin_memory"})
         except NotImplementedError:
-            if (decomposed := torch._decomp.decomposition_table.get(self.function)) is None:
+            if (decomposed := internals.decompositions.get(self.function)) is None:
                 raise
             return decomposed(*named.values())
 

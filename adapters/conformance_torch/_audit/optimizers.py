@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from conformance import Observed, Weight
+from conformance_torch._audit import internals
 from conformance_torch._audit.alone import Table, array
 from conformance_torch._audit.calls import Calls, is_plain
 from conformance_torch._audit.tensors import coarsest, dtype_of, exact, layout_of, unseen
@@ -110,7 +111,7 @@ class Steps:
             """The update starts once the closure has made the gradients."""
             loss = closure()
             if not calls and not isinstance(optimizer, torch.optim.LBFGS):
-                begin = torch._dynamo.disable(self._guarded_begin)
+                begin = internals.dynamo.disable(self._guarded_begin)
                 after.extend(begin(optimizer, calls) or ())
             calls["closure"] += 1
             return loss

@@ -11,7 +11,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from conformance import Observed, Rerun
-from conformance_torch._audit import alone
+from conformance_torch._audit import alone, internals
 from conformance_torch._audit.alone import Table
 from conformance_torch._audit.operators import Slot
 from conformance_torch._audit.tensors import is_dense, same_draws, unseen
@@ -22,7 +22,7 @@ _REDRAWS = "its backward draws random numbers anew, and so has another mask than
 
 def saving_hooks() -> str:
     """What a wrong gradient of a call that is made now would be owed to, if it is right alone."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = internals.saved_tensor_hooks()
     if hooks and "checkpoint" in getattr(hooks[0], "__qualname__", "").lower():
         return RECOMPUTED
     return "the hooks on saved tensors give back something else" if hooks else ""
@@ -37,7 +37,7 @@ class Memory:
         self._kind = {"dtype": tensor.dtype, "device": tensor.device}
 
     def now(self) -> Any:
-        storage = torch.UntypedStorage._new_with_weak_ptr(self._storage.cdata)
+        storage = internals.storage_at(self._storage.cdata)
         if storage is None or not storage.nbytes():
             return None
         return alone.array(torch.empty(0, **self._kind).set_(storage, *self._view), copy=True)

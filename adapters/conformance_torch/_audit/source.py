@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 
+from conformance_torch._audit import internals
 from conformance_torch._audit.calls import Calls
 from conformance_torch._audit.journal import Journal
 from conformance_torch._audit.tensors import same_draws
@@ -35,7 +35,7 @@ def check_source(
                 with torch.compiler.set_stance("force_eager"):
                     own = [
                         x
-                        for x in tree_leaves(run())
+                        for x in internals.tree_leaves(run())
                         if torch.is_tensor(x) and x.is_floating_point()
                     ]
                 if states != _python_draws():

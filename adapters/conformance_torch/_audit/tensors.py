@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
+from conformance_torch._audit import internals
 from conformance_torch._audit.alone import Table, array, packed
 
 _REAL = {"complex64": "float32", "complex128": "float64", "complex32": "float16"}
@@ -63,9 +63,9 @@ def raised(tensor: Any) -> Any:
 def unseen(saving: bool = False) -> Iterator[None]:
     """By the script's own modes and, for work that is `saving` tensors, by its hooks on those."""
     with ExitStack() as stack:
-        stack.enter_context(_disable_current_modes())
-        stack.enter_context(torch._C.DisableTorchFunction())
-        if saving and torch._C._autograd._top_saved_tensors_default_hooks(True):
+        stack.enter_context(internals.without_modes())
+        stack.enter_context(internals.without_function_modes())
+        if saving and internals.saved_tensor_hooks():
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_same, _same))
         yield
 

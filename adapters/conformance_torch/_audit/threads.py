@@ -3,8 +3,7 @@
 import threading
 from typing import Any
 
-import torch
-
+from conformance_torch._audit import internals
 from conformance_torch._audit.calls import Calls
 
 
@@ -19,11 +18,11 @@ def start_followed(calls: Calls, start: Any, thread: threading.Thread) -> None:
         def followed() -> None:
             vars(thread).pop("run", None)
             calls.follow_thread()
-            torch._C._push_on_torch_dispatch_stack(calls)
+            internals.push_mode(calls)
             try:
                 run()
             finally:
-                torch._C._pop_torch_dispatch_stack(None)
+                internals.pop_mode()
 
         thread.run = followed  # type: ignore[method-assign]
     start(thread)

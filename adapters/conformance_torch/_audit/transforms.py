@@ -4,10 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C import _functorch
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.autograd.graph import _engine_run_backward
 
+from conformance_torch._audit import internals
 from conformance_torch._audit.alone import flat
 from conformance_torch._audit.calls import Calls
 from conformance_torch._audit.functions import apply_function
@@ -19,7 +17,7 @@ def apply_under_transform(calls: Calls, kind: Any, apply: Callable[..., Any], *a
     result = apply(*args)
     if not calls.auditor.active or calls.here.hidden:
         return result
-    with temporarily_clear_interpreter_stack():
+    with internals.outside_transforms():
         with unseen():
             copies = [_plain(x) if torch.is_tensor(x) else x for x in args]
         if trained := [x for x in flat(copies) if x.requires_grad]:
@@ -30,18 +28,18 @@ def apply_under_transform(calls: Calls, kind: Any, apply: Callable[..., Any], *a
 
 def is_tracked_outside(tensor: Any) -> bool:
     """By the script's own autograd, outside all transforms."""
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
+    while internals.is_wrapped(tensor):
+        tensor = internals.unwrapped(tensor)
     return bool(tensor.requires_grad)
 
 
 def _plain(tensor: Any) -> Any:
     """Under `vmap`, of the first sample."""
     is_trained, indices = tensor.requires_grad, []
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        if _functorch.is_batchedtensor(tensor):
-            indices.append(_functorch.maybe_get_bdim(tensor))
-        tensor = _functorch.get_unwrapped(tensor)
+    while internals.is_wrapped(tensor):
+        if internals.is_batched(tensor):
+            indices.append(internals.batch_axis(tensor))
+        tensor = internals.unwrapped(tensor)
         is_trained = is_trained or tensor.requires_grad
     for axis in reversed(indices):
         tensor = tensor.detach().select(axis, 0)
@@ -56,4 +54,4 @@ def _differentiate(calls: Calls, kind: Any, apply: Any, copies: list[Any], train
         given = tuple(torch.randn_like(x) for x in outputs)
     if outputs:
         options = {"allow_unreachable": True, "accumulate_grad": False}
-        _engine_run_backward(tuple(outputs), given, False, False, tuple(trained), **options)
+        internals.run_backward(tuple(outputs), given, False, False, tuple(trained), **options)

@@ -15,4 +15,5 @@ def without_trackers(environment: Mapping[str, str], scratch: Path) -> dict[str,
     if uri == "databricks" or urlsplit(uri).scheme not in ("", "file", "sqlite"):
         found = {name: value for name, value in found.items() if name not in _ON_MLFLOW_SERVER}
         found["MLFLOW_TRACKING_URI"] = (scratch / "mlruns").as_uri()
+        found["MLFLOW_ALLOW_FILE_STORE"] = "true"
     return found
