@@ -104,6 +104,14 @@ def middle(h):
     return early + h.cos()
 train(torch.compile(middle, backend="aot_eager"))
 """
+BREAKS = """
+def middle(h):
+    for k in (1, 2):
+        h = (k * h).tanh()
+        print(h.sum().item())
+    return h
+train(torch.compile(middle, backend="aot_eager"))
+"""
 SPARSE = "links = torch.rand(16, 16).round().to_sparse_csr()\ntrain(lambda h: links @ h)"
 NESTED = """
 layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
@@ -151,6 +159,7 @@ RIGHT = {
     "hook that only looks": LATE_HOOK % "None",
     "fake quantization": "quantize = torch.ao.quantization.FakeQuantize()\ntrain(quantize)",
     "fused quantization": "train(torch.ao.quantization.default_fused_per_channel_wt_fake_quant())",
+    "graph break in a loop": BREAKS,
     "csr": SPARSE,
     "nested": NESTED,
     "float8": FLOAT8,
@@ -359,7 +368,7 @@ def test_a_start_beyond_the_scripts_end_is_an_error(audit, script):
     ("share", "headline"), [("h[:1, :1]", "float32"), ("h.repeat(99, 1)", "bfloat16")]
 )
 def test_the_headline_has_the_precision_of_most_of_the_work(script, share, headline):
-    path = script(f"train(lambda h: h + {share}.bfloat16().sin().cos().sum())")
+    path = script(f"train(lambda h: h + {share}.bfloat16().sin().cos().mean())")
     text = conformance("audit", "--python", python_for("torch"), path).stdout
     assert f"/ {headline}: conforms" in text
     assert "an error of 0.1%" not in text

@@ -115,6 +115,8 @@ class Calls(internals.DispatchMode):
             if is_ready and (pending := self._pending.pop(strand, None)):
                 pending[1]()
 
+    # Or torch 2.9 traces this, in a frame that it has given up on.
+    @internals.dynamo.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

@@ -39,10 +39,12 @@ class Gradients:
         self._deliver: Callable[..., None] = calls.deliver
         inputs = {(id(x), number): i for i, (x, number) in edges.items()}
         ends: dict[tuple[int, int], int] = {}
-        for i, x in enumerate(outputs):
-            if x.grad_fn is not None and (id(x.grad_fn), x.output_nr) not in inputs:
-                ends.setdefault((id(x.grad_fn), x.output_nr), i)
-        nodes = list({id(outputs[i].grad_fn): outputs[i].grad_fn for i in ends.values()}.values())
+        # In torch 2.9, a node is the same Python object only for as long as that is held.
+        makers = [x.grad_fn for x in outputs]
+        for i, (x, maker) in enumerate(zip(outputs, makers, strict=True)):
+            if maker is not None and (id(maker), x.output_nr) not in inputs:
+                ends.setdefault((id(maker), x.output_nr), i)
+        nodes = list({id(makers[i]): makers[i] for i in ends.values()}.values())
         self._wanted: set[int] = set()
         for node in nodes:
             routes = []
@@ -105,6 +107,9 @@ class Gradients:
         if given and observed.inputs:
             with unseen():
                 self._deliver(observed, [given.get(i) for i in range(self._size)], found)
+        elif not given and any(x is not None for x in found.values()) and observed.inputs:
+            why = "has an output gradient that could not be seen"
+            self._calls.auditor.unjudged("backward", observed.operator, why, observed.site)
         if not keep and self._deliver == self._calls.auditor.backward:
             observed.release()
 
