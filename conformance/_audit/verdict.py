@@ -78,7 +78,7 @@ def judge_audit(
 def _unaudited_optimizers(summary: Summary, accepted: Accepted) -> tuple[list[str], list[str]]:
     """The doubts about them, and the notices."""
     doubts, notices = [], []
-    for x in (x for x in summary.updates if not x.audited and summary.audited):
+    for x in (x for x in summary.updates if not x.audited):
         text = f"the optimizer of {x.first} {'was never audited' if x.taken else 'never stepped'}"
         if not x.taken and not summary.stopped:
             notices.append(text)

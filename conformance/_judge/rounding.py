@@ -61,7 +61,7 @@ def typical(x: Array) -> float:
 
 
 def quick(expected: Array, dtype: str) -> Any:
-    """A few roundings of each element, and of a typical one. Float8 is only ever a cast's."""
+    """A few roundings of each element, and of a typical one. In float8, one of each element."""
     if PRECISIONS[dtype].is_float8:
         return unit_of(dtype) * np.abs(expected) + PRECISIONS[dtype].underflow
     return few_roundings(dtype) * (np.abs(expected) + typical(expected)) + floor_of(dtype)

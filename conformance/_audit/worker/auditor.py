@@ -3,8 +3,6 @@
 import importlib
 import math
 import sys
-import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -18,20 +16,16 @@ from conformance._audit.worker.calls import CallJudge
 from conformance._audit.worker.finite import Trace, state_of
 from conformance._audit.worker.functions.follower import Follower
 from conformance._audit.worker.ledger import Ledger
+from conformance._audit.worker.parameters import Parameters
 from conformance._audit.worker.schedule import Plan, Schedule
 from conformance._audit.worker.shield import Shield, describe_failure
 from conformance._audit.worker.sites import Names, Site, current_site
+from conformance._audit.worker.threads import Threads
 from conformance._audit.worker.updates import UpdateJudge
 from conformance._core.audit import Observed, Tensors, Watcher, Weight
-from conformance._core.text import some
 from conformance._core.verdict import Finding
 
 _LEAST_AFTER_A_STEP = 2000
-
-
-class _Thread(threading.local):
-    is_followed = False
-    pauses = 0
 
 
 class Listener:
@@ -83,16 +77,12 @@ class Audit:
         self.ledger = Ledger(Names(self.watchers, lambda: self._frameworks), plan.accept)
         self._calls, self._trace = CallJudge(self.ledger, Blame(self.ledger)), Trace()
         self._updates = UpdateJudge(self.ledger)
-        self._shared_pauses = self._passes = self._in_step = self._after_step = 0
+        self._passes = self._in_step = self._after_step = 0
         self._phase, self._ready, self._optimizers = "forward", False, False
-        self._with_gradient: set[str] = set()
-        self._optimized: set[int] = set()
-        self._round_is_complete = self._has_names = False
+        self._parameters = Parameters(self.watchers, self.ledger.names, self._schedule)
+        self._threads, self._round_is_complete = Threads(), False
         self._not_finite_at: int | None = None
         """The step in which NaN or infinity appeared, if that was not audited."""
-        self._thread, self._trainer = _Thread(), threading.get_ident()
-        self._waiting: deque[Callable[[], None]] = deque()
-        """What other threads have reported, for the one that trains to judge."""
 
     def follow(self, framework: str, module: str) -> None:
         self.guarded(self._follow)(framework, module)
@@ -126,47 +116,32 @@ class Audit:
 
     @property
     def audited_now(self) -> bool:
-        return not self._pauses and self._is_audited(self.ledger.step)
+        return not self._threads.is_paused and self._is_audited(self.ledger.step)
 
     def _is_audited(self, step: int) -> bool:
         return self._schedule.is_audited(step) and not self.failure
 
     def follow_thread(self) -> None:
-        self._thread.is_followed = True
+        self._threads.follow()
 
     @property
     def is_aside(self) -> bool:
-        return self._thread.is_followed and threading.get_ident() != self._trainer
-
-    @property
-    def _pauses(self) -> int:
-        """A framework's own backward threads share the pauses of the one that trains."""
-        return self._thread.pauses if self.is_aside else self._shared_pauses
-
-    def _pause(self, change: int, is_aside: bool) -> None:
-        if is_aside:
-            self._thread.pauses += change
-        else:
-            self._shared_pauses += change
+        return self._threads.is_aside
 
     def _all_optimized(self) -> list[Any]:
         return [x for watcher in self.watchers for x in watcher.optimized() or ()]
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        self._pause(1, is_aside := self.is_aside)
-        try:
-            with np.errstate(all="ignore"):
-                yield
-        finally:
-            self._pause(-1, is_aside)
+        with self._threads.paused(), np.errstate(all="ignore"):
+            yield
 
     def site(self) -> Site:
         return current_site(self._frameworks, tuple(x.module_type for x in self.watchers))
 
     def begin_step(self, differentiable: bool) -> None:
         """What follows an update without a gradient, such as a moving average, is still its."""
-        if self._pauses or self._passes or not self.between_steps:
+        if self._threads.is_paused or self._passes or not self.between_steps:
             return
         if self.ledger.step < 0:
             site = self.site()
@@ -193,7 +168,7 @@ class Audit:
         self._tell(lambda x: x.step_began())
 
     def end_step(self, optimizer: Any = None, parameters: Sequence[Any] = ()) -> None:
-        if self._pauses:
+        if self._threads.is_paused:
             return
         self._catch_up()
         schedule, step, is_open = self._schedule, self.ledger.step, not self.between_steps
@@ -258,14 +233,13 @@ class Audit:
             self._calls.judge(phase, call, outputs)
 
     def _in_turn(self, action: Callable[[], None]) -> None:
-        """Only the thread that trains judges, so nothing else needs a lock."""
-        self._waiting.append(action)
+        self._threads.hand_in(action)
         self._catch_up()
 
     def _catch_up(self) -> None:
-        while self._waiting and not self.is_aside:
+        for action in self._threads.due():
             with self._judging():
-                self._waiting.popleft()()
+                action()
 
     def backward(self, call: Observed, given: Tensors, found: Mapping[int, Any]) -> None:
         if self.active and found:
@@ -289,10 +263,10 @@ class Audit:
 
     @contextmanager
     def backward_pass(self, losses: Tensors, scaled: bool, is_whole: bool = True) -> Iterator[None]:
-        if self._pauses or self._passes:
+        if self._threads.is_paused or self._passes:
             yield
             return
-        self._trainer = threading.get_ident()
+        self._threads.train_here()
         if self.between_steps:
             self._begin()
         self._catch_up()
@@ -322,18 +296,10 @@ class Audit:
         return self.backward_pass([], False, is_whole=not is_part and not self._all_optimized())
 
     def _see_gradients(self, may_overflow: bool) -> None:
-        names = self.ledger.names
-        self._optimized |= set(map(id, self._all_optimized()))
-        if not self._has_names:
-            self._has_names = True
-            names.refresh()
-        for watcher in self.watchers:
-            for name, tensor in names.tensors.items():
-                if watcher.is_trained(tensor) and (own := watcher.gradient(tensor)) is not None:
-                    self._with_gradient.add(name)
-                    if not may_overflow and state_of([own]):
-                        self._not_finite("backward", f"the gradient of {name}")
-                        may_overflow = True
+        for name, gradient in self._parameters.see_gradients():
+            if not may_overflow and state_of([gradient]):
+                self._not_finite("backward", f"the gradient of {name}")
+                may_overflow = True
 
     def _not_finite(self, phase: Any, what: str, tensor: Any = None) -> None:
         if not self.judging or self.failure:
@@ -370,12 +336,9 @@ class Audit:
         self._phase = "update"
         with self.paused():
             own, site = list(weights), self.site()
-            # A gradient hook or `torch.func` leaves no gradient for a backward pass's end to see.
-            if self.judging:
-                self._optimized |= {id(x.tensor) for x in own}
-                self._with_gradient |= {self.ledger.names.of(x.tensor) for x in own}
             after = [x.updating(own) for x in self.listeners]
             if self.judging:
+                self._parameters.see_update(x.tensor for x in own)
                 after.insert(0, self._updates.step(operator, site, own, clipping, certain))
                 after.append(lambda: self._see_weights(operator, site, own))
         return lambda: self._run(after)
@@ -405,7 +368,7 @@ class Audit:
                 action()
 
     def _prepare(self) -> None:
-        if not self._ready and not self._pauses:
+        if not self._ready and not self._threads.is_paused:
             self._ready = True
             self._tell(lambda x: x.gradients_ready())
 
@@ -432,19 +395,21 @@ class Audit:
 
     def finish(self) -> None:
         """Before the last summary."""
+        self._threads.train_here()
         if not self.failure:
             self._catch_up()
 
     def summary(self) -> dict[str, Any]:
         """All that a verdict is made of, as plain data."""
-        ledger = self.ledger
+        ledger, has_judged = self.ledger, self.judging and self.audited and not self.failure
+        notices = self._parameters.notices(self._optimizers) if has_judged else ()
         return {
             "steps": self._schedule.done,
             "audited": self.audited,
             "frameworks": {k: x.version for k, x in zip(self._frameworks, self.watchers)},  # noqa: B905
             "levels": [x.level for x in self.watchers],
             "optimizers": self._optimizers,
-            "updates": list(self._describe_updates()),
+            "updates": list(self._parameters.updates()) if has_judged else [],
             "work": dict(ledger.work),
             "departures": {name: vars(x) for name, x in ledger.departures.items()},
             "doubted": ledger.doubted(),
@@ -453,32 +418,7 @@ class Audit:
             "findings": [vars(x) for x in ledger.findings],
             "coverage": {phase: vars(x) for phase, x in ledger.coverage().items()},
             "evidence": {text: n for text, n in ledger.evidence.items() if n},
-            "notices": [*ledger.notices, *self._untrained()],
+            "notices": [*ledger.notices, *notices],
             "reproducer": ledger.reproducer,
             "failure": self.failure,
         }
-
-    def _describe_updates(self) -> Iterator[dict[str, Any]]:
-        """Of each optimizer. Those that never stepped count as one, without a name."""
-        schedule = self._schedule
-        if self.failure or not self.judging:
-            return
-        groups = [(x.name, x.parameters, x.taken, x.audited) for x in schedule.turns]
-        for name, parameters, taken, audited in [*groups, ("", schedule.idle(), 0, 0)]:
-            trained = [x for x in parameters if any(w.is_trained(x) for w in self.watchers)]
-            if trained:
-                first = self.ledger.names.of(trained[0])
-                yield {"optimizer": name, "first": first, "taken": taken, "audited": audited}
-
-    def _untrained(self) -> Iterator[str]:
-        if not self.audited or not self.judging or self.failure:
-            return
-        tensors, had = self.ledger.names.tensors, self._with_gradient
-        trained = [k for k, x in tensors.items() if any(w.is_trained(x) for w in self.watchers)]
-        optimized = self._optimized
-        waiting = set(map(id, self._schedule.idle()))
-        if idle := [k for k in trained if k not in had and id(tensors[k]) not in waiting]:
-            yield f"never got a gradient: {some(idle)}"
-        loose = [name for name in trained if name in had and id(tensors[name]) not in optimized]
-        if loose and self._optimizers:
-            yield f"got a gradient, but is in no optimizer: {some(loose)}"

@@ -45,9 +45,13 @@ class Turns:
     """The steps between its last two updates."""
     last_audited: int = -1
 
+    def is_retired(self, step: int) -> bool:
+        """By this step, its next update is long overdue."""
+        return step > self.last + self.period + PATIENCE
+
     def is_near(self, step: int) -> bool:
         """Its next update may use a forward pass of this step."""
-        return self.last + self.period - 1 <= step <= self.last + self.period + PATIENCE
+        return self.last + self.period - 1 <= step and not self.is_retired(step)
 
 
 @dataclass
@@ -71,8 +75,8 @@ class Schedule:
         """The script is to be ended when its next step begins."""
         if self.plan.end is None or self.done < self.plan.end:
             return False
-        patient = (x for x in self.turns if self.done <= x.last + x.period + PATIENCE)
-        waits = self.in_rounds and any(not x.audited for x in patient)
+        owed = (x for x in self.turns if not x.audited and not x.is_retired(self.done))
+        waits = self.in_rounds and any(owed)
         return not waits and self.done not in self._added
 
     def updated(
