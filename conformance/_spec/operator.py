@@ -32,6 +32,8 @@ class Operator:
     recompute such an operator from inputs that were rounded another way."""
     passes_on: ClassVar[bool] = False
     """Its inputs get its gradient unchanged, so it is the last suspect for a wrong one."""
+    selects: ClassVar[bool] = False
+    """It only picks among its input's elements. Its equations take plain arrays alone."""
     conserves: ClassVar[bool] = False
     """In each plane, its input's gradient has the same total as its output's."""
 

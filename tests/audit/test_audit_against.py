@@ -131,7 +131,7 @@ def test_a_report_cannot_replace_the_trusted_script(tmp_path):
 def test_the_trusted_command_runs_in_its_own_interpreter(tmp_path):
     body = f'echo >> {tmp_path}/runs; exec "{python_for("torch")}" "$@"'
     python = shell_script(tmp_path / "python", body)
-    against = ["--against", shlex.quote(SCRIPT), "--against-python", python]
+    against = ["--in-place", "--against", shlex.quote(SCRIPT), "--against-python", python]
     result = conformance("audit", *against, SCRIPT, "accumulate=2", "loss=mean")
     assert result.returncode == 1, result.stderr
     assert "hidden.weight, backward" in result.stdout

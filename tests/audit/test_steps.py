@@ -8,7 +8,6 @@ import pytest
 from conformance._audit.steps.against import judge_against
 from conformance._audit.steps.ranks import judge_ranks
 from conformance._audit.summary import Summary, of_ranks
-from conformance._audit.verdict import of_ranks
 from conformance._audit.worker.record import WIDE, Step, apparent_dtype, padded, sketch
 from conformance._audit.worker.weights import Held, match
 from conformance._core.coverage import Covered

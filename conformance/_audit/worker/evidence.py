@@ -29,6 +29,8 @@ def tabled(problem: Problem, call: Call) -> Any:
     """The operator table's bound, for an accumulator that is float32 in the shorter formats too."""
     dtype, operator = problem.dtype, call.operator
     precision = PRECISIONS["float32" if is_short(dtype) else dtype]
+    if operator.selects:
+        return call.bound(precision) + floor_of(dtype)
     arguments = (
         Rounded.of(x, precision.name) if is_float(x) else x for x in call.arguments.values()
     )

@@ -67,7 +67,7 @@ class _Pool(Operator):
 class MaxPool(_Pool):
     """Its gradient goes to the first of equals, but any way to share it among them is right."""
 
-    conserves = True
+    selects = conserves = True
 
     def forward(self, x: Array) -> Any:
         return self.unfold(x).max(axis=1).swapaxes(0, 1)
