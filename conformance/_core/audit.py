@@ -58,6 +58,8 @@ class Observed:
     saturates: bool = False
     """It subtracts from 1, as in exp(x) - 1 or dy (1 - y^2). However small its results are, they
     are only as exact as 1, or as dy."""
+    approximates: bool = False
+    """It is a piecewise fit to a function without a closed form, so precisions differ by more."""
     is_sum: bool = False
     """Its outputs are sums of terms that may cancel, as a weight's change is."""
     coordinates: int = 0

@@ -42,13 +42,13 @@ class Differences:
     target: int
 
     def along(self, direction: Array) -> tuple[float, float]:
-        """The slope and its error. NaN if the direction leaves the function's domain."""
+        """The slope and its error. NaN if it leaves the function's domain, or is outside it."""
         step, x = _STEPS.get(self.dtype, _COARSE_STEP), self.inputs[self.target]
         a, b, middle, c, d = (self.at(x + k * step * direction) for k in range(-2, 3))
         slope = error = 0.0
         for i, dy in enumerate(self.gradients):
             if dy is not None:
-                read = (dy != 0) & np.isfinite(middle[i])
+                read = dy != 0
                 near, far, at = (c[i] - b[i])[read], (d[i] - a[i])[read], middle[i][read]
                 fourth = (a[i] + d[i] - 4 * (b[i] + c[i]))[read] + 6 * at
                 rough = np.abs(far - 2 * near) + np.abs(fourth) / 2

@@ -112,6 +112,13 @@ def middle(h):
     return h
 train(torch.compile(middle, backend="aot_eager"))
 """
+GRID = """
+def middle(h):
+    theta = torch.eye(2, 3)[None] + 0 * h[0, 0]
+    grid = F.affine_grid(theta, [1, 1, 16, 32], align_corners=False)
+    return F.grid_sample(h[None, None], grid, align_corners=False)[0, 0]
+train(middle)
+"""
 SPARSE = "links = torch.rand(16, 16).round().to_sparse_csr()\ntrain(lambda h: links @ h)"
 NESTED = """
 layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
@@ -163,7 +170,7 @@ RIGHT = {
     "csr": SPARSE,
     "nested": NESTED,
     "float8": FLOAT8,
-    "beta": "train(lambda h: torch.distributions.Beta(h.exp(), 2.0).rsample())",
+    "beta": "train(lambda h: torch.distributions.Beta((3 * h).exp(), 2 + h.square()).rsample())",
     "unsorted": "train(lambda h: h.repeat(1, 90).topk(32, sorted=False).values)",
     "bilinear": RESIZED % "(1111, 133), mode='bilinear'",
     "bicubic": RESIZED % "scale_factor=1.37, mode='bicubic'",
@@ -172,6 +179,8 @@ RIGHT = {
     "cancelling": "train(lambda h: h + (h - h.mean(0)).sum(0))",
     "one key": "attend = F.scaled_dot_product_attention\n"
     "train(lambda h: attend(*(h.view(4, 4, 1, 32) * k for k in (1, 2, 3))).view(16, 32))",
+    "norm of equal values": "train(lambda h: h + nn.BatchNorm1d(32, affine=False)(0 * h + 0.37))",
+    "grid on the pixels": GRID,
     "saturated": "train(lambda h: (h + 6).tanh())",
     "edge of the domain": "loss = F.binary_cross_entropy\n"
     "train(lambda h: h + loss((30 * h).sigmoid(), h.gt(0).float()))",

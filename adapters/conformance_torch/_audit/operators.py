@@ -140,6 +140,7 @@ class OperatorCall:
             equation=self._equation() if real and is_float(outputs[0]) else None,
             running_sum=entry.running_sum,
             saturates=entry.saturates,
+            approximates=entry.approximates,
             coordinates=max(*first.shape[2:], *outputs[0].shape[2:]) if entry.resizes else 0,
         )
 

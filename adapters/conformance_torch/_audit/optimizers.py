@@ -123,8 +123,11 @@ class Steps:
         )
 
     def after(self, optimizer: Any, *_: Any) -> None:
-        for action in self._running.pop()[1]:
+        *outer, (_, actions) = self._running
+        for action in actions:
             action()
+        # A twin's inner optimizer may have raised, and so never have come here.
+        self._running = outer
         if not self._running:
             self._counts[optimizer] = self._counts.get(optimizer, 0) + 1
             parameters = [x for group in optimizer.param_groups for x in group["params"]]

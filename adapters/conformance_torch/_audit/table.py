@@ -28,6 +28,7 @@ class Entry:
     running_sum: bool | tuple[str, ...] = False
     saturates: bool = False
     resizes: bool = False
+    approximates: bool = False
     tf32: str = ""
     """Whose setting lets it use TF32 on CUDA: "matmul", "conv" or "rnn"."""
 
@@ -99,8 +100,8 @@ ENTRIES = {
         "_to_copy clone copy_ masked_fill_ fill_ zero_",
         Entry(axes=_elementwise),
     ),
-    **_all("gelu", Entry(equation=equations.gelu)),
-    **_all("silu", Entry(equation=lambda _: ("silu", {}, ["self"]))),
+    "gelu": Entry(equation=equations.gelu, saturates=True),
+    "silu": Entry(equation=lambda _: ("silu", {}, ["self"])),
     **_all(
         "tanh tanh_ sigmoid sigmoid_ elu elu_ celu celu_ expm1 expm1_",
         Entry(saturates=True),
@@ -162,6 +163,8 @@ ENTRIES = {
         "_upsample_lanczos2d_aa",
         Entry(axes=_planes, resizes=True),
     ),
+    **_all("grid_sampler_2d grid_sampler_3d", Entry(resizes=True)),
+    **_all("_dirichlet_grad _standard_gamma_grad", Entry(approximates=True)),
     **{x: _reduction(x) for x in ("sum", "mean", "var", "std", "logsumexp")},
     "linalg_vector_norm": _reduction("norm", running_sum=True),
     "cumsum": Entry(equation=equations.running_sum, running_sum=True),

@@ -157,6 +157,9 @@ class CallEvidence:
         for runs in _RUNS if not self.call or is_short(dtype) else ():
             if changes := self.simulation.changes(self.target, runs):
                 yield Tolerance("simulated rounding", allowed := self._spread(changes))
+        if observed.approximates:
+            size = np.maximum(np.abs(expected), typical(expected))
+            yield Tolerance("a piecewise fit", sharp_error(dtype) * size)
         if problem.has_running_sum(self.target):
             count, size = self.simulation.terms(self.target), np.abs(expected) + typical(expected)
             drift = min(count * unit_of(dtype) / 2, 1) * size
@@ -177,7 +180,7 @@ class CallEvidence:
 
     def alternatives(self) -> Iterator[Array]:
         problem = self.simulation.problem
-        for runs, earlier in zip(_RUNS[:2], (0, *_RUNS), strict=False):
+        for runs, earlier in zip(_RUNS, (0, *_RUNS), strict=False):
             if problem.observed.kind != "graph" and not self.call:
                 changes = self.simulation.changes(self.target, runs)[earlier:]
                 yield from (self._expected + x for x in changes)
@@ -192,8 +195,8 @@ class CallEvidence:
         if problem.observed.kind == "graph":
             return Opinion(best, terms, best if self._is_negligible() else 0.0)
         if problem.gradients is None:
-            if problem.observed.saturates:
-                return Opinion(max(best, unit), terms, unit)
+            if least := max(self._residue(1.0), unit if problem.observed.saturates else 0.0):
+                return Opinion(max(best, least), terms, least)
             is_sum = problem.observed.is_sum or simulation.is_homogeneous(self.target)
             return Opinion(best, terms, best if is_sum else 0.0)
         # A gradient is a sum of the output gradient's elements, each times a slope. Slopes may be
@@ -205,14 +208,14 @@ class CallEvidence:
         of_terms = (rms(x[self.target]) for x in simulation.of_gradients)
         return Opinion(best, terms, max(least, 0.0, *of_terms))
 
-    def _residue(self, dy: float) -> float:
-        """What a rounding of its terms leaves of a gradient that is zero by the operator table,
-        as attention's queries have where one key takes all the weight."""
-        problem, bound = self.simulation.problem, self._bound
-        is_small = rms(self._expected) <= sharp_error(problem.dtype) * dy
-        if bound is None or not is_small or rms(self._expected) > rms(np.asarray(bound)):
+    def _residue(self, scale: float) -> float:
+        """What a rounding of its terms leaves of a result that is zero by the operator table, and
+        negligible beside `scale`. A norm of equal values is, and the gradient of attention's
+        queries where one key takes all the weight."""
+        limit, size = sharp_error(self.simulation.problem.dtype) * scale, rms(self._expected)
+        if self._bound is None or size > limit or size > (bound := rms(np.asarray(self._bound))):
             return 0.0
-        return min(rms(np.asarray(bound)), sharp_error(problem.dtype) * dy) / FAR
+        return min(bound, limit) / FAR
 
     def _plain_error(self) -> list[float]:
         """That of the operator table's equation in float32."""

@@ -33,7 +33,7 @@ _POINTWISE = re.compile(
     r"|abs|pow|where|cast|astype|clone|detach|contiguous|dropout)_?"
 )
 _RUNNING_SUMS = re.compile("norm|embedding|cumsum|pool|nll_loss")
-_RESIZING = re.compile("interpolate|upsample")
+_RESIZING = re.compile("interpolate|upsample|grid_sample")
 _OF_SYMMETRIC = re.compile(r"\.(cholesky|eigh|eigvalsh)$")
 _LETTERS = "abcdefghijkl"
 _Shapes = list[tuple[int, ...]]
