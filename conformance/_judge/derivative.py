@@ -18,7 +18,7 @@ from conformance._judge.rounding import unit_of
 
 _STEPS = {"float64": 2.0**-17, "float32": 2.0**-8}
 _COARSE_STEP = 2.0**-3
-_ELEMENTS = 64
+_ELEMENTS, _TRACE = 64, 1e-16
 _WHOLE_UP_TO = 512
 
 
@@ -48,7 +48,9 @@ class Differences:
         slope = error = 0.0
         for i, dy in enumerate(self.gradients):
             if dy is not None:
-                read = dy != 0
+                # A masked element may get a trace of a gradient, which counts for nothing.
+                is_trace = np.abs(dy) <= _TRACE * np.abs(dy).max(initial=0)
+                read = (dy != 0) & (np.isfinite(middle[i]) | ~is_trace)
                 near, far, at = (c[i] - b[i])[read], (d[i] - a[i])[read], middle[i][read]
                 fourth = (a[i] + d[i] - 4 * (b[i] + c[i]))[read] + 6 * at
                 rough = np.abs(far - 2 * near) + np.abs(fourth) / 2

@@ -57,7 +57,7 @@ def from_numpy(x, rate, training):
     return x * tensor(np.random.binomial(1, 1 - rate, x.shape) / (1 - rate), x) if training else x
 
 
-def channels(x, rate, training):
+def by_channel(x, rate, training):
     """OneFlow's `dropout2d` raises for every rate."""
     if NAME == "oneflow":
         return compared(x, rate, training, [*x.shape[:2], 1, 1])
@@ -121,7 +121,7 @@ SITES = {
         lambda x, t: compared(x, 0.25, t, scale=False),
     ),
     "channels": (
-        lambda x, t: channels(F.relu(x), 0.15, t),
+        lambda x, t: by_channel(F.relu(x), 0.15, t),
         lambda x, t: F.relu(compared(x, 0.15, t, [*x.shape[:2], 1, 1])),
         lambda x, t: dropout(F.relu(x), 0.15, t),
     ),
