@@ -61,7 +61,8 @@ class Script:
                     f"the interpreter for {self.name}, {path}, is not an executable."
                 ) from None
         adapters = [x for x in all_adapters() if x.audit]
-        imported = [x for x in adapters if re.search(rf"(import|from) +{x.requires}\b", text)]
+        imports = r"(from +|import +([\w. ]+, *)*)"
+        imported = [x for x in adapters if re.search(rf"{imports}{x.requires}\b", text)]
         found = {}
         for adapter in imported or adapters:
             with suppress(Skipped):

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from conformance._audit.process import Script
 from support import conformance, in_framework, python_for
 
 SCRIPT = """\
@@ -116,3 +117,9 @@ print(json.dumps(found))
     assert wrong.startswith("AssertionError: ")
     assert all(x in wrong for x in ("at step 1", "train.py:21", "scaled by 1.01"))
     assert idle.startswith("CannotJudge: audit() never trained")
+
+
+@pytest.mark.parametrize("line", ["import paddle", "import sys, os.path as p, paddle.nn"])
+def test_the_interpreter_is_that_of_the_framework_which_the_script_imports(tmp_path, line):
+    (script := tmp_path / "train.py").write_text(line)
+    assert Script([str(script)]).interpreter() == python_for("paddle")
