@@ -40,6 +40,8 @@ class Summary(msgspec.Struct):
     """The operators that were not judged sharply."""
     accepted: list[str] = []
     """The names given to --accept that matched something."""
+    waived_phases: list[str] = []
+    """Those with a call that was accepted without being judged."""
     not_finite_at: int | None = None
     """The step in which NaN or infinity appeared, if that was not audited."""
     coverage: dict[str, Covered] = {}

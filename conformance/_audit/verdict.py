@@ -52,7 +52,7 @@ def judge_audit(
     for phase in ("forward", "backward", "update"):
         if phase not in coverage:
             coverage[phase] = Covered(check="audit", why="the audited steps have none")
-            if phase != "update" or (summary.optimizers and not summary.accepted):
+            if phase != "update" or (summary.optimizers and phase not in summary.waived_phases):
                 doubts.append(f"no {phase} was seen")
     notices = [*summary.notices, *notices, *waived]
     matched = {*summary.accepted, *accepted.used}

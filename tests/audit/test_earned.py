@@ -119,6 +119,11 @@ def middle(h):
     return F.grid_sample(h[None, None], grid, align_corners=False)[0, 0]
 train(middle)
 """
+FREE_SCORES = """
+scores = nn.Parameter(torch.randn(9, 2, 5).log_softmax(-1))
+optimizer.add_param_group({"params": [scores]})
+train(lambda h: h + F.ctc_loss(scores, torch.tensor([[1, 2], [3, 4]]), [9, 9], [2, 2]))
+"""
 SPARSE = "links = torch.rand(16, 16).round().to_sparse_csr()\ntrain(lambda h: links @ h)"
 NESTED = """
 layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
@@ -218,6 +223,8 @@ WRONG = {
     "late hook": (LATE_HOOK % "gradient / 2", "torch.compile"),
     "float8": (TRUNCATES, "mine.cast"),
     "tie break": (TIES % 1.003, "aten.max"),
+    "halved among ties": (TIES % 0.5, "aten.max"),
+    "free scores that start normalised": (FREE_SCORES, "aten._ctc_loss"),
     "resize": (
         "spoil('upsample_bilinear2d', lambda y: 1.003 * y)"
         + RESIZED % "(1111, 133), mode='bilinear'",
@@ -320,6 +327,17 @@ def test_a_doubt_names_its_flag_and_may_be_accepted(audit, script):
     path = script(OWN_ADAM % "(x - old) * (x > 0)")
     assert audit(path)["notices"][-1].endswith("--accept Mine")
     assert audit("--accept", "Mine", path)["verdict"] == "conforms"
+
+
+def test_accepting_a_function_does_not_excuse_a_missing_update(audit, script):
+    code = """
+        for _ in range(3):
+            model(torch.randn(4, 8)).sum().backward()
+            optimizer.zero_grad()
+            optimizer.step()
+    """
+    result = audit("--accept", "Custom", script(SURROGATE + dedent(code)))
+    assert (result["verdict"], result["doubt"]) == ("inconclusive", "no update was seen")
 
 
 def test_a_block_takes_what_to_accept():

@@ -109,7 +109,9 @@ def _ctc(a: Any) -> Any:
 
 
 def _is_normalised(scores: Any) -> bool:
-    """They may have been rounded to bfloat16 on the way."""
+    """They may have been rounded to bfloat16 on the way. Nothing keeps a parameter normalised."""
+    if (scores if scores._base is None else scores._base).is_leaf:
+        return False
     with unseen():
         return bool((scores.detach().double().logsumexp(-1).abs() <= 2**-5).all())
 

@@ -414,6 +414,7 @@ class Audit:
             "departures": {name: vars(x) for name, x in ledger.departures.items()},
             "doubted": ledger.doubted(),
             "accepted": sorted(ledger.accepted.used),
+            "waived_phases": sorted(ledger.waived_phases),
             "not_finite_at": self._not_finite_at,
             "findings": [vars(x) for x in ledger.findings],
             "coverage": {phase: vars(x) for phase, x in ledger.coverage().items()},

@@ -215,14 +215,20 @@ def _ways(problem: Problem, target: int) -> Iterator[Differences]:
 
 
 def _is_tie_break(problem: Problem, target: int, check: TensorCheck) -> bool:
-    """An operator's gradient is float64's, but for whole shares that went to equal inputs."""
+    """An operator's gradient is float64's, but for whole shares that went to equal inputs.
+
+    Each set of equal inputs must still get its total.
+    """
     x, gap = problem.inputs[target], np.abs(check.found - check.expected)
     off = gap > quick(check.expected, problem.dtype)
-    values, counts = np.unique(x, return_counts=True)
+    values, groups, counts = np.unique(x.ravel(), return_inverse=True, return_counts=True)
+    lost = np.bincount(groups, np.ravel(check.found - check.expected))
+    rounding = np.bincount(groups, np.ravel(quick(check.expected, problem.dtype)))
     is_share = gap >= np.maximum(np.abs(check.found), np.abs(check.expected)) / 8
     return bool(
         problem.observed.kind == "operator"
         and np.isin(x[off], values[counts > 1]).all()
+        and (np.abs(lost) <= rounding).all()
         # Where windows overlap, the shares that an element lost and won may nearly cancel.
         and np.mean(is_share[off]) >= 0.75
     )

@@ -43,6 +43,8 @@ class Ledger:
         self._first_site: dict[_Doubt, str] = {}
         self._formulas: dict[Any, tuple[_Doubt, Site | None] | None] = {}
         """None for a gradient's formula that some call has proved."""
+        self.waived_phases: set[str] = set()
+        """Those with a call that was accepted without being judged."""
         self._waived: set[tuple[str, ...]] = set()
 
     def note(self, text: str) -> None:
@@ -56,6 +58,7 @@ class Ledger:
     def blunt(self, phase: str, how: str, operator: str, why: str, site: Site | None) -> None:
         if self._is_accepted(operator, site):
             self._waive((operator, why), f"accepted: {operator} {_at(site)}{why}")
+            self.waived_phases.add(phase)
             self.evidence["accepted calls that were not judged"] += 1
         else:
             self._blunt[doubt := _Doubt(phase, how, operator, why)] += 1
