@@ -11,6 +11,7 @@ import numpy as np
 import oneflow as flow
 
 from conformance import Auditor, Weight
+from conformance_oneflow import _internals
 from conformance_oneflow._audit_call import read
 from conformance_oneflow._audit_controls import Controls
 from conformance_oneflow._audit_kit import Kit, dtype_of
@@ -58,10 +59,10 @@ class Watcher:
         self._follower.close()
 
     def submodules(self, module: Any) -> Mapping[str, Any]:
-        return {k: x for k, x in vars(module).get("_modules", {}).items() if x is not None}
+        return {k: x for k, x in _internals.children_of(module).items() if x is not None}
 
     def tensors(self, module: Any) -> Mapping[str, Any]:
-        own = {**vars(module).get("_parameters", {}), **vars(module).get("_buffers", {})}
+        own = _internals.tensors_of(module)
         return {k: x for k, x in own.items() if isinstance(x, flow.Tensor)}
 
     def is_trained(self, tensor: Any) -> bool:
@@ -86,7 +87,9 @@ class Watcher:
         return self._follower.function(kind, self._apply.__func__, args, {})
 
     def _graph(self, run: Any, args: Any, kwargs: Any) -> Any:
-        return self._follower.opaque("nn.Graph", partial(run, *args, **kwargs), bool(args[0]._opts))
+        return self._follower.opaque(
+            "nn.Graph", partial(run, *args, **kwargs), bool(_internals.optimizers_of(args[0]))
+        )
 
     def _created(self, run: Any, args: Any, kwargs: Any) -> None:
         run(*args, **kwargs)
@@ -136,7 +139,7 @@ def _weights(optimizer: Any, closure: bool) -> list[Weight]:
 
 
 def _read(optimizer: Any, parameter: Any, names: tuple[str, ...]) -> list[Any]:
-    weight, state = read(parameter), optimizer._state.get(parameter, {})
+    weight, state = read(parameter), _internals.state_of(optimizer).get(parameter, {})
     found = (parameter.grad, *map(state.get, names))
     return [weight, *(np.zeros_like(weight) if x is None else read(x) for x in found)]
 
@@ -148,7 +151,7 @@ def _rule(optimizer: Any, kind: Any, options: dict[str, Any]) -> dict[str, Any] 
         or not options.get("do_bias_correction", 1)
     ):
         return None
-    rule = {"count": optimizer._state["step"], "learning_rate": float(options["lr"])}
+    rule = {"count": _internals.state_of(optimizer)["step"], "learning_rate": float(options["lr"])}
     rule["weight_decay"] = float(options["weight_decay"])
     if kind is flow.optim.SGD:
         rule |= {k: options[k] for k in ("momentum", "dampening", "nesterov")}

@@ -5,11 +5,12 @@ from typing import Any
 
 import oneflow as flow
 
-from conformance_oneflow._audit_call import make
-from conformance_oneflow._audit_kit import dtype_of
+from conformance_oneflow._audit_kit import Kit
 
 
 class Controls:
+    write = Kit().write
+
     def seed(self, number: int) -> None:
         flow.manual_seed(number)
 
@@ -19,7 +20,3 @@ class Controls:
 
     def is_parameter(self, tensor: Any) -> bool:
         return isinstance(tensor, flow.nn.Parameter)
-
-    def write(self, tensor: Any, values: Any) -> None:
-        with flow.no_grad():
-            tensor.data.copy_(make(values, dtype_of(tensor), str(tensor.device), None, False))

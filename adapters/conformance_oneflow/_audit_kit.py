@@ -8,9 +8,8 @@ from typing import Any
 
 import oneflow as flow
 
-from conformance_oneflow import _audit_call, _audit_table
+from conformance_oneflow import _audit_call, _audit_table, _internals
 
-_internal = flow._oneflow_internal
 _register_hook = flow.Tensor.register_hook
 """Taken before the audit wraps it, which is for the script's own hooks."""
 _OPERATORS = re.compile(
@@ -36,8 +35,8 @@ def dtype_of(tensor: Any) -> str:
 class Kit:
     package, reproducer = "oneflow", _audit_call.__name__
     tensor_type, parameter_type, module_type = flow.Tensor, flow.nn.Parameter, flow.nn.Module
-    sequences = (_internal.TensorTuple, flow.Size)
-    plain = (flow.dtype, flow.device, _internal.one.OpExpr, _internal.Generator)
+    sequences = (_internals.native().TensorTuple, flow.Size)
+    plain = (flow.dtype, flow.device, _internals.native().one.OpExpr, _internals.native().Generator)
     signatures, defaults = _audit_table.SIGNATURES, _audit_table.DEFAULTS
     conventions, listed_as = _audit_table.CONVENTIONS, _audit_table.LISTED_AS
     results = _audit_table.RESULTS
@@ -46,7 +45,7 @@ class Kit:
 
     def functions(self) -> Iterator[tuple[Any, str, str]]:
         owners = {_F: flow.nn.functional, "oneflow": flow, "oneflow.Tensor": flow.Tensor}
-        owners |= {"oneflow.linalg": flow.linalg, "oneflow._C": flow._C}
+        owners |= {"oneflow.linalg": flow.linalg, "oneflow._C": _internals.kernels()}
         for title, owner in owners.items():
             for name, x in list(vars(owner).items()):
                 private = name[0] == "_"
@@ -57,13 +56,17 @@ class Kit:
                     yield owner, name, f"{title}.{name}"
 
     def is_eager(self) -> bool:
-        return not _internal.lazy_mode.is_enabled()
+        return not _internals.native().lazy_mode.is_enabled()
 
     def form(self, tensor: Any) -> tuple[str, str, list[int] | None, bool]:
         local = not tensor.is_global
         device = str(tensor.device) if local and tensor.is_cuda else "cpu"
         strides = list(tensor.stride()) if local and not tensor.is_contiguous() else None
         return dtype_of(tensor), device, strides, tensor.requires_grad
+
+    def write(self, tensor: Any, values: Any) -> None:
+        with flow.no_grad():
+            tensor.data.copy_(self.make(values, dtype_of(tensor), str(tensor.device), None, False))
 
     def is_trained(self, tensor: Any) -> bool:
         return bool(tensor.requires_grad)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from conformance import Batch, Evaluation, Part, Refused, Setup, Taps, TokenBatch, begin_phase
+from conformance_oneflow import _internals
 from conformance_oneflow._libraries import flow
 from conformance_oneflow._model import make_model
 from conformance_oneflow._ops_transformer import next_token_loss
@@ -147,16 +148,16 @@ class EagerTrainer:
             self._set_state(name, part, self._tensor(np.asarray(array, self._setup.dtype)))
 
     def _set_count(self, count: int) -> None:
-        self._optimizer._state["step"] = count
+        _internals.state_of(self._optimizer)["step"] = count
         if self._scheduler:
             self._scheduler.last_step = count - 1
             self._scheduler.step()
 
     def _state(self, name: str, part: Part) -> Any:
-        return self._optimizer._state[self._tensors[name]].get(_STATE[part])
+        return _internals.state_of(self._optimizer)[self._tensors[name]].get(_STATE[part])
 
     def _set_state(self, name: str, part: Part, value: Any) -> None:
-        self._optimizer._state[self._tensors[name]][_STATE[part]] = value
+        _internals.state_of(self._optimizer)[self._tensors[name]][_STATE[part]] = value
 
     def _tensor(self, array: NDArray[Any]) -> Any:
         """With channels last, a convolution's weight has its input channels last too."""

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from conformance import Part, Refused, Setup, Unavailable
+from conformance_oneflow import _internals
 from conformance_oneflow._eager import EagerTrainer, Results, run_pass
 from conformance_oneflow._libraries import flow
 from conformance_oneflow._model import nn
@@ -52,15 +53,15 @@ class GraphTrainer(EagerTrainer):
         """Once a graph's plan has failed, OneFlow aborts at the next one."""
 
     def evidence(self) -> str:
-        compiled = [graph for graph in self._graphs.values() if graph._is_compiled]
-        sizes = ", ".join(str(len(graph._full_graph_proto.net.op)) for graph in compiled)
+        compiled = [graph for graph in self._graphs.values() if _internals.is_compiled(graph)]
+        sizes = ", ".join(str(len(_internals.plan_of(graph).net.op)) for graph in compiled)
         return f"graphs of {sizes} operators{self._fused_kernels()}"
 
     def _execute(self, parts: list[list[Any]], training: bool, tapped: bool) -> Results:
         if self._failure:
             raise self._failure
         graph = self._graph(training, tapped, size := parts[0][0].shape[0])
-        if new := not graph._is_compiled:
+        if new := not _internals.is_compiled(graph):
             # Another graph's gradients would be added to this one's.
             self._model.zero_grad(set_to_none=True)
         takes_over = training and not tapped and graph is not self._updating
@@ -73,11 +74,11 @@ class GraphTrainer(EagerTrainer):
                 raise
             self._failure = lacking("cannot build a float64 training graph")
             raise self._failure from None
-        if not graph._is_compiled:
+        if not _internals.is_compiled(graph):
             raise Refused("nn.Graph fell back silently: the graph was never compiled.")
         if new and self._setup.graph_folder:
             name = f"{'train' if training else 'eval'}{'-tapped' * tapped}-{size}.prototxt"
-            Path(self._setup.graph_folder, name).write_text(str(graph._full_graph_proto), "utf-8")
+            Path(self._setup.graph_folder, name).write_text(str(_internals.plan_of(graph)), "utf-8")
         if takes_over:
             self._updating, self._variables = graph, _optimizer_variables(graph)
             self._confirm_implementation(graph)
@@ -108,16 +109,16 @@ class GraphTrainer(EagerTrainer):
 
     def _hand_over(self, graph: _Graph) -> None:
         """Graphs share the model's tensors, but each has an optimizer's state of its own."""
-        if graph._is_compiled:
+        if _internals.is_compiled(graph):
             for name, variable in _optimizer_variables(graph).items():
                 variable.copy_(self._variables[name])
-            flow._oneflow_internal.eager.Sync()
+            _internals.native().eager.Sync()
         elif self._variables:
-            flow._oneflow_internal.eager.Sync()
+            _internals.native().eager.Sync()
             graph.load_state_dict({name: x.clone() for name, x in self._variables.items()})
 
     def _confirm_implementation(self, graph: _Graph) -> None:
-        setup, operators = self._setup, graph._full_graph_proto.net.op
+        setup, operators = self._setup, _internals.plan_of(graph).net.op
         kinds = {operator.user_conf.op_type_name for operator in operators}
         if setup.implementation == "multi_tensor" and not any("multi_tensor" in x for x in kinds):
             raise lacking(f"has no multi-tensor form of this update in a graph on {setup.device}")

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from conformance import Setup, Unavailable
+from conformance_oneflow import _internals
 from conformance_oneflow._libraries import flow
 
 _FOR_EVER = 2**31 - 1
@@ -25,7 +26,7 @@ def make_optimizer(setup: Setup, model: Any) -> Any:
     if setup.clip_norm:
         group |= {"clip_grad_max_norm": setup.clip_norm, "clip_grad_norm_type": 2.0}
     optimizer = _make(setup, [group])
-    describe = optimizer._generate_conf_for_graph
+    describe = _internals.describer_of(optimizer)
 
     def with_exceptions(training: Any, variables: Any) -> Any:
         [own] = describe(training, variables)
@@ -35,7 +36,7 @@ def make_optimizer(setup: Setup, model: Any) -> Any:
                 own.weight_decay_conf.excludes.pattern.append(f"^{re.escape(variable.name)}$")
         return [own]
 
-    optimizer._generate_conf_for_graph = with_exceptions
+    _internals.set_describer(optimizer, with_exceptions)
     return optimizer
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from conformance import Unavailable
+from conformance_oneflow import _internals
 from conformance_oneflow._libraries import flow
 
 Event = tuple[str, None, int, str]
@@ -11,13 +12,13 @@ Event = tuple[str, None, int, str]
 
 def synchronise(device: str) -> None:
     """Calls return before their kernels have run, on a CPU too."""
-    flow._oneflow_internal.eager.Sync()
+    _internals.native().eager.Sync()
 
 
 @contextmanager
 def profile(device: str) -> Iterator[list[Event]]:
     """It gives durations alone, and only of eager kernels."""
-    if flow._oneflow_internal.flags.with_cuda() and not flow.cuda.is_available():
+    if _internals.native().flags.with_cuda() and not flow.cuda.is_available():
         raise Unavailable("the profiler of OneFlow's CUDA build aborts without a GPU.")
     kinds, on_gpu = flow.profiler.ProfilerActivity, device.startswith("cuda")
     events: list[Event] = []

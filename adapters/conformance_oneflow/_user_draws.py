@@ -10,13 +10,14 @@ from unittest.mock import patch
 
 import numpy as np
 
+from conformance_oneflow import _internals
 from conformance_oneflow._libraries import flow
 
 
 @contextmanager
 def steered(draws: Any) -> Iterator[None]:
     """A built-in function is replaced under every name by which a module has imported it."""
-    kernels, init, random = flow._C, flow.nn.init, _Random(draws)
+    kernels, init, random = _internals.kernels(), flow.nn.init, _Random(draws)
     recurrent = kernels.lstm, kernels.gru, kernels.rnn_tanh, kernels.rnn_relu
     replacements = {
         id(kernels.dropout): random.dropout,

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from conformance import Refused, Setup
+from conformance_oneflow import _internals
 from conformance_oneflow._libraries import flow
 from conformance_oneflow._model import nn
 from conformance_oneflow._optimizer import lacking
@@ -104,7 +105,7 @@ class OneFlowModel:
     def unsaved(self) -> Arrays:
         found = {}
         for owner, module in self.modules.items():
-            buffers = {k: module._buffers.get(k) for k in module._non_persistent_buffers_set}
+            buffers = _internals.unsaved_buffers(module)
             for name, x in (vars(module) | buffers).items():
                 if isinstance(x, flow.Tensor):
                     key = f"{owner}.{name}".lstrip(".")
@@ -118,7 +119,7 @@ class OneFlowModel:
         with flow.no_grad():
             for name, value in values.items():
                 self._tensor(name).copy_(self._given(np.asarray(value, self._setup.dtype)))
-        flow._oneflow_internal.eager.Sync()
+        _internals.native().eager.Sync()
 
     def load_gradients(self, values: Mapping[str, NDArray[Any]]) -> None:
         self._model.zero_grad(set_to_none=True)
@@ -148,7 +149,7 @@ class OneFlowModel:
         return partial(hooks.remove, (before, after))
 
     def random_state(self) -> bytes:
-        flow._oneflow_internal.eager.Sync()
+        _internals.native().eager.Sync()
         own = (getattr(module, "generator", None) for module in self.modules.values())
         states = [flow.get_rng_state(), *(x.get_state() for x in own if x is not None)]
         return b"".join(state.numpy().tobytes() for state in states)
@@ -179,7 +180,7 @@ class OneFlowModel:
         with _hooked(self._hooks), flow.set_grad_enabled(tracked is not None), plain:
             scalar, *results = function({name: self._given(x) for name, x in inputs.items()})
         if new and self._setup.graph_folder:
-            text = str(self._graphs[kind]._full_graph_proto)
+            text = str(_internals.plan_of(self._graphs[kind]))
             Path(self._setup.graph_folder, f"{kind}.prototxt").write_text(text, "utf-8")
         seen, gradients = ({name: self.array(x) for name, x in own.items()} for own in results)
         return float(self.array(scalar)), seen, gradients

@@ -14,6 +14,7 @@ from paddle.jit.dy2static.program_translator import ASTStaticFunction, StaticFun
 from paddle.optimizer import Optimizer
 
 from conformance import Auditor
+from conformance_paddle import _internals
 from conformance_paddle._audit_call import read
 from conformance_paddle._audit_controls import Controls
 from conformance_paddle._audit_kit import Kit
@@ -50,7 +51,7 @@ class Watcher:
         always.add(paddle.amp.AmpScaler, "scale", self._scale)
         always.add(paddle.static.Executor, "run", self._execute)
         calls.add(StaticFunction, "__call__", self._to_static)
-        calls.add(sys.modules[_RECOMPUTE], "_recompute_without_reentrant", self._recompute)
+        calls.add(sys.modules[_RECOMPUTE], _internals.RECOMPUTE_BY_HOOKS, self._recompute)
         follower.follow_clipping(paddle.nn.utils)
         follower.follow_subclasses(Optimizer, self._follow_optimizer)
         self._apply = vars(paddle.base.core.eager.PyLayer)["apply"]
@@ -66,11 +67,11 @@ class Watcher:
 
     def submodules(self, module: Any) -> Mapping[str, Any]:
         if isinstance(module, paddle.DataParallel):
-            return {"": module._layers}
-        return {k: x for k, x in vars(module).get("_sub_layers", {}).items() if x is not None}
+            return {"": _internals.replicated(module)}
+        return {k: x for k, x in _internals.children_of(module).items() if x is not None}
 
     def tensors(self, module: Any) -> Mapping[str, Any]:
-        own = {**vars(module).get("_parameters", {}), **vars(module).get("_buffers", {})}
+        own = _internals.tensors_of(module)
         return {k: x for k, x in own.items() if isinstance(x, paddle.Tensor) and x.is_leaf}
 
     def is_trained(self, tensor: Any) -> bool:
@@ -114,16 +115,14 @@ class Watcher:
             next(iter(args[1:]), kwargs.get("program")) or paddle.static.default_main_program()
         )
         if program not in self._trains:
-            self._trains[program] = bool(
-                _GRADIENT.search(str(getattr(program, "_program", program)))
-            )
+            self._trains[program] = bool(_GRADIENT.search(str(_internals.program_in(program))))
         if not self._trains[program]:
             return run(*args, **kwargs)
         return self._follower.opaque("Executor.run", partial(run, *args, **kwargs), True)
 
     def _to_static(self, run: Any, args: Any, kwargs: Any) -> Any:
         function = args[0]
-        if function._property or not function._program_trans.enable_to_static:
+        if not _internals.is_compiling(function):
             return run(*args, **kwargs)
         return self._follower.graph(_Region(self._auditor, function, run), args[1:], kwargs)
 
@@ -172,7 +171,7 @@ class _Region:
         self.run, self.eager = partial(run, function), function.dygraph_function
         self._is_whole = isinstance(function, ASTStaticFunction)
         self.compiler = f"@paddle.jit.to_static(full_graph={self._is_whole})"
-        self.training = bool(function._is_train_mode())
+        self.training = bool(_internals.is_training(function))
         # A plain function names no layer, and may use any.
         layer = function.class_instance
         self.buffers = _buffers([layer] if isinstance(layer, paddle.nn.Layer) else _layers())

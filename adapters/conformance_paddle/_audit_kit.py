@@ -4,14 +4,13 @@ import inspect
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle.base import core
 
-from conformance_paddle import _audit_call, _audit_table
+from conformance_paddle import _audit_call, _audit_table, _internals
 from conformance_paddle._audit_call import dtype_of
 
 _OPERATORS = re.compile(
@@ -81,16 +80,18 @@ class Kit:
 
     def form(self, tensor: Any) -> tuple[str, str, list[int] | None, bool]:
         device = f"gpu:{tensor.place.gpu_device_id()}" if tensor.place.is_gpu_place() else "cpu"
-        strided = tensor.is_dense() and tensor._is_initialized() and not tensor.is_contiguous()
+        strided = (
+            tensor.is_dense() and _internals.is_initialized(tensor) and not tensor.is_contiguous()
+        )
         strides = list(tensor.strides) if strided and min(tensor.strides) >= 0 else None
         return dtype_of(tensor), device, strides, self.is_trained(tensor)
 
     def write(self, tensor: Any, array: Any) -> None:
-        place = paddle.framework._get_paddle_place(self.form(tensor)[1])
+        place = _internals.place_of(self.form(tensor)[1])
         tensor.get_tensor().set(_audit_call.encoded(array, dtype_of(tensor)), place)
 
     def shares_memory(self, a: Any, b: Any) -> bool:
-        return a is b or bool(a._is_shared_buffer_with(b))
+        return a is b or _internals.shares_memory(a, b)
 
     def is_trained(self, tensor: Any) -> bool:
         return not tensor.stop_gradient and bool(re.search("float|complex", dtype_of(tensor)))
@@ -117,7 +118,7 @@ class Kit:
         return [x for x in node.next_functions if x is not None]
 
     def hook(self, tensor: Any, see: Callable[[Any], None]) -> Callable[[], Any]:
-        return partial(tensor._remove_grad_hook, tensor._register_grad_hook(see))
+        return _internals.add_hook(tensor, see)
 
     def random_state(self) -> tuple[Any, Any]:
         generators = [core.default_cpu_generator()]
@@ -134,30 +135,19 @@ class Kit:
         return False
 
     def autocast(self) -> tuple[Any, ...] | None:
-        own = _autocast()
+        own = _internals.autocast()
         return None if own[1] == core.AmpLevel.O0 else own
 
     @contextmanager
     def modes(self, records: bool, autocast: Any) -> Iterator[None]:
-        before = _autocast()
-        _set_autocast(*autocast or ("float32", core.AmpLevel.O0, *before[2:]))
+        before = _internals.autocast()
+        _internals.set_autocast(*autocast or ("float32", core.AmpLevel.O0, *before[2:]))
         try:
             with paddle.set_grad_enabled(records):
                 yield
         finally:
-            _set_autocast(*before)
+            _internals.set_autocast(*before)
 
 
 def _as_float32(x: Any) -> Any:
     return float(np.float32(x)) if isinstance(x, float) else x
-
-
-def _autocast() -> tuple[Any, ...]:
-    own = core._get_amp_attrs()
-    return own._amp_dtype, own._amp_level, own._use_promote, core._get_amp_op_list()
-
-
-def _set_autocast(dtype: str, level: Any, promote: bool, lists: Any) -> None:
-    own = core._get_amp_attrs()
-    own._amp_dtype, own._amp_level, own._use_promote = dtype, level, promote
-    core._set_amp_op_list(*lists)

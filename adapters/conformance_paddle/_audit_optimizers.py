@@ -12,6 +12,7 @@ from paddle.optimizer import SGD, Adam, AdamW, Momentum
 from paddle.regularizer import L2Decay
 
 from conformance import Weight
+from conformance_paddle import _internals
 from conformance_paddle._audit_call import dtype_of, read
 
 KNOWN = (SGD, Momentum, Adam, AdamW)
@@ -21,13 +22,13 @@ _UNCOUNTABLE = 10**9
 
 
 def groups_of(optimizer: Any) -> list[dict[str, Any]]:
-    own = getattr(optimizer, "_param_groups", None) or []
+    own = _internals.parameter_groups(optimizer)
     return own if own and isinstance(own[0], dict) else [{"params": own}]
 
 
 def gradient_of(parameter: Any) -> Any:
     main = getattr(parameter, "main_grad", None)
-    return parameter._grad_ivar() if main is None else main
+    return _internals.stored_gradient(parameter) if main is None else main
 
 
 def plan(optimizer: Any, counts: dict[str, int]) -> tuple[list[Weight], dict[str, float] | None]:
@@ -35,9 +36,9 @@ def plan(optimizer: Any, counts: dict[str, int]) -> tuple[list[Weight], dict[str
     groups = groups_of(optimizer)
     pairs = [(x, group) for group in groups for x in group["params"] if not x.stop_gradient]
     pairs = [(x, group) for x, group in pairs if gradient_of(x) is not None]
-    clips = [group.get("grad_clip", optimizer._grad_clip) for group in groups]
+    clips = [group.get("grad_clip", _internals.clipping_of(optimizer)) for group in groups]
     clipping = _clipping(clips, [x for x, _ in pairs])
-    skipped = getattr(optimizer, "_auxiliary_vars", {}).get("found_inf")
+    skipped = _internals.found_overflow(optimizer)
     known = clipping is not None and (skipped is None or not skipped)
     kind = next((x for x in reversed(KNOWN) if known and isinstance(optimizer, x)), None)
     weights = [
@@ -46,7 +47,7 @@ def plan(optimizer: Any, counts: dict[str, int]) -> tuple[list[Weight], dict[str
             dtype="float32" if _has_master(optimizer, x) else dtype_of(x),
             rule=_rule(optimizer, kind, x, group, counts) if kind else None,
             read=partial(_read, optimizer, x, _STATE.get(kind, ("velocity",))),
-            factor=getattr(optimizer, "_rescale_grad", 1.0),
+            factor=_internals.gradient_factor(optimizer),
         )
         for x, group in pairs
     ]
@@ -68,18 +69,18 @@ def _clipping(clips: list[Any], parameters: list[Any]) -> dict[str, float] | Non
 
 
 def _has_master(optimizer: Any, parameter: Any) -> bool:
-    return getattr(optimizer, "_multi_precision", False) and dtype_of(parameter).endswith("16")
+    return _internals.keeps_masters(optimizer) and dtype_of(parameter).endswith("16")
 
 
 def _master(optimizer: Any, parameter: Any) -> Any:
-    return getattr(optimizer, "_master_weights", {}).get(parameter.name, parameter)
+    return _internals.master_weights(optimizer).get(parameter.name, parameter)
 
 
 def _state(optimizer: Any, parameter: Any, name: str) -> Any:
     """What was loaded stays in a holder until the first step."""
     key = _master(optimizer, parameter).name
-    own = optimizer._accumulators.get(name, {}).get(key)
-    own = optimizer._accumulators_holder.get(f"{key}_{name}_0") if own is None else own
+    own = _internals.accumulators(optimizer).get(name, {}).get(key)
+    own = _internals.loaded_accumulators(optimizer).get(f"{key}_{name}_0") if own is None else own
     return read(own) if isinstance(own, paddle.Tensor) else own
 
 
@@ -92,19 +93,15 @@ def _read(optimizer: Any, parameter: Any, names: tuple[str, ...]) -> list[Any]:
 
 def _decay(own: Any) -> float | None:
     if isinstance(own, L2Decay):
-        return float(own._coeff)
+        return float(_internals.coefficient_of(own))
     return float(own or 0) if isinstance(own, float | int | None) else None
 
 
 def _rule(
     optimizer: Any, kind: Any, parameter: Any, group: dict[str, Any], counts: dict[str, int]
 ) -> dict[str, Any] | None:
-    defaults = getattr(optimizer, "_default_dict", {})
-    switches = ("_amsgrad", "_lazy_mode", "_use_multi_tensor")
-    if (
-        any(getattr(optimizer, x, False) for x in switches)
-        or gradient_of(parameter).is_selected_rows()
-    ):
+    defaults = _internals.defaults_of(optimizer)
+    if _internals.is_variant(optimizer) or gradient_of(parameter).is_selected_rows():
         return None
     if group.keys() - _OF_GROUPS - defaults.keys() or group.get("lazy_mode"):
         return None
@@ -113,10 +110,10 @@ def _rule(
         "learning_rate", 1
     )
     if kind is AdamW:
-        wanted = optimizer._apply_decay_param_fun or (lambda _: True)
+        wanted = _internals.decay_filter(optimizer) or (lambda _: True)
         decay = _decay(group.get("weight_decay", defaults["weight_decay"]))
         decay = None if own else decay if wanted(parameter.name) else 0.0
-        rate *= optimizer._lr_ratio(parameter) if optimizer._lr_ratio else 1.0
+        rate *= ratio(parameter) if (ratio := _internals.rate_ratio(optimizer)) else 1.0
     elif kind is Momentum and own is None and not optimizer.regularization:
         decay = float(group.get("regularization_coeff", defaults["regularization_coeff"]))
     else:

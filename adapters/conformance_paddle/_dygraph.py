@@ -8,6 +8,7 @@ import paddle
 from numpy.typing import NDArray
 
 from conformance import Batch, Evaluation, Part, Setup, Taps, TokenBatch, begin_phase, model_layers
+from conformance_paddle import _internals
 from conformance_paddle._model import (
     Layouts,
     from_own_layout,
@@ -109,13 +110,15 @@ class DygraphTrainer:
         return self._precision.loss_scale()
 
     def read_scaler(self) -> tuple[float, int] | None:
-        scaler = self._precision._scaler
-        return (self.loss_scale(), scaler._incr_count) if scaler else None
+        scaler = self._precision.scaler
+        return (self.loss_scale(), _internals.good_steps(scaler)) if scaler else None
 
     def load_scaler(self, scale: float, steps: int) -> None:
-        if scaler := self._precision._scaler:
+        if scaler := self._precision.scaler:
             # `load_state_dict` would change the scale's shape.
-            scaler._scale, scaler._incr_count = paddle.full_like(scaler._scale, scale), steps
+            _internals.set_scale(
+                scaler, paddle.full_like(_internals.scale_of(scaler), scale), steps
+            )
 
     def evaluate(self, batch: Batch | TokenBatch, taps: Taps | None = None) -> Evaluation:
         given = self._inputs(batch, batch)

@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 
 from conformance import Part, Refused, Setup, Unavailable
+from conformance_paddle import _internals
 
 _BETAS = ("beta1", "beta2")
 _STATE = {
@@ -47,7 +48,9 @@ class Optimizer:
 
     def count_step(self) -> None:
         """After each update, whether `own.step()` or a program made it."""
-        if self._multi_tensor and not any(self.own._param_dict["FP32_DenseTensor"]):
+        if self._multi_tensor and not any(
+            _internals.fused_parameters(self.own)["FP32_DenseTensor"]
+        ):
             raise Refused("use_multi_tensor fell back silently: no parameters were grouped.")
         if self._rates:
             self._rates.step()
@@ -66,11 +69,11 @@ class Optimizer:
 
     def state(self, parameter: Any, part: str) -> Any:
         # In dygraph, the optimizer would create it at its first step.
-        if parameter.name not in self.own._accumulators[_STATE[part]]:
+        if parameter.name not in _internals.accumulators(self.own)[_STATE[part]]:
             self.own.helper = paddle.base.layer_helper.LayerHelper(type(self.own).__name__)
             block = paddle.static.default_main_program().global_block()
-            self.own._create_accumulators(block, [parameter])
-        return self.own._get_accumulator(_STATE[part], parameter)
+            _internals.create_accumulators(self.own, block, [parameter])
+        return _internals.accumulator(self.own, _STATE[part], parameter)
 
 
 def _running_power(beta: Any, count: int) -> Any:

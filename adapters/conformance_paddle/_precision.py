@@ -7,6 +7,7 @@ import paddle
 from numpy.typing import NDArray
 
 from conformance import Refused, Setup, Unavailable, confirm_tf32
+from conformance_paddle import _internals
 
 _SHORT = ("bfloat16", "float16")
 
@@ -48,16 +49,17 @@ class Precision:
 
     def __init__(self, setup: Setup) -> None:
         self._dtype = setup.precision if setup.precision in _SHORT else ""
-        self._scaler: Any = None
+        self.scaler: Any = None
         self._watched: set[str] = set()
         if self._dtype and setup.device == "cpu":
             raise Unavailable("Paddle turns auto_cast off on a CPU. Use --device cuda.")
         if self._dtype == "float16":
-            self._scaler = paddle.amp.GradScaler(
+            self.scaler = paddle.amp.GradScaler(
                 init_loss_scaling=2.0**16, decr_every_n_nan_or_inf=1
             )
             # At an overflow it prints float(scale), which NumPy 2.4 refuses for a vector of one.
-            self._scaler._scale = self._scaler._scale.reshape([])
+            scale, steps = _internals.scale_of(self.scaler), _internals.good_steps(self.scaler)
+            _internals.set_scale(self.scaler, scale.reshape([]), steps)
 
     def autocast(self) -> Any:
         return paddle.amp.auto_cast(dtype=self._dtype) if self._dtype else nullcontext()
@@ -86,26 +88,26 @@ class Precision:
             raise Unavailable("nothing proves auto_cast in a program of Paddle 2. Use Paddle 3.")
 
     def loss_scale(self) -> float:
-        return float(self._scaler._scale) if self._scaler else 1.0
+        return float(_internals.scale_of(self.scaler)) if self.scaler else 1.0
 
     def scale(self, loss: Any) -> Any:
-        return self._scaler.scale(loss) if self._scaler else loss
+        return self.scaler.scale(loss) if self.scaler else loss
 
     def unscale(self, optimizer: Any) -> None:
-        if self._scaler:
-            self._scaler.unscale_(optimizer)
+        if self.scaler:
+            self.scaler.unscale_(optimizer)
 
     def step(self, optimizer: Any) -> bool:
         """Whether the step was made."""
-        if not self._scaler:
+        if not self.scaler:
             optimizer.step()
             return True
         before = self.loss_scale()
-        self._scaler.step(optimizer)
-        self._scaler.update()
+        self.scaler.step(optimizer)
+        self.scaler.update()
         return self.loss_scale() >= before
 
     def rehearse(self, parameters: list[Any]) -> None:
         """All that a step does to the gradients and the loss scale."""
-        if self._scaler:
+        if self.scaler:
             self.step(paddle.optimizer.SGD(0.0, parameters))

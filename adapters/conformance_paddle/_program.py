@@ -9,6 +9,7 @@ import paddle
 from numpy.typing import NDArray
 
 from conformance import Batch, Evaluation, Part, Refused, Setup, Taps, TokenBatch, Unavailable
+from conformance_paddle import _internals
 from conformance_paddle._model import (
     Layouts,
     from_own_layout,
@@ -69,7 +70,7 @@ class _Program:
         try:
             optimizer.own.apply_gradients([(x, gradients[name]) for name, x in trained.items()])
         except NotImplementedError:
-            if not isinstance(optimizer.own._grad_clip, paddle.nn.ClipGradByValue):
+            if not isinstance(_internals.clipping_of(optimizer.own), paddle.nn.ClipGradByValue):
                 raise
             raise Unavailable(
                 f"Paddle {paddle.__version__} has no ClipGradByValue in a Program."

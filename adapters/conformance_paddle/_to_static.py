@@ -6,6 +6,7 @@ from typing import Any
 import paddle
 
 from conformance import Refused
+from conformance_paddle import _internals
 
 _COMPOSITES = ("batch_norm", "layer_norm", "gelu", "swiglu")
 
@@ -17,7 +18,7 @@ class StaticLayer:
         self._folder, self._name = graph_folder, name
         self._prim, self._cinn = "prim" in mode, "cinn" in mode
         if self._prim:
-            paddle.base.core._set_prim_all_enabled(True)
+            _internals.decompose_operators()
         backend = "CINN" if self._cinn else None
         self._layer = paddle.jit.to_static(layer, full_graph=True, backend=backend)
         self._operators: dict[int, list[str]] = {}

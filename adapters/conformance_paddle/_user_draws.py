@@ -12,6 +12,8 @@ from unittest.mock import patch
 
 import paddle
 
+from conformance_paddle import _internals
+
 
 @contextmanager
 def steered(draws: Any) -> Iterator[None]:
@@ -23,10 +25,10 @@ def steered(draws: Any) -> Iterator[None]:
         "gaussian": partial(_gaussian, draws),
         "uniform_inplace_": partial(_in_place, draws.uniform),
         "gaussian_inplace_": partial(_in_place, draws.normal),
-        "rnn": partial(_rnn, draws, paddle._C_ops.rnn),
+        "rnn": partial(_rnn, draws, _internals.kernels().rnn),
     }
-    present = {name: x for name, x in kernels.items() if hasattr(paddle._C_ops, name)}
-    with patch.multiple(paddle._C_ops, **present):
+    present = {name: x for name, x in kernels.items() if hasattr(_internals.kernels(), name)}
+    with patch.multiple(_internals.kernels(), **present):
         yield
 
 

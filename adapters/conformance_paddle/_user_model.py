@@ -13,6 +13,7 @@ import paddle
 from numpy.typing import NDArray
 
 from conformance import Setup
+from conformance_paddle import _internals
 from conformance_paddle._to_static import StaticLayer
 from conformance_paddle._user_draws import steered
 
@@ -51,7 +52,7 @@ class PaddleModel:
     def __init__(self, model: Any, setup: Setup) -> None:
         self._model, self._setup = model, setup
         # `to` would cast index tables and boolean masks too.
-        model._to_impl(dtype=setup.dtype, floating_only=True)
+        _internals.cast_floats(model, setup.dtype)
         self.modules = dict(model.named_sublayers(include_self=True))
         self._static: dict[str, tuple[_Pass, StaticLayer]] = {}
         self._places: dict[str, tuple[Any, str]] = {}
@@ -66,7 +67,7 @@ class PaddleModel:
     def settings(self, module: Any) -> dict[str, Any]:
         stripped = {name.lstrip("_"): x for name, x in vars(module).items()}
         found = {_SETTINGS.get(name, name): x for name, x in stripped.items()}
-        if "_variance" in module._parameters:
+        if "_variance" in _internals.parameters_of(module):
             found["momentum"] = 1 - float(found["momentum"])
             layout = found.get("data_format") or found.get("data_layout", "")
             found["channels_last"] = layout[1:2] != "C"
@@ -84,7 +85,7 @@ class PaddleModel:
         return {
             key: first[id(x)]
             for owner, module in self.modules.items()
-            for name, x in module._parameters.items()
+            for name, x in _internals.parameters_of(module).items()
             if id(x) in first and name not in _BUFFERS
             if (key := f"{owner}.{name}".lstrip(".")) != first[id(x)]
         }
@@ -94,8 +95,8 @@ class PaddleModel:
         return {
             f"{owner}.{name}".lstrip("."): self.array(x)
             for owner, module in self.modules.items()
-            for name, x in module._buffers.items()
-            if x is not None and name in module._non_persistable_buffer_names_set
+            for name, x in _internals.buffers_of(module).items()
+            if x is not None and name in _internals.unsaved_buffers(module)
         }
 
     def read(self, name: str) -> NDArray[Any]:
@@ -200,7 +201,7 @@ class PaddleModel:
 
         with ExitStack() as stack:
             if own := sys.modules.get(_RECOMPUTE):
-                layer, hooked = own.RecomputeFunction, own._recompute_without_reentrant
+                layer, hooked = own.RecomputeFunction, getattr(own, _internals.RECOMPUTE_BY_HOOKS)
                 stack.enter_context(patch.object(layer, "apply", directly(layer.forward, 2)))
                 stack.enter_context(patch.object(own, hooked.__name__, directly(hooked, 1)))
             translator = paddle.jit.dy2static.program_translator.ProgramTranslator()
@@ -224,7 +225,7 @@ class PaddleModel:
 
 def _treatment(module: Any, last: str) -> str:
     tensor = getattr(module, last)
-    if last in _BUFFERS or last not in module._parameters:
+    if last in _BUFFERS or last not in _internals.parameters_of(module):
         return "buffer"
     rate = tensor.optimize_attr.get("learning_rate", 1.0)
     if tensor.stop_gradient or not rate:

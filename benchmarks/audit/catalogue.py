@@ -63,7 +63,7 @@ FAULTS = {
     "clips_scaled": Planted("update", ".*", "clip_grad_norm_", "before unscaling"),
 }
 UPSTREAM = {
-    "lone_sample": Planted("backward", "norm", "batch_norm", "`lone_sample_strides`"),
+    "lone_sample": Planted("backward", "norm", "batch_norm", "wrong for the strides"),
     "ctc_of_scores": Planted("backward", ".*ctc.*", "ctc_loss", "not the derivative"),
     "short_sum": Planted("backward", "1", "layer_norm", "one running sum in bfloat16"),
     "recomputed_slopes": Planted("backward", "1|.*RReLU.*", "rrelu", "recomputes"),

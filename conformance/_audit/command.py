@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from conformance._audit.conditioning import could_decide, measure_effect
 from conformance._audit.process import Script, audit_modules, run_script, shortfall
 from conformance._audit.ranks import Ranks, recorded
 from conformance._audit.steps.comparison import StepComparison
@@ -76,6 +77,8 @@ def audit_script(
             comparisons.append(judge_ranks(recorded(folders), ranks.count, summary.audited))
         if trusted and summary.steps and not summary.failure:
             comparisons.append(trusted.compare(summary, list(recorded(folders))))
+        if script.is_dry and ranks.count == 1 and could_decide(summary):
+            summary.effect = measure_effect(summary, script, plan, folder / "corrected")
     if (step := summary.not_finite_at) is not None:
         _add_way_to_the_operator(summary, step, script)
     return conclude(summary, script.name, plan, this_command(), comparisons)

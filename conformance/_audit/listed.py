@@ -31,10 +31,12 @@ def under_the_list(
             cited.append((replace(found, cause=cause, accept=accept_flag(name)), entries))
     for found in summary.findings:
         entries = list(_resembling(found, summary, listed))
-        texts = (f"it may be the known difference `{x.name}`: {x.summary}" for x in entries)
-        cited.append(
-            (replace(found, cause="; ".join(filter(None, (found.cause, *texts)))), entries)
-        )
+        cited.append((found, entries))
+        notices += [
+            f"{found.operator} at {found.source} resembles the known difference `{x.name}`, "
+            f"which is not confirmed: {x.summary}"
+            for x in entries
+        ]
     findings = []
     for found, entries in sorted(cited, key=lambda x: x[0].step):
         if any(accepted.covers(x.name) for x in entries):
@@ -42,7 +44,7 @@ def under_the_list(
         else:
             findings.append(found)
     lines = dict.fromkeys(x.line for _, entries in cited for x in entries)
-    return findings, notices, list(lines)
+    return findings, list(dict.fromkeys(notices)), list(lines)
 
 
 def _resembling(

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from conformance._audit.worker.ledger import IllConditioned
 from conformance._core.coverage import Covered, added
 from conformance._core.text import some
 from conformance._core.verdict import AuditFinding
@@ -36,6 +37,9 @@ class Summary(msgspec.Struct):
     findings: list[AuditFinding] = []
     departures: dict[str, AuditFinding] = {}
     """By its name, the first call that shows a listed difference."""
+    ill_conditioned: list[IllConditioned] = []
+    effect: float | None = None
+    """The most that those calls' errors move a parameter's gradient, if that was measured."""
     doubted: list[str] = []
     """The operators that were not judged sharply."""
     accepted: list[str] = []
@@ -82,6 +86,7 @@ def of_ranks(ranks: Sequence[Summary]) -> Summary:
     whole.work = dict(sum((Counter(x.work) for x in ranks), Counter()))
     whole.updates = list(dict.fromkeys(updates for x in ranks for updates in x.updates))
     whole.departures = {name: found for x in ranks[::-1] for name, found in x.departures.items()}
+    whole.ill_conditioned = [calls for x in ranks for calls in x.ill_conditioned]
     whole.doubted = list(dict.fromkeys(name for x in ranks for name in x.doubted))
     whole.accepted = sorted({name for x in ranks for name in x.accepted})
     spoilt = (x.not_finite_at for x in ranks if x.not_finite_at is not None)

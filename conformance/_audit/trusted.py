@@ -44,13 +44,17 @@ class Trusted:
         self._script = replace(script, hidden=True, environment=_one_rank() if alone else None)
         self._plan, self.folder = plan, folder / "trusted"
         self._title = f"`{shlex.join(mask_secrets(script.command))}`"
-        self._summary, self._steps = Summary(), list[Step]()
+        self.summary, self.steps = Summary(), list[Step]()
 
-    def run(self) -> None:
-        self._summary, self._steps = self._run(Handover(), self.folder)
+    def run(self, **job: bool) -> None:
+        self.summary, self.steps = self._run(Handover(), self.folder, **job)
 
-    def _run(self, handover: Handover, folder: Path) -> tuple[Summary, list[Step]]:
-        job = {"judging": False, "handover": asdict(handover)}
+    def rerun(self) -> list[Step]:
+        """From the weights that the first run had at each step."""
+        return self._run(Handover(str(self.folder)), self.folder / "again")[1]
+
+    def _run(self, handover: Handover, folder: Path, **how: bool) -> tuple[Summary, list[Step]]:
+        job = {"judging": False, "handover": asdict(handover), **how}
         with scratch_folder() as written:
             files = DryRun(written / "dry-run") if self._script.is_dry else None
             summary = run_script(self._script, self._plan, folder, files, **job)
@@ -77,7 +81,7 @@ class Trusted:
 
     def compare(self, summary: Summary, steps: list[list[Step]]) -> StepComparison:
         """Noise is measured only for as long as more of it could change the verdict."""
-        if not summary.frameworks.keys() & self._summary.frameworks.keys():
+        if not summary.frameworks.keys() & self.summary.frameworks.keys():
             raise CannotJudge(
                 f"{self._title} uses another framework than the script. "
                 "To check a port, use `conformance diagnose --model`."
@@ -85,7 +89,7 @@ class Trusted:
         probes: list[list[Step]] = []
         while True:
             found = judge_against(
-                steps, self._steps, probes, summary.dtypes, summary.steps, self._title
+                steps, self.steps, probes, summary.dtypes, summary.steps, self._title
             )
             if not found.wanted or (probes and not summary.ended_well):
                 return found

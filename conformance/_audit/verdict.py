@@ -1,5 +1,6 @@
 """The verdict on a script, from what its audit saw."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -7,10 +8,11 @@ from conformance._audit.listed import under_the_list
 from conformance._audit.steps.comparison import StepComparison
 from conformance._audit.summary import Summary
 from conformance._core.accepting import Accepted, accept_flag
-from conformance._core.coverage import PHASES, Coverage, Covered, added
+from conformance._core.coverage import PHASES, Coverage, Covered, added, sharp_error
 from conformance._core.text import some
 from conformance._core.verdict import Verdict
 from conformance._io.goldens.divergences import Divergence
+from conformance._judge.tally import Tally
 from conformance._spec.precision import coarsest
 
 _MOST_FLAGS = 6
@@ -43,7 +45,9 @@ def judge_audit(
     accepted = Accepted(accept)
     findings, notices, lines = under_the_list(summary, listed, accepted)
     unaudited, waived = _unaudited_optimizers(summary, accepted)
-    coverage = dict(summary.coverage)
+    harmless, conditioned = _of_ill_conditioned(summary)
+    coverage = added([summary.coverage, conditioned])
+    doubted = [*summary.doubted, *(x.operator for x in summary.ill_conditioned if not harmless)]
     if unaudited:
         missed = Covered(unjudged=len(unaudited), check="audit", why=some(unaudited, between="; "))
         coverage = added([coverage, {"update": missed}])
@@ -54,11 +58,11 @@ def judge_audit(
             coverage[phase] = Covered(check="audit", why="the audited steps have none")
             if phase != "update" or (summary.optimizers and phase not in summary.waived_phases):
                 doubts.append(f"no {phase} was seen")
-    notices = [*summary.notices, *notices, *waived]
+    notices = [*summary.notices, *notices, *waived, *harmless]
     matched = {*summary.accepted, *accepted.used}
     notices += [f"{accept_flag(x)} matched nothing" for x in accept if x not in matched]
-    if summary.doubted and not findings:
-        flags = " ".join(map(accept_flag, summary.doubted[:_MOST_FLAGS]))
+    if doubted and not findings:
+        flags = " ".join(map(accept_flag, list(dict.fromkeys(doubted))[:_MOST_FLAGS]))
         notices.append(f"to go on without judging those, pass {flags}")
     return Verdict(
         target=" and ".join(summary.frameworks),
@@ -73,6 +77,21 @@ def judge_audit(
         coverage=coverage,
         doubt=summary.failure or "; ".join(doubts),
     )
+
+
+def _of_ill_conditioned(summary: Summary) -> tuple[list[str], Coverage]:
+    """The notices, if their errors hardly reach the gradients, and how those calls count."""
+    tally, effect = Tally(coarsest(summary.dtypes)), summary.effect
+    measured, resolution = "", math.inf
+    if effect is not None:
+        measured = f", which moves a parameter's gradient by up to {100 * effect:.2g}%"
+        resolution = max(effect, sharp_error(tally.dtype))
+    for x in summary.ill_conditioned:
+        for _ in range(x.calls):
+            tally.judged(x.phase, resolution, x.text + measured)
+    is_harmless = resolution <= sharp_error(tally.dtype)
+    notices = [x.text + measured for x in summary.ill_conditioned if is_harmless]
+    return notices, tally.coverage("audit")
 
 
 def _unaudited_optimizers(summary: Summary, accepted: Accepted) -> tuple[list[str], list[str]]:

@@ -17,9 +17,9 @@ from conformance._io.logs.names import is_validation
 from conformance._io.logs.steps import Series
 from conformance._io.recipes.schema import Recipe
 from conformance._io.runs.run import RunInfo
+from conformance._judge.steps import NOT_FINITE
 from conformance._spec.conventions import Conventions
 from conformance._training.checks import first_loss
-from conformance._training.checks.envelope import NOT_FINITE
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ from conformance._core.contract import Array
 
 Tensors = Sequence[Any]
 """NumPy arrays, with None for a tensor that is absent or not to be judged."""
+Overwrite = Callable[[int, Array], None]
+"""Puts other values into the result with that index. Only a run of the audit's own does that."""
 
 
 @dataclass(kw_only=True, eq=False)
@@ -168,9 +170,17 @@ class Auditor(Protocol):
 
     def paused(self) -> AbstractContextManager[None]: ...
 
-    def forward(self, call: Observed, outputs: Tensors) -> None: ...
+    def forward(
+        self, call: Observed, outputs: Tensors, overwrite: Overwrite | None = None
+    ) -> None: ...
 
-    def backward(self, call: Observed, given: Tensors, found: Mapping[int, Any]) -> None:
+    def backward(
+        self,
+        call: Observed,
+        given: Tensors,
+        found: Mapping[int, Any],
+        overwrite: Overwrite | None = None,
+    ) -> None:
         """From the outputs' gradients, the framework `found` those of these inputs."""
 
     def backward_pass(

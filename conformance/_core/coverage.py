@@ -1,11 +1,10 @@
 """How sharply each phase of training was judged."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from conformance._core.axes import MIXED
-from conformance._core.text import some
 
 Phase = Literal["forward", "buffers", "backward", "update", "eval"]
 PHASES: tuple[Phase, ...] = ("forward", "buffers", "backward", "update", "eval")
@@ -37,28 +36,6 @@ Coverage = dict[str, Covered]
 def sharp_error(dtype: str) -> float:
     """A tensor is judged sharply if a relative error of this size fails."""
     return 0.1 if dtype in MIXED or dtype.startswith("float8") else 0.001
-
-
-def count(
-    resolutions: Mapping[str, float], dtype: str, check: str, why: str, names: Sequence[str] = ()
-) -> Covered:
-    """`resolutions` has the least relative error that fails each judged tensor.
-
-    `names` are the tensors that there are to judge. `why` says what makes a tensor loose.
-    """
-    loose = [name for name, x in resolutions.items() if not 0 <= x <= sharp_error(dtype)]
-    absent = [name for name in names if name not in resolutions]
-    reasons = [f"{why} ({some(loose, 1)})"] if loose else []
-    reasons += [f"nothing was measured of {some(absent, 1)}"] if absent else []
-    known = resolutions and all(0 <= x < 1 for x in resolutions.values())
-    return Covered(
-        sharp=len(resolutions) - len(loose),
-        loose=len(loose),
-        unjudged=len(absent),
-        resolution=float(f"{max(resolutions.values()):.2g}") if known else None,
-        check=check,
-        why="; ".join(reasons) if resolutions or names else "the model has none",
-    )
 
 
 def as_stored(check: str, coverage: Coverage) -> Coverage:
@@ -100,7 +77,7 @@ def added(coverages: Iterable[Coverage]) -> Coverage:
             resolution=_coarsest_resolution(own),
             check=own[0].check,
             why="; ".join(dict.fromkeys(x.why for x in own if x.loose or x.unjudged))
-            or own[0].why * (not any(x.sharp for x in own)),
+            or ("" if any(x.sharp for x in own) else own[0].why),
         )
         for phase, own in phases.items()
     }

@@ -28,6 +28,11 @@ class Finding:
 
 
 @dataclass(frozen=True, kw_only=True)
+class UntappedFinding(Finding):
+    """It shows only in the graph that trains, where no tap can place it."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class AuditFinding(Finding):
     operator: str = ""
     source: str = ""

@@ -10,19 +10,28 @@ import numpy as np
 
 from conformance._core.contract import owner
 from conformance._core.verdict import Finding
+from conformance._judge.opinion import Tabled
+from conformance._judge.rounding import resolution_of
+from conformance._judge.ruling import Outcome, Ruling, describe_instability, rule_within
 from conformance._spec.call import TensorCheck
-from conformance._spec.causes.explain import explain
+from conformance._spec.causes.explain import find_cause
+from conformance._spec.causes.fit import Cause, Kind
 from conformance._spec.conventions import CONVENTIONS
 from conformance._spec.operators import spec_of
 from conformance._spec.precision import PRECISIONS
 
-Explain = Callable[[list[TensorCheck]], tuple[TensorCheck, str]]
+Explain = Callable[[list[TensorCheck]], tuple[TensorCheck, Cause]]
 _MOST_PER_PHASE = 5
 
 
 class Judge:
-    def __init__(self, layer_of: Callable[[str], str] = owner, explain: Explain = explain) -> None:
-        self._layer_of = layer_of
+    def __init__(
+        self,
+        dtype: str = "float32",
+        layer_of: Callable[[str], str] = owner,
+        explain: Explain = find_cause,
+    ) -> None:
+        self._dtype, self._layer_of, self.explain = dtype, layer_of, explain
         self.findings: list[Finding] = []
         self.conventions: dict[str, Finding] = {}
         """Each one that the target follows, with the finding that it is unless it is listed."""
@@ -32,9 +41,10 @@ class Judge:
         self.layers: dict[str, dict[str, float]] = {}
         """By phase and layer, the largest share of a bound, of right and wrong tensors alike."""
         self.resolutions: dict[str, dict[str, float]] = {}
-        """By phase and right tensor, the least relative error that it would have failed with."""
-        self.explained: list[TensorCheck] = []
-        self.explain = explain
+        """By phase and tensor that did not fail, its `Ruling.resolution`."""
+        self.explained: list[tuple[TensorCheck, Cause]] = []
+        self._imprecise: set[tuple[str, str]] = set()
+        """The tensors whose error was above the limit at some step."""
 
     def enter(self, step: int, checks: Iterable[TensorCheck | list[TensorCheck]]) -> bool:
         """Return False if a wrong shape or a NaN makes what follows meaningless."""
@@ -42,29 +52,27 @@ class Judge:
         count, usable = 0, True
         for entry in checks:
             count += 1
-            rivals = entry if isinstance(entry, list) else [entry]
-            check = rivals[0]
+            check, *rivals = entry if isinstance(entry, list) else [entry]
             self.checked[check.phase] += 1
-            if (excess := check.excess()) <= 1:
-                self.used = max(self.used, (excess, f"{check.where}, {check.what}"))
-                self._note_share(check, excess)
-                self._note_resolution(check, excess)
-            elif self._follows_convention(step, check):
-                self._note_resolution(check, 1.0)
+            ruling = rule_within(check, self._dtype, "its bound", Tabled(check, self._dtype))
+            if not ruling.outcome.fails:
+                self.used = max(self.used, (ruling.share, f"{check.where}, {check.what}"))
+                self._note_share(check, ruling.share)
+                self._note_resolution(check, ruling.resolution, ruling.outcome.passes)
+                continue
+            if ruling.outcome is Outcome.WRONG and self._follows_convention(step, check):
+                self._note_resolution(check, resolution_of(check, self._dtype), True)
+                continue
+            self._note_share(check := ruling.check, ruling.share)
+            if wrong:
+                wrong.append(finding_of(step, check, "", check.what))
             else:
-                self._note_share(check, excess)
-                if wrong:
-                    wrong.append(finding_of(step, check, "", check.what))
-                else:
-                    check, cause = self.explain(rivals)
-                    self.explained.append(check)
-                    context = f"{check.what}; {count - 1} before it agree"
-                    wrong.append(
-                        finding_of(step, check, cause, context if count > 1 else check.what)
-                    )
-                if check.found.shape != check.expected.shape or not np.isfinite(check.found).all():
-                    usable = False
-                    break
+                check, cause = self._explained(ruling, rivals)
+                context = f"{check.what}; {count - 1} before it agree" if count > 1 else check.what
+                wrong.append(finding_of(step, check, cause.text, context))
+            if check.found.shape != check.expected.shape or not np.isfinite(check.found).all():
+                usable = False
+                break
         if len(wrong) > 1:
             wrong[0] = replace(
                 wrong[0], context=f"{wrong[0].context}; {len(wrong)} of {count} are wrong"
@@ -72,14 +80,25 @@ class Judge:
         self.findings += wrong[:_MOST_PER_PHASE]
         return usable
 
+    def _explained(self, ruling: Ruling, rivals: list[TensorCheck]) -> tuple[TensorCheck, Cause]:
+        check, cause = self.explain([ruling.check, *rivals])
+        if cause.kind is Kind.UNKNOWN and (text := describe_instability(ruling, self._dtype)):
+            cause = Cause(Kind.FAULT, text)
+        self.explained.append((check, cause))
+        return check, cause
+
     def report(self) -> dict[str, Any]:
         keys = ("findings", "conventions", "checked", "used", "layers", "resolutions")
         return {key: getattr(self, key) for key in keys}
 
-    def _note_resolution(self, check: TensorCheck, excess: float) -> None:
+    def _note_resolution(self, check: TensorCheck, resolution: float, passes: bool) -> None:
+        """A fault in a kernel shows at every step, so the sharpest one counts."""
         own = self.resolutions.setdefault(check.phase, {})
         name = f"the {check.what} of {check.where}" if "input" in check.what else check.where
-        own[name] = min(own.get(name, math.inf), check.resolution(excess))
+        if not passes:
+            self._imprecise.add((check.phase, name))
+        is_imprecise = (check.phase, name) in self._imprecise
+        own[name] = math.inf if is_imprecise else min(own.get(name, math.inf), resolution)
 
     def _note_share(self, check: TensorCheck, excess: float) -> None:
         own, layer = self.layers.setdefault(check.phase, {}), self._layer_of(check.where)
@@ -89,9 +108,8 @@ class Judge:
         followed = check.right_under or _operator_convention(check)
         for convention in followed:
             if convention not in self.conventions:
-                self.explained.append(check)
-                cause = explain([check])[1]
-                self.conventions[convention] = finding_of(step, check, cause, check.what)
+                self.explained.append((check, cause := find_cause([check])[1]))
+                self.conventions[convention] = finding_of(step, check, cause.text, check.what)
         return bool(followed)
 
 

@@ -5,12 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from conformance._core.arrays import blocks
 from conformance._core.contract import Array
+from conformance._core.coverage import sharp_error
+from conformance._spec.call import TensorCheck
 from conformance._spec.precision import PRECISIONS
 
 _MASK = 5000.0
 """Below the -10,000 of the mildest attention mask, even with a score added to it."""
 _MASK_GAP = 16
+_SAMPLE = 4099
 
 
 def unit_of(dtype: str) -> float:
@@ -32,6 +36,11 @@ def floor_of(dtype: str) -> float:
 def few_roundings(dtype: str) -> float:
     """The relative error that needs no explanation."""
     return unit_of(dtype) * (2 if is_short(dtype) else 64)
+
+
+def finest_resolution(dtype: str) -> float:
+    """Of a result within a few roundings. In float8 that is one, and nothing could be closer."""
+    return min(2 * few_roundings(dtype), sharp_error(dtype))
 
 
 def rms(x: Array) -> float:
@@ -88,6 +97,43 @@ def relative_error(found: Array, expected: Array, by_element: bool) -> float:
         scale = np.maximum(np.abs(expected), typical(expected))
         errors.append(float(np.max(gap[gap > 0] / scale[gap > 0])))
     return max(errors)
+
+
+def plain_error(found: Array, expected: Array) -> float:
+    """The relative L2 error, quickly. Infinite if there may be a mask, a NaN or an infinity."""
+    in_order = expected.ndim and found.flags.c_contiguous and expected.flags.c_contiguous
+    errors = sizes = 0.0
+    with np.errstate(all="ignore"):
+        for own, right in blocks(found, expected) if in_order else [[found, expected]]:
+            gap = np.subtract(own, right, dtype=np.float64).ravel(order="K")
+            flat = np.asarray(right, np.float64).ravel(order="K")
+            squares = float(flat @ flat)
+            if not (squares < _MASK**2 or np.abs(flat).max() < _MASK):
+                return math.inf
+            errors, sizes = errors + float(gap @ gap), sizes + squares
+    return _ratio(math.sqrt(errors), math.sqrt(sizes)) if math.isfinite(errors) else math.inf
+
+
+def resolution_of(check: TensorCheck, dtype: str) -> float:
+    """The least relative error that takes an element of a right tensor beyond its tolerance."""
+    arrays = [
+        np.atleast_1d(x) for x in np.broadcast_arrays(check.found, check.expected, check.allowed)
+    ]
+    size = arrays[0].size
+    # One failing element fails the tensor, so a sample can only overestimate this.
+    places = np.linspace(0, size - 1, min(size, _SAMPLE)).astype(int)
+    if (least := _least_scaling(*(x.flat[places] for x in arrays))) <= sharp_error(dtype):
+        return least
+    if arrays[1].any():
+        return _least_scaling(*arrays) if size > _SAMPLE else least
+    widest = float(arrays[2].max(initial=0))
+    return 0.0 if widest <= floor_of("float32") else _ratio(widest, check.terms)
+
+
+def _least_scaling(found: Array, expected: Array, allowed: Array) -> float:
+    with np.errstate(all="ignore"):
+        reach = allowed + np.fmin(np.abs(found - expected), allowed)
+        return float(np.fmin.reduce(reach / np.abs(found), axis=None, initial=math.inf))
 
 
 def _ratio(error: float, size: float) -> float:

@@ -12,8 +12,9 @@ from conformance._core.verdict import Finding, Verdict, demand_sharpness, in_ord
 from conformance._io.goldens.divergences import Divergence
 from conformance._io.recipes import Recipe
 from conformance._io.runs.run import RunInfo
+from conformance._judge.tally import Tally
 from conformance._port.checks import declared
-from conformance._port.checks.coverage import Tally, limited
+from conformance._port.checks.coverage import limited
 from conformance._port.checks.matching import pair
 from conformance._port.checks.precision import judge_training
 from conformance._port.client import Batches, PortClient
@@ -143,7 +144,7 @@ class PortComparison:
                 "(--dtype float64 shows all of that; --dtype float32 judges float32 alone)"
             )
             for phase, names in self._replays.replayed.items():
-                tally.missed(phase, names, "the replay did not run to its end")
+                tally.complete(phase, names, "the replay did not run to its end")
             verdict.coverage = tally.coverage("replay")
         outcome.verdicts.append(verdict)
 

@@ -6,16 +6,18 @@ shows on all. So each tensor is judged by the closest of several tries.
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from conformance._core.coverage import PHASES, Coverage, sharp_error
-from conformance._core.verdict import Finding, Verdict
-from conformance._port.checks.coverage import Tally, describe_tensor
+from conformance._core.verdict import Verdict
+from conformance._judge.steps import Gap, count, first_wrong
+from conformance._judge.tally import Tally
+from conformance._port.checks.coverage import describe_tensor
 from conformance._port.client import PortClient
 from conformance._port.files.survey import Survey
 from conformance._port.worker.groups import group
-from conformance._training.checks.envelope import NOT_FINITE
 
 _TRIES = 12
 _AGREES = sharp_error("float32") / 4
@@ -47,22 +49,13 @@ def judge_graph(verdict: Verdict, side: PortClient, survey: Survey) -> Coverage:
         own = group(errors, phase)
         names = list(dict.fromkeys(x for x in (*survey.loose, *owned, *own) if x in own))
         names = names[::-1] if phase == "backward" else names
-        wrong = [name for name in names if own[name] > allowed[f"{phase}:{name}"]]
-        for name in (x for x in names if not math.isnan(own[x])):
-            tally.judged(phase, name, allowed[f"{phase}:{name}"] + own[name], _LOOSE)
-        tally.missed(phase, names, "its eager run holds NaN")
-        verdict.findings += [
-            Finding(
-                step=0,
-                phase=phase,
-                where=describe_tensor(name),
-                error=own[name],
-                allowed=allowed[f"{phase}:{name}"],
-                cause=NOT_FINITE if math.isinf(own[name]) else cause,
-                context=f"in the uncut graph; {len(wrong)} of {len(names)} tensors differ",
-            )
-            for name in wrong[:1]
-        ]
+        measured = (x for x in names if not math.isnan(own[x]))
+        gaps = {describe_tensor(x): Gap(own[x], allowed[f"{phase}:{x}"]) for x in measured}
+        count(tally, phase, gaps, _LOOSE)
+        tally.complete(phase, map(describe_tensor, names), "its eager run holds NaN")
+        if found := first_wrong(0, phase, gaps, "tensors"):
+            context = "; ".join(filter(None, ("in the uncut graph", found.context)))
+            verdict.findings.append(replace(found, cause=found.cause or cause, context=context))
     if verdict.differs:
         verdict.against = "its own eager run"
     gap = float(np.max(list(errors.values())))

@@ -7,8 +7,8 @@ from conformance._core.contract import Arrays
 from conformance._core.coverage import Covered
 from conformance._core.text import some
 from conformance._core.verdict import Finding, Verdict
+from conformance._judge.tally import Tally
 from conformance._port.checks import declared
-from conformance._port.checks.coverage import Tally
 from conformance._port.checks.cuts import Cut, facing_points
 from conformance._port.checks.fusion import Arrangement
 from conformance._port.checks.independent import confirmed
@@ -167,7 +167,7 @@ class Replays:
         batch = self._batches.all[self._batches.replayed]
         verdict.findings = judge.findings(faults, batch, self._declared)
         verdict.findings += self._of_update(verdict, judge.tally)
-        judge.tally.missed("buffers", self._unpaired_state(replay), "it moves and has no pair")
+        judge.tally.complete("buffers", self._unpaired_state(replay), "it moves and has no pair")
         none = {"buffers": Covered(check="replay", why="no buffers are paired")}
         verdict.coverage = none | judge.tally.coverage("replay")
         self.replayed = judge.tally.names

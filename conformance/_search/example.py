@@ -11,11 +11,14 @@ from conformance._core.contract import Array, Arrays
 from conformance._core.expectation import Expectation, describe, result_of, viewed
 from conformance._judge.judge import Explain, Judge
 from conformance._spec.call import Call, TensorCheck
-from conformance._spec.causes.explain import NO_CAUSE, explain
+from conformance._spec.causes.explain import find_cause
+from conformance._spec.causes.fit import Cause, Kind
 from conformance._spec.conventions import Conventions
 from conformance._spec.operator_spec import Case, Draw, OperatorSpec
 from conformance._spec.rounded import Rounded
 from conformance._spec.strides import laid_out, strides_of
+
+_UNSOUGHT = Cause(Kind.UNKNOWN, "")
 
 
 @dataclass(frozen=True)
@@ -67,29 +70,53 @@ class Example:
             if key.partition(" ")[0] not in unasked
         }
 
-    def faults(self, expected: Mapping[str, Expectation], found: Arrays) -> dict[str, str]:
+    def held_to(
+        self, found: Arrays, conventions: Conventions, device: str
+    ) -> dict[str, Expectation]:
+        """As `expected`, with a second opinion's tolerance where a result failed by that."""
+        expected = self.expected(conventions, device)
+        for x in self._wrong(expected, found, bool(conventions)):
+            if x.what == x.where:
+                expected[x.what] = Expectation(x.expected, x.allowed)
+        return expected
+
+    def _wrong(
+        self, expected: Mapping[str, Expectation], found: Arrays, by_convention: bool
+    ) -> list[TensorCheck]:
+        """Each with the tolerance that it is beyond."""
+        judge = self._judged(expected, found, lambda checks: (checks[0], _UNSOUGHT), by_convention)
+        return [check for check, _ in judge.explained]
+
+    def faults(
+        self, expected: Mapping[str, Expectation], found: Arrays, by_convention: bool = False
+    ) -> dict[str, str]:
         """Say of each wrong result what is wrong with it."""
         names = (key.partition(" ")[0] for key in expected)
         wrong = {name: f"{name} is missing" for name in names if result_of(name, found) is None}
-        for x in self._judged(expected, found, lambda checks: (checks[0], "")).explained:
+        for x in self._wrong(expected, found, by_convention):
             wrong.setdefault(x.where, describe(x.what, x.found, x.expected, x.allowed))
         return wrong
 
     def cause(self, expected: Mapping[str, Expectation], found: Arrays) -> str:
         """Of the first wrong result, if a known one fits."""
-        causes = (x.cause for x in self._judged(expected, found, explain).findings[:1])
-        return next((x for x in causes if not x.startswith(NO_CAUSE)), "")
+        causes = (x for _, x in self._judged(expected, found, find_cause, False).explained[:1])
+        return next((x.text for x in causes if x.kind is not Kind.UNKNOWN), "")
 
     def _judged(
-        self, expected: Mapping[str, Expectation], found: Arrays, explain: Explain
+        self,
+        expected: Mapping[str, Expectation],
+        found: Arrays,
+        explain: Explain,
+        by_convention: bool,
     ) -> Judge:
-        judge = Judge(explain=explain)
+        """A listed convention says how rough the kernel is, so no second opinion is asked."""
+        judge = Judge(self.case.dtype, explain=explain)
         for key, expectation in expected.items():
             if (result := result_of(name := key.partition(" ")[0], found)) is not None:
                 phase = "backward" if name[1:] in self.gradients else "forward"
-                tensors = viewed(key, expectation, result)
+                given = *viewed(key, expectation, result), self._call_behind(key)
                 check = TensorCheck(
-                    phase, name, key, *tensors, self._call_behind(key), finite=False
+                    phase, name, key, *given, finite=False, is_whole_call=not by_convention
                 )
                 with np.errstate(all="ignore"):
                     judge.enter(0, [check])

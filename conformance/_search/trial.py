@@ -97,7 +97,8 @@ class Trials:
         self.judged += 1
         conventions = tuple(entry.name for entry in entries if not entry.excuses)
         expected = partial(example.expected, device=self.worker.settings.device)
-        faults = self._unexcused(example.faults(expected(conventions), found), entries)
+        faults = example.faults(expected(conventions), found, bool(conventions))
+        faults = self._unexcused(faults, entries)
         # A convention that a build has dropped is no fault.
         if (
             faults

@@ -18,7 +18,6 @@ from conformance._core.expectation import excess
 from conformance._spec.precision import Precision
 
 _BLOCKWISE_FROM = 2**16
-_SAMPLE = 4099
 
 
 @dataclass(frozen=True)
@@ -67,6 +66,12 @@ class TensorCheck:
     """NaN and infinity are wrong even where they follow from the inputs, as in any training."""
     origin: tuple[int | None, ...] = ()
     """For a piece of a larger result, where it starts along each axis that is cut."""
+    terms: float = 0.0
+    """If it is what is left of larger terms, their size. Its error is measured against that."""
+    open_choices: Any = None
+    """True for elements beside a non-differentiable point, where either gradient is right."""
+    is_whole_call: bool = False
+    """`found` is what the target made of exactly the arguments of `call`."""
 
     def excess(self, expected: Any = None) -> float:
         """The worst element's error as a multiple of its tolerance: above 1 is wrong."""
@@ -84,17 +89,6 @@ class TensorCheck:
         if self.finite and not all(np.isfinite(x).all() for x in arrays[:2]):
             return math.inf
         return float(excess(*arrays).max())
-
-    def resolution(self, excess: float) -> float:
-        """A right tensor would be wrong if it were scaled by so much more or less.
-
-        One element's word is enough, so a sample can only make this too large.
-        """
-        expected = np.atleast_1d(self.expected)
-        places = np.linspace(0, expected.size - 1, min(expected.size, _SAMPLE)).astype(int)
-        allowed = np.broadcast_to(self.allowed, expected.shape).flat[places]
-        reach = float((np.abs(expected.flat[places]) / allowed).max())
-        return (1 + excess) / reach if reach > 0 else math.inf
 
     def worst_element(self) -> tuple[float, float]:
         """Its error and its bound, relative to the tensor's largest element."""

@@ -6,7 +6,14 @@ from dataclasses import replace
 from conformance._core.axes import FULL
 from conformance._core.coverage import blunt_phases, sharp_error
 from conformance._core.errors import CannotJudge, Skipped
-from conformance._core.verdict import THE_GOLDEN, Curves, Finding, Verdict, demand_sharpness
+from conformance._core.verdict import (
+    THE_GOLDEN,
+    Curves,
+    Finding,
+    UntappedFinding,
+    Verdict,
+    demand_sharpness,
+)
 from conformance._io.goldens.pins import Pin, load_pin, pin_path, save_pin
 from conformance._io.inputs import scheduled_rates
 from conformance._io.recipes import Recipe
@@ -16,7 +23,6 @@ from conformance._report.messages import describe_failure
 from conformance._training.checks import pin as pins
 from conformance._training.checks.golden import check_golden, check_modes, new_verdict
 from conformance._training.checks.replay import check_graph, check_replay
-from conformance._training.checks.untapped import ONLY_UNTAPPED
 from conformance._training.goldens import GoldenStore
 from conformance._training.measure import relevant_conventions
 from conformance._training.pool import Pool, RunRequest
@@ -38,7 +44,7 @@ def chosen_steps(target: KnownTarget, recipe: Recipe, dtype: str) -> RunRequest:
 
 def _is_vague(finding: Finding, dtype: str) -> bool:
     """Replay has no taps to place it with, or only a wide bound."""
-    return ONLY_UNTAPPED in finding.cause or finding.allowed > sharp_error(dtype)
+    return isinstance(finding, UntappedFinding) or finding.allowed > sharp_error(dtype)
 
 
 class Checker:

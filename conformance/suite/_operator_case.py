@@ -108,7 +108,7 @@ class OperatorCase:
             f"{self.cell.id}, {ran_as}",
             example.call(target.spec.mode, device),
             example.inputs,
-            example.expected(failure.outcome.conventions, device),
+            example.held_to(failure.outcome.results, failure.outcome.conventions, device),
         )
         try:
             folder = self.options.reproducers / f"{self.cell.id}-{number}"

@@ -258,18 +258,34 @@ def test_a_wrong_script_differs(audit, script, name):
     assert [x["operator"] for x in result["findings"][:1]] == [operator], result["doubt"]
 
 
+ILL_CONDITIONED = "layer_norm at .* is ill-conditioned: .* moves a parameter's gradient by up to"
+
+
+def test_an_ill_conditioned_call_that_hardly_reaches_the_gradients_is_a_notice(audit, script):
+    result = audit(script("train(lambda h: h + 1e-4 * F.layer_norm(h + 3e5, [32]))"))
+    assert result["verdict"] == "conforms", result["doubt"]
+    assert any(re.search(ILL_CONDITIONED, x) for x in result["notices"])
+
+
 @pytest.mark.parametrize(
     ("code", "doubt"),
     [
         (OWN_ADAM % "(x - old) * (x > 0)", "Mine at .* is not plain Adam"),
-        ("train(lambda h: F.layer_norm(h + 3e5, [32]))", "layer_norm at .* is ill-conditioned"),
+        ("train(lambda h: F.layer_norm(h + 3e5, [32]))", ILL_CONDITIONED),
+        ("train(lambda h: h * F.layer_norm(torch.randn(4, 32) + 3e5, [32])[0])", ILL_CONDITIONED),
         (
             "other = torch.optim.SGD([nn.Parameter(torch.ones(1))])\ntrain(steps=99)",
             "never stepped",
         ),
         ("train(on_a_thread(torch.compile(torch.sin, backend='eager')))", "on another thread"),
     ],
-    ids=["variant", "ill-conditioned", "idle optimizer", "graph on a thread"],
+    ids=[
+        "variant",
+        "ill-conditioned",
+        "ill-conditioned data",
+        "idle optimizer",
+        "graph on a thread",
+    ],
 )
 def test_what_cannot_be_told_is_inconclusive(audit, script, code, doubt):
     result = audit(script(code))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from conformance._spec.call import Call, TensorCheck
-from conformance._spec.causes.explain import explain
+from conformance._spec.causes.explain import find_cause
 from conformance._spec.operators.attention import Attention
 from conformance._spec.operators.batch_norm import BatchNorm, per_channel
 from conformance._spec.operators.conv2d import Conv
@@ -26,7 +26,7 @@ def cause(name, found):
         "forward", "it", "output", found, np.asarray(call()), allowed, call, running
     )
     assert check.excess() > 1
-    return explain([check])[1]
+    return find_cause([check])[1].text
 
 
 def right(name):
@@ -97,7 +97,7 @@ def test_optimizer_causes(velocity, expected):
     update = Update(SGD(0.1, 0.9, 0.01))
     check = update_check("w", update, BOUNDS, W, G, V, W - 0.1 * velocity, velocity)
     assert check.excess() > 1
-    assert explain([check])[1].startswith(expected)
+    assert find_cause([check])[1].text.startswith(expected)
 
 
 @pytest.mark.parametrize("flat", [False, True])
@@ -121,12 +121,14 @@ def test_rounding_to_float32_is_a_cause_only_of_a_float64_tensor_that_shows_it()
     exact = np.random.RandomState(0).uniform(1, 2, 64)
     narrowed = exact.astype(np.float32).astype(np.float64)
     assert (
-        "to float32" in explain([TensorCheck("forward", "x", "output", narrowed, exact, 1e-12)])[1]
+        "to float32"
+        in find_cause([TensorCheck("forward", "x", "output", narrowed, exact, 1e-12)])[1].text
     )
     barely = exact.astype(np.float32)
     barely[3] += 1.5e-5
     assert (
-        "no known cause" in explain([TensorCheck("forward", "x", "output", barely, exact, 1e-5)])[1]
+        "no known cause"
+        in find_cause([TensorCheck("forward", "x", "output", barely, exact, 1e-5)])[1].text
     )
 
 
@@ -135,4 +137,4 @@ def test_causal_attention_with_more_keys_than_queries_gets_its_cause():
     call = Call(Attention(causal=True), "forward", {"x": x, "key": key, "value": value})
     found = Attention().forward(x, key, value, np.tri(2, 5, 3, bool))
     check = TensorCheck("forward", "it", "output", found, call(), 1e-6, call)
-    assert "aligned to the last key" in explain([check])[1]
+    assert "aligned to the last key" in find_cause([check])[1].text

@@ -8,7 +8,7 @@ import pytest
 from conformance import Batch
 from conformance._io.inputs import make_inputs, make_setup
 from conformance._judge.judge import Judge
-from conformance._spec.causes.explain import explain
+from conformance._spec.causes.explain import find_cause
 from conformance._spec.optimizers.check import Update, update_check
 from conformance._spec.optimizers.equations import SGD, Adam
 from conformance._spec.optimizers.update import NormClipping, ValueClipping
@@ -106,7 +106,7 @@ FAULTS = {
 @pytest.mark.parametrize("cause", FAULTS)
 def test_a_fault_is_found_and_named(cause):
     assert FAULTS[cause].excess() > 1
-    assert explain([FAULTS[cause]])[1].startswith(cause)
+    assert find_cause([FAULTS[cause]])[1].text.startswith(cause)
 
 
 def replay_first_update(tmp_path, name, conventions, spoil=lambda _: None, head=HEAD, **changes):

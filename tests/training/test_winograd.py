@@ -12,6 +12,7 @@ from conformance._core.expectation import compare
 from conformance._io.inputs import make_inputs, make_setup
 from conformance._io.recipes import load_recipe
 from conformance._io.runs.run import ReplayReport
+from conformance._judge.rounding import resolution_of
 from conformance._search.example import Example
 from conformance._spec.models.network import Network
 from conformance._spec.operators import all_operators
@@ -90,7 +91,7 @@ def test_on_a_cpu_the_same_tensors_fail():
 @pytest.mark.parametrize("kind", ["usual", "direct"])
 def test_the_resolution_is_that_of_the_bound_that_was_used(kind):
     right = claim_about("layer1.0.conv2", "tf32", kind)
-    resolution = right.resolution(right.excess())
+    resolution = resolution_of(right, "tf32")
     assert right.excess() < 1
     assert (0.01 < resolution < 0.1) if kind == "usual" else resolution < 0.005
     wrong = claim_about("layer1.0.conv2", "tf32", kind, spoil=lambda x: x * (1 + resolution))

@@ -32,7 +32,6 @@ from conformance_torch._audit.tensors import unseen
 from conformance_torch._audit.threads import start_followed
 from conformance_torch._audit.transforms import apply_under_transform, is_tracked_outside
 
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 _PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 
 
@@ -192,12 +191,14 @@ class TorchWatcher:
         self._exits.close()
 
     def submodules(self, module: Any) -> Mapping[str, Any]:
-        inner = (*_WRAPPED, "module") if isinstance(module, _PARALLEL) else _WRAPPED
-        children = vars(module).get("_modules", {})
-        return {k * (k not in inner): x for k, x in children.items() if x is not None}
+        inner = (
+            (*internals.WRAPPED, "module") if isinstance(module, _PARALLEL) else internals.WRAPPED
+        )
+        children = internals.children_of(module)
+        return {"" if k in inner else k: x for k, x in children.items() if x is not None}
 
     def tensors(self, module: Any) -> Mapping[str, Any]:
-        own = {**vars(module).get("_parameters", {}), **vars(module).get("_buffers", {})}
+        own = internals.tensors_of(module)
         return {k: x for k, x in own.items() if x is not None and not x.is_meta}
 
     def is_trained(self, tensor: Any) -> bool:
@@ -218,7 +219,7 @@ class TorchWatcher:
         """One read of each, and one wait for each device."""
         sums: dict[Any, list[Any]] = {}
         with unseen(), torch.no_grad():
-            for x in (getattr(x, "_local_tensor", x) for x in tensors):
+            for x in map(internals.local_part, tensors):
                 if x.is_floating_point() and is_plain(x):
                     sums.setdefault(x.device, []).append(x.sum(dtype=torch.float32))
             return all(math.isfinite(torch.stack(x).sum()) for x in sums.values())

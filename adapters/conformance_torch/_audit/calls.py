@@ -1,7 +1,6 @@
 """Seeing each operator call, below autograd and autocast."""
 
 import math
-import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,39 +13,29 @@ import torch
 from conformance import Auditor
 from conformance_torch._audit import internals
 from conformance_torch._audit.alone import array, flat
-from conformance_torch._audit.equivalents import ATTENTIONS
 from conformance_torch._audit.gradients import Gradients, edges_of, leaves_of
 from conformance_torch._audit.late_hooks import LateHooks
 from conformance_torch._audit.operators import OperatorCall, placeholder
 from conformance_torch._audit.reruns import Reruns
-from conformance_torch._audit.table import in_tf32
+from conformance_torch._audit.table import entry_of, in_tf32
 from conformance_torch._audit.tape import Tape
-from conformance_torch._audit.tensors import unseen
+from conformance_torch._audit.tensors import overwrite, unseen
 
-_NO_ARITHMETIC = re.compile(
-    r"(new_)?(empty|zeros|ones|full)(_like|_strided|_permuted)?|(resize|set|_amp|lift|sym|is)_.*"
-    r"|record_stream|_local_scalar_dense|_?pin_memory|_cudnn_(rnn_flatten_weight|init_dropout_state)"
-    r"|_use_cudnn_.*|_fused_sdp_choice|_assert.*|_?linalg_check_errors|equal|allclose|_nnz"
-)
-_RESHAPING = re.compile(
-    r"_?(unsafe_)?view.*|t|transpose|permute|(un)?squeeze|alias|detach|_reshape_alias"
-)
-_COMPUTING = re.compile("|".join((*ATTENTIONS, "native_dropout|rrelu.*|.*rnn.*|.*backward.*")))
 _VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 _NOT_OURS = ("c10d", "_c10d_functional", "profiler", "fsdp", "_dtensor", "prim")
 
 
 @cache
 def kind_of(function: Any) -> str:
-    name = function.overloadpacket.__name__
-    if function.namespace in _NOT_OURS or _NO_ARITHMETIC.fullmatch(name):
+    if function.namespace in _NOT_OURS:
         return "other"
-    if function.is_view or torch.Tag.inplace_view in function.tags or name == "_unsafe_view":
-        own = name.startswith(("as_strided", "_")) or torch.Tag.inplace_view in function.tags
-        return "reshape" if _RESHAPING.fullmatch(name) else "other" if own else "view"
-    if torch.Tag.nondeterministic_seeded in function.tags and not _COMPUTING.fullmatch(name):
-        return "draw"
-    return "operator"
+    if kind := entry_of(function).kind:
+        return kind
+    if torch.Tag.inplace_view in function.tags:
+        return "other"
+    if function.is_view:
+        return "other" if function.__name__.startswith("_") else "view"
+    return "draw" if torch.Tag.nondeterministic_seeded in function.tags else "operator"
 
 
 def is_plain(tensor: Any) -> bool:
@@ -217,9 +206,11 @@ class Calls(internals.DispatchMode):
             ]
             read = partial(array, copy=self.auditor.is_aside)
             found = [None if skip else read(x) for x, skip in zip(outputs, skipped, strict=True)]
-            self.auditor.forward(observed, found)
+            self.auditor.forward(observed, found, partial(overwrite, outputs))
         # An operator that writes to a view has its node on the base. Its backward calls are judged.
-        if edges and not any(call.tensors[i]._is_view() for i in call.written if i in edges):
+        if edges and not any(
+            internals.is_view(call.tensors[i]) for i in call.written if i in edges
+        ):
             if kind != "reshape":
                 observed.site = observed.site or self.auditor.site()
                 reruns.remember(call.tensors if kind == "operator" else ())

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from conformance_torch._audit import internals
 from conformance_torch._audit.alone import array, flat
 from conformance_torch._audit.tensors import unseen
 
@@ -46,7 +47,7 @@ class Controls:
                 self._groups.pop().wait_for_unshard()
             whole = torch.from_numpy(np.array(values, order="C"))
             whole = torch.view_as_complex(whole) if tensor.is_complex() else whole
-            local, part = getattr(tensor, "_local_tensor", tensor), whole
+            local, part = internals.local_part(tensor), whole
             for axis, start in enumerate(shard[1] if (shard := self.shard(tensor)) else ()):
                 part = part.narrow(axis, min(start, part.shape[axis]), local.shape[axis])
             if local.layout == torch.strided and not torch.equal(local.cpu(), part.to(local.dtype)):
@@ -65,7 +66,7 @@ class Controls:
         fsdp = sys.modules.get(f"{_FSDP}._fsdp_param_group")
         for x in gc.get_objects() if dist.is_initialized() else ():
             if issubclass(type(x), torch.nn.parallel.DistributedDataParallel):
-                hooks = " ".join(repr(hook) for hook, _ in x._comm_hooks)
+                hooks = " ".join(repr(hook) for hook, _ in internals.communication_hooks(x))
                 exact = not _INEXACT_HOOKS.search(hooks)
                 kind = "replicated" if exact and _spans_all(x.process_group) else "other"
                 for name, parameter in x.module.named_parameters():
@@ -85,27 +86,26 @@ class Controls:
         return any(x.startswith(_FSDP) for x in modules)
 
     def _gathered(self, tensor: Any) -> Any:
-        own = getattr(self._sharded.get(id(tensor)), "_unsharded_param", None)
-        return None if hasattr(own, "_local_tensor") else own
+        own = internals.unsharded(self._sharded.get(id(tensor)))
+        return None if internals.is_sharded(own) else own
 
     def lasting(self, tensor: Any) -> Any:
         return self._shards.get(id(tensor), tensor)
 
     def sharing(self, tensor: Any) -> str:
-        return self._sharing.get(id(tensor), "other" * hasattr(tensor, "_local_tensor"))
+        return self._sharing.get(id(tensor), "other" if internals.is_sharded(tensor) else "")
 
     def shard(self, tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
-        if not hasattr(tensor, "_local_tensor") or not tensor.ndim:
+        if not internals.is_sharded(tensor) or not tensor.ndim:
             return None
-        from torch.distributed.tensor._utils import compute_local_shape_and_global_offset as locate
 
         with unseen():
-            _, start = locate(tensor.shape, tensor.device_mesh, tensor.placements)
+            _, start = internals.locate_shard(tensor.shape, tensor.device_mesh, tensor.placements)
             return tuple(tensor.shape), tuple(start)
 
     def on_gradient(self, tensor: Any, seen: Callable[[Any], None]) -> Callable[[], None]:
         """On the node that accumulates it, which `autograd.grad` does not reach."""
-        own = self._gathered(tensor) if hasattr(tensor, "_local_tensor") else tensor
+        own = self._gathered(tensor) if internals.is_sharded(tensor) else tensor
         if own is None or not own.requires_grad:
             return lambda: None
 

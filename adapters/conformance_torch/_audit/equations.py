@@ -93,9 +93,16 @@ def average_pool(a: Table) -> Equation | None:
     return ("avg_pool", options, ["self"]) if a["self"].ndim == 4 else None
 
 
-def adaptive_pool(a: Table) -> Equation | None:
+def max_pool(a: Table) -> Equation | None:
+    options: Table = {k: _pair(a[k]) for k in ("padding", "dilation")}
+    options |= {"kernel": _pair(a["kernel_size"]), "stride": _pair(a["stride"] or a["kernel_size"])}
+    options["ceil_mode"] = a["ceil_mode"]
+    return ("max_pool", options, ["self"]) if a["self"].ndim == 4 else None
+
+
+def adaptive_pool(kind: str, a: Table) -> Equation | None:
     options = {"output": _pair(a["output_size"])}
-    return ("average_pool", options, ["self"]) if a["self"].ndim == 4 else None
+    return (kind, options, ["self"]) if a["self"].ndim == 4 else None
 
 
 def resizing(method: str, a: Table) -> Equation | None:
@@ -129,3 +136,59 @@ def reduction(function: str, a: Table) -> Equation | None:
 def running_sum(a: Table) -> Equation | None:
     x = a["self"]
     return ("cumsum", {"axis": a["dim"]}, ["self"]) if x.ndim and x.is_floating_point() else None
+
+
+def _are_floats(*values: Any) -> bool:
+    return all(torch.is_tensor(x) and x.is_floating_point() and x.ndim for x in values)
+
+
+def addition(a: Table) -> Equation | None:
+    is_plain = a.get("alpha") == 1 and _are_floats(a["self"], a["other"])
+    return ("add", {}, ["self", "other"]) if is_plain else None
+
+
+def _covers_other_axes(a: Table) -> bool:
+    """ATen lets the indices be shorter along them, and the table does not."""
+    shapes = [list(a[x].shape) for x in ("self", "index")]
+    if not shapes[0] or len(shapes[0]) != len(shapes[1]):
+        return False
+    shapes[1][a["dim"]] = shapes[0][a["dim"]]
+    return shapes[0] == shapes[1]
+
+
+def gather(a: Table) -> Equation | None:
+    return ("gather", {"axis": a["dim"]}, ["self", "index"]) if _covers_other_axes(a) else None
+
+
+def scatter(accumulate: bool, a: Table) -> Equation | None:
+    """Of several elements that are put at one index, any may be the one that stays."""
+    source, places = a.get("src"), a["index"]
+    if "reduce" in a or getattr(source, "shape", None) != places.shape or not _covers_other_axes(a):
+        return None
+    if not accumulate and not places.sort(a["dim"]).values.diff(dim=a["dim"]).all():
+        return None
+    return "scatter", {"axis": a["dim"], "accumulate": accumulate}, ["self", "src", "index"]
+
+
+def taken(x: Any, axis: int, places: Any, name: str) -> Equation | None:
+    is_plain = x.ndim and places.ndim and places.dtype in (torch.int32, torch.int64)
+    return ("index", {"form": "take", "axis": axis}, ["self", name]) if is_plain else None
+
+
+def index(a: Table) -> Equation | None:
+    """The table has one tensor of indices."""
+    given = [(axis, x) for axis, x in enumerate(a["indices"]) if x is not None]
+    return taken(a["self"], *given[0], "indices") if len(given) == 1 else None
+
+
+def sliding_window(a: Table) -> Equation | None:
+    if not (rank := a["self"].ndim):
+        return None
+    options = {"axis": a["dimension"] % rank, "window": a["size"], "step": a["step"]}
+    return "sliding_window", options, ["self"]
+
+
+def columns(a: Table) -> Equation | None:
+    options = {k: _pair(a[k]) for k in ("stride", "padding", "dilation")}
+    options["kernel"] = _pair(a["kernel_size"])
+    return ("unfold", options, ["self"]) if a["self"].ndim == 4 else None

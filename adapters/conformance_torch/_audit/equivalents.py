@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from conformance_torch._audit import quantizing
+from conformance_torch._audit import internals, quantizing
 from conformance_torch._audit.alone import Table
 from conformance_torch._audit.tensors import random_state, same_draws, set_random_state, unseen
 
@@ -110,10 +110,12 @@ def _ctc(a: Any) -> Any:
 
 def _is_normalised(scores: Any) -> bool:
     """They may have been rounded to bfloat16 on the way. Nothing keeps a parameter normalised."""
-    if (scores if scores._base is None else scores._base).is_leaf:
+    if internals.base_of(scores).is_leaf:
         return False
     with unseen():
-        return bool((scores.detach().double().logsumexp(-1).abs() <= 2**-5).all())
+        own = scores.detach()
+        was_short = any(own.to(x).to(own.dtype).equal(own) for x in (torch.bfloat16, torch.half))
+        return bool((own.double().logsumexp(-1).abs() <= (2**-5 if was_short else 2**-16)).all())
 
 
 def _ctc_of_probabilities(a: Any) -> Any:

@@ -46,7 +46,7 @@ def note_unseen(auditor: Auditor, losses: Sequence[Any]) -> None:
     nodes = list({x.grad_fn: None for x in losses if x.grad_fn})
     seen = set(nodes)
     for node in nodes:
-        kind = getattr(node, "_forward_cls", CheckpointFunction)
+        kind = internals.function_of(node) or CheckpointFunction
         if not (kind is CheckpointFunction or _is_transparent(kind) or node.metadata):
             auditor.unjudged("backward", kind.__name__, "was applied out of the audit's sight")
         new = {x for x, _ in node.next_functions if x} - seen
@@ -80,7 +80,10 @@ def apply_function(calls: Calls, kind: Any, apply: Callable[..., Any], *args: An
     with unseen():
         inputs, state = [array(x, copy=True) for x in tensors], random_state(tensors[0].device)
         reads = [x.read(tensors) for x in outer]
-    versions, autocast = [x._version for x in tensors], autocast_now(tensors[0].device.type)
+    versions, autocast = (
+        [internals.version_of(x) for x in tensors],
+        autocast_now(tensors[0].device.type),
+    )
     tape.start(tensors)
     calls.here.tapes = [tape]
     try:
@@ -103,7 +106,7 @@ def apply_function(calls: Calls, kind: Any, apply: Callable[..., Any], *args: An
         probes=_probes(calls, kind, template, layouts, state),
         site=calls.auditor.site(),
     )
-    written = [i for i, x in enumerate(tensors) if x._version != versions[i]]
+    written = [i for i, x in enumerate(tensors) if internals.version_of(x) != versions[i]]
     call = {
         "function": "",
         "named": {},
@@ -115,7 +118,7 @@ def apply_function(calls: Calls, kind: Any, apply: Callable[..., Any], *args: An
         observed, kind.apply, call | autocast, state, partial(_code, kind, template)
     )
     reruns.remember(tensors)
-    if not any(tensors[i]._is_view() for i in written):
+    if not any(internals.is_view(tensors[i]) for i in written):
         calls.follow(reruns, edges, outputs, sys.maxsize)
     return result
 

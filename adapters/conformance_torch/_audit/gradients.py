@@ -10,7 +10,7 @@ import torch
 from conformance_torch._audit import internals
 from conformance_torch._audit.alone import array
 from conformance_torch._audit.reruns import Reruns
-from conformance_torch._audit.tensors import layout_of, random_state, unseen
+from conformance_torch._audit.tensors import layout_of, overwrite, random_state, unseen
 
 if TYPE_CHECKING:
     from conformance_torch._audit.calls import Calls
@@ -52,7 +52,7 @@ class Gradients:
                 key = id(getattr(following, "variable", following)), number
                 routes.append((inputs.get(key), ends.get(key)))
                 is_new = following and not hasattr(following, "variable") and key not in inputs
-                if is_new and following._sequence_nr() >= since and following not in nodes:
+                if is_new and internals.number_of(following) >= since and following not in nodes:
                     nodes.append(following)
             self._wanted |= {i for i, _ in routes if i is not None}
             own = {number: i for (at, number), i in ends.items() if at == id(node)}
@@ -95,9 +95,14 @@ class Gradients:
                 elif gradient is not None and output is not None:
                     _add(self._given, output, -array(gradient).astype(np.float64))
         if not self._left:
-            self.finish(internals.keeps_graph())
+            targets = [target for target, _ in routes]
+            wanted = [x for x in targets if x is not None]
+            is_direct = self._nodes == 1 and len(set(wanted)) == len(wanted)
+            direct = dict(zip(targets, gradients, strict=False)) if is_direct else None
+            self.finish(internals.keeps_graph(), direct)
 
-    def finish(self, keep: bool = True) -> None:
+    def finish(self, keep: bool = True, tensors: dict[Any, Any] | None = None) -> None:
+        """`tensors` are the inputs' gradients, if autograd has yet to pass them on."""
         observed, found, given = self._reruns.observed, self._found, self._given
         # A pass for some inputs alone leaves out the others, which is no fault.
         if self._calls.whole_pass:
@@ -106,7 +111,8 @@ class Gradients:
         self._reset()
         if given and observed.inputs:
             with unseen():
-                self._deliver(observed, [given.get(i) for i in range(self._size)], found)
+                outputs = [given.get(i) for i in range(self._size)]
+                self._deliver(observed, outputs, found, tensors and partial(overwrite, tensors))
         elif not given and any(x is not None for x in found.values()) and observed.inputs:
             why = "has an output gradient that could not be seen"
             self._calls.auditor.unjudged("backward", observed.operator, why, observed.site)

@@ -224,7 +224,7 @@ class Graph:
         calls.here.tapes, calls.here.substitute, calls.deliver = (
             [tape],
             draw,
-            lambda *x: shadows.append(x),
+            lambda *x: shadows.append(x[:3]),
         )
         try:
             with calls:

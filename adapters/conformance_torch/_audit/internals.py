@@ -3,6 +3,7 @@
 A release that lacks one fails here, as the audit starts, and the verdict is inconclusive.
 """
 
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
@@ -41,6 +42,55 @@ is_wrapped, unwrapped = _functorch.is_functorch_wrapped_tensor, _functorch.get_u
 is_batched, batch_axis = _functorch.is_batchedtensor, _functorch.maybe_get_bdim
 
 dynamo = torch._dynamo
+
+WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+"""What a wrapper calls the module inside it."""
+schema_of, scale_of = attrgetter("_schema"), attrgetter("_scale")
+version_of, hooks_of = attrgetter("_version"), attrgetter("_backward_hooks")
+communication_hooks = attrgetter("_comm_hooks")
+is_view, number_of = methodcaller("_is_view"), methodcaller("_sequence_nr")
+nested_sizes = methodcaller("_nested_tensor_size")
+
+
+def base_of(tensor: Any) -> Any:
+    return tensor if tensor._base is None else tensor._base
+
+
+def storage_key(tensor: Any) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def function_of(node: Any) -> Any:
+    """The custom function whose backward it is, if any."""
+    return getattr(node, "_forward_cls", None)
+
+
+def children_of(module: Any) -> dict[str, Any]:
+    """A module that is still being built has none."""
+    return dict(vars(module).get("_modules", {}))
+
+
+def tensors_of(module: Any) -> dict[str, Any]:
+    return {**vars(module).get("_parameters", {}), **vars(module).get("_buffers", {})}
+
+
+def is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "_local_tensor")
+
+
+def local_part(tensor: Any) -> Any:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def unsharded(parameter: Any) -> Any:
+    """From FSDP's record of a parameter."""
+    return getattr(parameter, "_unsharded_param", None)
+
+
+def locate_shard(*arguments: Any) -> Any:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return compute_local_shape_and_global_offset(*arguments)
 
 
 def pop_mode() -> None:

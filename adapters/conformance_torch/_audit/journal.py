@@ -18,13 +18,13 @@ class Journal(internals.DispatchMode):
     def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = OperatorCall(function, args, kwargs or {})
         for tensor in (call.tensors[i] for i in call.written):
-            if tensor.untyped_storage()._cdata not in self._made:
+            if internals.storage_key(tensor) not in self._made:
                 if tensor.requires_grad and torch.is_grad_enabled():
                     raise NotImplementedError("the write would enter the script's autograd graph")
                 self._before.append((tensor, tensor.clone()))
         result = function(*args, **kwargs or {})
-        if not function.is_view and not function._schema.is_mutable:
-            self._made |= {x.untyped_storage()._cdata: x for x in flat(result)}
+        if not function.is_view and not internals.schema_of(function).is_mutable:
+            self._made |= {internals.storage_key(x): x for x in flat(result)}
         return result
 
     def __exit__(self, *details: Any) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from conformance import Auditor
+from conformance_torch._audit import internals
 
 _CAUSE = (
     "a gradient hook was registered on a tensor after the graph that made it had also used it, so "
@@ -44,7 +45,7 @@ class LateHooks:
     @contextmanager
     def checking(self) -> Iterator[None]:
         """Around a backward pass. A hook that only looks at the gradient changes no training."""
-        hooked = [(x._backward_hooks, site) for x, site in self._tensors if x._backward_hooks]
+        hooked = [(hooks, site) for x, site in self._tensors if (hooks := internals.hooks_of(x))]
         originals = [dict(hooks) for hooks, _ in hooked]
         for hooks, site in hooked:
             hooks.update({key: partial(self._run, hook, site) for key, hook in hooks.items()})

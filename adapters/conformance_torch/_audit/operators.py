@@ -41,7 +41,7 @@ def substituted(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
 @cache
 def _signature(function: Any) -> tuple[Table, list[str]]:
     """Each argument with its default, and those that it writes to."""
-    arguments = function._schema.arguments
+    arguments = internals.schema_of(function).arguments
     written = [x.name for x in arguments if x.alias_info and x.alias_info.is_write]
     # Their schemas do not say so.
     if function.overloadpacket.__name__ in ("native_batch_norm", "cudnn_batch_norm"):
@@ -155,8 +155,7 @@ class OperatorCall:
         own = self._entry.equation(self._named)
         if not own or not all(x.numel() for x in self.tensors):
             return None
-        slots = (self.template.get(name) for name in own[2])
-        positions = [x.number if x else None for x in slots]
+        positions = [_number_of(self.template.get(name)) for name in own[2]]
         given = [x for x in positions if x is not None]
         return (*own[:2], positions) if len(set(given)) == len(given) else None
 
@@ -176,6 +175,12 @@ class OperatorCall:
             )
             for k, own in pairs
         ]
+
+
+def _number_of(argument: Any) -> int | None:
+    """Of its one tensor, if it has any."""
+    slots = argument if isinstance(argument, list) else [argument]
+    return next((x.number for x in slots if x is not None), None)
 
 
 def _on_cpu(value: Any, widen: bool) -> Any:

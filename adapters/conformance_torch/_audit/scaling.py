@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from conformance_torch._audit import internals
 from conformance_torch._audit.calls import Calls
 from conformance_torch._audit.tensors import coarsest, dtype_of, unseen
 
@@ -40,11 +41,15 @@ class Scaling:
         return original(scaler, optimizer, *args, **kwargs)
 
     def unscale(self, original: Callable[..., Any], scaler: Any, optimizer: Any) -> Any:
-        if not scaler.is_enabled() or scaler._scale is None or not self._auditor.audited_now:
+        if (
+            not scaler.is_enabled()
+            or internals.scale_of(scaler) is None
+            or not self._auditor.audited_now
+        ):
             return original(scaler, optimizer)
         self._check_order(parameters := _parameters(optimizer))
         self._unscaled |= set(map(id, parameters))
-        how = {"factor": 1 / float(scaler._scale)}
+        how = {"factor": 1 / float(internals.scale_of(scaler))}
         return self._judged(
             "GradScaler.unscale_", parameters, how, lambda: original(scaler, optimizer)
         )
@@ -67,7 +72,7 @@ class Scaling:
             self._early = original.__name__, limit, scaled, self._auditor.site()
         order = float(args[1] if args[1:] else kwargs.get("norm_type", 2)) if kind == "norm" else 2
         # Any other is judged call by call.
-        if order != 2 or any(hasattr(x, "_local_tensor") for x in own):
+        if order != 2 or any(internals.is_sharded(x) for x in own):
             self._auditor.rescaling(original.__name__, [], {})
             return original(own, *args, **kwargs)
         return self._judged(
@@ -94,7 +99,7 @@ class Scaling:
         if not self._early or not self._early[2] & set(map(id, parameters)):
             return
         (operator, limit, _, site), self._early = self._early, None
-        scale = float(self.scaler._scale)
+        scale = float(internals.scale_of(self.scaler))
         if scale != 1 and limit < scale * (0.01 if self._asked else 1):
             cause = (
                 f"clipping comes before unscaling: the gradients are still {scale:g} times too "

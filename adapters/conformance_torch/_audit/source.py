@@ -25,7 +25,7 @@ def check_source(
         return
     function, args, kwargs = called
     sources = [x for x in tensors if x.requires_grad and torch.is_grad_enabled()]
-    hooked = any(x._backward_hooks or x.retains_grad for x in sources)
+    hooked = any(internals.hooks_of(x) or x.retains_grad for x in sources)
     phase = ""
     with _or_unjudged(calls), calls.aside():
         sides = []

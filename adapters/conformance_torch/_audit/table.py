@@ -20,6 +20,8 @@ output) to that tensor's letters, as `Observed.axes` has them."""
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
+    kind: str = ""
+    """Where torch's tags do not tell: "operator", "reshape", or "other" for no arithmetic."""
     equation: Callable[[Table], Equation | None] = lambda _: None
     axes: Axes | None = None
     judged: int | None = None
@@ -97,6 +99,43 @@ def _reduction(function: str, running_sum: bool = False) -> Entry:
 
 ENTRIES = {
     **_all(
+        "empty empty_like empty_permuted empty_strided new_empty new_empty_strided zeros "
+        "zeros_like new_zeros ones ones_like new_ones full full_like new_full resize_ resize_as "
+        "resize_as_ resize_as_sparse resize_as_sparse_ set_ set_data lift_fresh lift_fresh_copy "
+        "as_strided pin_memory _pin_memory record_stream _local_scalar_dense equal allclose _nnz "
+        "is_coalesced is_contiguous is_nonzero is_pinned is_same_size is_set_to sym_is_contiguous "
+        "sym_constrain_range sym_constrain_range_for_size sym_numel sym_size sym_storage_offset "
+        "sym_stride _assert_async _assert_scalar _assert_tensor_metadata _linalg_check_errors "
+        "_amp_foreach_non_finite_check_and_unscale _amp_foreach_non_finite_check_and_unscale_ "
+        "_amp_update_scale _amp_update_scale_ _fused_sdp_choice _cudnn_init_dropout_state "
+        "_cudnn_rnn_flatten_weight _use_cudnn_ctc_loss _use_cudnn_rnn_flatten_weight",
+        Entry(kind="other"),
+    ),
+    **_all(
+        "view _unsafe_view view_as_complex view_as_real _reshape_alias alias detach permute t "
+        "transpose squeeze unsqueeze",
+        Entry(kind="reshape"),
+    ),
+    **_all(
+        "_cudnn_attention_backward _scaled_dot_product_cudnn_attention_backward "
+        "_scaled_dot_product_efficient_attention_backward",
+        Entry(kind="operator"),
+    ),
+    **_all("relu relu_", Entry(equation=lambda _: ("relu", {}, ["self"]))),
+    **_all("add add_", Entry(equation=equations.addition)),
+    "gather": Entry(equation=equations.gather),
+    "index_select": Entry(
+        equation=lambda a: equations.taken(a["self"], a["dim"], a["index"], "index")
+    ),
+    "index": Entry(equation=equations.index),
+    "unfold": Entry(equation=equations.sliding_window),
+    "im2col": Entry(equation=equations.columns),
+    **_all("scatter scatter_", Entry(equation=partial(equations.scatter, False))),
+    **_all(
+        "scatter_add scatter_add_",
+        Entry(equation=partial(equations.scatter, True), running_sum=True),
+    ),
+    **_all(
         "_to_copy clone copy_ masked_fill_ fill_ zero_",
         Entry(axes=_elementwise),
     ),
@@ -106,7 +145,7 @@ ENTRIES = {
         "tanh tanh_ sigmoid sigmoid_ elu elu_ celu celu_ expm1 expm1_",
         Entry(saturates=True),
     ),
-    "native_dropout": Entry(axes=_elementwise, judged=1),
+    "native_dropout": Entry(kind="operator", axes=_elementwise, judged=1),
     "cat": Entry(axes=_but_one_axis),
     "_softmax": _softmax("softmax"),
     "_log_softmax": _softmax("log_softmax"),
@@ -126,8 +165,11 @@ ENTRIES = {
         "cudnn_convolution_relu cudnn_convolution_add_relu conv_tbc",
         Entry(tf32="conv"),
     ),
-    **_all("mkldnn_rnn_layer miopen_rnn _thnn_fused_lstm_cell _lstm_mps", Entry(judged=3)),
-    "_cudnn_rnn": Entry(judged=3, tf32="rnn"),
+    **_all(
+        "mkldnn_rnn_layer miopen_rnn _thnn_fused_lstm_cell _lstm_mps",
+        Entry(kind="operator", judged=3),
+    ),
+    "_cudnn_rnn": Entry(kind="operator", judged=3, tf32="rnn"),
     "_cudnn_rnn_backward": Entry(tf32="rnn"),
     "native_layer_norm": Entry(
         equation=equations.layer_norm, axes=_rows, judged=1, running_sum=("weight", "bias")
@@ -141,22 +183,29 @@ ENTRIES = {
         "_batch_norm_no_update",
         Entry(axes=_channels, judged=1),
     ),
-    **dict.fromkeys(ATTENTIONS, Entry(equation=equations.attention, axes=_heads, judged=1)),
+    **dict.fromkeys(
+        ATTENTIONS, Entry(kind="operator", equation=equations.attention, axes=_heads, judged=1)
+    ),
     "embedding": Entry(equation=equations.embedding, axes=_embedding, running_sum=True),
     **_all("_embedding_bag _embedding_bag_forward_only", Entry(judged=1, running_sum=True)),
     "nll_loss_forward": Entry(equation=equations.likelihood, axes=_likelihood, judged=1),
     **_all(
         "nll_loss2d_forward _ctc_loss _cudnn_ctc_loss log_sigmoid_forward _weight_norm_interface "
-        "multilabel_margin_loss_forward rrelu_with_noise rrelu_with_noise_ _fused_dropout "
+        "multilabel_margin_loss_forward rrelu_with_noise rrelu_with_noise_ "
         "rrelu_with_noise_functional fake_quantize_per_tensor_affine_cachemask "
         "fake_quantize_per_channel_affine_cachemask _native_multi_head_attention "
         "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams _flash_attention_forward "
         "_efficient_attention_forward _cudnn_attention_forward _fused_moving_avg_obs_fq_helper",
-        Entry(judged=1),
+        Entry(kind="operator", judged=1),
     ),
     "avg_pool2d": Entry(equation=equations.average_pool, axes=_planes),
-    "_adaptive_avg_pool2d": Entry(equation=equations.adaptive_pool, axes=_planes),
-    **_all("max_pool2d_with_indices adaptive_max_pool2d", Entry(axes=_planes)),
+    "_adaptive_avg_pool2d": Entry(
+        equation=partial(equations.adaptive_pool, "average_pool"), axes=_planes
+    ),
+    "max_pool2d_with_indices": Entry(equation=equations.max_pool, axes=_planes),
+    "adaptive_max_pool2d": Entry(
+        equation=partial(equations.adaptive_pool, "adaptive_max_pool"), axes=_planes
+    ),
     **{f"upsample_{x}2d": _resizing(x) for x in ("nearest", "bilinear", "bicubic")},
     **_all(
         "upsample_linear1d upsample_trilinear3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa "
@@ -170,7 +219,7 @@ ENTRIES = {
     "cumsum": Entry(equation=equations.running_sum, running_sum=True),
     **_all(
         "norm _foreach_norm dot vdot cumsum_ index_add index_add_ index_put index_put_ "
-        "scatter_add scatter_add_ scatter_reduce scatter_reduce_ embedding_dense_backward "
+        "scatter_reduce scatter_reduce_ embedding_dense_backward "
         "_embedding_bag_backward _embedding_bag_dense_backward",
         Entry(running_sum=True),
     ),

@@ -41,7 +41,7 @@ def layout_of(tensor: Any) -> Table:
     if is_dense(tensor):
         return found | {"strides": list(tensor.stride())}
     if tensor.is_nested:
-        return found | {"nested": tensor._nested_tensor_size().tolist()}
+        return found | {"nested": internals.nested_sizes(tensor).tolist()}
     return found | {"layout": str(tensor.layout).removeprefix("torch.")}
 
 
@@ -52,6 +52,12 @@ def exact(values: Any, layout: Table) -> Any:
     )
     own = torch.view_as_complex(own) if layout["dtype"] in _REAL else own
     return packed(own, layout) if layout["strides"] is None else own
+
+
+def overwrite(tensors: Any, index: int, values: Any) -> None:
+    """Through `data`, so that what autograd has saved of that tensor changes with it."""
+    with unseen():
+        tensors[index].data.copy_(exact(values, layout_of(tensors[index])))
 
 
 def raised(tensor: Any) -> Any:

@@ -13,13 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from conformance._audit.worker import updates
 from conformance._audit.worker.blame import Blame
 from conformance._audit.worker.calls import CallJudge
 from conformance._audit.worker.ledger import Ledger
 from conformance._judge.rounding import quick, relative_error
 
-_BLOCK = 16
-judge, random = CallJudge.judge, np.random.default_rng(0)
+_BLOCK, _DIGITS = 16, 16
+judge, update, random = CallJudge.judge, updates.step_ruling, np.random.default_rng(0)
 
 
 def spoilt_copies(result: Any, dtype: str) -> Iterator[tuple[str, Any]]:
@@ -45,13 +46,15 @@ def outcome(real: Any, *arguments: Any) -> str:
     judge(again, *arguments)
     if ledger.findings:
         return "differs"
-    if any(not x.is_sharp for x in ledger.coverage().values()):
+    if ledger.ill_conditioned or any(not x.is_sharp for x in ledger.coverage().values()):
         return "inconclusive"
     return "cancels" if any(ledger.evidence.values()) else "conforms"
 
 
-def spoiling(real: Any, phase: str, call: Any, outputs: Any, found: Any = None) -> None:
-    judge(real, phase, call, outputs, found)
+def spoiling(
+    real: Any, phase: str, call: Any, outputs: Any, found: Any = None, overwrite: Any = None
+) -> None:
+    judge(real, phase, call, outputs, found, overwrite)
     for i, result in enumerate(outputs) if found is None else found.items():
         if result is None or result.dtype.kind != "f" or not result.size:
             continue
@@ -70,6 +73,24 @@ def spoiling(real: Any, phase: str, call: Any, outputs: Any, found: Any = None) 
             print(json.dumps(line | {"verdict": verdict(copy), "error": error}), flush=True)
 
 
+def spoiling_updates(weight: Any, clip: Any, doubt: float, old: Any, new: Any) -> Any:
+    """The change of a weight, and each part of the optimizer's new state."""
+    for i, result in enumerate(new):
+        start = old[0] if i == 0 else np.zeros_like(result)
+        change = result.astype(np.float64) - start
+        for way, copy in spoilt_copies(change, weight.dtype):
+            spoilt = (start + copy).astype(result.dtype)
+            # No optimizer can move a weight by less than its last digits.
+            if (np.abs(spoilt - result) > _DIGITS * np.spacing(np.abs(result))).any():
+                ruling = update(weight, clip, doubt, old, [*new[:i], spoilt, *new[i + 1 :]])
+                verdict = "differs" if ruling.outcome.fails else "conforms"
+                line = {"phase": "update", "operator": weight.rule["name"], "way": way}
+                line |= {"unspoilt": "conforms", "verdict": verdict}
+                print(json.dumps(line | {"error": relative_error(copy, change, True)}), flush=True)
+    return update(weight, clip, doubt, old, new)
+
+
+updates.step_ruling = spoiling_updates  # type: ignore[assignment]
 CallJudge.judge = spoiling  # type: ignore[assignment]
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")

@@ -7,19 +7,18 @@ from dataclasses import replace
 import numpy as np
 
 from conformance._audit.steps import causes
-from conformance._audit.steps.comparison import (
-    StepComparison,
-    how_many,
-    norm,
-    renamed,
-    share,
-    whole,
+from conformance._audit.steps.comparison import StepComparison, renamed, whole
+from conformance._audit.steps.gaps import (
+    ParameterGap,
+    floor_of,
+    gradient_gaps,
+    other_settings,
+    update_gap,
 )
-from conformance._audit.steps.gaps import Gap, floor_of, gradient_gaps, other_settings, update_gap
 from conformance._audit.worker.record import Step
 from conformance._core.coverage import Phase, sharp_error
 from conformance._core.text import some
-from conformance._core.verdict import AuditFinding
+from conformance._judge.steps import Gap, count, first_wrong, norm
 from conformance._spec.precision import PRECISIONS, coarsest
 
 _MOST_PROBES, _RESEEDED_PROBES = 6, 2
@@ -48,19 +47,19 @@ def judge_against(
     recorded = [*trusted, *(x for ranks in script for x in ranks)]
     dtype = coarsest([*dtypes, *(x.precision for x in recorded)]) or "float32"
     found = StepComparison(title, dtype)
-    count = min(len(x) for x in (script, trusted, *probes))
+    compared = min(len(x) for x in (script, trusted, *probes))
     judge, done = _Judge(found, len(probes)), 0
     with np.errstate(all="ignore"):
-        while done < count and judge.step(script[done], [x[done] for x in (trusted, *probes)]):
+        while done < compared and judge.step(script[done], [x[done] for x in (trusted, *probes)]):
             done += 1
-    if done == count and not count == steps == len(trusted):
+    if done == compared and not compared == steps == len(trusted):
         why = f"the script took {steps} steps and the trusted command {len(trusted)}"
-        why = why if steps != len(trusted) else f"only {count} of {steps} steps were recorded"
-        found.blunt("update", "unjudged", f"{why}: pass --steps {max(count, 1)}")
-    if done == count and judge.is_idle:
-        found.blunt("update", "unjudged", "no weight moved in the trusted command: raise --steps")
-    noise = f", with noise from {len(probes)} more runs" * bool(probes)
-    found.summary = f"compared with {title} in {count} step{'s' * (count != 1)}{noise}"
+        why = why if steps != len(trusted) else f"only {compared} of {steps} steps were recorded"
+        found.tally.missed("update", f"{why}: pass --steps {max(compared, 1)}")
+    if done == compared and judge.is_idle:
+        found.tally.missed("update", "no weight moved in the trusted command: raise --steps")
+    noise = f", with noise from {len(probes)} more runs" if probes else ""
+    found.summary = f"compared with {title} in {compared} step{'s' * (compared != 1)}{noise}"
     return found
 
 
@@ -82,7 +81,7 @@ class _Judge:
         for run, step in zip(self._runs, (script, trusted, *probes), strict=True):
             run.append(step)
         if why := _obstacle(script, trusted, self._dtype):
-            self._found.blunt("backward", "unjudged", f"at step {script.number}, {why}")
+            self._found.tally.missed("backward", f"at step {script.number}, {why}")
             return False
         self._trusted_draws |= len(set(trusted.draws)) > 1
         draws = any(len(set(x.draws)) > 1 for x in (*ranks, trusted))
@@ -95,7 +94,7 @@ class _Judge:
 
     def _gradients(
         self, ranks: Sequence[Step], script: Step, trusted: Step, probes: list[Step]
-    ) -> dict[str, Gap] | None:
+    ) -> dict[str, ParameterGap] | None:
         """None if they part. Clipping hides a wrong scale, so they are compared before it."""
         applied = self._gaps(script, trusted, *probes)
         unclipped = self._gaps(*map(_before_clipping, (script, trusted, *probes)))
@@ -113,18 +112,19 @@ class _Judge:
             self._part("update", applied, "", causes.of_clipping(script, trusted))
             return None
         for name, gap in applied.items():
-            self._count("backward", name, gap.is_sharp and unclipped[name].is_sharp)
+            looser = max(gap, unclipped[name], key=lambda x: x.resolution(self._dtype))
+            self._count("backward", name, looser)
         return applied
 
-    def _gaps(self, script: Step, trusted: Step, *probes: Step) -> dict[str, Gap]:
+    def _gaps(self, script: Step, trusted: Step, *probes: Step) -> dict[str, ParameterGap]:
         gaps = gradient_gaps(script, trusted, probes, self._dtype)
         for name in (k for k in _wrong(gaps) if self._unlike):
             # A layer may have been dropped at random in one run alone.
             if any(name in x.sizes and not norm(x.ready.get(name, 0)) for x in (script, trusted)):
-                gaps[name] = replace(gaps[name], allowed=math.inf, is_sharp=False)
+                gaps[name] = replace(gaps[name], allowed=math.inf, agreement=None)
         return gaps
 
-    def _updates(self, script: Step, trusted: Step, gradients: Mapping[str, Gap]) -> bool:
+    def _updates(self, script: Step, trusted: Step, gradients: Mapping[str, ParameterGap]) -> bool:
         key = "settled" if all(x[-1].settled for x in self._runs) else "new"
         gaps = {k: update_gap(k, key, self._runs, self._dtype) for k in gradients}
         vanishing = {k for k, x in gradients.items() if x.vanishes}
@@ -141,9 +141,9 @@ class _Judge:
             self._moved |= bool(norm(gap.expected)) or not gap.expected.size
             if settings := other_settings(script.settings.get(name), trusted.settings.get(name)):
                 why = f"{settings}, which does not show yet: raise --steps"
-                self._found.blunt("update", "loose", why, name)
+                self._found.doubt("update", why, name)
             else:
-                self._count("update", name, gap.is_sharp or name in vanishing)
+                self._count("update", name, replace(gap, agreement=0) if name in vanishing else gap)
         return True
 
     def _buffers(self, script: Step, trusted: Step) -> None:
@@ -154,17 +154,14 @@ class _Judge:
             text = f"buffers differ after step {script.number}, which the verdict leaves out"
             self._found.notices[f"{text}: {some(names, 3)}"] = None
 
-    def _count(self, phase: Phase, name: str, is_sharp: bool) -> None:
-        if is_sharp:
-            self._found.passed(phase)
-            return
-        self._found.blunt(phase, "loose", _RANDOM if self._unlike else _NOISY, name)
-        if not self._runs[2:]:
+    def _count(self, phase: Phase, name: str, gap: Gap) -> None:
+        is_sharp = count(self._found.tally, phase, {name: gap}, _RANDOM if self._unlike else _NOISY)
+        if not is_sharp and not self._runs[2:]:
             self._found.wanted = "rounding"
 
-    def _part(self, phase: Phase, gaps: Mapping[str, Gap], cause: str, hint: str) -> None:
+    def _part(self, phase: Phase, gaps: Mapping[str, ParameterGap], cause: str, hint: str) -> None:
         """A `cause` accounts for the numbers, so neither rounding nor chance can be to blame."""
-        found, probes, wrong = self._found, self._runs[2:], _wrong(gaps)
+        found, probes = self._found, self._runs[2:]
         reseeded = sum(x[-1].reseeded for x in probes)
         by_chance = self._unlike and not cause and reseeded < _RESEEDED_PROBES
         if not probes:
@@ -173,26 +170,17 @@ class _Judge:
             found.wanted = "draws" if self._trusted_draws else ""
         elif not cause and len(probes) < _MOST_PROBES:
             found.wanted = "draws" if reseeded else "rounding"
-        name, gap = next(iter(wrong.items()))
+        step = self._runs[0][-1]
+        first = first_wrong(step.number, phase, gaps, "parameters")
+        assert first
         if by_chance or not probes:
-            found.blunt(phase, "loose", _RANDOM if probes else _NOISY, name)
-            return
-        step, size = self._runs[0][-1], norm(gap.expected) or norm(gap.found)
-        finding = AuditFinding(
-            step=step.number,
-            phase=phase,
-            where=name,
-            error=share(gap.error, size),
-            allowed=share(gap.allowed, size),
-            cause=cause or hint,
-            context=how_many(list(wrong), gaps),
-            source=step.sources.get(phase, ""),
-        )
-        found.findings.append(finding)
-        found.passed(phase)
+            found.doubt(phase, _RANDOM if probes else _NOISY, first.where)
+        else:
+            found.add(first, cause or hint, step)
+            found.tally.judged(phase, 0.0)
 
 
-def _wrong(gaps: Mapping[str, Gap]) -> dict[str, Gap]:
+def _wrong(gaps: Mapping[str, ParameterGap]) -> dict[str, ParameterGap]:
     return {k: x for k, x in gaps.items() if x.is_wrong}
 
 

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from conformance._audit.steps.comparison import norm, scale_between, share
-from conformance._audit.steps.gaps import Gap, other_settings
+from conformance._audit.steps.comparison import scale_between
+from conformance._audit.steps.gaps import ParameterGap, other_settings
 from conformance._audit.worker.record import Arrays, Step
 from conformance._core.contract import Array
 from conformance._core.text import some
+from conformance._judge.steps import norm, share
 
 _FEWEST = 8
 """Fewer numbers fit any explanation."""
@@ -18,7 +19,7 @@ _FEWEST = 8
 class _Joined:
     """The wrong parameters as one vector, in which each has the same weight."""
 
-    def __init__(self, wrong: Mapping[str, Gap]) -> None:
+    def __init__(self, wrong: Mapping[str, ParameterGap]) -> None:
         self._gaps = {k: x for k, x in wrong.items() if norm(x.expected) and x.error < math.inf}
         self.found = self.of({k: x.found for k, x in self._gaps.items()})
         self.expected = self.of({k: x.expected for k, x in self._gaps.items()})
@@ -50,7 +51,7 @@ class _Joined:
         return weights if self.fits(columns @ weights, target) else None
 
 
-def of_gradients(wrong: Mapping[str, Gap], script: Step, trusted: Step, ranks: int) -> str:
+def of_gradients(wrong: Mapping[str, ParameterGap], script: Step, trusted: Step, ranks: int) -> str:
     """Empty unless an explanation accounts for the numbers."""
     name, first = next(iter(wrong.items()))
     if first.error == math.inf:
@@ -152,7 +153,7 @@ def hints(script: Step, trusted: Step, losses: tuple[float, float], floor: float
     return f"{text}the batches or the forward passes differ"
 
 
-def of_updates(wrong: Mapping[str, Gap], script: Step, trusted: Step) -> str:
+def of_updates(wrong: Mapping[str, ParameterGap], script: Step, trusted: Step) -> str:
     name, first = next(iter(wrong.items()))
     if not norm(first.found):
         text = "it is not updated"

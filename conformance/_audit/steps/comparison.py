@@ -1,7 +1,7 @@
 """What comparing recorded steps concludes, and the arithmetic that both comparisons need."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -9,9 +9,10 @@ import numpy as np
 
 from conformance._audit.worker.record import Arrays, Step
 from conformance._core.contract import Array
-from conformance._core.coverage import Coverage, Covered
-from conformance._core.text import some
-from conformance._core.verdict import AuditFinding
+from conformance._core.coverage import Coverage
+from conformance._core.verdict import AuditFinding, Finding
+from conformance._judge.steps import norm, share
+from conformance._judge.tally import Tally
 
 _ARRAYS = (
     *("weights", "stale", "earlier", "summed", "ready", "unclipped", "applied", "updated"),
@@ -28,43 +29,22 @@ class StepComparison:
     notices: dict[str, None] = field(default_factory=dict)
     wanted: Literal["", "rounding", "draws"] = ""
     """More runs of the trusted command, with noise of this kind, may change the verdict."""
-    _counts: Counter[tuple[str, str]] = field(default_factory=Counter)
-    _reasons: dict[tuple[str, str], dict[str, None]] = field(default_factory=dict)
+    tally: Tally = field(init=False)
 
-    def passed(self, phase: str) -> None:
-        self._counts[phase, "sharp"] += 1
+    def __post_init__(self) -> None:
+        self.tally = Tally(self.dtype or "float32")
 
-    def blunt(self, phase: str, how: str, why: str, name: str = "") -> None:
-        """`how` is "loose" or "unjudged"."""
-        self._counts[phase, how] += 1
-        self._reasons.setdefault((phase, why), {})[name] = None
+    def doubt(self, phase: str, why: str, name: str = "") -> None:
+        """It was compared, and that decided nothing."""
+        self.tally.judged(phase, math.inf, why, name)
+
+    def add(self, found: Finding, cause: str, step: Step) -> None:
+        source = step.sources.get(found.phase, "")
+        self.findings.append(AuditFinding(**vars(replace(found, cause=cause)), source=source))
 
     @property
     def coverage(self) -> Coverage:
-        found = {}
-        for phase in dict.fromkeys(phase for phase, _ in self._counts):
-            reasons = (
-                why + f" ({some(names, 2)})" * any(names)
-                for (own, why), names in self._reasons.items()
-                if own == phase
-            )
-            counts = (self._counts[phase, how] for how in ("sharp", "loose", "unjudged"))
-            sharp, loose, unjudged = counts
-            why = some(reasons, 3, "; ")
-            found[phase] = Covered(
-                sharp=sharp, loose=loose, unjudged=unjudged, check="audit", why=why
-            )
-        return found
-
-
-def norm(values: Array | float) -> float:
-    """Infinite if any is not finite."""
-    size = float(np.linalg.norm(np.asarray(values, np.float64)))
-    return size if np.isfinite(size) else np.inf
-
-
-def share(part: float, size: float) -> float:
-    return part / size if 0 < size < np.inf else np.inf if part else 0.0
+        return self.tally.coverage("audit")
 
 
 def scale_between(found: Array, expected: Array) -> float:
@@ -104,12 +84,3 @@ def renamed(step: Step, aliases: dict[str, str]) -> Step:
 
 def _renamed(table: Arrays, aliases: dict[str, str]) -> Arrays:
     return {name: table[alias] for name, alias in aliases.items() if alias in table}
-
-
-def how_many(wrong: Sequence[str], names: Iterable[str]) -> str:
-    """In a backward pass, the last one is the nearest to the source."""
-    count = len(list(names))
-    if len(wrong) == count:
-        return f"all {count} parameters differ" * (count > 1)
-    last = f", up to {wrong[-1]}" * (len(wrong) > 1)
-    return f"{len(wrong)} of {count} parameters differ{'s' * (len(wrong) == 1)}{last}"

@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from conformance._audit.steps.comparison import norm, share
 from conformance._audit.worker.record import Step
 from conformance._core.contract import Array
-from conformance._core.coverage import sharp_error
 from conformance._judge.noise import METHODS
+from conformance._judge.steps import Gap, norm, share
 from conformance._spec.precision import PRECISIONS, coarsest
 
 _SMALL = 32
@@ -18,21 +17,12 @@ _ALL_NOISE = 0.7
 """Two runs' values differ by about 1.4 times their size if both are nothing but rounding."""
 
 
-@dataclass(frozen=True)
-class Gap:
-    """Of one parameter. The error and its limit are norms."""
-
+@dataclass(frozen=True, kw_only=True)
+class ParameterGap(Gap):
     found: Array
     expected: Array
-    error: float
-    allowed: float
-    is_sharp: bool
     vanishes: bool = False
     """Its true gradient is zero, as that of an attention key's bias is."""
-
-    @property
-    def is_wrong(self) -> bool:
-        return self.error > self.allowed
 
 
 def floor_of(dtype: str) -> float:
@@ -40,14 +30,9 @@ def floor_of(dtype: str) -> float:
     return METHODS[dtype].noise * METHODS[dtype].margin
 
 
-def _is_sharp(error: float, allowed: float, size: float, dtype: str) -> bool:
-    """Noise cannot hide an error in a tensor that was seen to agree much better than that."""
-    return min(2 * error, allowed) <= sharp_error(dtype) * size
-
-
 def gradient_gaps(
     script: Step, trusted: Step, probes: Sequence[Step], dtype: str
-) -> dict[str, Gap]:
+) -> dict[str, ParameterGap]:
     """Of those applied. A missing gradient counts as zero."""
     mine, theirs = script.applied, trusted.applied
     names = [k for k in script.aliases if k in mine or k in theirs]
@@ -72,12 +57,12 @@ def gradient_gaps(
         # It may be what is left of terms as large as the model's other gradients.
         least = floor if vanishes else PRECISIONS[dtype].few
         allowed = max(allowed, least * scale)
-        sharp = vanishes or _is_sharp(error, allowed, size, dtype)
-        gaps[name] = Gap(found, expected, error, allowed, sharp, vanishes)
+        own = error, allowed, size or norm(found), 0.0 if vanishes else share(error, size)
+        gaps[name] = ParameterGap(*own, found=found, expected=expected, vanishes=vanishes)
     return gaps
 
 
-def update_gap(name: str, key: str, runs: Sequence[Sequence[Step]], dtype: str) -> Gap:
+def update_gap(name: str, key: str, runs: Sequence[Sequence[Step]], dtype: str) -> ParameterGap:
     """From `old` to the samples named `key`, in the last step of the script, trusted and probes.
 
     An optimizer such as Adam blows up the rounding error of a gradient near zero. So only elements
@@ -111,16 +96,17 @@ def update_gap(name: str, key: str, runs: Sequence[Sequence[Step]], dtype: str) 
         noise = max(noise, beyond_rounding(probe, own) * math.sqrt(share(kept.sum(), own.sum())))
     size = norm(expected[kept])
     error, allowed = beyond_rounding(script, kept), max(floor * size, METHODS[dtype].margin * noise)
-    gap = Gap(found[kept], expected[kept], error, allowed, False)
+    norms = error, allowed, size or norm(found[kept]), math.inf
+    gap = ParameterGap(*norms, found=found[kept], expected=expected[kept])
     if gap.is_wrong:
         return gap
     settings = [x[-1].settings.get(name) for x in (script, trusted)]
     if all(settings) and not other_settings(*settings):
         # The same rule, which the audit holds to its equation, takes gradients that agree.
-        return replace(gap, is_sharp=not kept.any() or _is_sharp(error, allowed, size, dtype))
+        return replace(gap, agreement=share(error, size))
     seen = (kept, np.ones_like(kept)) if kept.any() else (~kept,)
     errors = ((norm((found - expected)[x]), norm(expected[x])) for x in seen)
-    return replace(gap, is_sharp=any(_is_sharp(a, math.inf, b, dtype) for a, b in errors))
+    return replace(gap, agreement=min(share(*x) for x in errors))
 
 
 def other_settings(mine: dict[str, object] | None, theirs: dict[str, object] | None) -> str:

@@ -6,19 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from conformance._audit.steps.comparison import (
-    StepComparison,
-    how_many,
-    norm,
-    replicas,
-    scale_between,
-    share,
-    whole,
-)
+from conformance._audit.steps.comparison import StepComparison, replicas, scale_between, whole
 from conformance._audit.worker.record import Step
 from conformance._core.contract import Array
 from conformance._core.coverage import Phase
-from conformance._core.verdict import AuditFinding
+from conformance._judge.steps import Gap, first_wrong, norm, share
 from conformance._spec.precision import PRECISIONS, coarsest
 
 _EQUAL = 4 * PRECISIONS["float32"].unit
@@ -27,8 +19,7 @@ _UNKNOWN_SHARING = "the ranks share these in another way than plain data paralle
 
 
 class _Wrong(NamedTuple):
-    error: float
-    allowed: float
+    gap: Gap
     cause: str
 
 
@@ -42,7 +33,7 @@ def judge_ranks(steps: Iterable[Sequence[Step]], count: int, audited: int) -> St
         if found.findings:
             break
     if seen < audited and not found.findings:
-        found.blunt("backward", "unjudged", f"only {seen} of {audited} steps ran on every rank")
+        found.tally.missed("backward", f"only {seen} of {audited} steps ran on every rank")
     found.summary = f"{count} ranks compared in {seen} step{'s' * (seen != 1)}"
     return found
 
@@ -68,7 +59,7 @@ class _Judge:
                     "no wrapper synchronizes these, and the ranks' weights and gradients differ: "
                     "unless each rank holds a part of the model, wrap it for data parallelism"
                 )
-            self._found.blunt("backward", "unjudged", why, name)
+            self._found.tally.missed("backward", why, name)
         return names
 
     def judge(self) -> None:
@@ -86,7 +77,7 @@ class _Judge:
                 return self._unequal("applied", name, later)
             # A script may clip its own gradients, and then average them by hand.
             if not self._apart("applied", name):
-                self._found.blunt("backward", "loose", "gradients are changed before averaging")
+                self._found.doubt("backward", "gradients are changed before averaging")
                 return None
             return self._unequal("applied", name, wrapped if self._whole.sharing[name] else own)
 
@@ -102,20 +93,13 @@ class _Judge:
             self._found.notices[text] = None
 
     def _report(self, phase: Phase, results: dict[str, _Wrong | None]) -> bool:
-        wrong = {k: x for k, x in results.items() if x}
-        for _ in results:
-            self._found.passed(phase)
-        for name, x in list(wrong.items())[:1]:
-            finding = AuditFinding(
-                step=self._whole.number,
-                phase=phase,
-                where=name,
-                context=how_many(list(wrong), results),
-                source=self._whole.sources.get(phase, ""),
-                **x._asdict(),
-            )
-            self._found.findings.append(finding)
-        return bool(wrong)
+        gaps = {k: x.gap if x else Gap(0.0, _EQUAL) for k, x in results.items()}
+        for _ in gaps:
+            self._found.tally.judged(phase, 2 * _EQUAL)
+        if first := first_wrong(self._whole.number, phase, gaps, "parameters"):
+            wrong = results[first.where]
+            self._found.add(first, wrong.cause if wrong else "", self._whole)
+        return bool(first)
 
     def _apart(self, key: str, name: str) -> float:
         """The largest relative difference between replicas, or zero if they count as equal."""
@@ -129,7 +113,7 @@ class _Judge:
 
     def _unequal(self, key: str, name: str, cause: str) -> _Wrong | None:
         error = self._apart(key, name)
-        return _Wrong(error, _EQUAL, cause) if error else None
+        return _Wrong(Gap(error, _EQUAL), cause) if error else None
 
     def _terms(self, name: str) -> list[Array]:
         """They add up to the mean."""
@@ -146,11 +130,11 @@ class _Judge:
         step, count = self._whole, len(self._ranks)
         if not all(x.parts for x in self._ranks):
             why = "this framework does not show a rank's own gradients, so not their mean either"
-            self._found.blunt("backward", "unjudged", why)
+            self._found.tally.missed("backward", why)
             return None
         terms, found = self._terms(name), step.ready.get(name, np.zeros(1))
         if not terms:
-            self._found.blunt("backward", "unjudged", "no backward pass was seen to make it", name)
+            self._found.tally.missed("backward", "no backward pass was seen to make it", name)
             return None
         mean, precision = np.sum(terms, axis=0), self._precision
         unit = precision.of_sum(len(terms)) + 2 * math.sqrt(len(terms) + 2) * precision.short
@@ -159,7 +143,7 @@ class _Judge:
         if norm(found - mean) <= allowed < math.inf:
             return None
         if not math.isfinite(allowed):
-            self._found.blunt("backward", "unjudged", "a rank's gradient is not finite", name)
+            self._found.tally.missed("backward", "a rank's gradient is not finite", name)
             return None
         factor, passes = scale_between(found, mean), len(step.losses)
         fits = norm(found - factor * mean) <= allowed * max(abs(factor), 1)
@@ -169,19 +153,19 @@ class _Judge:
 
         if near(1 / passes):
             return None
-        error = share(norm(found - mean), norm(mean)), share(allowed, norm(mean))
+        error = Gap(norm(found - mean), allowed, norm(mean) or norm(found))
         was_right = norm(step.summed.get(name, 0) - mean) <= allowed
         if near(count) or (near(1 / count) and not was_right):
             how = "summed over the ranks" if factor > 1 else "divided by the number of ranks twice"
             if not any(x.loss_is_scaled for x in self._ranks):
-                return _Wrong(*error, f"the gradient is {factor:.3g} times the mean: it is {how}")
+                return _Wrong(error, f"the gradient is {factor:.3g} times the mean: it is {how}")
         elif was_right:
             # What a script does alike to every rank's mean is its own affair.
             return None
         elif step.sharing[name] and not fits:
             cause = "the gradient is not the mean of the ranks' own: check any communication hook"
-            return _Wrong(*error, cause)
+            return _Wrong(error, cause)
         how = f"{factor:.3g} times the" if fits else "not the plain"
         why = f"the gradient is {how} mean over the ranks: --against shows whether that is meant"
-        self._found.blunt("backward", "loose", why, name)
+        self._found.doubt("backward", why, name)
         return None

@@ -22,7 +22,7 @@ from conformance._audit.worker.shield import Shield, describe_failure
 from conformance._audit.worker.sites import Names, Site, current_site
 from conformance._audit.worker.threads import Threads
 from conformance._audit.worker.updates import UpdateJudge
-from conformance._core.audit import Observed, Tensors, Watcher, Weight
+from conformance._core.audit import Observed, Overwrite, Tensors, Watcher, Weight
 from conformance._core.verdict import Finding
 
 _LEAST_AFTER_A_STEP = 2000
@@ -70,6 +70,8 @@ class Audit:
         self.listeners: list[Listener] = []
         self.judging = True
         """False for a trusted script, of which only the listeners want anything."""
+        self.correcting = False
+        """Ill-conditioned calls get float64's results, to measure what their errors do."""
         self._schedule = Schedule(plan, self._all_optimized)
         self.audited = 0
         self.between_steps = True
@@ -218,19 +220,22 @@ class Audit:
     def _present_phase(self) -> Any:
         return "forward" if self.is_aside else self._phase
 
-    def forward(self, call: Observed, outputs: Tensors) -> None:
+    def forward(self, call: Observed, outputs: Tensors, overwrite: Overwrite | None = None) -> None:
         if not self.active:
             return
         call.site, self._in_step = call.site or self.site(), self._in_step + 1
         # With accumulation, a model's call after a backward pass starts another forward one.
         if call.site.module is not None and not self._passes and not self.is_aside:
             self._phase = "forward"
-        self._in_turn(partial(self._judge_forward, self._present_phase, call, outputs))
+        overwrite = overwrite if self.correcting and not self.is_aside else None
+        self._in_turn(partial(self._judge_forward, self._present_phase, call, outputs, overwrite))
 
-    def _judge_forward(self, phase: str, call: Observed, outputs: Tensors) -> None:
+    def _judge_forward(
+        self, phase: str, call: Observed, outputs: Tensors, overwrite: Overwrite | None
+    ) -> None:
         self._trace.see(phase, call, call.inputs, outputs)
         if any(x is not None for x in outputs):
-            self._calls.judge(phase, call, outputs)
+            self._calls.judge(phase, call, outputs, overwrite=overwrite)
 
     def _in_turn(self, action: Callable[[], None]) -> None:
         self._threads.hand_in(action)
@@ -241,11 +246,18 @@ class Audit:
             with self._judging():
                 action()
 
-    def backward(self, call: Observed, given: Tensors, found: Mapping[int, Any]) -> None:
+    def backward(
+        self,
+        call: Observed,
+        given: Tensors,
+        found: Mapping[int, Any],
+        overwrite: Overwrite | None = None,
+    ) -> None:
         if self.active and found:
             with self._judging():
                 self._trace.see("backward", call, given, list(found.values()))
-                self._calls.judge("backward", call, given, found)
+                overwrite = overwrite if self.correcting else None
+                self._calls.judge("backward", call, given, found, overwrite)
 
     @contextmanager
     def _judging(self) -> Iterator[None]:
@@ -412,6 +424,7 @@ class Audit:
             "updates": list(self._parameters.updates()) if has_judged else [],
             "work": dict(ledger.work),
             "departures": {name: vars(x) for name, x in ledger.departures.items()},
+            "ill_conditioned": [vars(x) for x in ledger.ill_conditioned.values()],
             "doubted": ledger.doubted(),
             "accepted": sorted(ledger.accepted.used),
             "waived_phases": sorted(ledger.waived_phases),

@@ -12,14 +12,15 @@ from conformance._audit.worker.blame import Blame
 from conformance._audit.worker.evidence import CallEvidence, Simulation
 from conformance._audit.worker.ledger import Ledger
 from conformance._audit.worker.problem import Problem, exact, problems
-from conformance._core.audit import Observed, Tensors
+from conformance._core.audit import Observed, Overwrite, Tensors
 from conformance._core.contract import Array
 from conformance._core.coverage import sharp_error
 from conformance._judge.derivative import Differences, Trial
 from conformance._judge.idioms import Idiom, idiom_of
-from conformance._judge.rounding import few_roundings, is_plainly_right, quick, unit_of
-from conformance._judge.ruling import Outcome, Ruling, rule
+from conformance._judge.rounding import finest_resolution, is_plainly_right, quick, unit_of
+from conformance._judge.ruling import Outcome, Ruling, describe_instability, rule
 from conformance._spec.call import TensorCheck
+from conformance._spec.operators import equations_of
 from conformance._spec.precision import PRECISIONS
 
 _CANCELLING = "results whose terms cancel, measured against those"
@@ -44,7 +45,12 @@ class CallJudge:
         """The formulas whose float64 gradient has met finite differences, with their shapes."""
 
     def judge(
-        self, phase: str, call: Observed, outputs: Tensors, found: Mapping[int, Any] | None = None
+        self,
+        phase: str,
+        call: Observed,
+        outputs: Tensors,
+        found: Mapping[int, Any] | None = None,
+        overwrite: Overwrite | None = None,
     ) -> None:
         """With `found`, which has gradients by input, `outputs` are the outputs' gradients."""
         results = {i: x for i, x in enumerate(outputs) if x is not None} if found is None else found
@@ -52,18 +58,32 @@ class CallJudge:
         self._ledger.work[call.dtype] += sum(np.size(x) for x in (*call.inputs, *outputs))
         for name, (error, allowed) in call.departures.items() if found is None else ():
             self._ledger.departure(name, call, error, allowed)
+        corrected: dict[int, Array] = {}
         try:
             pieces = problems(call, outputs, list(results), found is not None)
-            resolution = max((self._judge(phase, x, results) for x in pieces), default=0.0)
+            resolutions = [self._judge(phase, x, results, corrected) for x in pieces]
         except _Blunt as reason:
             self._ledger.blunt(phase, reason.args[0], call.operator, reason.args[1], call.site)
+            return
         except _Wrong:
             return
-        else:
-            self._ledger.passed(phase, resolution)
+        if not corrected:
+            self._ledger.passed(phase, max(resolutions, default=0.0), call.dtype)
+            return
+        off = f"over {_limit(call.dtype)} off"
+        why = f"is ill-conditioned: rounding in {call.dtype} alone puts it {off}"
+        self._ledger.add_ill_conditioned(phase, call, why, bool(overwrite))
+        if overwrite:
+            for i, values in corrected.items():
+                overwrite(i, values)
 
-    def _judge(self, phase: str, problem: Problem, results: Mapping[int, Any]) -> float:
-        """Returns the resolution with which all the results passed."""
+    def _judge(
+        self, phase: str, problem: Problem, results: Mapping[int, Any], corrected: dict[int, Array]
+    ) -> float:
+        """Returns the resolution of the results that passed.
+
+        An ill-conditioned one is entered in `corrected`, with float64's values for this piece.
+        """
         call = problem.observed
         has_slopes = problem.given is not None and call.kind != "graph"
         found = {
@@ -80,9 +100,11 @@ class CallJudge:
             reason = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:120]
             raise _Blunt("unjudged", f"cannot run in float64 ({reason})") from None
         rulings = _rulings(phase, problem, found, expected)
-        resolutions = [2 * few_roundings(problem.dtype)] if len(rulings) < len(found) else [0.0]
+        resolutions = [finest_resolution(problem.dtype)] if len(rulings) < len(found) else [0.0]
         wrong = {i: x for i, x in rulings.items() if x.outcome.fails}
-        if wrong and (not has_slopes or call.equation):
+        # At a tie, an operator that selects may share its gradient out in another way.
+        is_final = call.equation and not equations_of(call.equation[0]).selects
+        if wrong and (not has_slopes or is_final):
             self._blame.wrong(problem, {i: x.check for i, x in wrong.items()}, _why(problem, wrong))
             raise _Wrong
         for i, ruling in wrong.items():
@@ -91,8 +113,16 @@ class CallJudge:
             self._ledger.evidence[_CANCELLING] += ruling.outcome is Outcome.CANCELS
             if ruling.outcome.passes:
                 resolutions.append(ruling.resolution)
-            elif i not in wrong and not _is_as_eager(problem, i, ruling.check):
-                raise _Blunt("loose", _describe_doubt(ruling, problem.dtype))
+            elif i in wrong or _is_as_eager(problem, i, ruling.check):
+                continue
+            elif ruling.outcome is Outcome.ILL_CONDITIONED and results[i] is not None:
+                whole = corrected[i] = (
+                    corrected[i] if i in corrected else np.array(results[i], float)
+                )
+                np.copyto(problem.part(whole, i), expected[i], where=np.isfinite(expected[i]))
+            else:
+                off = f"is over {_limit(problem.dtype)} off"
+                raise _Blunt("loose", f"{off}, and could not be repeated with simulated rounding")
         for i in found.keys() - wrong.keys() if has_slopes else ():
             self._prove_formula(phase, problem, i, found[i], expected[i])
         return max(resolutions)
@@ -139,14 +169,14 @@ class CallJudge:
             if trial and trial.agrees and trial.resolution <= sharp_error(call.dtype):
                 return trial.resolution
             if trial and trial.agrees and wrong and _is_tie_break(problem, target, wrong.check):
-                return 2 * few_roundings(call.dtype)
+                return finest_resolution(call.dtype)
             if trial and not trial.agrees:
                 refuted = trial
                 break
         if idiom := _idiom(problem, target, dx):
             at = f" at {call.site.source}" if call.site.source else ""
             self._ledger.note(f"{call.operator}{at}: its backward is {idiom.value}")
-            return 2 * few_roundings(call.dtype)
+            return finest_resolution(call.dtype)
         if wrong and call.kind == "operator" and not refuted:
             self._blame.wrong(problem, {target: wrong.check}, _why(problem, {target: wrong}))
             raise _Wrong
@@ -184,20 +214,13 @@ def _rulings(
 def _why(problem: Problem, wrong: Mapping[int, Ruling]) -> str:
     """What the rulings themselves show of the cause."""
     target = min(wrong)
-    if (ruling := wrong[target]).outcome is not Outcome.UNSTABLE:
+    if not (text := describe_instability(ruling := wrong[target], problem.dtype)):
         return ""
-    text = f"a stable evaluation in {problem.dtype} is {ruling.worse_by:,.0f} times as close"
     arrays = [x for x in (*problem.inputs, *(problem.gradients or ())) if x is not None]
     terms = max(x.size for x in arrays) // ruling.check.found.size
     if problem.has_running_sum(target) and terms * unit_of(problem.dtype) > ruling.error:
         return f"{text}, and this kernel is known to keep one running sum in {problem.dtype}"
     return text
-
-
-def _describe_doubt(ruling: Ruling, dtype: str) -> str:
-    if ruling.outcome is Outcome.ILL_CONDITIONED:
-        return f"is ill-conditioned: rounding in {dtype} alone puts it over {_limit(dtype)} off"
-    return f"is over {_limit(dtype)} off, and could not be repeated with simulated rounding"
 
 
 def _limit(dtype: str) -> str:

@@ -12,14 +12,14 @@ import numpy as np
 from conformance._audit.worker.problem import Problem, is_float
 from conformance._core.contract import Array
 from conformance._core.coverage import sharp_error
+from conformance._judge.opinion import OPINIONS, float32_error, moved_by_value
 from conformance._judge.rounding import floor_of, is_short, quick, rms, typical, unit_of
-from conformance._judge.ruling import FAR, Opinion, Tolerance
+from conformance._judge.ruling import FAR, Evidence, Opinion, Tolerance
 from conformance._spec.call import Call
 from conformance._spec.precision import PRECISIONS
 from conformance._spec.rounded import Rounded
 
 _RUNS, _SIGMAS = (2, 6, 16), 4
-_OPINIONS = 4
 _OUTLIER = 1e4
 """A spread so much above the typical one is a jump's, and says nothing of its neighbours."""
 _Results = dict[int, Array]
@@ -88,13 +88,13 @@ class Simulation:
     @cached_property
     def stable(self) -> list[_Results]:
         """How one rounding of the inputs, which is all that a stable kernel costs, moves them."""
-        runs = (self._run(x, 1 + self._places, _moved_by_value) for x in range(_OPINIONS))
+        runs = (self._run(x, 1 + self._places, moved_by_value) for x in range(OPINIONS))
         return [x for x in runs if x]
 
     @cached_property
     def of_gradients(self) -> list[_Results]:
         """How one rounding of the outputs' gradients alone does."""
-        runs = (self._run(x, 1, _moved, keep_inputs=True) for x in range(0, _OPINIONS, 2))
+        runs = (self._run(x, 1, _moved, keep_inputs=True) for x in range(0, OPINIONS, 2))
         return [x for x in runs if x]
 
     def _run(self, number: int, roundings: float, move: Any, keep_inputs: bool = False) -> _Results:
@@ -128,7 +128,7 @@ class Simulation:
 
 
 @dataclass(frozen=True)
-class CallEvidence:
+class CallEvidence(Evidence):
     simulation: Simulation
     target: int
     call: Call | None
@@ -187,7 +187,8 @@ class CallEvidence:
 
     def opinion(self) -> Opinion | None:
         simulation, problem = self.simulation, self.simulation.problem
-        errors = [rms(x[self.target]) for x in simulation.stable] + self._plain_error()
+        errors = [rms(x[self.target]) for x in simulation.stable]
+        errors += float32_error(self.call, self._expected, problem.dtype) if self.call else []
         if not errors:
             return None
         unit, terms = unit_of(problem.dtype), simulation.terms(self.target)
@@ -217,13 +218,6 @@ class CallEvidence:
             return 0.0
         return min(bound, limit) / FAR
 
-    def _plain_error(self) -> list[float]:
-        """That of the operator table's equation in float32."""
-        if not self.call or self.simulation.problem.dtype == "float64":
-            return []
-        floats = {k: x.astype(np.float32) for k, x in self.call.arguments.items() if is_float(x)}
-        return [rms(np.asarray(self.call.given(floats)() - self._expected))]
-
     def _is_negligible(self) -> bool:
         """One of a graph's results, beside the largest, is no more than rounding residue."""
         largest = max(map(typical, self.simulation.expected.values()))
@@ -232,14 +226,6 @@ class CallEvidence:
 
 def _moved(x: Array, share: float, random: np.random.Generator) -> Any:
     return x * (1 + share * random.uniform(-1, 1, x.shape))
-
-
-def _moved_by_value(x: Array, share: float, random: np.random.Generator) -> Any:
-    """Equal values move alike, as they round alike. So ties and masks stay what they are."""
-    odd = np.uint64(random.integers(2**63)) * np.uint64(2) + np.uint64(1)
-    bits = np.array(x, np.float64, ndmin=1).view(np.uint64)
-    signs = ((bits ^ (bits >> np.uint64(29))) * odd >> np.uint64(63)).reshape(x.shape)
-    return x * (1 + share * (1 - 2.0 * signs))
 
 
 def _pooled(spread: Array) -> Any:

@@ -1,20 +1,20 @@
 """What an audit has found and covered so far."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from conformance._audit.worker.sites import Names, Site
 from conformance._core.accepting import Accepted, accept_flag, describe_accepted
 from conformance._core.audit import Observed
-from conformance._core.coverage import Covered, Phase
-from conformance._core.text import some
+from conformance._core.coverage import Coverage, Phase
 from conformance._core.verdict import AuditFinding, Finding
+from conformance._judge.tally import Tally
 
 _MOST_FINDINGS = 50
-_PHASES = ("forward", "backward", "update")
 
 
 class _Doubt(NamedTuple):
@@ -25,21 +25,31 @@ class _Doubt(NamedTuple):
     why: str
 
 
+@dataclass
+class IllConditioned:
+    """The calls of one operator from one line that no evaluation in their precision gets right."""
+
+    phase: str
+    operator: str
+    text: str
+    calls: int = 0
+    corrected: int = 0
+
+
 class Ledger:
     def __init__(self, names: Names, accept: Sequence[str] = ()) -> None:
         self.names, self.step, self.accepted = names, -1, Accepted(accept)
         self.findings: list[AuditFinding] = []
         self.departures: dict[str, AuditFinding] = {}
         """By its name, the first call whose result shows a listed difference."""
+        self.ill_conditioned: dict[tuple[str, str], IllConditioned] = {}
         self.notices: dict[str, None] = {}
         self.evidence: Counter[str] = Counter()
         self.work: Counter[str] = Counter()
         """By precision, the elements that calls read and wrote."""
         self.reproducer: dict[str, Any] | None = None
         """Of the first finding."""
-        self._sharp: Counter[str] = Counter()
-        self._resolutions: dict[str, float] = {}
-        self._blunt: Counter[_Doubt] = Counter()
+        self._tally, self._doubts = Tally(), dict[_Doubt, None]()
         self._first_site: dict[_Doubt, str] = {}
         self._formulas: dict[Any, tuple[_Doubt, Site | None] | None] = {}
         """None for a gradient's formula that some call has proved."""
@@ -50,10 +60,9 @@ class Ledger:
     def note(self, text: str) -> None:
         self.notices[text] = None
 
-    def passed(self, phase: str, resolution: float = 0.0) -> None:
-        """`resolution` is the least relative error with which it would have failed."""
-        self._sharp[phase] += 1
-        self._resolutions[phase] = max(self._resolutions.get(phase, 0.0), resolution)
+    def passed(self, phase: str, resolution: float = 0.0, dtype: str = "float32") -> None:
+        """`resolution` is its ruling's."""
+        self._tally.judged(phase, resolution, "its tolerance is too wide", dtype=dtype)
 
     def blunt(self, phase: str, how: str, operator: str, why: str, site: Site | None) -> None:
         if self._is_accepted(operator, site):
@@ -61,8 +70,25 @@ class Ledger:
             self.waived_phases.add(phase)
             self.evidence["accepted calls that were not judged"] += 1
         else:
-            self._blunt[doubt := _Doubt(phase, how, operator, why)] += 1
-            self._first_site.setdefault(doubt, _at(site))
+            self._doubts[doubt := _Doubt(phase, how, operator, why)] = None
+            self._enter(self._tally, doubt, site)
+
+    def add_ill_conditioned(self, phase: str, call: Observed, why: str, corrected: bool) -> None:
+        """The command decides, from their effect, between a notice and a doubt."""
+        if self._is_accepted(call.operator, call.site):
+            return self.blunt(phase, "loose", call.operator, why, call.site)
+        text = f"{call.operator} {_at(call.site)}{why}"
+        own = IllConditioned(phase, call.operator, text)
+        own = self.ill_conditioned.setdefault((phase, text), own)
+        own.calls, own.corrected = own.calls + 1, own.corrected + corrected
+
+    def _enter(self, tally: Tally, doubt: _Doubt, site: Site | None) -> None:
+        at = self._first_site.setdefault(doubt, _at(site))
+        text = f"{doubt.operator} {at}{doubt.why}".lstrip()
+        if doubt.how == "loose":
+            tally.judged(doubt.phase, math.inf, text)
+        else:
+            tally.missed(doubt.phase, text)
 
     def unproved(self, formula: Any, operator: str, why: str, site: Site | None) -> None:
         """It stays in doubt, unless another call proves that formula."""
@@ -136,30 +162,16 @@ class Ledger:
         found = Finding(step=0, phase=phase, where="", error=math.inf, allowed=0.0, cause=cause)
         self.add(found, operator, site, tensor)
 
-    def coverage(self) -> dict[str, Covered]:
-        doubts, sites = Counter(self._blunt), dict(self._first_site)
+    def coverage(self) -> Coverage:
+        tally = copy.deepcopy(self._tally)
         for doubt, site in filter(None, self._formulas.values()):
-            doubts[doubt] += 1
-            sites.setdefault(doubt, _at(site))
-        found = {}
-        for phase in _PHASES:
-            in_phase = {x: n for x, n in doubts.items() if x.phase == phase}
-            texts = (f"{x.operator} {sites[x]}{x.why}".lstrip() for x in in_phase)
-            if in_phase or self._sharp[phase]:
-                found[phase] = Covered(
-                    sharp=self._sharp[phase],
-                    loose=sum(n for x, n in in_phase.items() if x.how == "loose"),
-                    unjudged=sum(n for x, n in in_phase.items() if x.how == "unjudged"),
-                    resolution=float(f"{self._resolutions.get(phase, 0):.2g}") or None,
-                    check="audit",
-                    why=some(texts, between="; "),
-                )
-        return found
+            self._enter(tally, doubt, site)
+        return tally.coverage("audit")
 
     def doubted(self) -> list[str]:
         """The operators that were not judged sharply."""
         unproved = (doubt for doubt, _ in filter(None, self._formulas.values()))
-        return list(dict.fromkeys(x.operator for x in (*self._blunt, *unproved) if x.operator))
+        return list(dict.fromkeys(x.operator for x in (*self._doubts, *unproved) if x.operator))
 
 
 def _at(site: Site | None) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from conformance._core.arrays import wide
 from conformance._core.audit import Observed, Tensors
 from conformance._core.contract import Array
 from conformance._spec.call import Call
@@ -27,7 +28,7 @@ def is_float(x: Any) -> bool:
 
 
 def exact(x: Any) -> Any:
-    return np.asarray(x, np.float64) if is_float(x) else x
+    return None if x is None else wide(x)
 
 
 @dataclass(eq=False)

@@ -24,6 +24,7 @@ class Session:
         self._job, self._folder, self._process = job, folder, os.getpid()
         self._audit = Audit(Plan(**job["plan"]), self._save_so_far, stop)
         self._audit.judging = job.get("judging", True)
+        self._audit.correcting = job.get("correcting", False)
         self._handover = Handover(**job["handover"]) if "handover" in job else None
         self._recorder: Recorder | None = None
         self._refusal = ""

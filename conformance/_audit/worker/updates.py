@@ -12,8 +12,10 @@ from conformance._audit.worker.ledger import Ledger
 from conformance._audit.worker.sites import Site
 from conformance._core.audit import Weight
 from conformance._core.contract import Array
+from conformance._core.coverage import sharp_error
 from conformance._core.text import some
-from conformance._judge.rounding import few_roundings, is_short, unit_of
+from conformance._judge.rounding import is_short, unit_of
+from conformance._judge.ruling import Ruling, rule_within
 from conformance._spec.call import TensorCheck
 from conformance._spec.causes.fit import Kind
 from conformance._spec.operator_spec import scalar
@@ -56,17 +58,22 @@ class UpdateJudge:
             for weight, old in zip(known, before, strict=True):
                 now, _, *state = (x.reshape(-1) for x in weight.read())
                 due = unmoved = 0
+                resolution = 0.0
                 for piece in _pieces(now.size):
                     new = [x[piece] for x in (now, *state)]
-                    check = _step_check(weight, clip, doubt, [x[piece] for x in old], new)
-                    if check.excess() > 1:
+                    ruling = step_ruling(weight, clip, doubt, [x[piece] for x in old], new)
+                    check, resolution = (
+                        ruling.check,
+                        max(resolution, _resolution(ruling, weight.dtype)),
+                    )
+                    if ruling.outcome.fails:
                         wrong.append((weight, check))
                         break
                     moves = check.expected[0] != old[0][piece]
                     due += int(moves.sum())
                     unmoved += int(np.sum(moves & (new[0] == old[0][piece])))
                 else:
-                    self._ledger.passed("update", 2 * few_roundings(weight.dtype))
+                    self._count(operator, site, resolution, weight.dtype)
                     if unmoved > due / 2 and np.abs(old[1]).max() > _RESIDUE * largest:
                         lost.append(weight)
             self._report(operator, site, wrong, len(known), certain)
@@ -77,6 +84,13 @@ class UpdateJudge:
                 self._ledger.note(f"{text}: keep wider weights, or raise the rate")
 
         return after
+
+    def _count(self, operator: str, site: Site, resolution: float, dtype: str) -> None:
+        if math.isfinite(resolution):
+            self._ledger.passed("update", resolution, dtype)
+        else:
+            why = f"is over {100 * sharp_error(dtype):g}% off, which rounding may explain"
+            self._ledger.blunt("update", "loose", operator, why, site)
 
     def _report(
         self, operator: str, site: Site, wrong: list[Any], count: int, certain: bool
@@ -109,27 +123,35 @@ class UpdateJudge:
         before = [np.array(gradient(x)).reshape(-1) for x in present]
         share = doubt + unit_of(dtype) * (4 if is_short(dtype) else 16)
 
-        def check(old: Array, found: Array) -> TensorCheck:
+        def ruling(old: Array, found: Array) -> Ruling:
             old = old.astype(np.float64)
             expected = clip(old) if clip else old * how["factor"]
             allowed = share * np.abs(expected) + PRECISIONS[dtype].underflow
             allowed[~np.isfinite(expected)] = np.inf
             # Causes are sought as for any other gradient.
-            return TensorCheck("backward", "", "gradient", found, expected, allowed, finite=False)
+            check = TensorCheck("backward", "", "gradient", found, expected, allowed, finite=False)
+            return rule_within(check, dtype, "the norm's rounding")
 
         def after() -> None:
+            resolution = 0.0
             for tensor, old in zip(present, before, strict=True) if math.isfinite(doubt) else ():
                 found = gradient(tensor).reshape(-1)
-                checks = (check(old[x], found[x]) for x in _pieces(old.size))
-                if wrong := next((x for x in checks if x.excess() > 1), None):
-                    finding = replace(judged(wrong)[0], phase="update")
-                    if np.array_equal(found, old):
-                        finding = replace(finding, cause="the gradient is left as it was")
-                    self._ledger.add(finding, operator, site, tensor)
-                    return
-            self._ledger.passed("update", 2 * share if math.isfinite(share) else 0.0)
+                for own in (ruling(old[x], found[x]) for x in _pieces(old.size)):
+                    if own.outcome.fails:
+                        finding = replace(judged(own.check)[0], phase="update")
+                        if np.array_equal(found, old):
+                            finding = replace(finding, cause="the gradient is left as it was")
+                        self._ledger.add(finding, operator, site, tensor)
+                        return
+                    resolution = max(resolution, _resolution(own, dtype))
+            self._count(operator, site, resolution, dtype)
 
         return after
+
+
+def _resolution(ruling: Ruling, dtype: str) -> float:
+    """However wide its tolerance, no error above the limit would have passed."""
+    return min(ruling.resolution, sharp_error(dtype)) if ruling.outcome.passes else math.inf
 
 
 def _pieces(size: int) -> Iterator[slice]:
@@ -151,16 +173,16 @@ def _clipping(
     return NormClipping(how["norm"], norm, bool(how.get("exact"))), doubt * clipped
 
 
-def _step_check(
+def step_ruling(
     weight: Weight, clip: Clipping | None, doubt: float, old: list[Array], new: list[Array]
-) -> TensorCheck:
+) -> Ruling:
     """A kernel may round its settings to float32 before it takes 1 - beta."""
     settings = dict(weight.rule or {})
     kind: Any = {"sgd": SGD, "adam": Adam}[settings.pop("name")]
     count = settings.pop("count")
     old = [old[0], old[1].astype(np.float64) * weight.factor, *old[2:]]
     rounded = {k: scalar(x) if isinstance(x, float) else x for k, x in settings.items()}
-    checks = []
+    rulings = []
     for own in (settings, rounded):
         update, precision = Update(kind(**own), count, clip), PRECISIONS[weight.dtype]
         results = new[: 1 + len(update.kept)]
@@ -170,7 +192,8 @@ def _step_check(
             rows = update.optimizer.step(count, *given)[: len(results)]
             check = replace(check, allowed=check.allowed + np.array([x.error for x in rows]))
         allowed = np.where(np.isfinite(check.expected), check.allowed, np.inf)
-        checks.append(replace(check, allowed=allowed, finite=False))
-        if checks[-1].excess() <= 1:
-            return checks[-1]
-    return checks[0]
+        check = replace(check, allowed=allowed, finite=False)
+        rulings.append(rule_within(check, weight.dtype, "the optimizer's bound"))
+        if not rulings[-1].outcome.fails:
+            return rulings[-1]
+    return rulings[0]

@@ -11,6 +11,7 @@ import numpy as np
 from conformance._core.contract import Array
 from conformance._core.errors import CannotJudge
 from conformance._core.text import some
+from conformance._judge.pairing import Pairs, pair_forms, shifted_parents
 from conformance._runtime.worker.channel import load_message, save_message
 
 
@@ -60,17 +61,19 @@ def match(mine: Model, theirs: Model) -> tuple[dict[str, str], bool]:
     Each trained one of either side must have a partner of its shape.
     """
     trained, trusted = _names(mine, "trained"), _names(theirs, "trained")
-    tried = [
-        _by_name(mine, theirs, *prefixes)
-        for prefixes in product(_prefixes(trained), _prefixes(trusted))
-    ]
+    ways = list(product(_prefixes(trained), _prefixes(trusted)))
+    tried = [_paired(mine, theirs, *prefixes).by_name for prefixes in ways]
     named = max(tried, key=lambda x: len(x.keys() & trained) + len({*x.values()} & {*trusted}))
     if {*trained} <= named.keys() and {*trusted} <= {*named.values()}:
         return named, False
     for roles in (("trained", "frozen", "buffer"), ("trained", "frozen"), ("trained",)):
-        left, right = _names(mine, *roles), _names(theirs, *roles)
-        if [mine[k].values.shape for k in left] == [theirs[k].values.shape for k in right]:
-            return dict(zip(left, right, strict=True)), True
+        own, other = ({k: x[k] for k in _names(x, *roles)} for x in (mine, theirs))
+        by_name, _, by_order = _paired(own, other, *ways[tried.index(named)], shifted=True)
+        # Order is evidence only if all that is left lines up, with nothing to spare.
+        left = [k for k in own if k not in by_name], [k for k in other if k not in by_name.values()]
+        if [by_order.get(k) for k in left[0]] == left[1]:
+            found = by_name | by_order
+            return {k: found[k] for k in own}, True
     lone = (
         some((f"{k} {list(side[k].values.shape)}" for k in names if k not in paired), 3)
         or "nothing"
@@ -93,10 +96,16 @@ def _prefixes(names: list[str]) -> Iterator[str]:
         yield "".join(f"{x}." for x in words[:count])
 
 
-def _by_name(mine: Model, theirs: Model, my_prefix: str, their_prefix: str) -> dict[str, str]:
-    renamed = {k: their_prefix + k[len(my_prefix) :] for k in mine if k.startswith(my_prefix)}
-    return {
-        k: x
-        for k, x in renamed.items()
-        if x in theirs and mine[k].values.shape == theirs[x].values.shape
+def _paired(
+    mine: Model, theirs: Model, my_prefix: str, their_prefix: str, shifted: bool = False
+) -> Pairs:
+    """With `shifted`, a number in a name may be only a position."""
+    names = {
+        their_prefix + k[len(my_prefix) :] if k.startswith(my_prefix) else f"?{k}": k for k in mine
     }
+    pairs = pair_forms(
+        {renamed: mine[k].values.shape for renamed, k in names.items()},
+        {k: x.values.shape for k, x in theirs.items()},
+        shifted_parents(names, theirs) if shifted else (),
+    )
+    return Pairs(*({names[k]: x for k, x in own.items()} for own in pairs))

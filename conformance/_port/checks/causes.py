@@ -11,8 +11,8 @@ from conformance._core.contract import Array
 from conformance._port.checks.pairing import CallPair, Pairing
 from conformance._port.files.survey import ModuleInfo
 from conformance._spec.call import Call, TensorCheck
-from conformance._spec.causes.explain import NO_CAUSE, explain
-from conformance._spec.causes.fit import number
+from conformance._spec.causes.explain import find_cause
+from conformance._spec.causes.fit import Kind, number
 from conformance._spec.operator import Operator
 from conformance._spec.operators.gelu import GELU
 from conformance._spec.operators.norms import GroupNorm, LayerNorm, RMSNorm
@@ -62,10 +62,10 @@ def operator_cause(check: TensorCheck, tensors: Sequence[Array], theirs: ModuleI
     calls = list(_calls(tensors, theirs))
     trusted = _recognised(replace(check, found=check.expected), calls)
     own = _recognised(check, calls)
-    if trusted and not (cause := explain([replace(check, call=trusted[1])])[1]).startswith(
-        NO_CAUSE
-    ):
-        return cause.replace("the recipe says", PAIRS)
+    if trusted:
+        cause = find_cause([replace(check, call=trusted[1])])[1]
+        if cause.kind is not Kind.UNKNOWN:
+            return cause.text.replace("the recipe says", PAIRS)
     if own and trusted:
         return f"it computes {own[0]}; its pair computes {trusted[0]}"
     if own:

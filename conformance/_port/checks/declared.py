@@ -7,8 +7,8 @@ from conformance._core.coverage import Phase
 from conformance._core.errors import CannotJudge
 from conformance._core.text import some
 from conformance._core.verdict import Finding
+from conformance._judge.tally import Tally
 from conformance._port.checks.causes import setting_difference
-from conformance._port.checks.coverage import Tally
 from conformance._port.checks.pairing import Pairing, kind
 from conformance._port.files.survey import Survey
 
@@ -110,7 +110,7 @@ def count_treatments(pairing: Pairing, tally: Tally) -> None:
     """Both sides get the reference's optimizer, so these are all of a port's say in the update."""
     weights = [name for name in pairing.tensors if pairing.mine.tensors[name].treatment != "buffer"]
     for name in weights or ["the absence of weights"]:
-        tally.judged("update", name, _RATE_RESOLUTION)
+        tally.judged("update", _RATE_RESOLUTION, name=name)
 
 
 def pairing_notices(pairing: Pairing, trusted: str, optimizers: bool) -> list[str]:

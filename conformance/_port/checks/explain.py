@@ -18,7 +18,8 @@ from conformance._port.files.survey import LayerCall
 from conformance._port.files.tape import stretches
 from conformance._port.worker.points import MODEL, point
 from conformance._spec.call import TensorCheck
-from conformance._spec.causes.explain import NO_CAUSE, explain
+from conformance._spec.causes.explain import NO_CAUSE, find_cause
+from conformance._spec.causes.fit import Kind
 from conformance._spec.operators.batch_norm import BIASED_VARIANCE_CAUSE
 
 _LOOKED_BACK = 16
@@ -41,10 +42,14 @@ class Explainer:
         item, check = wrong.item, wrong.check
         where, pair, cause = item.where, item.pair, ""
         context = item.what + f"; {wrong.before} before it agree" * (first and wrong.before > 0)
-        if with_cause:
-            cause = self._computed_cause(item, check) or explain([check])[1]
-            cause = NO_CAUSE if cause.startswith(NO_CAUSE) and self._replay.condensed else cause
-        unknown = not cause or cause.startswith(NO_CAUSE)
+        unknown = True
+        if with_cause and (cause := self._computed_cause(item, check)):
+            unknown = False
+        elif with_cause:
+            fitted = find_cause([check])[1]
+            unknown = fitted.kind is Kind.UNKNOWN
+            # Where the wrong elements of a sketch lie says nothing.
+            cause = NO_CAUSE if unknown and self._replay.condensed else fitted.text
         if item.cut and item.phase == "forward" and (misfit := self._misfit_before(item.cut)):
             pair, (mine, theirs), unknown = misfit.pair, misfit.shapes, True
             where = pair.mine.layer if misfit.side == "output" else f"before {pair.mine.layer}"

@@ -1,18 +1,18 @@
 """Finding the pairing of two models: by the user's map, by name, and by order."""
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping
 from difflib import SequenceMatcher
 
 from conformance._core.errors import CannotJudge
 from conformance._core.text import suggest
+from conformance._judge.pairing import lies_in, match_forms, shifted_parents
 from conformance._port.checks.pairing import (
     CallPair,
     How,
     Layers,
     Pairing,
     kind,
-    match_forms,
     pair_tensors_of,
 )
 from conformance._port.checks.rearranged import add_square_transpositions, pair_units, with_views
@@ -133,25 +133,19 @@ def _pair_by_name(
     for other in (x for x in mapped.values() if list(mapped.values()).count(x) > 1):
         raise CannotJudge(f"--map pairs several layers with `{other}`. Give it one.")
     found: dict[str, tuple[str, How]] = {k: (x, "map") for k, x in mapped.items()}
-    # A number in a name is only a position, unless both sides have weights at the same ones.
-    own = _positions([renamed[layer] for layer, tensors in mine.layers.items() if tensors])
-    shifted = own ^ _positions([layer for layer, tensors in theirs.layers.items() if tensors])
-    unsure = {parent for parent, _ in shifted}
+    shifted = shifted_parents(
+        (renamed[layer] for layer, tensors in mine.layers.items() if tensors),
+        (layer for layer, tensors in theirs.layers.items() if tensors),
+    )
     for layer in (x for x in mine.layers if x in theirs.layers):
         taken = layer in found or layer in mapped.values()
-        placed = any(parent in unsure for parent, _ in _positions([layer]))
         alike = bool(mine.layers[layer]) == bool(theirs.layers[layer])
         if not mine.layers[layer]:
             counts = {sum(x.layer == layer for x in side.calls) for side in (mine, theirs)}
             alike = alike and len(counts) == 1 and kind(mine, layer) == kind(theirs, layer)
-        if alike and not taken and not placed:
+        if alike and not taken and not lies_in(layer, shifted):
             found[layer] = layer, "name"
     return found
-
-
-def _positions(layers: Sequence[str]) -> set[tuple[str, str]]:
-    splits = (layer.split(".") for layer in layers)
-    return {(".".join(x[:i]), part) for x in splits for i, part in enumerate(x) if part.isdecimal()}
 
 
 def _pair_by_order(pairing: Pairing, layers: dict[str, tuple[str, How]]) -> None:

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from difflib import SequenceMatcher
 from typing import Literal
 
+from conformance._judge.pairing import Forms, pair_forms
 from conformance._port.checks.fusion import Fusion
 from conformance._port.checks.ties import Mismatch
 from conformance._port.files.survey import LayerCall, Survey, squeezed
@@ -75,35 +75,21 @@ def kind(survey: Survey, layer: str) -> str:
     return re.sub(r"_|\dd$", "", survey.modules[layer].kind.lower())
 
 
-def match_forms(mine: Mapping[str, Hashable], theirs: Mapping[str, Hashable]) -> dict[str, str]:
-    """The longest runs of equals first; then what is left, in order."""
-    own, others, found = list(mine), list(theirs), dict[str, str]()
-    matcher = SequenceMatcher(None, list(mine.values()), list(theirs.values()), autojunk=False)
-    for i, j, length in matcher.get_matching_blocks():
-        found.update(zip(own[i : i + length], others[j : j + length], strict=True))
-    for name in (x for x in own if x not in found):
-        spare = (x for x in others if x not in found.values() and theirs[x] == mine[name])
-        if (other := next(spare, None)) is not None:
-            found[name] = other
-    return found
-
-
 def pair_tensors_of(pairing: Pairing, mine: Mapping[str, str], theirs: Mapping[str, str]) -> None:
     """Each side has full names by short ones."""
 
-    def forms(
-        side: Survey, own: Mapping[str, str], other: Mapping[str, str]
-    ) -> dict[str, Hashable]:
-        tensors = {name: side.tensors[name] for short, name in own.items() if short not in other}
-        return {k: (squeezed(x.shape), x.treatment == "buffer", x.used) for k, x in tensors.items()}
+    def forms(side: Survey, own: Mapping[str, str], other: Mapping[str, str]) -> Forms:
+        """Without a name in common, two tensors must also be used alike."""
+        found: dict[str, Hashable] = {}
+        for short, name in own.items():
+            x = side.tensors[name]
+            use = () if short in other else (x.treatment == "buffer", x.used)
+            found[short] = squeezed(x.shape), use
+        return found
 
     taken = pairing.taken(pairing.mine), pairing.taken(pairing.theirs)
     mine = {short: name for short, name in mine.items() if name not in taken[0]}
     theirs = {short: name for short, name in theirs.items() if name not in taken[1]}
-    for own, other in ((mine[short], theirs[short]) for short in mine if short in theirs):
-        shapes = pairing.mine.tensors[own].shape, pairing.theirs.tensors[other].shape
-        fits = squeezed(shapes[0]) == squeezed(shapes[1])
-        (pairing.tensors if fits else pairing.clashes)[own] = other
-    pairing.tensors |= match_forms(
-        forms(pairing.mine, mine, theirs), forms(pairing.theirs, theirs, mine)
-    )
+    pairs = pair_forms(forms(pairing.mine, mine, theirs), forms(pairing.theirs, theirs, mine))
+    pairing.tensors |= {mine[k]: theirs[x] for k, x in (pairs.by_name | pairs.by_order).items()}
+    pairing.clashes |= {mine[k]: theirs[x] for k, x in pairs.clashes.items()}

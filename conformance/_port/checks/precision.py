@@ -9,9 +9,11 @@ import numpy as np
 from conformance._core.contract import Array, Arrays
 from conformance._core.coverage import Coverage
 from conformance._core.verdict import Curves, Finding, Verdict
-from conformance._port.checks.coverage import Tally
+from conformance._io.runs.run import EVALUATION, TRAINING
+from conformance._judge.steps import Gap, count, distances
+from conformance._judge.tally import Tally
 from conformance._port.files.golden import TrustedTraining
-from conformance._training.checks.envelope import PHASE_OF, describe_use, first_wrong
+from conformance._training.checks.envelope import PHASE_OF, describe_use, wrong_at
 
 _FLOOR = 0.01
 _UNCUT = "each layer agrees by itself, so look at state between steps, or at what a compiler fuses"
@@ -33,25 +35,25 @@ def judge_training(
         return
     errors, steps = sketch_errors(found, trusted.trajectory), len(found["loss"])
     outputs = [f"output {index}" for index in range(found["eval_logits"].shape[1])]
-    places = {"eval_logits": outputs if outputs[1:] else ["logits"], **names}
-    moments = [("eval", 0, 0), *(("step", x, x) for x in range(steps)), ("eval", 1, steps)]
-    for kind, index, step in moments:
-        for quantity in (
-            x for x in PHASE_OF if x in errors and x.startswith("eval") == (kind == "eval")
-        ):
-            own, bound = places.get(quantity, ["loss"]), trusted.bounds[quantity][index]
-            verdict.findings += first_wrong(quantity, own, errors[quantity][index], bound, step)
+    places = {quantity: ["loss"] for quantity in PHASE_OF}
+    places |= {"eval_logits": outputs if outputs[1:] else ["logits"], **names}
+    moments = [
+        (EVALUATION, 0, 0),
+        *((TRAINING, x, x) for x in range(steps)),
+        (EVALUATION, 1, steps),
+    ]
+    for moment in moments:
+        verdict.findings += wrong_at(errors, places, trusted.bounds, *moment)
         if verdict.findings:
             verdict.notices.append(_UNCUT)
             break
     verdict.summary = describe_use(errors, trusted.bounds)
-    verdict.coverage = _coverage(errors, places, trusted, replayed)
+    verdict.coverage = _coverage(places, trusted, replayed)
     losses = (x["loss"].ravel().tolist() for x in (found, trusted.trajectory))
     verdict.curves = Curves(next(losses), verdict.against, next(losses), trusted.bounds["loss"])
 
 
 def _coverage(
-    errors: Mapping[str, Array],
     places: Mapping[str, list[str]],
     trusted: TrustedTraining,
     replayed: Mapping[str, list[str]],
@@ -59,28 +61,23 @@ def _coverage(
     """Of the first step and the first eval, whose bounds are the tightest."""
     tally = Tally()
     for quantity, right in trusted.trajectory.items():
-        reach = (trusted.bounds[quantity][0] + errors[quantity][0]) * floored(quantity, right)[0]
-        with np.errstate(all="ignore"):
-            resolutions = reach / np.linalg.norm(right[0], axis=1)
-        for name, x in zip(places.get(quantity, ["loss"]), resolutions, strict=False):
-            tally.judged(PHASE_OF[quantity], name, float(x), "the whole model amplifies rounding")
+        lengths = np.linalg.norm(right[0], axis=1)
+        allowed = trusted.bounds[quantity][0] * (lengths + _floor(quantity, right)[0])
+        own = zip(places[quantity], allowed.tolist(), lengths.tolist(), strict=False)
+        gaps = {name: Gap(0.0, bound, length) for name, bound, length in own}
+        count(tally, PHASE_OF[quantity], gaps, "the whole model amplifies rounding")
     for phase in (x for x in replayed if x != "update"):
-        tally.missed(phase, replayed[phase], "a whole step does not show them")
+        tally.complete(phase, replayed[phase], "a whole step does not show them")
     return tally.coverage("precision")
 
 
 def sketch_errors(found: Arrays, expected: Arrays) -> Arrays:
     """[step, tensor]. A tensor may be exactly zero, so none counts as tiny beside the others."""
-    errors = {}
-    for quantity, right in expected.items():
-        with np.errstate(all="ignore"):
-            error = np.linalg.norm(found[quantity] - right, axis=2) / floored(quantity, right)
-        errors[quantity] = np.where(np.isnan(error), np.inf, error)
-    return errors
+    return {k: distances(found[k], x, _floor(k, x)) for k, x in expected.items()}
 
 
-def floored(quantity: str, sketches: Array) -> Any:
-    """[step, tensor]: the lengths to which errors are relative."""
+def _floor(quantity: str, sketches: Array) -> Any:
+    """[step, 1]: what is added to the lengths to which errors are relative."""
     lengths = np.linalg.norm(sketches, axis=2)
     floor = _FLOOR * lengths.sum(axis=1, keepdims=True) / max(lengths.shape[1], 1)
-    return lengths + floor + (_FLOOR if quantity.endswith("loss") else np.finfo(np.float32).tiny)
+    return floor + (_FLOOR if quantity.endswith("loss") else np.finfo(np.float32).tiny)

@@ -10,12 +10,14 @@ import numpy as np
 from conformance._core.contract import Arrays
 from conformance._core.coverage import PHASES
 from conformance._core.verdict import Finding, Verdict
-from conformance._port.checks.coverage import Tally
+from conformance._judge.ruling import Ruling
+from conformance._judge.tally import Tally
+from conformance._port.checks.coverage import describe_tensor
 from conformance._port.checks.cuts import THE_LOSS_IN_WORDS, Cut, Item, items
 from conformance._port.checks.explain import Explainer
 from conformance._port.checks.independent import Wrong, independent
 from conformance._port.checks.pairing import CallPair, Pairing
-from conformance._port.checks.tensors import FLOAT32, PortCheck, check_tensor, parts, zero_gradients
+from conformance._port.checks.tensors import FLOAT32, check_tensor, parts, zero_gradients
 from conformance._port.files.golden import TrustedReplay, TrustedTensor
 from conformance._port.worker.masks import HUGE, INFINITE, split
 from conformance._port.worker.points import LOSS, MODEL
@@ -69,7 +71,7 @@ class PortReplay:
         """Of a forward pass alone."""
         forward = (x for x in items(self._pairing, self.cuts) if x.phase == "forward")
         held = ((x.cut, self._hold(x, results, dtype).values()) for x in forward)
-        return [cut for cut, own in held if cut and any(x.check.excess() > 1 for x in own)]
+        return [cut for cut, own in held if cut and any(x.outcome.fails for x in own)]
 
     def measure(self, verdict: Verdict, results: Arrays) -> None:
         """Fill `wrong`, `tally`, and the verdict's figures."""
@@ -77,22 +79,21 @@ class PortReplay:
         for item in items(self._pairing, self.cuts):
             if not (held := self._hold(item, results, verdict.dtype)):
                 continue
-            shares = {suffix: x.check.excess() for suffix, x in held.items()}
-            share, own = max(shares.values()), verdict.layers.setdefault(item.phase, {})
+            share = max(x.share for x in held.values())
+            own = verdict.layers.setdefault(item.phase, {})
             pair = item.cut.pair if item.cut else item.pair
             layer = _ENDS.get(pair.mine.layer, pair.mine.layer) if pair else item.where
             own[layer] = max(own.get(layer, 0.0), float(f"{share:.2g}"))
-            if share <= 1:
+            if (part := next((k for k, x in held.items() if x.outcome.fails), None)) is None:
                 used = max(used, (share, f"{item.where}, {item.what}"))
             else:
-                part = next(suffix for suffix, x in shares.items() if x > 1)
                 absent = item.phase != "backward" and f"{item.phase}:{item.mine}" not in results
                 wrong = Wrong(item, held[part].check, part, counts[item.phase])
                 self.wrong.append(wrong._replace(part=_ABSENT) if absent else wrong)
             counts[item.phase] += 1
             self._count(item, held)
         for cut in (x for x in self._points if f"forward:{x.theirs}" in self._replay.undefined):
-            self.tally.missed("forward", [cut.mine], _UNDEFINED)
+            self.tally.complete("forward", [describe_tensor(cut.mine)], _UNDEFINED)
         verdict.summary = (
             f"{sum(counts.values())} {'sketches' if self._replay.condensed else 'tensors'} in a "
             f"step and an eval; uses {used[0]:.0%} of its bounds ({used[1]})"
@@ -117,12 +118,12 @@ class PortReplay:
             findings.append(replace(finding, cause=_PART_CAUSES.get(own.part, finding.cause)))
         return _with_declared(findings, declared)
 
-    def _hold(self, item: Item, results: Arrays, dtype: str) -> dict[str, PortCheck]:
+    def _hold(self, item: Item, results: Arrays, dtype: str) -> dict[str, Ruling]:
         """By the suffix of each part. A gradient that only one side has is held against zeros."""
         replay, name = self._replay, f"{item.phase}:{item.theirs}"
         found, expected = results.get(f"{item.phase}:{item.mine}"), replay.expected.get(name)
         if why := self._obstacle(item, found is not None, expected is not None):
-            self.tally.missed(item.phase, [item.mine], why)
+            self.tally.complete(item.phase, [describe_tensor(item.mine)], why)
             return {}
         if (found is None and expected is None) or (found is not None and not found.size):
             return {}
@@ -158,14 +159,16 @@ class PortReplay:
         needless = item.phase == "backward" or (item.phase == "eval" and not found)
         return "" if expected or needless else "the trusted side gave none"
 
-    def _count(self, item: Item, held: dict[str, PortCheck]) -> None:
-        _, resolution, why = max(held.values(), key=lambda x: x.resolution)
+    def _count(self, item: Item, held: dict[str, Ruling]) -> None:
+        # A wrong tensor has been told from a right one, which is as sharp as need be.
+        own = [(x.resolution, x.source) for x in held.values() if not x.outcome.fails]
+        resolution, why = max(own, default=(0.0, ""))
         weight = self._pairing.theirs.tensors.get(item.theirs)
         if f"{item.phase}:{item.theirs}" in self._replay.drowned:
             resolution, why = math.inf, f"a mask drowns the rest in this golden; {_AGAIN}"
         elif weight and weight.used and item.pair and self._is_starved(item.pair):
             resolution, why = math.inf, f"this golden gives its layer a gradient of zero; {_AGAIN}"
-        self.tally.judged(item.phase, item.mine, resolution, why)
+        self.tally.judged(item.phase, resolution, why, describe_tensor(item.mine))
 
     def _is_starved(self, pair: CallPair) -> bool:
         """Whether a golden gives its calls only gradients of zero. A live tape has none such."""

@@ -10,10 +10,11 @@ import numpy as np
 
 from conformance._core.contract import Array, Arrays
 from conformance._core.verdict import Finding
+from conformance._judge.ruling import rule_within
 from conformance._port.checks.pairing import Pairing
 from conformance._port.checks.tensors import FLOAT32
 from conformance._spec.call import TensorCheck
-from conformance._spec.causes.explain import explain
+from conformance._spec.causes.explain import find_cause
 from conformance._spec.causes.fit import Fit, Guess, Hypothesis, number
 
 _MASKS_FROM = -1e4
@@ -43,13 +44,13 @@ class Table:
 
     @property
     def differs(self) -> bool:
-        return self.check.excess() > 1
+        return rule_within(self.check, "float32", "a few roundings").outcome.fails
 
     def finding(self) -> Finding:
         check = self.check
         with np.errstate(all="ignore"):
             causes = (hypothesis.confirm(check) for hypothesis in _hypotheses(check))
-            cause = next(filter(None, causes), None) or explain([check])[1]
+            cause = next(filter(None, causes), None) or find_cause([check])[1].text
             error, allowed = check.worst_element()
         other = f"; paired with {self.theirs}" * (self.theirs != self.mine)
         return Finding(

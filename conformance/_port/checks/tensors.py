@@ -1,15 +1,14 @@
-"""Holding one of the port's tensors to the trusted one's, and measuring how sharp that is."""
+"""The tolerance of one of a port's tensors, from how noise moves the trusted one."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from conformance._core.arrays import best_factor
 from conformance._core.contract import Array, Arrays
 from conformance._judge.noise import METHODS
+from conformance._judge.ruling import Ruling, rule_within
 from conformance._port.checks.cuts import Item
 from conformance._port.files.golden import TrustedTensor
 from conformance._port.worker.groups import group
@@ -30,26 +29,21 @@ UNSTEADY = 0.1
 _FLOAT64_RESIDUE = 2.0**-36
 
 
-class PortCheck(NamedTuple):
-    check: TensorCheck
-    resolution: float
-    """Scaling the port's tensor by so much would fail."""
-    why: str
-    """What keeps that from being less."""
+def check_tensor(item: Item, found: Array, expected: TrustedTensor, rounding: float) -> Ruling:
+    """A tensor that needs its allowance for `jumps` is judged only as sharply as that is.
 
-
-def check_tensor(item: Item, found: Array, expected: TrustedTensor, rounding: float) -> PortCheck:
-    """A tensor that needs its allowance for `jumps` is judged only as sharply as that is."""
+    A port runs in float32 or float64, and sharp means the same in both.
+    """
     smooth = MARGIN * rounding * expected.scale + FLOAT32.tiny
-    check = TensorCheck(item.phase, item.where, item.what, found, expected.value, smooth)
-    if found.shape != expected.value.shape:
-        return PortCheck(check, 0.0, "")
-    if expected.beside:
-        return PortCheck(check, smooth / expected.beside, CANCELS)
-    if np.any(expected.jumps) and check.excess() > 1 and not _is_scaled(check):
-        check = replace(check, allowed=smooth + MARGIN * expected.jumps)
-        return PortCheck(check, _resolution(check), _LEAPS)
-    return PortCheck(check, _resolution(check), CANCELS)
+    given = found, expected.value, smooth
+    check = TensorCheck(item.phase, item.where, item.what, *given, terms=expected.beside)
+    ruling = rule_within(check, "float32", CANCELS)
+    may_jump = np.any(expected.jumps) and found.shape == expected.value.shape
+    if ruling.outcome.fails and may_jump and not expected.beside and not _is_scaled(check):
+        jumps = np.broadcast_to(expected.jumps, found.shape)
+        check = replace(check, allowed=smooth + MARGIN * jumps, open_choices=jumps > smooth)
+        return rule_within(check, "float32", _LEAPS)
+    return ruling
 
 
 def zero_gradients(expected: Mapping[str, TrustedTensor]) -> dict[str, TrustedTensor]:
@@ -78,19 +72,6 @@ def _is_scaled(check: TensorCheck) -> bool:
         wrong = np.abs(found - expected) > _CLEARLY * check.allowed
         factor = best_factor(found, expected)
         return wrong.sum() >= _FEWEST_SCALED and factor > 0 and check.excess(factor * expected) <= 1
-
-
-def _resolution(check: TensorCheck) -> float:
-    found, expected, allowed = check.found, check.expected, check.allowed
-    if not expected.any():
-        # It is held to zero. That is exact unless noise moves it.
-        return 0.0 if np.max(allowed) <= FLOAT32.tiny else math.inf
-    if not np.ndim(allowed):
-        largest = np.argmax(np.abs(expected))
-        found, expected = found.flat[largest], expected.flat[largest]
-    with np.errstate(all="ignore"):
-        least = float(np.min((allowed + np.abs(found - expected)) / np.abs(found)))
-    return math.inf if math.isnan(least) else least
 
 
 def parts(x: Array, cutoff: float | None, condensed: bool) -> Arrays:

@@ -10,8 +10,10 @@ from conformance._core.arrays import best_factor
 from conformance._core.contract import Array
 from conformance._core.text import some
 from conformance._core.verdict import Finding, Verdict
+from conformance._judge.rounding import rms
+from conformance._judge.ruling import rule_within
+from conformance._judge.tally import Tally
 from conformance._port.checks.causes import PAIRS, setting_difference
-from conformance._port.checks.coverage import Tally
 from conformance._port.checks.tensors import CANCELS
 from conformance._port.files.golden import TrustedUpdates, Updates
 from conformance._port.files.survey import ModuleInfo
@@ -59,12 +61,13 @@ def judge_updates(
         kinds = np.arange(len(weights)) % len(KINDS)
         allowed = _SCALARS * np.abs(right) + trusted.noise[name][:, kinds]
         allowed += ratio * _ROUNDINGS * PRECISIONS[verdict.dtype].unit * np.abs(weights)
-        check = TensorCheck("update", own, "update", ratio * moves, right, allowed + 1e-37)
-        share = check.excess()
-        verdict.layers.setdefault("update", {})[own] = float(f"{share:.2g}")
-        resolution = check.resolution(min(share, 1)) if right.any() else 0.0
-        tally.judged("update", own, resolution, CANCELS)
-        if share > 1:
+        # A weight that must not move is measured against its own size.
+        given, size = (ratio * moves, right, allowed + 1e-37), 0.0 if right.any() else rms(weights)
+        check = TensorCheck("update", own, "update", *given, terms=size)
+        ruling = rule_within(check, verdict.dtype, CANCELS)
+        verdict.layers.setdefault("update", {})[own] = float(f"{ruling.share:.2g}")
+        tally.judged("update", 0.0 if ruling.outcome.fails else ruling.resolution, CANCELS, own)
+        if ruling.outcome.fails:
             for cause in _causes(check, weights, *settings):
                 causes.setdefault(cause, []).append((own, check))
     for cause, [(where, check), *others] in causes.items():

@@ -18,12 +18,6 @@ SHARE_OF = "the share of "
 """Names a neighbour: what one of its users adds to a tied weight's gradient."""
 
 
-def explain(rivals: list[TensorCheck]) -> tuple[TensorCheck, str]:
-    """As `find_cause`, with the cause in words."""
-    check, cause = find_cause(rivals)
-    return check, cause.text
-
-
 def find_cause(rivals: list[TensorCheck]) -> tuple[TensorCheck, Cause]:
     """Of the checks that may be at fault, return the one that is, and the cause."""
     first = rivals[0]

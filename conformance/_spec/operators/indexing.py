@@ -55,13 +55,16 @@ class Gather(_Picking):
 
 @dataclass(frozen=True)
 class Index(_Picking):
-    """x[i], index_select along the second axis, x[i, j], or x[i, :, j]."""
+    """x[i], index_select along the second axis, x[i, j], x[i, :, j], or "take" along an axis."""
 
     arguments = ("x", "indices")
 
     form: str = "rows"
+    axis: int = 0
 
     def pick(self, x: Array, indices: Array) -> Any:
+        if self.form == "take":
+            return x.take(indices, self.axis)
         (i, j), whole = indices, slice(None)
         forms = {"rows": (i,), "select": (whole, i), "pairs": (i, j), "apart": (i, whole, j)}
         return x[forms[self.form]]

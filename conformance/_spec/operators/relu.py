@@ -15,7 +15,7 @@ from conformance._spec.rounded import Rounded, Tensor, constant, only
 
 
 class ReLU(Operator):
-    monotone = True
+    monotone = selects = True
 
     def forward(self, x: Array) -> Any:
         return np.maximum(x, 0)

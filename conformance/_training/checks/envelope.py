@@ -1,21 +1,22 @@
 """How far one trajectory lies from another, and the first place where it leaves an envelope."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
 from conformance._core.contract import Array, owner
-from conformance._core.coverage import Coverage, Phase, count
+from conformance._core.coverage import Coverage, Phase
 from conformance._core.verdict import Finding
 from conformance._io.goldens.golden import Envelope, EnvelopeBounds
 from conformance._io.runs.run import EVALUATION, QUANTITIES, TRAINING, RunInfo, Trajectory
 from conformance._judge.noise import Method, running_bounds
+from conformance._judge.steps import Gap, count, distances, first_wrong
+from conformance._judge.tally import Tally
 from conformance._spec.models.model import Model
 
 MEANINGFUL_LOSS_BOUND = 0.05
 MEANINGFUL_TENSOR_BOUND = 0.5
-NOT_FINITE = "the value is NaN or infinite"
 TOO_NOISY = "too noisy to judge"
 
 PHASE_OF: dict[str, Phase] = {
@@ -39,38 +40,34 @@ def findings_outside(
     model: Model, found: Trajectory, expected: Trajectory, bounds: EnvelopeBounds
 ) -> list[Finding]:
     """The first wrong tensor of each quantity at the first wrong step, then at the evals."""
-    errors = relative_errors(found, expected)
-    steps = len(expected.losses)
-
-    def at(quantities: Sequence[str], index: int, step: int) -> Iterator[Finding]:
-        for quantity in (name for name in PHASE_OF if name in quantities):
-            names, bound = _names(model, quantity), bounds[quantity][index]
-            yield from first_wrong(quantity, names, errors[quantity][index], bound, step)
-
-    training = next(filter(None, (list(at(TRAINING, step, step)) for step in range(steps))), [])
+    names = {quantity: _names(model, quantity) for quantity in PHASE_OF}
+    at, steps = (
+        partial(wrong_at, relative_errors(found, expected), names, bounds),
+        len(expected.losses),
+    )
+    training = next(filter(None, (at(TRAINING, step, step) for step in range(steps))), [])
     return [*training, *at(EVALUATION, 0, 0), *at(EVALUATION, 1, steps)]
 
 
-def first_wrong(
-    quantity: str, names: Sequence[str], errors: Array, bound: float, step: int
-) -> Iterator[Finding]:
-    phase = PHASE_OF[quantity]
-    # Unrelated tensors are about 1.4 apart, so past this point only NaN and infinity count.
-    judged = quantity.endswith("loss") or bound < MEANINGFUL_TENSOR_BOUND
-    wrong = np.flatnonzero(~(errors <= bound) if judged else ~np.isfinite(errors))
-    if wrong.size:
-        index = wrong[-1 if phase == "backward" else 0]
-        before = len(names) - 1 - index if phase == "backward" else index
-        context = f"{wrong.size} of {len(names)} {quantity} differ; the {before} before it agree"
-        yield Finding(
-            step=step,
-            phase=phase,
-            where=names[index],
-            error=float(errors[index]),
-            allowed=bound,
-            cause=NOT_FINITE if np.isinf(errors[index]) else "",
-            context=context if len(names) > 1 else "",
-        )
+def wrong_at(
+    errors: Mapping[str, Array],
+    names: Mapping[str, Sequence[str]],
+    bounds: EnvelopeBounds,
+    quantities: Sequence[str],
+    index: int,
+    step: int,
+) -> list[Finding]:
+    """The first wrong tensor of each of `quantities`, in the step or eval with that `index`."""
+    findings = []
+    for quantity in (x for x in PHASE_OF if x in quantities and x in errors):
+        own, bound, phase = errors[quantity][index], bounds[quantity][index], PHASE_OF[quantity]
+        # Unrelated tensors are about 1.4 apart, so past this point only NaN and infinity count.
+        if not quantity.endswith("loss") and bound >= MEANINGFUL_TENSOR_BOUND:
+            own = np.where(np.isfinite(own), 0.0, own)
+        gaps = [(k, Gap(float(x), bound)) for k, x in zip(names[quantity], own, strict=False)]
+        ordered = dict(gaps[::-1] if phase == "backward" else gaps)
+        findings.append(first_wrong(step, phase, ordered, quantity.removeprefix("eval_")))
+    return list(filter(None, findings))
 
 
 def layer_shares(
@@ -125,13 +122,12 @@ def lost_evidence(found: Trajectory, expected: Trajectory, bounds: EnvelopeBound
 
 def phases_covered(model: Model, bounds: EnvelopeBounds, dtype: str, check: str) -> Coverage:
     """By the first step, the sharpest, and the last eval: the first has no running statistics."""
-    covered: Coverage = {}
-    for quantity in (*TRAINING, "eval_logits"):
-        phase, names = PHASE_OF[quantity], _names(model, quantity)
-        bound = bounds[quantity][-(quantity in EVALUATION)]
-        why = "two right runs lie too far apart"
-        covered[phase] = count(dict.fromkeys(names, 2 * bound), dtype, check, why)
-    return covered
+    tally, quantities = Tally(dtype), (*TRAINING, "eval_logits")
+    for quantity in quantities:
+        gap = Gap(0.0, bounds[quantity][-(quantity in EVALUATION)])
+        gaps = dict.fromkeys(_names(model, quantity), gap)
+        count(tally, PHASE_OF[quantity], gaps, "two right runs lie too far apart")
+    return tally.coverage(check, map(PHASE_OF.__getitem__, quantities))
 
 
 def summary(found: Trajectory, expected: Trajectory, bounds: EnvelopeBounds) -> str:
@@ -161,28 +157,18 @@ _SMALLEST_UPDATE = 2.0**-20
 def relative_errors(found: Trajectory, expected: Trajectory) -> dict[str, Array]:
     """For each quantity, [step or evaluation, tensor]. What is not finite is infinitely far."""
     with np.errstate(all="ignore"):
-        floor = _SMALLEST_UPDATE * _length(expected.parameters[1:])
+        floor = _SMALLEST_UPDATE * np.linalg.norm(expected.parameters[1:], axis=-1)
         updates = (np.diff(x.parameters, axis=0) for x in (found, expected))
         return {
-            "loss": _relative(found.losses[:, None, None], expected.losses[:, None, None]),
-            "buffers": _relative(found.buffers, expected.buffers),
-            "gradients": _relative(found.gradients, expected.gradients),
-            "updates": _relative(next(updates), next(updates), floor),
-            "eval_loss": _relative(
+            "loss": distances(found.losses[:, None, None], expected.losses[:, None, None]),
+            "buffers": distances(found.buffers, expected.buffers),
+            "gradients": distances(found.gradients, expected.gradients),
+            "updates": distances(next(updates), next(updates), floor),
+            "eval_loss": distances(
                 found.eval_losses[:, None, None], expected.eval_losses[:, None, None]
             ),
-            "eval_logits": _relative(found.logits[:, None], expected.logits[:, None]),
+            "eval_logits": distances(found.logits[:, None], expected.logits[:, None]),
         }
-
-
-def _relative(found: Array, expected: Array, floor: Any = 0.0) -> Array:
-    distance = _length(found - expected)
-    error = np.where(distance == 0, 0.0, distance / (_length(expected) + floor))
-    return np.where(np.isfinite(error), error, np.where(np.isfinite(distance), 1e30, np.inf))
-
-
-def _length(sketches: Array) -> Any:
-    return np.linalg.norm(sketches, axis=-1)
 
 
 def envelope(perturbed: list[Trajectory], plain: Trajectory, method: Method) -> Envelope:

@@ -4,6 +4,7 @@ from conformance._core.coverage import Phase
 from conformance._core.verdict import BROKEN, MOVED, Curves, Finding, Verdict
 from conformance._io.goldens.pins import Pin
 from conformance._io.runs.run import RunInfo
+from conformance._judge.steps import Gap
 from conformance._training.checks.golden import new_verdict
 
 TOLERANCE = 1e-5
@@ -34,7 +35,7 @@ def moves(pin: Pin, run: RunInfo) -> list[Finding]:
             context=f"was {old:.9g}, is {new:.9g}",
         )
         for (step, phase), old, new in pairs
-        if not (error := abs(new - old) / (abs(old) or 1)) <= TOLERANCE
+        if Gap(error := abs(new - old) / (abs(old) or 1), TOLERANCE).is_wrong
     ]
 
 

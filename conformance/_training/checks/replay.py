@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import msgspec
 
-from conformance._core.coverage import PHASES, Coverage, Covered, count
+from conformance._core.coverage import PHASES, Coverage, Covered
 from conformance._core.verdict import Verdict, in_order
 from conformance._io.goldens.divergences import Divergence
 from conformance._io.goldens.golden import EnvelopeBounds
 from conformance._io.runs.run import ReplayReport, RunInfo
+from conformance._judge.tally import Tally
 from conformance._spec.models import find_model
 from conformance._training.checks import untapped
 from conformance._training.checks.golden import cite_defects, new_verdict
@@ -84,14 +85,15 @@ def _coverage(
     at_best: Mapping[str, float],
 ) -> Coverage:
     """`at_best` is, by phase, how closely the graph that trains follows the one that was judged."""
-    coverage = {}
+    tally = Tally(run.dtype)
     for phase in phases:
-        own, limit = measured.resolutions.get(phase, {}), at_best.get(phase, 0.0)
-        resolutions = {name: max(x, limit) for name, x in own.items()}
-        reason = untapped.OTHER_ROUNDING if limit else why
-        coverage[phase] = count(resolutions, run.dtype, check, reason, _evidence(run, phase))
-        if measured.omitted and not own:
-            coverage[phase] = replace(coverage[phase], why=measured.omitted)
+        limit = at_best.get(phase, 0.0)
+        for name, x in measured.resolutions.get(phase, {}).items():
+            tally.judged(phase, max(x, limit), untapped.OTHER_ROUNDING if limit else why, name)
+        tally.complete(phase, _evidence(run, phase), "nothing was measured")
+    coverage = tally.coverage(check, phases)
+    for phase in (x for x in phases if measured.omitted and not measured.resolutions.get(x)):
+        coverage[phase] = replace(coverage[phase], why=measured.omitted)
     return coverage
 
 

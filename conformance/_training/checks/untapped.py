@@ -5,13 +5,14 @@ from dataclasses import dataclass, field, replace
 
 from conformance._core.axes import MIXED
 from conformance._core.coverage import sharp_error
-from conformance._core.verdict import Finding
+from conformance._core.verdict import Finding, UntappedFinding
 from conformance._io.goldens.golden import EnvelopeBounds
 from conformance._io.runs.run import ReplayReport, RunInfo, Untapped
+from conformance._judge.steps import NOT_FINITE, Gap
 from conformance._spec.causes.fit import number
-from conformance._training.checks.envelope import MEANINGFUL_TENSOR_BOUND, NOT_FINITE, PHASE_OF
+from conformance._training.checks.envelope import MEANINGFUL_TENSOR_BOUND, PHASE_OF
 
-ONLY_UNTAPPED = "it shows only in the untapped graph, which a compiler may fuse differently"
+_ONLY_UNTAPPED = "it shows only in the untapped graph, which a compiler may fuse differently"
 OTHER_ROUNDING = "the graph that trains rounds otherwise than the tapped one"
 _FORWARD = ("buffers", "loss")
 
@@ -57,7 +58,8 @@ def tapped_graph_agrees(run: RunInfo, phase: str) -> bool:
 
 
 def only_there(finding: Finding) -> Finding:
-    return replace(finding, cause="; ".join(filter(None, (finding.cause, ONLY_UNTAPPED))))
+    cause = "; ".join(filter(None, (finding.cause, _ONLY_UNTAPPED)))
+    return UntappedFinding(**vars(replace(finding, cause=cause)))
 
 
 def _missing(replay: ReplayReport) -> str:
@@ -72,7 +74,7 @@ def _missing(replay: ReplayReport) -> str:
 
 def _first_gap(entry: Untapped, limit: float, allowed: float) -> Finding | None:
     phase = PHASE_OF[entry.quantity]
-    wrong = [name for name, gap in entry.gaps.items() if not gap.error < limit]
+    wrong = [name for name, gap in entry.gaps.items() if Gap(gap.error, limit).is_wrong]
     if not wrong:
         return None
     name = wrong[-1 if phase == "backward" else 0]

@@ -102,7 +102,8 @@ class TrainingService(ModelService):
     def take_replay(self, cases: bool) -> Job:
         """What was replayed since the last time, perhaps with the tensors for reproducers."""
         replayer, self._replayer = self._replayer, self._new_replayer()
-        return replayer.report() | {"cases": isolate(replayer.judge.explained) if cases else {}}
+        wrong = [check for check, _ in replayer.judge.explained]
+        return replayer.report() | {"cases": isolate(wrong) if cases else {}}
 
     def read(self, names: list[str], part: Part) -> Arrays:
         return {name: self._trainer.read(name, part) for name in names}

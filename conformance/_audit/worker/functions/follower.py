@@ -10,7 +10,7 @@ from typing import Any
 from conformance._audit.worker.functions import regions
 from conformance._audit.worker.functions.gradients import Gradients, Link
 from conformance._audit.worker.functions.graphs import Recording
-from conformance._audit.worker.functions.invocation import DRAWS, Invocation, tensors_in
+from conformance._audit.worker.functions.invocation import Invocation, tensors_in
 from conformance._audit.worker.functions.kit import Kit
 from conformance._audit.worker.functions.meanings import masked, observed, unrepeatable
 from conformance._audit.worker.functions.patches import Around, Patches, as_class_method
@@ -117,7 +117,7 @@ class Follower:
 
     def _report(self, call: Invocation, link: Link, inputs: list[Any], outputs: list[Any]) -> None:
         fresh = [y for y in outputs if call.written or all(y is not x for x in link.tensors)]
-        if not fresh or DRAWS.search(call.operator):
+        if not fresh or call.traits.draws:
             return
         arrays = [self.kit.read(y) for y in outputs]
         if call.dtype and (why := unrepeatable(call, inputs, arrays, link.drew)):
@@ -125,7 +125,7 @@ class Follower:
         elif call.dtype:
             link.observed = (masked if link.drew else observed)(call, inputs, arrays, link.tensors)
             link.shares = partial(call.again, inputs)
-            self.auditor.forward(link.observed, arrays)
+            self.auditor.forward(link.observed, arrays, lambda i, x: self.kit.write(outputs[i], x))
         self.gradients.link(link, outputs)
 
     def backward(self, run: Any, args: Any, kwargs: Any) -> Any:

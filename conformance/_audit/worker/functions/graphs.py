@@ -1,7 +1,6 @@
 """What a compiled region's code means: the calls of an eager run of it, to replay in float64."""
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,8 +11,6 @@ import numpy as np
 
 from conformance._audit.worker.functions.gradients import Gradients, Link
 from conformance._audit.worker.functions.invocation import (
-    DRAWS,
-    SATURATING,
     Invocation,
     coarsest,
     differentiate,
@@ -25,10 +22,6 @@ from conformance._audit.worker.functions.invocation import (
 from conformance._audit.worker.functions.kit import Form, Kit
 from conformance._core.audit import Tensors
 from conformance._judge.rounding import unit_of
-
-_CANCELS = re.compile(rf"{SATURATING.pattern}|^\w+$")
-"""Their gradients, such as dy (1 - y^2), are only as exact as their terms, however small they are.
-A name without a dot is a custom function's."""
 
 
 @dataclass
@@ -88,7 +81,7 @@ class Recording:
         kit, outputs = self._kit, call.outputs(result, inner)
         if call.stateful and outputs:
             self.refusal = f"passes a {call.stateful} to {call.operator}"
-        if drawn := not inner or bool(DRAWS.search(call.operator)):
+        if drawn := not inner or call.traits.draws:
             self.constants |= {id(y): (kit.read(y), kit.form(y)) for y in outputs}
         views = [any(kit.shares_memory(x, y) for x in inner) for y in outputs]
         self._own |= {id(y): (y, y) for y in outputs}
@@ -143,7 +136,9 @@ class Recording:
         def rounded(y: Any, call: Invocation, x: Any) -> Any:
             if not noise or self._kit.form(y)[0] != "float64":
                 return y
-            if self._kit.is_trained(x) and _CANCELS.search(call.operator):
+            # A gradient such as dy (1 - y^2) is only as exact as its terms, however small it is.
+            is_custom = "." not in call.operator
+            if self._kit.is_trained(x) and (call.traits.saturates or is_custom):
                 y = y + _gradient_error(call.operator, (x - x.detach()) * error(x, call), y)
             return y * (1 + error(y, call))
 

@@ -1,6 +1,5 @@
 """A call without its tensors, which can be repeated on others."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,18 +10,11 @@ from typing import Any
 import numpy as np
 
 from conformance._audit.worker.functions.kit import Form, Kit
+from conformance._audit.worker.functions.traits import Traits, traits_of
 from conformance._core.audit import Tensors
 from conformance._spec import precision
 
-DRAWS = re.compile(
-    r"\.(\w*(empty|uniform|gaussian|normal)(_like|_inplace|_random)?|rand\w*|bernoulli|multinomial"
-    r"|poisson|binomial|exponential|cauchy|geometric|standard_gamma|orthogonal)_?$|\.full_$"
-)
-"""Their results are no function of their inputs."""
-SATURATING = re.compile("tanh|sigmoid|elu|expm1|softmax|cross_entropy")
-"""See `Observed.saturates`."""
 _PARTS = {"complex64": "float32", "complex128": "float64"}
-_PRODUCTS = re.compile("linear|conv|matmul|mm$|einsum|attention|rnn|lstm|gru|tensordot")
 _PLAIN = (type(None), type(...), Number, str, range, Enum, np.ndarray, np.generic, np.dtype, type)
 
 
@@ -140,7 +132,7 @@ class Invocation:
         results = self._results(result)
         self.unreturned = [i for i in self.written if all(tensors[i] is not y for y in results)]
         dtypes = [x[0] for x in (*self.forms, *map(kit.form, results))]
-        if _PRODUCTS.search(self.operator):
+        if self.traits.product:
             dtypes += [self.autocast[0]] if self.autocast else []
             dtypes += ["tf32"] * ("float32" in dtypes and self.device != "cpu")
         self.dtype, self.is_complex = coarsest(dtypes), any(x in _PARTS for x in dtypes)
@@ -148,6 +140,10 @@ class Invocation:
 
     def _of(self, tensors: list[Any]) -> Iterator[tuple[Any, Form]]:
         return zip(tensors, self.forms, strict=True)
+
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.operator)
 
     @property
     def device(self) -> str:

@@ -62,10 +62,10 @@ class Kit(Protocol):
         self, array: Array, dtype: str, device: str, strides: Sequence[int] | None, trained: bool
     ) -> Any: ...
 
-    def write(self, tensor: Any, array: Array) -> None:
-        """Only a framework with compiled regions needs this and the next."""
+    def write(self, tensor: Any, array: Array) -> None: ...
 
-    def shares_memory(self, a: Any, b: Any) -> bool: ...
+    def shares_memory(self, a: Any, b: Any) -> bool:
+        """Only a framework with compiled regions needs this."""
 
     def is_trained(self, tensor: Any) -> bool: ...
 

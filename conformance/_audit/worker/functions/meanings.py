@@ -1,6 +1,5 @@
-"""What is known of a function by its name: its equation, its axes, and how to call it alone."""
+"""A function call as the audit's record: its equation, its axes, and how to call it alone."""
 
-import re
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,7 +16,6 @@ from conformance._audit.worker.functions.equations import (
     named_arguments,
 )
 from conformance._audit.worker.functions.invocation import (
-    SATURATING,
     Invocation,
     Slot,
     same,
@@ -27,14 +25,6 @@ from conformance._audit.worker.functions.reproducers import can_be_written, code
 from conformance._core.audit import Observed, Rerun, Tensors
 
 DRAWN_ONCE = "takes random numbers that cannot be drawn again"
-_POINTWISE = re.compile(
-    r"__[ri]?(add|sub|mul|truediv|pow|neg)__|(add|subtract|sub|multiply|mul|divide|div|scale|relu6?"
-    r"|leaky_relu|gelu|silu|swish|sigmoid|hardswish|hardsigmoid|hardtanh|tanh|exp|log|r?sqrt|square"
-    r"|abs|pow|where|cast|astype|clone|detach|contiguous|dropout)_?"
-)
-_RUNNING_SUMS = re.compile("norm|embedding|cumsum|pool|nll_loss")
-_RESIZING = re.compile("interpolate|upsample|grid_sample")
-_OF_SYMMETRIC = re.compile(r"\.(cholesky|eigh|eigvalsh)$")
 _LETTERS = "abcdefghijkl"
 _Shapes = list[tuple[int, ...]]
 
@@ -57,13 +47,13 @@ def observed(call: Invocation, inputs: list[Any], outputs: Tensors, tensors: lis
         device=call.device.replace("gpu", "cuda").partition(":")[0],
         axes=() if whole else _axes(call, kind, given, shapes, outputs[0].shape),
         variant=repr((call.template, call.forms)),
-        running_sum=call.device == "cpu" and bool(_RUNNING_SUMS.search(call.operator)),
-        saturates=bool(SATURATING.search(call.operator)),
-        coordinates=max(shapes[0][1:], default=0) if _RESIZING.search(call.operator) else 0,
+        running_sum=call.device == "cpu" and call.traits.running_sum,
+        saturates=call.traits.saturates,
+        coordinates=max(shapes[0][1:], default=0) if call.traits.resizes else 0,
     )
     own.alone = partial(_reruns, call, weakref.proxy(own), tensors)
     equation = None if outputs[0] is None else equation_of(call, kind, given, inputs, outputs[0])
-    if _OF_SYMMETRIC.search(call.operator) and not call.is_complex and _is_symmetric(inputs[0]):
+    if call.traits.symmetric and not call.is_complex and _is_symmetric(inputs[0]):
         own.run = partial(_on_symmetric, call)
     own.departures = equation.departures if equation else {}
     if equation and equation.into:
@@ -112,7 +102,7 @@ def _by_equation(
 def unrepeatable(call: Invocation, inputs: Tensors, outputs: Tensors, drew: bool) -> str:
     """Why copies of its inputs would not do, if so."""
     name, (args, kwargs) = call.operator.rpartition(".")[2], call.template
-    if drew and not (re.fullmatch("dropout([123]d)?", name) and len(inputs) == 1):
+    if drew and not (call.traits.drops and len(inputs) == 1):
         return DRAWN_ONCE
     if call.stateful:
         return f"takes a {call.stateful}, which a second call might change"
@@ -122,8 +112,8 @@ def unrepeatable(call: Invocation, inputs: Tensors, outputs: Tensors, drew: bool
         call.forms[0][2] or not _stays_inside(inputs[0].size, args, kwargs)
     ):
         return "reads memory outside its input"
-    if "gumbel" in name:
-        return "draws its noise anew in each precision"
+    if call.traits.unrepeatable:
+        return call.traits.unrepeatable
     if name.startswith("view") and inputs[0].dtype != outputs[0].dtype:
         return "reads the bits of one dtype as another"
     return ""
@@ -146,7 +136,7 @@ def _axes(
     call: Invocation, name: str, given: dict[str, Any], shapes: _Shapes, output: tuple[int, ...]
 ) -> list[str]:
     rank, rows = len(output), _LETTERS[: len(output) - 1]
-    if _POINTWISE.fullmatch(call.operator.rpartition(".")[2]) and output in shapes:
+    if call.traits.pointwise and output in shapes:
         return [_broadcast(x, output) for x in (*shapes, output)]
     letters: dict[str, str] = {}
     if name == "linear":

@@ -10,8 +10,8 @@ import numpy as np
 from conformance._core.arrays import best_factor
 from conformance._core.contract import Array, Arrays, Setup, owner
 from conformance._spec.call import TensorCheck
-from conformance._spec.causes.explain import NO_CAUSE, explain
-from conformance._spec.causes.fit import number
+from conformance._spec.causes.explain import NO_CAUSE, find_cause
+from conformance._spec.causes.fit import Cause, Kind, number
 from conformance._spec.models.network import Network, Node
 from conformance._spec.operator import Operator
 from conformance._training.worker.graph.expected import StableStep, with_inputs
@@ -21,7 +21,7 @@ _MOST_LEFT = 0.75
 
 
 class Causes:
-    """Stands in for `explain`. `found` and `checks` have every buffer and gradient, by name."""
+    """Stands in for `find_cause`. `found` and `checks` have every buffer and gradient, by name."""
 
     def __init__(
         self,
@@ -34,29 +34,32 @@ class Causes:
         self._layers = {x.name: x for x in self._network.nodes}
         self._expected, self._found, self._claims = expected, found, checks
 
-    def __call__(self, rivals: list[TensorCheck]) -> tuple[TensorCheck, str]:
+    def __call__(self, rivals: list[TensorCheck]) -> tuple[TensorCheck, Cause]:
         check, name = rivals[0], rivals[0].where
         if name not in self._found or not np.isfinite(check.excess()):
-            return explain(rivals)
+            return find_cause(rivals)
         layer, true = self._layers[owner(name)], self._expected.results[name]
         others = (x for x in self._claims.values() if owner(x.where) != layer.name)
         spreads = any(
             x.phase == check.phase and x.excess() > 1 and not x.right_under for x in others
         )
         if check.phase == "buffers":
-            cause = NO_CAUSE if spreads else explain(rivals)[1]
             earlier = f"the forward pass is wrong at or before {layer.inputs[0]}"
-            if cause.startswith(NO_CAUSE):
-                cause = earlier if spreads else f"the statistics are updated wrongly, or {earlier}"
+            if spreads:
+                return check, Cause(Kind.UNKNOWN, earlier)
+            if (cause := find_cause(rivals)[1]).kind is Kind.UNKNOWN:
+                cause = Cause(Kind.UNKNOWN, f"the statistics are updated wrongly, or {earlier}")
             return check, cause
         if spreads:
             return check, self._upstream(name, layer)
         if check.found.ndim:
-            return explain(rivals)
+            return find_cause(rivals)
         factor, left = _fit(self._found[name] - true, true)
-        return check, f"{check.what} scaled by {factor}" if left < _MOST_LEFT else NO_CAUSE
+        if left < _MOST_LEFT:
+            return check, Cause(Kind.FAULT, f"{check.what} scaled by {factor}")
+        return check, Cause(Kind.UNKNOWN, NO_CAUSE)
 
-    def _upstream(self, name: str, layer: Node) -> str:
+    def _upstream(self, name: str, layer: Node) -> Cause:
         """The layers before this one are wrong too, so the gradient that reached it was."""
         tensors = with_inputs(
             self._network.model, self._expected.values, self._expected.batch, "float64"
@@ -70,8 +73,12 @@ class Causes:
         factor, left = min(fits.values(), key=lambda fit: fit[1])
         if left < _MOST_LEFT:
             alike = [x for x, fit in fits.items() if fit[1] < 1.01 * left + 1e-6]
-            return f"the input gradient of {_either(alike)} is scaled by {factor}"
-        return f"it follows from a wrong input gradient of {_either(list(fits))}"
+            return Cause(
+                Kind.FAULT, f"the input gradient of {_either(alike)} is scaled by {factor}"
+            )
+        return Cause(
+            Kind.UNKNOWN, f"it follows from a wrong input gradient of {_either(list(fits))}"
+        )
 
     def _doubled(self, suspect: str, name: str, tensors: Arrays) -> Array:
         """What a parameter's gradient would be if the suspect doubled its input's."""

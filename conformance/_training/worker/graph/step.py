@@ -12,11 +12,11 @@ from conformance._core.arrays import best_factor, in_dtype
 from conformance._core.contract import Array, Setup, Trainer
 from conformance._judge.judge import Judge
 from conformance._spec.call import TensorCheck
-from conformance._spec.causes.explain import explain
+from conformance._spec.causes.explain import find_cause
 from conformance._spec.conventions import BIASED_RUNNING_VARIANCE
 from conformance._spec.models import model_of
 from conformance._spec.models.network import Network, winograd_layers
-from conformance._spec.precision import PRECISIONS
+from conformance._spec.precision import PRECISIONS, precision_of
 from conformance._training.worker.graph.causes import Causes
 from conformance._training.worker.graph.expected import EVAL_LOGITS, StableStep, shared_expected
 from conformance._training.worker.monitored import breaches
@@ -48,7 +48,7 @@ def check_graph(
     `sizes` are those of a training and an eval batch that have run, so nothing is compiled again.
     """
     model, winograd = model_of(setup), list[str]()
-    judge = Judge(model.layer_of)
+    judge = Judge(precision_of(setup).name, model.layer_of)
     if not (omitted := model.graph_problem(setup, sizes[0])):
         progress("working out the stable state")
         expected = shared_expected(setup, sizes[0], seed, Path(scratch))
@@ -102,7 +102,7 @@ def _enter_checks(
     judge.enter(0, (checks[name] for name in model.buffers))
     judge.enter(0, [_loss_check("forward", loss, true, noise[model.output])])
     judge.enter(0, (checks[name] for name in reversed(model.parameters)))
-    judge.explain = explain
+    judge.explain = find_cause
     judge.enter(0, update.checks(expected.values) if update else ())
     judge.findings += [replace(x, step=0) for x in breaches(trainer)[earlier:]]
     theirs, spread = results[EVAL_LOGITS][rows], noise[EVAL_LOGITS]

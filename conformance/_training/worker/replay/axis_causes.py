@@ -10,8 +10,8 @@ import numpy as np
 from conformance._core.arrays import best_factor
 from conformance._core.contract import Setup, owner
 from conformance._spec.call import Call, TensorCheck
-from conformance._spec.causes.explain import explain
-from conformance._spec.causes.fit import Factor, Guess, Hypothesis, number
+from conformance._spec.causes.explain import find_cause
+from conformance._spec.causes.fit import Cause, Factor, Guess, Hypothesis, number
 from conformance._spec.models import model_of
 
 _BY_SAMPLE = ("output", "input gradient")
@@ -19,20 +19,21 @@ _BY_SAMPLE = ("output", "input gradient")
 
 def explain_on_axes(
     setup: Setup, loss_scale: float, rivals: list[TensorCheck]
-) -> tuple[TensorCheck, str]:
+) -> tuple[TensorCheck, Cause]:
     """If none of these fits, the usual hypotheses are tried on the first wrong shard."""
     first, shards = rivals[0], setup.ranks * setup.accumulation
     if first.found.shape != first.expected.shape or not np.isfinite(first.found).all():
-        return explain(rivals)
+        return find_cause(rivals)
     for hypothesis in _hypotheses(first, setup, loss_scale):
-        if cause := hypothesis.confirm(first):
-            return first, cause
+        if text := hypothesis.confirm(first):
+            return first, Cause(hypothesis.kind, text)
     if shards == 1 or first.what not in _BY_SAMPLE:
-        return explain(rivals)
-    wrong = [x for x in range(shards) if _shard(first, x, shards).excess() > 1]
-    check, cause = explain([_shard(rival, wrong[0], shards) for rival in rivals])
+        return find_cause(rivals)
+    wrong = [x for x in range(shards) if _shard(first, x, shards).excess() > 1] or [0]
+    check, cause = find_cause([_shard(rival, wrong[0], shards) for rival in rivals])
     if len(wrong) < shards:
-        cause += f"; {len(wrong)} of {shards} shards are wrong, first {_name(wrong[0], setup)}"
+        which = f"{len(wrong)} of {shards} shards are wrong, first {_name(wrong[0], setup)}"
+        cause = Cause(cause.kind, f"{cause.text}; {which}")
     return check, cause
 
 

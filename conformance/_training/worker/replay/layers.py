@@ -4,6 +4,7 @@ Each layer is fed what the *reference's* graph says it should be fed, so wrong w
 A tensor that the target hides is derived, and its uncertainty joins the next layer's bound.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -69,8 +70,9 @@ class NetworkReplay:
             if layer.name in self._outputs:
                 found = self._outputs[layer.name]
                 own = {name: self._state[name] for name in layer.buffers}
+                given = found, expected, allowed, call, recent | own
                 yield TensorCheck(
-                    phase, layer.name, "output", found, expected, allowed, call, recent | own
+                    phase, layer.name, "output", *given, is_whole_call=self._is_seen(layer)
                 )
             else:
                 self._outputs[layer.name] = expected
@@ -106,6 +108,7 @@ class NetworkReplay:
         expected, allowed = call(), call.bound(self._precision)
         allowed = allowed + self._inherited(call, expected, self._hidden_slack(self._last))
         shares = defaultdict(list, {self._last: [("loss", call, expected, allowed)]})
+        open_choices: dict[str, Any] = {}
         for layer in reversed(self._layers):
             own = shares.pop(layer.name)
             expected = np.asarray(sum(share[2] for share in own))
@@ -113,7 +116,7 @@ class NetworkReplay:
             slack = self._hidden_slack(layer)
             if layer.name in self._taps.gradients:
                 dy = self._taps.gradients[layer.name]
-                yield self._rivals(dy, own, expected, allowed)
+                yield self._rivals(dy, own, expected, allowed, open_choices.pop(layer.name, None))
             else:
                 dy, slack["gradient"] = expected, allowed
                 self.derived.add(f"{layer.name}'s gradient")
@@ -128,7 +131,9 @@ class NetworkReplay:
                 if layer.name in self._open:
                     size = np.abs(arguments["gradient"]) + slack.get("gradient", 0.0)
                     choices = self._open[layer.name]
-                    allowed = allowed + layer.operator.undecided(size, expected.shape, choices)
+                    undecided = layer.operator.undecided(size, expected.shape, choices)
+                    open_choices[name] = open_choices.get(name, False) | (undecided > 0)
+                    allowed = allowed + undecided
                 if layer.operator.monotone:
                     if "gradient" in slack:
                         allowed = allowed + call.given({"gradient": slack["gradient"]})()
@@ -140,7 +145,8 @@ class NetworkReplay:
                     allowed = self._for_its_algorithm(layer, call, found, expected, allowed)
                 shares[name].append((layer.name, call, expected, allowed))
                 if name in layer.owned:
-                    yield self._of_parameter(name, read(name), shares.pop(name), previous)
+                    is_seen = not slack and self._is_seen(layer)
+                    yield self._of_parameter(name, read(name), shares.pop(name), previous, is_seen)
             if layer.operator.conserves and not slack:
                 yield from self._conservation(layer, arguments["gradient"])
 
@@ -158,7 +164,12 @@ class NetworkReplay:
         return direct + layer.operator.winograd_bound(self._precision, result, tensors)
 
     def _of_parameter(
-        self, name: str, found: Array, shares: list[Any], previous: Mapping[str, Array]
+        self,
+        name: str,
+        found: Array,
+        shares: list[Any],
+        previous: Mapping[str, Array],
+        is_seen: bool,
     ) -> list[TensorCheck]:
         *tied, (_, call, expected, allowed) = shares
         near = {"parameter": self._state[name]}
@@ -167,10 +178,10 @@ class NetworkReplay:
             near |= {f"{SHARE_OF}{user}": share for user, _, share, _ in shares}
             expected, allowed = (sum(share[i] for share in shares) for i in (2, 3))
         given = found, expected, allowed + self._precision.tiny, None if tied else call, near
-        return [TensorCheck("backward", name, "gradient", *given)]
+        return [TensorCheck("backward", name, "gradient", *given, is_whole_call=is_seen)]
 
     def _rivals(
-        self, found: Array, shares: list[Any], total: Array, allowed: Any
+        self, found: Array, shares: list[Any], total: Array, allowed: Any, open_choices: Any
     ) -> list[TensorCheck]:
         shares = sorted(shares, key=lambda share: share[1].operator.passes_on)
         alone = len(shares) == 1 or found.shape != total.shape
@@ -183,6 +194,8 @@ class NetworkReplay:
                 share,
                 allowed,
                 call,
+                terms=0.0 if alone else math.sqrt(np.vdot(total, total) / total.size),
+                open_choices=open_choices,
             )
             for user, call, share, _ in shares
         ]
@@ -210,6 +223,10 @@ class NetworkReplay:
         }
         result = call.given(moved)()
         return float(np.abs(result - expected).max())
+
+    def _is_seen(self, layer: Node) -> bool:
+        """True if its inputs were tapped, and it computes its equation directly."""
+        return self.derived.isdisjoint(layer.inputs) and layer.name not in self.winograd
 
     def _hidden_slack(self, of: Node | str) -> dict[str, Any]:
         names = (of,) if isinstance(of, str) else of.inputs

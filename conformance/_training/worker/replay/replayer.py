@@ -20,7 +20,7 @@ from conformance._core.contract import (
 from conformance._core.phases import begin_phase
 from conformance._judge.judge import Judge
 from conformance._spec.call import TensorCheck
-from conformance._spec.causes.explain import explain
+from conformance._spec.causes.explain import find_cause
 from conformance._spec.models import model_of
 from conformance._spec.models.network import Network
 from conformance._spec.precision import precision_of
@@ -43,11 +43,11 @@ class Replayer:
         self._winograd: set[str] = set()
         self._untapped: list[dict[str, Any]] = []
         self._omitted = ""
-        self.judge = Judge(self._model.layer_of)
+        self.judge = Judge(precision_of(setup).name, self._model.layer_of)
 
     def replay_eval(self, batch: AnyBatch, step: int) -> Evaluation:
         self._progress("replaying an eval")
-        self.judge.explain = explain
+        self.judge.explain = find_cause
         state, taps = self._copy(self._model.tensors), Taps()
         try:
             result = tapped = self._trainer.evaluate(batch, taps)
