@@ -22,9 +22,12 @@ class Tabled(Evidence):
     dtype: str
 
     def opinion(self) -> Opinion | None:
-        """None for an operator that only selects, or that follows a listed convention."""
+        """None for an operator that only selects or that follows a listed convention, and for a
+        result that is zero within its bound: any evaluation leaves a residue of its own there."""
         check, call = self.check, self.check.call
         if not call or not check.is_whole_call or call.operator.selects:
+            return None
+        if rms(check.expected) <= rms(np.asarray(check.allowed)):
             return None
         floats = _floats(call)
         if call.operator.conventions or not all(np.isfinite(x).all() for x in floats.values()):
@@ -38,7 +41,7 @@ class Tabled(Evidence):
 
         def change(names: list[str], seed: int) -> float:
             random = np.random.default_rng(seed)
-            given = {k: moved_by_value(floats[k], unit, random) for k in names}
+            given = {k: moved(floats[k], unit, random) for k in names}
             return rms(np.asarray(call.given(given)() - exact))
 
         errors = [change(list(floats), seed) for seed in range(OPINIONS)]
@@ -64,9 +67,5 @@ def float32_error(call: Call, expected: Array, dtype: str) -> list[float]:
     return [rms(np.asarray(call.given(floats)() - expected))]
 
 
-def moved_by_value(x: Array, share: float, random: np.random.Generator) -> Any:
-    """Equal values move alike, as they round alike. So ties and masks stay what they are."""
-    odd = np.uint64(random.integers(2**63)) * np.uint64(2) + np.uint64(1)
-    bits = np.array(x, np.float64, ndmin=1).view(np.uint64)
-    signs = ((bits ^ (bits >> np.uint64(29))) * odd >> np.uint64(63)).reshape(x.shape)
-    return x * (1 + share * (1 - 2.0 * signs))
+def moved(x: Array, share: float, random: np.random.Generator) -> Any:
+    return x * (1 + share * random.uniform(-1, 1, x.shape))

@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.audit.spoil import FRAMEWORKS, NAMES, is_missed, spoil
 from benchmarks.audit.trial import audits
+from conformance._core.coverage import sharp_error
 from support import conformance, in_framework, python_for
 
 SLOW = pytest.mark.slow
@@ -432,4 +433,4 @@ def test_no_spoilt_result_conforms(audit, framework, name):
         with audits(framework) as other:
             result, lines = spoil(other, framework, name)
     assert (result["verdict"], len(lines) > 100) == ("conforms", True)
-    assert [x for x in lines if is_missed(x) and x["error"] > 0.0011] == []
+    assert [x for x in lines if is_missed(x) and x["error"] > sharp_error("float32")] == []

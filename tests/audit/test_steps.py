@@ -216,6 +216,7 @@ def test_parameters_are_matched_by_name_under_any_prefix_and_else_by_order():
     wrapped = model("teacher.q", "module.net.k", "module.net.q")
     assert match(wrapped, model("q", "k")) == ({"module.net.k": "k", "module.net.q": "q"}, False)
     assert match(model("x", "y"), model("q", "k")) == ({"x": "q", "y": "k"}, True)
+    assert match(model("k", "x", "q"), model("q", "y", "k"))[0] == {"k": "k", "x": "y", "q": "q"}
     with pytest.raises(CannotJudge, match=r"script has q \[2\]; only the trusted .* q \[3\]"):
         match(model("q"), model("q", size=3))
 

@@ -1,15 +1,17 @@
 """The judge by itself, with evidence made in NumPy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 
 from conformance._judge.derivative import Differences
 from conformance._judge.idioms import Idiom, idiom_of
+from conformance._judge.judge import Judge
 from conformance._judge.rounding import is_plainly_right, quick
-from conformance._judge.ruling import Opinion, Outcome, Tolerance, rule
-from conformance._spec.call import TensorCheck
+from conformance._judge.ruling import Opinion, Outcome, Tolerance, rule, rule_within
+from conformance._spec.call import Call, TensorCheck
+from conformance._spec.operators import equations_of
 
 RANDOM = np.random.default_rng(0)
 X, DY = RANDOM.standard_normal((2, 200, 32))
@@ -168,3 +170,53 @@ def test_a_probe_that_fails_gives_no_trial():
     assert trial(lambda x: [np.sin(x[0])], DY * np.cos(X)).agrees
     assert not trial(lambda x: [np.sin(x[0])], 1.001 * DY * np.cos(X)).agrees
     assert trial(lambda x: [np.where(x[0] == X, X, np.nan)], DY) is None
+
+
+def summed(found_of, x, **more):
+    """A row's sum, with a bound so wide that anything passes it."""
+    call = Call(equations_of("matmul")(), "forward", {"x": x, "other": np.ones((x.shape[1], 1))})
+    expected, more = call(), {"is_whole_call": True} | more
+    bound = 0.5 * np.abs(expected)
+    return TensorCheck(
+        "forward", "sum", "output", found_of(expected), expected, bound, call, **more
+    )
+
+
+def test_a_stated_bound_gives_the_resolution_and_the_error_is_measured():
+    check = TensorCheck("forward", "", "output", X * (1 + 1e-6), X, 1e-5 * np.abs(X))
+    ruling = rule_within(check, "float32", "its bound")
+    assert (ruling.outcome, ruling.source) == (Outcome.RIGHT, "its bound")
+    assert (ruling.error, ruling.resolution) == pytest.approx((1e-6, 1.1e-5), rel=1e-3)
+
+
+def test_one_exact_element_does_not_make_a_tensor_with_a_large_error_sharp():
+    allowed = np.where(np.arange(len(X)) == 0, 1e-9, 1.0)[:, None] * np.abs(X)
+    check = TensorCheck("forward", "", "output", with_row(1.5), X, allowed)
+    ruling = rule_within(check, "float32", "its bound")
+    assert (ruling.outcome, ruling.resolution) == (Outcome.UNDECIDED, np.inf)
+
+
+def test_the_suites_judge_fails_a_large_error_within_a_wide_bound():
+    judge = Judge()
+    judge.enter(0, [summed(lambda y: y * (1 + 0.01 * np.sign(X[:, :1])), np.abs(X))])
+    assert "a stable evaluation in float32 is" in judge.findings[0].cause
+
+
+def test_a_tensor_that_was_imprecise_at_one_step_stays_loose():
+    judge = Judge()
+    wrong = summed(lambda y: 1.01 * y, np.abs(X), is_whole_call=False)
+    right = replace(wrong, found=wrong.expected, allowed=1e-6)
+    judge.enter(0, [wrong, right])
+    assert (judge.findings, judge.resolutions) == ([], {"forward": {"sum": np.inf}})
+
+
+def test_open_choices_and_terms_excuse_only_what_they_cover():
+    def outcome(found, **more):
+        check = TensorCheck("backward", "", "gradient", found, X, 1e3, **more)
+        return rule_within(check, "float32", "wide").outcome
+
+    row = np.broadcast_to((np.arange(len(X)) == 7)[:, None], X.shape)
+    assert outcome(with_row(0), open_choices=row) is Outcome.RIGHT
+    assert outcome(with_row(0) * 1.01, open_choices=row) is Outcome.UNDECIDED
+    assert outcome(X * 1.01, terms=100) is Outcome.CANCELS
+    assert outcome(X * 1.2, terms=100) is Outcome.UNDECIDED

@@ -12,7 +12,7 @@ import numpy as np
 from conformance._audit.worker.problem import Problem, is_float
 from conformance._core.contract import Array
 from conformance._core.coverage import sharp_error
-from conformance._judge.opinion import OPINIONS, float32_error, moved_by_value
+from conformance._judge.opinion import OPINIONS, float32_error, moved
 from conformance._judge.rounding import floor_of, is_short, quick, rms, typical, unit_of
 from conformance._judge.ruling import FAR, Evidence, Opinion, Tolerance
 from conformance._spec.call import Call
@@ -82,19 +82,19 @@ class Simulation:
         """The runs come in pairs, with the noise reversed, so that a value beside a jump crosses
         it in one of them."""
         while len(self._changes) < runs:
-            self._changes.append(self._run(len(self._changes), self.roundings, _moved))
+            self._changes.append(self._run(len(self._changes), self.roundings, moved))
         return [x[target] for x in self._changes[:runs] if x]
 
     @cached_property
     def stable(self) -> list[_Results]:
         """How one rounding of the inputs, which is all that a stable kernel costs, moves them."""
-        runs = (self._run(x, 1 + self._places, moved_by_value) for x in range(OPINIONS))
+        runs = (self._run(x, 1 + self._places, _moved_by_value) for x in range(OPINIONS))
         return [x for x in runs if x]
 
     @cached_property
     def of_gradients(self) -> list[_Results]:
         """How one rounding of the outputs' gradients alone does."""
-        runs = (self._run(x, 1, _moved, keep_inputs=True) for x in range(0, OPINIONS, 2))
+        runs = (self._run(x, 1, moved, keep_inputs=True) for x in range(0, OPINIONS, 2))
         return [x for x in runs if x]
 
     def _run(self, number: int, roundings: float, move: Any, keep_inputs: bool = False) -> _Results:
@@ -102,13 +102,13 @@ class Simulation:
         problem, seed, noise = self.problem, number // 2 + 1, roundings * (-1) ** (number + 1)
         random, share = np.random.default_rng(seed), noise * unit_of(problem.dtype)
 
-        def moved(arrays: Any) -> list[Any]:
+        def each_moved(arrays: Any) -> list[Any]:
             return [np.asarray(move(x, share, random)) if is_float(x) else x for x in arrays]
 
         # A graph's inputs may be masks, which its own arithmetic blows up.
         keep_inputs = keep_inputs or problem.observed.kind == "graph"
-        inputs = problem.inputs if keep_inputs else moved(problem.inputs)
-        gradients = problem.gradients and moved(problem.gradients)
+        inputs = problem.inputs if keep_inputs else each_moved(problem.inputs)
+        gradients = problem.gradients and each_moved(problem.gradients)
         if base := self._base:
             with suppress(Exception):
                 results = problem.evaluate(inputs, gradients, noise=noise, seed=seed)
@@ -224,8 +224,12 @@ class CallEvidence(Evidence):
         return typical(self._expected) < math.sqrt(unit_of(self.simulation.problem.dtype)) * largest
 
 
-def _moved(x: Array, share: float, random: np.random.Generator) -> Any:
-    return x * (1 + share * random.uniform(-1, 1, x.shape))
+def _moved_by_value(x: Array, share: float, random: np.random.Generator) -> Any:
+    """Equal values move alike, as they round alike. So ties and masks stay what they are."""
+    odd = np.uint64(random.integers(2**63)) * np.uint64(2) + np.uint64(1)
+    bits = np.array(x, np.float64, ndmin=1).view(np.uint64)
+    signs = ((bits ^ (bits >> np.uint64(29))) * odd >> np.uint64(63)).reshape(x.shape)
+    return x * (1 + share * (1 - 2.0 * signs))
 
 
 def _pooled(spread: Array) -> Any:
