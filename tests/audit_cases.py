@@ -1,6 +1,7 @@
 """What the tests of Paddle's and OneFlow's audits share."""
 
 import os
+import re
 import subprocess
 
 import pytest
@@ -27,6 +28,10 @@ def cases_of(part, *quick):
 def assert_found(result, fault):
     assert result["verdict"] == "differs"
     assert fault.score(result["findings"]) == [True, True, bool(fault.cause)], result["findings"]
+    if fault.resembles:
+        notices = " ".join(result["notices"])
+        assert re.search(rf"resembles the known difference `\w*{fault.resembles}", notices)
+        assert fault.resembles not in result["findings"][0]["cause"]
 
 
 def assert_sharp(result):

@@ -11,6 +11,8 @@ class Planted(NamedTuple):
     operator: str
     cause: str = ""
     """Part of it. Without one, no cause is expected."""
+    resembles: str = ""
+    """The listed difference that a notice must name. That is no explanation."""
 
     def score(self, findings: list[dict[str, Any]]) -> list[bool]:
         """Caught, placed and explained, by the first finding."""

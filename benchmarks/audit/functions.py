@@ -49,21 +49,35 @@ PADDLE_MODELS = [
 ONEFLOW_FAULTS = _BOTH | {
     "gelu_approximate": Planted("forward", "act", "gelu", "tanh"),
     "dropout_off": Planted("forward", "dropout", "dropout", "scaled by 1.01"),
-    "norm_without_bias": Planted("forward", "model", "layer_norm", "layer_norm_needs_bias"),
+    "norm_without_bias": Planted(
+        "forward", "model", "layer_norm", resembles="layer_norm_needs_bias"
+    ),
 }
 ONEFLOW_CONTROLS = ["plain", "in_place", "SGD", "Adam", "RMSprop", "Adagrad"]
 ONEFLOW_MODELS = ["convolutions", "convolutions Adam", "attention AdamW"]
 PADDLE_UPSTREAM = {
-    "overlapping_windows": Planted("backward", "model", "unfold", "overlapping_windows_gradient"),
-    "frozen_layer_norm": Planted("backward", "body", "layer_norm", "frozen_layer_norm_weight"),
-    "bare_group_norm": Planted("backward", "body", "group_norm", "group_norm_without_weight"),
-    "frozen_batch_norm_bias": Planted("backward", "body", "batch_norm", "lone_gradient"),
-    "dilated_same": Planted("forward", "body", "conv", "same_padding_drops_dilation"),
-    "causal_and_mask": Planted("forward", "model", "attention", "causal_drops_mask"),
-    "pool_divisor": Planted("forward", "body", "avg_pool", "divisor_assumes_whole_window"),
-    "pool_extra_window": Planted("forward", "body", "avg_pool", "ceil_mode_extra_window"),
-    "one_pixel": Planted("forward", "body", "interpolate", "one_output_takes_corner"),
-    "smoothing_ignoring": Planted("forward", "model", "cross_entropy", "smoothing_with_ignore"),
+    "overlapping_windows": Planted(
+        "backward", "model", "unfold", _DERIVATIVE, resembles="overlapping_windows_gradient"
+    ),
+    "frozen_layer_norm": Planted(
+        "backward", "body", "layer_norm", resembles="frozen_layer_norm_weight"
+    ),
+    "bare_group_norm": Planted(
+        "backward", "body", "group_norm", resembles="group_norm_without_weight"
+    ),
+    "frozen_batch_norm_bias": Planted(
+        "backward", "body", "batch_norm", "is zero", resembles="lone_gradient"
+    ),
+    "dilated_same": Planted("forward", "body", "conv", resembles="same_padding_drops_dilation"),
+    "causal_and_mask": Planted("forward", "model", "attention", resembles="causal_drops_mask"),
+    "pool_divisor": Planted(
+        "forward", "body", "avg_pool", resembles="divisor_assumes_whole_window"
+    ),
+    "pool_extra_window": Planted("forward", "body", "avg_pool", resembles="ceil_mode_extra_window"),
+    "one_pixel": Planted("forward", "body", "interpolate", resembles="one_output_takes_corner"),
+    "smoothing_ignoring": Planted(
+        "forward", "model", "cross_entropy", resembles="smoothing_with_ignore"
+    ),
     "lerp_weight": Planted("backward", "model", "lerp", "is zero"),
     "learnt_variance": Planted("backward", "model", "gaussian_nll_loss", "is zero"),
     "overlapping_strides": Planted("backward", "model", "as_strided", _DERIVATIVE),

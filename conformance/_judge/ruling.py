@@ -84,16 +84,6 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Stated(Evidence):
-    """A tolerance, and nothing else."""
-
-    tolerance: Tolerance
-
-    def tolerances(self) -> Iterable[Tolerance]:
-        return [self.tolerance]
-
-
-@dataclass(frozen=True)
 class Ruling:
     outcome: Outcome
     check: TensorCheck
