@@ -26,7 +26,9 @@ from conformance._core.contract import (
     Unavailable,
 )
 from conformance._core.errors import CannotJudge
+from conformance._core.kernel import Kernel
 from conformance._core.phases import begin_phase
+from conformance._core.resident import Resident
 from conformance._core.user_model import UserModel
 
 if TYPE_CHECKING:
@@ -47,11 +49,13 @@ __all__ = [
     "CannotJudge",
     "Environment",
     "Evaluation",
+    "Kernel",
     "Layer",
     "Observed",
     "Part",
     "Refused",
     "Rerun",
+    "Resident",
     "Resumable",
     "Setup",
     "Taps",

@@ -91,11 +91,16 @@ def assert_conforms(
 
 @contextmanager
 def audit(
-    *, every: int = 1, accept: Sequence[str] = (), allow_inconclusive: bool = False
+    *,
+    every: int = 1,
+    accept: Sequence[str] = (),
+    references: Mapping[str, Factory] | None = None,
+    allow_inconclusive: bool = False,
 ) -> Iterator[None]:
     """Audit the training inside the block, as ``conformance audit`` does: each `every`th step.
 
-    `accept` has the names that ``--accept`` would take.
+    `accept` has the names that ``--accept`` would take. `references` has, by the name of a custom
+    function or operator, a function that computes the same in plain operators.
 
     On leaving it, raises `AssertionError` with the report if something is wrong, and `CannotJudge`
     if nothing was trained, or if the verdict is inconclusive and that is not allowed.
@@ -104,7 +109,7 @@ def audit(
     from conformance._audit.command import audit_here
     from conformance._report.text import describe_audit
 
-    with audit_here(every, accept) as finish:
+    with audit_here(every, accept, references or {}) as finish:
         yield
         outcome = finish()
     report = describe_audit(outcome.result)

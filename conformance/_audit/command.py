@@ -1,7 +1,8 @@
 """Auditing a script in a process of its own, or a block of code in this one."""
 
+import re
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -56,6 +57,24 @@ class AuditOutcome:
         return reproducer.write(replace(all_adapters()[0], operators=(own["module"],)), folder)
 
 
+def parse_references(given: Sequence[str]) -> dict[str, str]:
+    """A file's path is made absolute, since the script may change its folder."""
+    found = {}
+    for text in given:
+        if not (parts := re.fullmatch(r"([^=]+)=(.+):([\w.]+)", text)):
+            raise CannotJudge(
+                f"--reference {text}: write NAME=FILE.py:FUNCTION or NAME=MODULE:FUNCTION, where "
+                "NAME is a custom function's class, or an operator such as mine::softplus."
+            )
+        name, source, function = parts.groups()
+        if source.endswith(".py") and not Path(source := str(Path(source).absolute())).is_file():
+            raise CannotJudge(f"--reference {text}: there is no file {source}.")
+        if name in found:
+            raise CannotJudge(f"--reference is given twice for {name}. Keep one.")
+        found[name] = f"{source}:{function}"
+    return found
+
+
 def audit_script(
     script: Script, plan: Plan, against: Script | None, ranks: Ranks, keep: Path | None
 ) -> AuditOutcome:
@@ -94,10 +113,16 @@ def _add_way_to_the_operator(summary: Summary, step: int, script: Script) -> Non
 
 
 @contextmanager
-def audit_here(every: int, accept: Sequence[str]) -> Iterator[Callable[[], AuditOutcome]]:
+def audit_here(
+    every: int, accept: Sequence[str], references: Mapping[str, Any]
+) -> Iterator[Callable[[], AuditOutcome]]:
     if not isinstance(every, int) or every < 1:
         raise CannotJudge(f"every={every!r}: give a whole number of steps, from 1.")
-    audit = Audit(plan := Plan(every=every, accept=[accept] if isinstance(accept, str) else accept))
+    for name, x in references.items():
+        if not callable(x):
+            parse_references([f"{name}={x}"])
+    accept = [accept] if isinstance(accept, str) else accept
+    audit = Audit(plan := Plan(every=every, accept=accept, references=references))
 
     def finish() -> AuditOutcome:
         audit.finish()

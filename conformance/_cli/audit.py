@@ -34,6 +34,12 @@ _COUNT = click.IntRange(min=1)
     help="report this operator, function, module or listed difference without failing",
 )
 @click.option(
+    "--reference",
+    multiple=True,
+    metavar="NAME=FILE.py:FUNCTION",
+    help="what a custom function or operator means, in plain operators",
+)
+@click.option(
     "--keep",
     type=click.Path(path_type=Path),
     metavar="DIR",
@@ -57,6 +63,7 @@ def audit(
     every: int | None,
     start: int,
     accept: tuple[str, ...],
+    reference: tuple[str, ...],
     keep: Path | None,
     in_place: bool,
     python: tuple[str, ...],
@@ -73,7 +80,7 @@ def audit(
     Options come before SCRIPT. All that follows it is the script's. Under torchrun --no-python,
     the ranks are also compared with each other.
     """
-    from conformance._audit.command import DEFAULT_STEPS, audit_script
+    from conformance._audit.command import DEFAULT_STEPS, audit_script, parse_references
     from conformance._audit.dry_run import require_empty
     from conformance._audit.process import Script
     from conformance._audit.ranks import Ranks
@@ -84,10 +91,8 @@ def audit(
         raise CannotJudge('--against-python needs --against "SCRIPT ARGS".')
     if against and (every or start):
         raise CannotJudge("--against compares each step from the first: use only --steps.")
-    plan, trusted = (
-        Plan(steps or (None if every else DEFAULT_STEPS), every or 1, start, accept),
-        None,
-    )
+    steps = steps or (None if every else DEFAULT_STEPS)
+    plan, trusted = Plan(steps, every or 1, start, accept, parse_references(reference)), None
     is_dry = bool(plan.steps) and not in_place
     if keep and not is_dry:
         raise CannotJudge("--keep is for a dry run. With --every or --in-place, files stay anyway.")

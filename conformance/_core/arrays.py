@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from conformance._core.contract import IMAGES, AnyBatch, Array, Arrays, Batch, TokenBatch
+from conformance._core.resident import Resident
 
 _CACHED_ELEMENTS = 2**15
 
@@ -16,6 +17,14 @@ def blocks(*arrays: Array) -> Iterator[list[Array]]:
     flat = [array.reshape(-1) for array in arrays]
     for start in range(0, flat[0].size, _CACHED_ELEMENTS):
         yield [array[start : start + _CACHED_ELEMENTS] for array in flat]
+
+
+def wide_blocks(values: Any) -> Iterator[Any]:
+    """Flat pieces in float64. Those of a `Resident` stay on its device."""
+    if not isinstance(values, Resident):
+        return (wide(block) for (block,) in blocks(values))
+    flat, device = values.reshape(-1), values.device
+    return (device.wide(flat[i : i + device.piece]) for i in range(0, flat.size, device.piece))
 
 
 class MeanDifference:
@@ -62,7 +71,8 @@ def in_dtype(batch: AnyBatch, dtype: str) -> AnyBatch:
 
 def wide(x: Any) -> Array:
     """Floats in float64. Integers stay as they are."""
-    return np.asarray(x, np.float64 if np.asarray(x).dtype.kind == "f" else None)
+    array = np.asarray(x)
+    return np.asarray(array, np.float64 if array.dtype.kind == "f" else None)
 
 
 def batch_of(arrays: Arrays) -> AnyBatch:

@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from conformance._core.contract import Array
+from conformance._core.kernel import Kernel, Meaning
 
 Tensors = Sequence[Any]
-"""NumPy arrays, with None for a tensor that is absent or not to be judged."""
+"""NumPy arrays or `Resident` ones, with None for a tensor that is absent or not to be judged."""
 Overwrite = Callable[[int, Array], None]
 """Puts other values into the result with that index. Only a run of the audit's own does that."""
 
@@ -26,7 +27,7 @@ class Observed:
     operator: str
     kind: Literal["operator", "function", "graph"] = "operator"
     """A function has a backward of the user's own. A graph is compiled."""
-    inputs: list[Array]
+    inputs: list[Any]
     """As they were before the call. 16-bit floats are held in float32."""
     names: list[str]
     dtype: str
@@ -39,10 +40,20 @@ class Observed:
     It returns the outputs or, given their gradients, those of the `wanted` inputs. With `noise`,
     it moves each inner result by up to so many roundings. It raises if it cannot be done.
     """
+    run_nearby: Callable[..., Sequence[Any]] | None = None
+    """As `run`, from and to the arrays of a `Resident` tensor's `Device`."""
+    meaning: str = ""
+    """What `run` computes, if that defines both directions of a custom kernel."""
+    slip: str = ""
+    """How its forward is known to depart from that."""
     device: str = "cpu"
     axes: Sequence[str] = ()
     """For each input and then each output, a letter or "." for each axis. Cutting all axes of one
-    letter alike leaves the same operator, so a large result can be judged in pieces."""
+    letter alike leaves the same operator, so a large result can be judged in pieces. Where their
+    lengths differ, as those of grouped heads do, they are cut in proportion."""
+    linear: str = ""
+    """The letters along which a weighted sum may be taken before the call or after it alike, in
+    every result that has one. Checksums can then stand in for most of its arithmetic."""
     equation: tuple[str, Mapping[str, Any], Sequence[int | None]] | None = None
     """Its name and options in the operator table, and the inputs that are its arguments there."""
     bound: Callable[[Tensors, Tensors | None, int], Any] | None = None
@@ -82,7 +93,8 @@ class Observed:
     def release(self) -> None:
         """Once its backward has been judged for the last time."""
         self.inputs, self.probes, self.leaves, self.eager = [], (), {}, ()
-        self.run, self.alone, self.bound = lambda *_, **__: (), lambda *_: (), None
+        self.run, self.alone = lambda *_, **__: (), lambda *_: ()
+        self.bound = self.run_nearby = None
 
 
 @dataclass(frozen=True)
@@ -136,7 +148,8 @@ class Watcher(Protocol):
 
     def read(self, tensor: Any) -> Array: ...
 
-    def gradient(self, tensor: Any) -> Array | None: ...
+    def gradient(self, tensor: Any) -> Any:
+        """An array, a `Resident` one, or None."""
 
     def are_finite(self, tensors: Sequence[Any]) -> bool:
         """Asked in every step that is not audited, so it must be quick. It may err towards no."""
@@ -163,6 +176,7 @@ class Auditor(Protocol):
 
         If `around` itself fails, the audit gives up, and the script still gets the outcome of
         exactly one call of `function`. So the first call that `around` makes must be the script's.
+        ``function.through(other, *args, **kwargs)`` makes it by another way.
         """
 
     def guarded(self, hook: Callable[..., Any]) -> Callable[..., Any]:
@@ -243,6 +257,18 @@ class Auditor(Protocol):
 
     def count(self, evidence: str) -> None:
         """One more of something that the report is to give the number of."""
+
+    def reference(self, name: str) -> Callable[..., Any] | None:
+        """The function that the user gave as the meaning of this custom function or operator.
+
+        Calling it raises if it cannot be loaded.
+        """
+
+    def recognise(self, kernel: Kernel) -> Meaning | None:
+        """What a custom kernel computes, if its results show that."""
+
+    def unrecognised(self, name: str, site: Any = None) -> None:
+        """A kernel's forward has no meaning to be held to."""
 
     def follow_functions(self, kit: Any) -> Any:
         """For a framework that cannot report its operators: a `Follower` of that `Kit`."""

@@ -11,10 +11,14 @@ from conformance._core.coverage import sharp_error
 from conformance._spec.call import TensorCheck
 from conformance._spec.precision import PRECISIONS
 
-_MASK = 5000.0
+MASK = 5000.0
 """Below the -10,000 of the mildest attention mask, even with a score added to it."""
 _MASK_GAP = 16
 _SAMPLE = 4099
+SIGMAS = 4
+"""A result may be off by so many times the spread of runs with simulated rounding."""
+_OUTLIER = 1e4
+"""A spread so much above the typical one is a jump's, and says nothing of its neighbours."""
 
 
 def unit_of(dtype: str) -> float:
@@ -53,7 +57,7 @@ def rms(x: Array) -> float:
 def masked(x: Array) -> Any:
     """True for elements that stand far above all others, as a mask's do."""
     size = np.abs(x)
-    large = size >= _MASK
+    large = size >= MASK
     if large.all() or size[large].min(initial=np.inf) < _MASK_GAP * np.nanmax(size[~large]):
         return np.zeros(size.shape, bool)
     return large
@@ -62,7 +66,7 @@ def masked(x: Array) -> Any:
 def typical(x: Array) -> float:
     """The size of the elements, without those of a mask."""
     size = np.abs(x[np.isfinite(x)])
-    if size.max(initial=0) < _MASK:
+    if size.max(initial=0) < MASK:
         return math.sqrt(np.mean(np.square(size))) if size.size else 0.0
     if (mask := masked(size)).any():
         return rms(size[~mask])
@@ -76,13 +80,33 @@ def quick(expected: Array, dtype: str) -> Any:
     return few_roundings(dtype) * (np.abs(expected) + typical(expected)) + floor_of(dtype)
 
 
+def simulated_roundings(dtype: str, terms: int | None) -> float:
+    """How far a simulated run moves a value. `terms` is None unless the call is one operator."""
+    if is_short(dtype):
+        return 1.0
+    return 8.0 if terms is None else 4 + math.sqrt(terms) / 2
+
+
+def share_of_roundings(dtype: str, roundings: float) -> float:
+    """What those may do to a result that the runs do not show, as a share of it."""
+    return SIGMAS * roundings * unit_of(dtype) / (2 if is_short(dtype) else 1)
+
+
+def pooled(spread: Any, usual: float) -> Any:
+    """A few runs may all miss one element, but not its whole row or column."""
+    if not spread.ndim or 0 in spread.shape:
+        return spread
+    squares = spread.clip(None, _OUTLIER * usual) ** 2
+    return sum((squares.mean(axis, keepdims=True) ** 0.5 for axis in {0, spread.ndim - 1}), spread)
+
+
 def is_plainly_right(found: Array, expected: Array, dtype: str) -> bool:
     """A test in three passes. What passes it is within `quick`, and most right results do."""
     if found.shape != expected.shape or not expected.size or is_short(dtype):
         return False
     flat = expected.ravel(order="K")
     squares, gap = float(flat @ flat), np.subtract(found, expected)
-    if not (squares < _MASK**2 or max(flat.max(), -flat.min()) < _MASK):
+    if not (squares < MASK**2 or max(flat.max(), -flat.min()) < MASK):
         return False
     worst = max(float(gap.max()), -float(gap.min()))
     return worst <= few_roundings(dtype) * math.sqrt(squares / flat.size)
@@ -108,7 +132,7 @@ def plain_error(found: Array, expected: Array) -> float:
             gap = np.subtract(own, right, dtype=np.float64).ravel(order="K")
             flat = np.asarray(right, np.float64).ravel(order="K")
             squares = float(flat @ flat)
-            if not (squares < _MASK**2 or np.abs(flat).max() < _MASK):
+            if not (squares < MASK**2 or np.abs(flat).max() < MASK):
                 return math.inf
             errors, sizes = errors + float(gap @ gap), sizes + squares
     return _ratio(math.sqrt(errors), math.sqrt(sizes)) if math.isfinite(errors) else math.inf

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from conformance._audit.worker.problem import problems
+from conformance._audit.worker.pieces import problems
 from conformance._audit.worker.schedule import PATIENCE, Plan, Schedule
 from conformance._core.audit import Observed
 

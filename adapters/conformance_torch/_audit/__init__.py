@@ -22,13 +22,15 @@ from torch.optim.optimizer import (
 from conformance import Auditor
 from conformance_torch._audit import internals
 from conformance_torch._audit.alone import array, flat
-from conformance_torch._audit.calls import Calls, is_plain
+from conformance_torch._audit.calls import Calls
 from conformance_torch._audit.controls import Controls
-from conformance_torch._audit.functions import apply_function, note_unseen
+from conformance_torch._audit.cuda_graphs import CudaGraphs
+from conformance_torch._audit.functions import apply_function, apply_operator, note_unseen
 from conformance_torch._audit.graphs import OPERATOR, compile_graph
 from conformance_torch._audit.optimizers import Steps
+from conformance_torch._audit.resident import held
 from conformance_torch._audit.scaling import Scaling
-from conformance_torch._audit.tensors import unseen
+from conformance_torch._audit.tensors import is_plain, unseen
 from conformance_torch._audit.threads import start_followed
 from conformance_torch._audit.transforms import apply_under_transform, is_tracked_outside
 
@@ -45,11 +47,11 @@ class TorchWatcher:
     module_type = torch.nn.Module
 
     def __init__(self, auditor: Auditor) -> None:
-        self._auditor, self._calls = auditor, Calls(auditor)
+        self._auditor, self._calls = auditor, Calls(auditor, apply_operator)
         self._thread, self._is_entered = threading.get_ident(), False
         """The mode is entered and left on the thread that imported torch."""
         self._scaling, self._exits = Scaling(self._calls), ExitStack()
-        self.controls = Controls()
+        self.controls, self._graphs = Controls(self._calls.writes), CudaGraphs(self._calls)
         self._passes = 0
         self._compiling: Any = None
         """Where the script asked for compiling, until a graph is compiled."""
@@ -66,6 +68,7 @@ class TorchWatcher:
         for hook in (
             register_optimizer_step_pre_hook(disable(guarded(steps.before))),
             register_optimizer_step_post_hook(disable(guarded(steps.after))),
+            register_optimizer_step_post_hook(disable(self._graphs.see_update)),
         ):
             self._exits.callback(hook.remove)
         self._wrap(torch.optim.Optimizer, "__init__", self._note_optimizer)
@@ -75,6 +78,8 @@ class TorchWatcher:
         self._patch_with(*internals.COMPILER, compiling)
         self._patch_with(torch, "compile", self._compile)
         self._patch_with(threading.Thread, "start", partial(start_followed, self._calls))
+        for name in ("capture_begin", "capture_end", "replay"):
+            self._wrap(torch.cuda.CUDAGraph, name, getattr(self._graphs, name))
         self._patch_with(torch.amp.GradScaler, "step", scaling.step)
         for name in ("scale", "get_scale", "unscale_", "update"):
             self._wrap(torch.amp.GradScaler, name, getattr(scaling, name.rstrip("_")))
@@ -141,10 +146,11 @@ class TorchWatcher:
                 return original(outputs, *args, **kwargs)
         calls = self._calls
         calls.link()
+        self._graphs.see_backward()
         if self._passes and self._auditor.is_aside:
             self._auditor.unjudged("backward", "backward", "runs on two threads at once")
             return original(outputs, *args, **kwargs)
-        before = calls.whole_pass, calls.here.hidden
+        before, scopes = (calls.whole_pass, calls.here.hidden), len(calls.here.scopes)
         inputs = args[3] if args[3:] else kwargs.get("inputs")
         calls.whole_pass, self._passes = not inputs, self._passes + 1
         try:
@@ -154,6 +160,9 @@ class TorchWatcher:
                     stack.enter_context(self._pass(flat(outputs), is_whole=not args[2]))
                 if self._auditor.active:
                     note_unseen(self._auditor, flat(outputs))
+                    calls.notice(flat(outputs), "the loss")
+                    # Each device has a backward thread of its own, and the audit has one state.
+                    stack.enter_context(torch.autograd.set_multithreading_enabled(False))
                     stack.enter_context(calls.late_hooks.checking())
                 result = original(outputs, *args, **kwargs)
                 for gradients in list(calls.unfinished) if self._passes == 1 else ():
@@ -163,6 +172,7 @@ class TorchWatcher:
             return result
         finally:
             (calls.whole_pass, calls.here.hidden), self._passes = before, self._passes - 1
+            del calls.here.scopes[scopes:]
 
     def _pass(self, losses: list[Any], is_whole: bool) -> Any:
         with unseen():
@@ -182,6 +192,8 @@ class TorchWatcher:
     def watch(self, on: bool) -> None:
         self._calls.is_on = on
         self._calls.late_hooks.clear()
+        if not on:
+            self._calls.writes.clear()
         if on != self._is_entered and threading.get_ident() == self._thread:
             self._is_entered = on
             self._calls.__enter__() if on else self._calls.__exit__(None, None, None)
@@ -213,7 +225,8 @@ class TorchWatcher:
             return array(tensor)
 
     def gradient(self, tensor: Any) -> Any:
-        return None if tensor.grad is None else self.read(tensor.grad)
+        with unseen():
+            return None if tensor.grad is None else held(tensor.grad)
 
     def are_finite(self, tensors: Sequence[Any]) -> bool:
         """One read of each, and one wait for each device."""

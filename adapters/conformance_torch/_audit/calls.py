@@ -12,23 +12,30 @@ import torch
 
 from conformance import Auditor
 from conformance_torch._audit import internals
-from conformance_torch._audit.alone import array, flat
+from conformance_torch._audit.alone import flat
 from conformance_torch._audit.gradients import Gradients, edges_of, leaves_of
 from conformance_torch._audit.late_hooks import LateHooks
-from conformance_torch._audit.operators import OperatorCall, placeholder
+from conformance_torch._audit.operators import OperatorCall, written_by
 from conformance_torch._audit.reruns import Reruns
+from conformance_torch._audit.resident import held, placeholder
 from conformance_torch._audit.table import entry_of, in_tf32
 from conformance_torch._audit.tape import Tape
-from conformance_torch._audit.tensors import overwrite, unseen
+from conformance_torch._audit.tensors import is_dense, is_plain, overwrite, unseen
+from conformance_torch._audit.writes import Scope, Writes
 
 _VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
-_NOT_OURS = ("c10d", "_c10d_functional", "profiler", "fsdp", "_dtensor", "prim")
+_COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "symm_mem")
+_NOT_OURS = (*_COLLECTIVES, "profiler", "fsdp", "_dtensor", "prim")
+_IN_EVERY_DTYPE = ("aten", "prims", "torchvision", "torchaudio", "mkldnn", "inductor")
+"""Their kernels choose their code by dtype and device, so they may be given float64."""
 
 
 @cache
 def kind_of(function: Any) -> str:
     if function.namespace in _NOT_OURS:
         return "other"
+    if function.namespace not in _IN_EVERY_DTYPE and not function.is_view:
+        return "custom"
     if kind := entry_of(function).kind:
         return kind
     if torch.Tag.inplace_view in function.tags:
@@ -36,13 +43,6 @@ def kind_of(function: Any) -> str:
     if function.is_view:
         return "other" if function.__name__.startswith("_") else "view"
     return "draw" if torch.Tag.nondeterministic_seeded in function.tags else "operator"
-
-
-def is_plain(tensor: Any) -> bool:
-    known = tensor.layout in (torch.strided, torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
-    subclass = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    subclass = subclass or internals.is_wrapped(tensor)
-    return known and not (subclass or tensor.is_meta or tensor.is_quantized)
 
 
 @dataclass(eq=False)
@@ -55,15 +55,17 @@ class Strand:
     seen: list[Callable[[OperatorCall], None]] = field(default_factory=list)
     substitute: Callable[..., Any] | None = None
     """While a compiled graph is run eagerly: what makes its random draws."""
+    postponed: list[Callable[[], None]] | None = None
+    """And what is to be reported once that run is over."""
+    scopes: list[Scope] = field(default_factory=list)
 
 
 class Calls(internals.DispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, auditor: Auditor) -> None:
+    def __init__(self, auditor: Auditor, observe_custom: Callable[..., Any]) -> None:
         super().__init__()
-        self.auditor = auditor
-        self.deliver: Callable[..., None] = auditor.backward
+        self.auditor, self._observe_custom, self.writes = auditor, observe_custom, Writes(auditor)
         self.whole_pass = True
         self.unfinished: dict[Gradients, None] = {}
         self.late_hooks = LateHooks(auditor)
@@ -97,6 +99,24 @@ class Calls(internals.DispatchMode):
         with self.auditor.paused(), unseen(saving=True):
             yield
 
+    @property
+    def is_following(self) -> bool:
+        return not self.here.hidden and bool(self.auditor.active or self.here.tapes)
+
+    def notice(self, tensors: list[Any], what: str) -> None:
+        """Whether something that was not seen has written to them."""
+        with unseen():
+            self.writes.notice(tensors, self.here.scopes, what)
+
+    def tell(self, report: Callable[[], None]) -> None:
+        if self.here.postponed is None:
+            report()
+        else:
+            self.here.postponed.append(report)
+
+    def when_linked(self, outputs: Sequence[Any], follow: Callable[[], None]) -> None:
+        self._pending[self.here] = outputs, follow
+
     def link(self) -> None:
         """Autograd gives a call its node only once the call has returned."""
         for strand, (outputs, _) in list(self._pending.items()):
@@ -115,18 +135,38 @@ class Calls(internals.DispatchMode):
             return function(*args, **kwargs)
         if any(x.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for x in types):
             return NotImplemented
-        if self.here.hidden or not self.is_on:
+        if not self.is_on:
             return function(*args, **kwargs)
-        return self.auditor.shielded(partial(self._dispatch, function), function, *args, **kwargs)
+        around = self._pass_on if self.here.hidden else self._dispatch
+        return self.auditor.shielded(partial(around, function), function, *args, **kwargs)
+
+    def _pass_on(self, function: Any, run: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A call that is not judged by itself. What it may write to is known to change."""
+        is_known = isinstance(function, internals.Operator)
+        is_collective = is_known and function.namespace in _COLLECTIVES
+        if is_known and not is_collective and kind_of(function) != "custom":
+            written = written_by(function, args, kwargs)
+        else:
+            written = flat([args, list(kwargs.values())])
+        if written:
+            with unseen():
+                self.writes.forget(written, for_ever=is_collective)
+        result = run(*args, **kwargs)
+        if is_collective:
+            with unseen():
+                self.writes.forget(flat(result), for_ever=True)
+        return result
 
     def _dispatch(self, function: Any, run: Any, /, *args: Any, **kwargs: Any) -> Any:
         """`run` makes the script's own call of `function`."""
         tensors = flat([args, list(kwargs.values())])
         tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        pass_on = partial(self._pass_on, function, run, *args, **kwargs)
         if not isinstance(function, internals.Operator):
             self.auditor.unjudged("", function.name(), "is a higher-order operator")
-            return run(*args, **kwargs)
+            return pass_on()
         kind = kind_of(function)
+        computes = kind in ("operator", "custom")
         # Autograd saves an output through `detach`, while the call that made it is still running.
         if function is torch.ops.aten.detach.default:
             tracked = False
@@ -134,19 +174,42 @@ class Calls(internals.DispatchMode):
             self.link()
         if self.auditor.between_steps and kind != "other":
             with unseen():
-                self.auditor.begin_step(tracked and kind == "operator")
-        if not (self.auditor.active or self.here.tapes) or not all(map(is_plain, tensors)):
-            if tensors and kind == "operator" and self.auditor.active:
+                self.auditor.begin_step(tracked and computes)
+        if not self.is_following or not all(map(is_plain, tensors)):
+            if tensors and computes and self.auditor.active:
                 self.auditor.unjudged("", str(function), "takes a kind of tensor that is not known")
+            return pass_on()
+        if _only_points(function, args):
+            for tape in self.here.tapes:
+                tape.forget(args[0])
             return run(*args, **kwargs)
-        if not self.here.tapes and (
-            kind == "other" or (kind in ("view", "reshape") and not tracked)
-        ):
+        if kind == "custom" and tensors:
+            return self._observe_custom(self, function, run, args, kwargs)
+        if function.namespace in _COLLECTIVES and not self.here.tapes:
+            return pass_on()
+        if function.is_view and not self.here.tapes and not (tracked and kind != "other"):
             return run(*args, **kwargs)
         call = OperatorCall(function, args, kwargs)
         if self.here.substitute and (kind == "draw" or call.name == "native_dropout"):
             run = partial(self.here.substitute, call)
-        return self._observe(call, kind, tracked, partial(run, *args, **kwargs))
+        run = pass_on if function.namespace in _COLLECTIVES else partial(run, *args, **kwargs)
+        if kind != "other" or self.here.tapes:
+            run = partial(self._observe, call, "other" if kind == "custom" else kind, tracked, run)
+        if function.is_view or kind == "reshape":
+            return run()
+        return self._with_fingerprints(call, kind, tracked, run)
+
+    def _with_fingerprints(self, call: OperatorCall, kind: str, tracked: bool, run: Any) -> Any:
+        written = [call.tensors[i] for i in call.written]
+        self.notice(call.tensors, f"an input of aten.{call.name}")
+        with unseen():
+            # Another thread may be reading its own part of the same storage.
+            (self.writes.forget if self.auditor.is_aside else self.writes.preserve)(written)
+        result = run()
+        with unseen():
+            made = {id(x): x for x in (*flat(result), *written)}
+            self.writes.record(made.values(), tracked and kind == "operator")
+        return result
 
     def _observe(self, call: OperatorCall, kind: str, tracked: bool, run: Callable[[], Any]) -> Any:
         # A compiled graph's eager twin is judged only where eager mode itself is known to err.
@@ -155,12 +218,8 @@ class Calls(internals.DispatchMode):
         edges = edges_of(call.tensors) if tracked else {}
         with unseen():
             reads = [x.read(call.tensors) for x in self.here.tapes]
-            inputs = [
-                array(x, copy=tracked or i in call.written or self.auditor.is_aside)
-                if kind == "operator"
-                else placeholder(x)
-                for i, x in enumerate(call.tensors if wanted else ())
-            ]
+            count = len(call.tensors) if wanted else 0
+            inputs = [self._input(call, i, kind, tracked) for i in range(count)]
         result = run()
         if not all(map(is_plain, flat(result))):
             return result
@@ -172,11 +231,20 @@ class Calls(internals.DispatchMode):
                 for tape, read in zip(self.here.tapes, reads, strict=True):
                     _record(tape, call, kind, read, outputs)
                 if wanted:
-                    inputs += [array(x) for x in call.tensors[len(inputs) :]]
+                    inputs += [held(x) for x in call.tensors[len(inputs) :]]
                     self._report(call, kind, inputs, outputs, edges)
                 _check_rate(self.auditor, call, outputs)
         call.release()
         return result
+
+    def _input(self, call: OperatorCall, number: int, kind: str, tracked: bool) -> Any:
+        tensor = call.tensors[number]
+        if kind != "operator":
+            return placeholder(tensor)
+        is_written = any(_share_memory(tensor, call.tensors[i]) for i in call.written)
+        if is_written or self.auditor.is_aside:
+            return held(tensor, copy=True)
+        return self.writes.hold(tensor) if tracked else held(tensor)
 
     def _report(
         self, call: OperatorCall, kind: str, inputs: list[Any], outputs: list[Any], edges: Any
@@ -204,7 +272,7 @@ class Calls(internals.DispatchMode):
             skipped = [
                 i in results or (indices and x.dtype == torch.int64) for i, x in enumerate(outputs)
             ]
-            read = partial(array, copy=self.auditor.is_aside)
+            read = partial(held, copy=self.auditor.is_aside)
             found = [None if skip else read(x) for x, skip in zip(outputs, skipped, strict=True)]
             self.auditor.forward(observed, found, partial(overwrite, outputs))
         # An operator that writes to a view has its node on the base. Its backward calls are judged.
@@ -214,9 +282,11 @@ class Calls(internals.DispatchMode):
             if kind != "reshape":
                 observed.site = observed.site or self.auditor.site()
                 reruns.remember(call.tensors if kind == "operator" else ())
+            if not self.auditor.is_aside:
+                observed.inputs = call.without_values(inputs, edges)
             hooked = kind != "reshape" and (self.auditor.active or "ctc" in call.name)
             follow = partial(self.follow, reruns, edges, outputs, math.inf if hooked else None)
-            self._pending[self.here] = outputs, follow
+            self.when_linked(outputs, follow)
 
     def follow(self, reruns: Reruns, edges: Any, outputs: Sequence[Any], since: Any) -> None:
         reruns.observed.leaves = leaves_of(edges) | dict(reruns.observed.leaves)
@@ -224,21 +294,33 @@ class Calls(internals.DispatchMode):
             Gradients(self, reruns, edges, outputs, since)
 
 
+def _only_points(function: Any, args: Any) -> bool:
+    """It gives a tensor a storage, or copies one onto itself, as Triton's interpreter does."""
+    if function.overloadpacket is torch.ops.aten.set_:
+        return True
+    is_bytes = function is torch.ops.aten.copy_.default and args[0].dtype == torch.uint8
+    return is_bytes and _share_memory(*args[:2]) and args[0].data_ptr() == args[1].data_ptr()
+
+
+def _share_memory(a: Any, b: Any) -> bool:
+    return a is b or (is_dense(a) and is_dense(b) and a.untyped_storage() is b.untyped_storage())
+
+
 def _record(tape: Tape, call: OperatorCall, kind: str, read: list[int], outputs: list[Any]) -> None:
     read = read + tape.read(call.tensors[len(read) :])
-    tape.written |= {call.tensors[i].untyped_storage().data_ptr() for i in call.written}
+    writes, entry = [read[i] for i in call.written], entry_of(call.function)
+    tape.has_kinks |= entry.has_kinks
+    tape.has_strangers |= call.name == "lift_fresh" and outputs[0].is_floating_point()
     if kind == "draw" or (kind == "other" and not call.function.is_view and not call.written):
-        read = tape.read([x.clone() for x in outputs]) + [read[i] for i in call.written]
         apply: Any = (lambda x: [x[1].copy_(x[0])]) if call.written else list
-        tape.add(apply, read, outputs, rounds=False)
+        tape.add(apply, tape.keep(outputs) + writes, outputs, rounds=False, writes=writes)
     else:
         dtype = "tf32" if call.tensors and in_tf32(call.function, call.tensors[0]) else None
         how = {"rounds": kind == "operator", "detaches": call.name == "detach", "dtype": dtype}
         apply = call.apply
         if call.function in _VIEWS:
-            address = outputs[0].untyped_storage().data_ptr()
-            apply = partial(_viewed, outputs[0].shape, lambda: address in tape.written)
-        tape.add(apply, read, outputs, **how)
+            apply = partial(_viewed, outputs[0].shape, partial(tape.is_written, read[0]))
+        tape.add(apply, read, outputs, writes=writes, **how)
 
 
 def _viewed(shape: Any, is_written: Callable[[], bool], tensors: list[Any]) -> list[Any]:

@@ -14,14 +14,15 @@ import torch.distributed as dist
 from conformance_torch._audit import internals
 from conformance_torch._audit.alone import array, flat
 from conformance_torch._audit.tensors import unseen
+from conformance_torch._audit.writes import Writes
 
 _FSDP = "torch.distributed.fsdp._fully_shard"
 _INEXACT_HOOKS = re.compile("powersgd|localsgd|quantiz|optimizer", re.IGNORECASE)
 
 
 class Controls:
-    def __init__(self) -> None:
-        self.loss_is_scaled = False
+    def __init__(self, writes: Writes) -> None:
+        self._writes, self.loss_is_scaled = writes, False
         self._sharing: dict[int, str] = {}
         self._sharded: dict[int, Any] = {}
         """FSDP's own record of each shard."""
@@ -42,6 +43,7 @@ class Controls:
 
     def write(self, tensor: Any, values: Any) -> None:
         with unseen(), torch.no_grad():
+            self._writes.forget(flat([tensor, self._gathered(tensor)]))
             # What FSDP has fetched ahead would replace the new values.
             while self._groups:
                 self._groups.pop().wait_for_unshard()

@@ -64,9 +64,13 @@ def batch_norm(a: Table) -> Equation | None:
 
 
 def attention(a: Table) -> Equation | None:
+    """The table holds all of a head's scores at once, and aligns a causal mask to the first key."""
+    queries, keys = a["query"].shape[-2], a["key"].shape[-2]
+    if a["dropout_p"] or queries * keys > LARGE or (a["is_causal"] and queries != keys):
+        return None
     mask = "attn_mask" if "attn_mask" in a else "attn_bias"
     options = {"causal": a["is_causal"], "scale": a["scale"] or 0.0}
-    return None if a["dropout_p"] else ("attention", options, ["query", "key", "value", mask])
+    return "attention", options, ["query", "key", "value", mask]
 
 
 def embedding(a: Table) -> Equation | None:

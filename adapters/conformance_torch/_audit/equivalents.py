@@ -6,54 +6,22 @@ from typing import Any
 
 import torch
 
-from conformance_torch._audit import internals, quantizing
+from conformance_torch._audit import attention, cuda_only, internals, quantizing
 from conformance_torch._audit.alone import Table
-from conformance_torch._audit.tensors import random_state, same_draws, set_random_state, unseen
+from conformance_torch._audit.tensors import random_state, unseen
 
 aten = torch.ops.aten
-ATTENTIONS = (
-    *(f"_scaled_dot_product_{x}_attention" for x in ("flash", "efficient", "cudnn")),
-    "_scaled_dot_product_flash_attention_for_cpu",
-)
 LARGE = 2**18
 _CTC = ("_ctc_loss", "_cudnn_ctc_loss")
-
-
-def _attention(a: Any) -> Any:
-    key, value = (x.repeat_interleave(a.query.shape[1] // x.shape[1], 1) for x in (a.key, a.value))
-    scores = a.query @ key.mT * (a.scale or a.query.shape[-1] ** -0.5)
-    mask = vars(a).get("attn_mask", vars(a).get("attn_bias"))
-    scores = scores if mask is None else scores + mask
-    if a.is_causal:
-        scores = scores.masked_fill(torch.ones(scores.shape[-2:]).triu(1) > 0, -torch.inf)
-    weights = aten._safe_softmax(scores, -1)
-    return (weights * a.drawn / (1 - a.dropout_p) if a.dropout_p else weights) @ value
-
-
-def _kept_by_attention(function: Any, named: Table, state: Any) -> Any:
-    """The kernel keeps no mask. With equal scores and one-hot values, its output is the mask."""
-    query, key, value = (torch.zeros_like(named[x]) for x in ("query", "key", "value"))
-    (keys, size), parts = value.shape[-2:], []
-    own = {k: torch.zeros_like(x) if torch.is_tensor(x) else x for k, x in named.items()}
-    with same_draws(query.device):
-        for start in range(0, keys, size):
-            value.zero_()[..., start : start + size, :].diagonal(0, -2, -1).fill_(1)
-            set_random_state(query.device, state)
-            parts.append(function(**own | {"query": query, "key": key, "value": value})[0] > 0)
-    return torch.cat(parts, -1)[..., :keys]
-
-
-def _lstm_cell(gates: Any, cell: Any) -> tuple[Any, Any]:
-    enter, forget, fresh, leave = gates.chunk(4, -1)
-    cell = forget.sigmoid() * cell + enter.sigmoid() * fresh.tanh()
-    return leave.sigmoid() * cell.tanh(), cell
 
 
 def _lstm_layer(a: Any) -> Any:
     hidden, cell, outputs = a.hx_, a.cx_, []
     for x in a.input.flip(0) if a.reverse else a.input:
         gates = x @ a.weight0.T + hidden @ a.weight1.T
-        hidden, cell = _lstm_cell(gates + a.weight2 + a.weight3 if a.has_biases else gates, cell)
+        hidden, cell = cuda_only.lstm_cell(
+            gates + a.weight2 + a.weight3 if a.has_biases else gates, cell
+        )
         outputs.append(hidden)
     return torch.stack(outputs[::-1] if a.reverse else outputs), hidden, cell
 
@@ -122,7 +90,8 @@ def _ctc_of_probabilities(a: Any) -> Any:
     """torch's gradient is that of the loss plus each frame's total probability, which is constant
     for scores that stay normalised. The kernel's own gradient has that term already."""
     loss, excess = _ctc(a), a.log_probs.detach().exp().sum(-1) - a.drawn
-    in_use = torch.arange(len(excess))[:, None] < torch.as_tensor(a.input_lengths)
+    in_use = torch.arange(len(excess))[:, None] < torch.as_tensor(a.input_lengths).cpu()
+    in_use = in_use.to(excess.device)
     return loss + (excess * in_use).sum(0) * loss.isfinite()
 
 
@@ -177,11 +146,9 @@ EQUIVALENTS: dict[str, Callable[[Any], Any]] = {
     "_linalg_eigh": _eigenvectors,
     "_linalg_svd": _singular_vectors,
     "_fused_rms_norm": _rms_norm,
-    "_conv_depthwise2d": lambda a: torch.conv2d(
-        a.self, a.weight, a.bias, a.stride, a.padding, a.dilation, a.self.shape[1]
-    ),
     "_cudnn_ctc_loss": _ctc,
-    **dict.fromkeys(ATTENTIONS, _attention),
+    **attention.EQUIVALENTS,
+    **cuda_only.EQUIVALENTS,
     **quantizing.EQUIVALENTS,
     **dict.fromkeys(
         ("cudnn_batch_norm", "miopen_batch_norm", "_batch_norm_with_update"), _batch_norm
@@ -198,6 +165,8 @@ def equivalent(name: str, named: Table) -> Callable[[Table], Any] | None:
         return None
     elif name in _CTC and _is_normalised(named["log_probs"]):
         function = _ctc_of_probabilities
+    elif name in ("mm", "bmm", "addmm", "baddbmm") and "out_dtype" in named:
+        function = cuda_only.of_product_with_dtype(name)
     elif name == "topk" and not named["sorted"]:
         function = _top_in_any_order
     return function and (lambda given: function(SimpleNamespace(**given)))
@@ -231,6 +200,6 @@ def drawn_by(function: Any, named: Table, results: list[Any], state: Any) -> Any
         return scores.detach().double().exp().sum(-1)
     if name.startswith("rrelu_with_noise") and "noise" in named and named.get("training"):
         return named["noise"]
-    if name in ATTENTIONS and named["dropout_p"]:
-        return _kept_by_attention(function, named, state)
+    if name in attention.EQUIVALENTS and named["dropout_p"]:
+        return attention.kept_by_dropout(function, named, state)
     return None

@@ -1,7 +1,6 @@
-"""Custom autograd functions, and checkpointing of the reentrant kind, which is one."""
+"""Custom autograd functions and operators, and reentrant checkpointing, which is a function."""
 
 import inspect
-import sys
 import textwrap
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,23 +10,15 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
-from conformance import Auditor, Observed
+from conformance import Auditor
 from conformance_torch._audit import internals
-from conformance_torch._audit.alone import Table, array, flat, native
-from conformance_torch._audit.calls import Calls, is_plain
-from conformance_torch._audit.gradients import edges_of
-from conformance_torch._audit.journal import Journal
-from conformance_torch._audit.operators import Slot
-from conformance_torch._audit.reruns import RECOMPUTED, Reruns
-from conformance_torch._audit.tape import Tape
+from conformance_torch._audit.alone import Table, flat
+from conformance_torch._audit.calls import Calls
+from conformance_torch._audit.custom import CustomCall
+from conformance_torch._audit.operators import Slot, signature_of, written_by
+from conformance_torch._audit.reruns import RECOMPUTED
 from conformance_torch._audit.tensors import (
-    coarsest,
-    dtype_of,
-    layout_of,
-    random_state,
-    runner,
-    same_draws,
-    set_random_state,
+    is_plain,
     unseen,
 )
 
@@ -37,8 +28,11 @@ _MARKERS = ("torch.distributed", "torch.nn.parallel")
 
 def _is_transparent(kind: Any) -> bool:
     """Only its inner calls are judged. A Dirichlet draw is no function of its parameters: its
-    gradient is that of the quantile, which a kernel of its own computes."""
-    return kind is internals.DirichletDraw or kind.__module__.startswith(_MARKERS)
+    gradient is that of the quantile, which a kernel of its own computes. SyncBatchNorm's takes in
+    the other ranks' outputs."""
+    return kind in (internals.DirichletDraw, internals.SyncBatchNorm) or kind.__module__.startswith(
+        _MARKERS
+    )
 
 
 def note_unseen(auditor: Auditor, losses: Sequence[Any]) -> None:
@@ -64,89 +58,31 @@ def apply_function(calls: Calls, kind: Any, apply: Callable[..., Any], *args: An
         calls.auditor.begin_step(tracked)
     if kind is CheckpointFunction and calls.auditor.active:
         return _checkpointed(calls, apply, args)
-    if (
-        not tracked
-        or not (calls.auditor.active or calls.here.tapes)
-        or not all(map(is_plain, tensors))
-    ):
+    if not calls.is_following or not tensors or not all(map(is_plain, tensors)):
         return apply(*args)
-    numbers = {id(x): Slot(i) for i, x in enumerate(tensors)}
-    template, edges = [numbers.get(id(x), x) for x in args], edges_of(tensors)
-    layouts, tape, outer = (
-        [layout_of(x) for x in tensors],
-        Tape(honours_detach=False),
-        calls.here.tapes,
-    )
-    with unseen():
-        inputs, state = [array(x, copy=True) for x in tensors], random_state(tensors[0].device)
-        reads = [x.read(tensors) for x in outer]
-    versions, autocast = (
-        [internals.version_of(x) for x in tensors],
-        autocast_now(tensors[0].device.type),
-    )
-    tape.start(tensors)
-    calls.here.tapes = [tape]
-    try:
-        outputs = flat(result := apply(*args))
-    finally:
-        calls.here.tapes = outer
-    with unseen():
-        tape.end(outputs)
-        for own, read in zip(outer, reads, strict=True):
-            own.add(partial(_filled, kind.apply, template), read, outputs, rounds=False)
     takes_context = kind.setup_context is torch.autograd.Function.setup_context
-    names = list(inspect.signature(kind.forward).parameters)[takes_context:] + ["input"] * len(args)
-    observed = Observed(
-        operator=kind.__name__.removeprefix("GeneratedBackwardFor_"),
-        kind="function",
-        inputs=inputs,
-        names=[names[template.index(Slot(i))] for i in range(len(tensors))],
-        dtype=coarsest({*tape.dtypes, *map(dtype_of, (*tensors, *outputs))}),
-        run=runner(tape.replay, layouts),
-        probes=_probes(calls, kind, template, layouts, state),
-        site=calls.auditor.site(),
-    )
-    written = [i for i, x in enumerate(tensors) if internals.version_of(x) != versions[i]]
-    call = {
-        "function": "",
-        "named": {},
-        "arguments": template,
-        "inputs": layouts,
-        "written": written,
-    }
-    observed.alone = reruns = Reruns(
-        observed, kind.apply, call | autocast, state, partial(_code, kind, template)
-    )
-    reruns.remember(tensors)
-    if not any(internals.is_view(tensors[i]) for i in written):
-        calls.follow(reruns, edges, outputs, sys.maxsize)
-    return result
+    names = list(inspect.signature(kind.forward).parameters)[takes_context:]
+    call = CustomCall(calls, kind.__name__, kind.apply, names, tensors, args, {}, tracked)
+    call.code, call.owner = partial(_code, kind, call.arguments), kind
+    return call.observe(partial(apply, *args))
 
 
-def autocast_now(device: str) -> Table:
-    dtype = {"torch": str(torch.get_autocast_dtype(device)).removeprefix("torch.")}
-    return {"autocast": [device, dtype, True]} if torch.is_autocast_enabled(device) else {}
+def apply_operator(calls: Calls, function: Any, run: Any, args: Any, kwargs: Table) -> Any:
+    """Below autograd. A function that is written in C++ may be around it, with gradients off."""
+    tensors = list({id(x): x for x in flat([args, list(kwargs.values())])}.values())
+    tracked = not calls.here.scopes and any(x.requires_grad for x in tensors)
+    name = f"{function.namespace}.{function.overloadpacket.__name__}"
+    names = list(signature_of(function)[0])
+    call = CustomCall(calls, name, function, names, tensors, args, kwargs, tracked)
+    written = written_by(function, args, kwargs)
+    call.declared = [i for i, x in enumerate(tensors) if any(x is y for y in written)]
 
+    def watched() -> Any:
+        below = partial(internals.call_below_modes, function, tensors)
+        with calls:
+            return (below if run is function else partial(run.through, below))(*args, **kwargs)
 
-def _filled(function: Callable[..., Any], template: Sequence[Any], tensors: Any) -> list[Any]:
-    return flat(function(*(tensors[x.number] if isinstance(x, Slot) else x for x in template)))
-
-
-def _probes(calls: Calls, kind: Any, template: Any, layouts: list[Table], state: Any) -> list[Any]:
-    """The user's own forward, which alone knows what a kernel outside torch computes."""
-
-    def forward(dtype: str | None, inputs: Any) -> list[Any]:
-        device = layouts[0]["device"]
-        with unseen(), calls.auditor.unchanged(kind, template), same_draws(device), torch.no_grad():
-            set_random_state(device, state)
-            own = [x | {"dtype": dtype} if dtype and "float" in x["dtype"] else x for x in layouts]
-            tensors = [native(*pair, strided=False) for pair in zip(inputs, own, strict=True)]
-            with Journal():
-                return [array(x, copy=True) for x in _filled(kind.apply, template, tensors)]
-
-    own = coarsest(x["dtype"] for x in layouts)
-    wider = ["float64", "float32"][: 1 + own.endswith("16")]
-    return [*((partial(forward, x), x) for x in wider), (partial(forward, None), own)]
+    return call.observe(watched)
 
 
 def _code(kind: Any, template: Sequence[Any]) -> str | None:
@@ -188,7 +124,7 @@ def _checkpointed(calls: Calls, apply: Callable[..., Any], args: Sequence[Any]) 
         result = run(*given)
         with calls.aside():
             floats = [x for x in flat(result) if x.is_floating_point()]
-            now = [x.detach().double().cpu() for x in floats]
+            now = [x.detach().to(torch.promote_types(x.dtype, torch.float32)) for x in floats]
             gaps = [
                 (a - b).norm() > 16 * torch.finfo(x.dtype).eps * a.norm()
                 for a, b, x in zip(first, now, floats, strict=False)

@@ -1,16 +1,17 @@
 """The gradients that really enter and leave a call's part of the autograd graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 from conformance_torch._audit import internals
-from conformance_torch._audit.alone import array
+from conformance_torch._audit.alone import array, flat
 from conformance_torch._audit.reruns import Reruns
+from conformance_torch._audit.resident import Held, added, held
 from conformance_torch._audit.tensors import layout_of, overwrite, random_state, unseen
+from conformance_torch._audit.writes import Scope
 
 if TYPE_CHECKING:
     from conformance_torch._audit.calls import Calls
@@ -36,7 +37,7 @@ class Gradients:
     ) -> None:
         """The call made the nodes whose numbers are from `since` on."""
         self._calls, self._reruns, self._size = calls, reruns, len(outputs)
-        self._deliver: Callable[..., None] = calls.deliver
+        self._postponed = calls.here.postponed
         inputs = {(id(x), number): i for i, (x, number) in edges.items()}
         ends: dict[tuple[int, int], int] = {}
         # In torch 2.9, a node is the same Python object only for as long as that is held.
@@ -71,29 +72,40 @@ class Gradients:
     def _entering(self, outputs: dict[int, int], gradients: Sequence[Any]) -> None:
         observed = self._reruns.observed
         self._calls.unfinished[self] = None
+        self._calls.notice(flat(gradients), f"{observed.operator}'s output gradient")
         with self._calls.aside():
             for number, i in outputs.items():
                 if (dy := gradients[number]) is not None and observed.inputs:
                     self._layouts[i] = layout_of(dy)
-                    _add(self._given, i, array(dy, copy=observed.kind != "operator"))
+                    _add(self._given, i, held(dy, copy=observed.kind != "operator"))
             self._random = self._random_state()
-        self._calls.hide(observed.kind != "function")
+            # A backward of the user's own may use their memory for its results.
+            if observed.kind != "operator":
+                self._calls.writes.preserve(flat(gradients))
+        if observed.kind == "function":
+            self._calls.here.scopes.append(Scope(is_forward=False))
+        else:
+            self._calls.hide()
 
     def _random_state(self) -> Any:
         layouts = self._layouts.values() if self._reruns.observed.kind != "operator" else ()
         return [array(random_state(x)).tobytes() for x in {x["device"] for x in layouts}]
 
     def _leaving(self, routes: list[tuple[Any, Any]], gradients: Sequence[Any], _: Any) -> None:
-        self._calls.show(self._reruns.observed.kind != "function")
+        if self._reruns.observed.kind == "function":
+            self._calls.here.scopes.pop()
+        else:
+            self._calls.show()
         self._left -= 1
         with self._calls.aside():
+            self._calls.writes.record(flat(gradients))
             self._reruns.redraws |= self._random != self._random_state()
             for (target, output), gradient in zip(routes, gradients, strict=False):
                 if gradient is not None and target is not None:
-                    _add(self._found, target, array(gradient, copy=self._nodes > 1))
+                    _add(self._found, target, held(gradient, copy=self._nodes > 1))
                 # An output that feeds another gets this share from within the call.
                 elif gradient is not None and output is not None:
-                    _add(self._given, output, -array(gradient).astype(np.float64))
+                    self._given[output] = added(self._given.get(output), held(gradient), -1)
         if not self._left:
             targets = [target for target, _ in routes]
             wanted = [x for x in targets if x is not None]
@@ -110,15 +122,21 @@ class Gradients:
         self._reruns.gradients = [self._layouts.get(i) for i in range(self._size)]
         self._reset()
         if given and observed.inputs:
+            outputs = [given.get(i) for i in range(self._size)]
+            report = partial(self._calls.auditor.backward, observed, outputs, found)
+            if self._postponed is not None:
+                self._postponed.append(report)
+                return
+            shared = [x.tensor for x in observed.inputs if isinstance(x, Held) and x.is_shared]
+            self._calls.notice(shared, f"an input of {observed.operator}, before its backward")
             with unseen():
-                outputs = [given.get(i) for i in range(self._size)]
-                self._deliver(observed, outputs, found, tensors and partial(overwrite, tensors))
+                report(tensors and partial(overwrite, tensors))
         elif not given and any(x is not None for x in found.values()) and observed.inputs:
             why = "has an output gradient that could not be seen"
             self._calls.auditor.unjudged("backward", observed.operator, why, observed.site)
-        if not keep and self._deliver == self._calls.auditor.backward:
+        if not keep and self._postponed is None:
             observed.release()
 
 
 def _add(totals: dict[int, Any], key: int, values: Any) -> None:
-    totals[key] = np.asarray(totals[key] + values.astype(np.float64)) if key in totals else values
+    totals[key] = added(totals[key], values) if key in totals else values

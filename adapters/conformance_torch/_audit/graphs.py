@@ -3,7 +3,8 @@
 import copy
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -11,29 +12,34 @@ import numpy as np
 import torch
 
 from conformance import Observed
-from conformance_torch._audit import internals
+from conformance_torch._audit import attention, internals
 from conformance_torch._audit.alone import array, flat, native
-from conformance_torch._audit.calls import Calls, is_plain
+from conformance_torch._audit.calls import Calls, kind_of
 from conformance_torch._audit.draws import InductorDraws, seeds
-from conformance_torch._audit.functions import autocast_now
 from conformance_torch._audit.gradients import edges_of
 from conformance_torch._audit.late_hooks import used_within
 from conformance_torch._audit.operators import Slot
 from conformance_torch._audit.reruns import Reruns
+from conformance_torch._audit.resident import Held, held
+from conformance_torch._audit.runners import Runner
 from conformance_torch._audit.source import check_source
 from conformance_torch._audit.tape import Tape
 from conformance_torch._audit.tensors import (
+    as_given,
+    autocast_now,
     coarsest,
     dtype_of,
+    is_plain,
     layout_of,
     random_state,
-    runner,
     same_draws,
     set_random_state,
     unseen,
 )
 
 OPERATOR = "torch.compile"
+_FLEXIBLE = "flex_attention"
+_DIFFERENTIATES = re.compile("grad(?!_enabled)|backward")
 
 
 class _Eager(torch.fx.Interpreter):
@@ -45,6 +51,8 @@ class _Eager(torch.fx.Interpreter):
         return super().run_node(node)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if getattr(target, "__name__", "") == _FLEXIBLE:
+            return attention.flexible(*args, **kwargs)
         if getattr(target, "__name__", "") != "tag_activation_checkpoint":
             return super().call_function(target, args, kwargs)
         inner = _Eager(args[0])
@@ -64,7 +72,11 @@ class Graph:
         self._whole = not getattr(
             getattr(module, "compile_subgraph_reason", None), "graph_break", True
         )
-        targets = (getattr(x.target, "__name__", "") for x in module.graph.nodes)
+        nodes = [x for own in module.modules() if hasattr(own, "graph") for x in own.graph.nodes]
+        targets = {getattr(x.target, "__name__", str(x.target)) for x in nodes}
+        self._whole = self._whole and _FLEXIBLE not in targets
+        self._has_own_backward = any(_has_own_backward(x.target) for x in nodes)
+        self._keeps_saved = self._has_own_backward or any(map(_DIFFERENTIATES.search, targets))
         self._differentiates = "_grad_increment_nesting" in targets
         """It has a backward pass of `torch.func`'s inside."""
         self._names = [_name(x) for x in module.graph.find_nodes(op="placeholder")]
@@ -81,7 +93,7 @@ class Graph:
             calls.auditor.unjudged("", OPERATOR, why)
             judged = False
         if not judged:
-            with self._out_of_sight():
+            with self._out_of_sight(tensors):
                 return compiled(*args)
         device = next((x.device for x in tensors if x.device.type != "cpu"), "cpu")
         numbers = {id(x): Slot(i) for i, x in enumerate(tensors)}
@@ -89,27 +101,25 @@ class Graph:
             [numbers.get(id(x), x) for x in args],
             edges_of(tensors) if tracked else {},
         )
+        calls.notice(tensors, "an input of a compiled graph")
         with unseen():
-            inputs, before = [array(x, copy=True) for x in tensors], random_state(device)
-            twins = [_twin(x, own) for x, own in zip(tensors, inputs, strict=True)]
+            inputs, before = [held(x, copy=True) for x in tensors], random_state(device)
         if self._whole:
             check_source(calls, lambda: _Eager(self._module).run(*args), tensors, device)
         since, saved = internals.next_node_number(), list[Any]()
-        with self._out_of_sight(), _noting_saved(saved):
+        with self._out_of_sight(tensors), _noting_saved(saved):
             outputs = flat(result := compiled(*args))
         calls.auditor.count(f"calls of graphs compiled by {self._backend}")
-        shadows: list[Any] = []
+        shadows: list[Callable[[], None]] = []
         try:
             with calls.aside():
                 states = device, before, random_state(device)
+                twins = partial(_twins, tensors, inputs)
                 tape = self._tape(template, twins, states, saved, shadows)
-                tape.anchor([x for x in saved if _address(x) not in map(_address, tensors)])
-                now = [array(x) for x in tensors]
-                written = [
-                    i
-                    for i, x in enumerate(twins)
-                    if _address(x) in tape.written or _differ(now[i], inputs[i])
-                ]
+                addresses = set(map(_address, tensors))
+                tape.anchor([x for x in saved if _address(x) not in addresses])
+                pairs = enumerate(zip(tensors, inputs, strict=True))
+                written = [i for i, (x, old) in pairs if tape.is_written(i) or _differ(x, old)]
                 if any(
                     list(map(_address, tensors)).count(_address(tensors[i])) > 1 for i in written
                 ):
@@ -119,7 +129,8 @@ class Graph:
                 written = [i for i in written if all(tensors[i] is not x for x in outputs)]
                 tape.outputs += written
                 outputs += [tensors[i] for i in written]
-                found = [array(x) for x in outputs]
+                found = [held(x) for x in outputs]
+                calls.writes.record([*outputs, *tensors], tracked)
         except Exception as error:
             for phase in ("", "backward")[: 1 + tracked]:
                 calls.auditor.unjudged(
@@ -127,6 +138,7 @@ class Graph:
                 )
             return result
         layouts = [layout_of(x) for x in tensors]
+        runner = Runner(tape.replay, layouts)
         leaves = {i: x for i, x in enumerate(tensors) if i in edges and x.is_leaf}
         observed = Observed(
             operator=OPERATOR,
@@ -136,7 +148,8 @@ class Graph:
             dtype=coarsest(
                 {*tape.dtypes, *map(dtype_of, (*outputs, *(tensors[i] for i in edges)))}
             ),
-            run=runner(tape.replay, layouts),
+            run=runner.on_device,
+            run_nearby=runner.nearby,
             leaves=leaves
             | {-1 - i: x for i, x in enumerate(outputs) if i >= len(outputs) - len(written)},
         )
@@ -152,20 +165,24 @@ class Graph:
         )
         observed.alone = reruns = Reruns(observed, compiled, call, before, self._code)
         reruns.remember(tensors)
-        calls.auditor.forward(observed, found)
+        with unseen():
+            calls.auditor.forward(observed, found)
         if self._differentiates:
             # The same outputs vouch for its backward pass.
             with calls.auditor.transform_pass(is_part=tracked):
                 calls.auditor.forward(observed, found)
-        for shadow in shadows:
-            calls.auditor.backward(*shadow)
+        with unseen():
+            for report in shadows:
+                report()
         if edges:
             calls.late_hooks.add([outputs[i] for i in tape.reused])
             calls.follow(reruns, edges, outputs, since)
         return result
 
     @contextmanager
-    def _out_of_sight(self) -> Iterator[None]:
+    def _out_of_sight(self, inputs: list[Any]) -> Iterator[None]:
+        with unseen():
+            self._calls.writes.forget(inputs)
         self._calls.hide()
         try:
             with internals.without_modes() if internals.count_modes() == 1 else np.errstate():
@@ -176,7 +193,7 @@ class Graph:
     def _tape(
         self,
         template: list[Any],
-        twins: list[Any],
+        twins: Callable[[], list[Any]],
         states: Any,
         saved: list[Any],
         shadows: list[Any],
@@ -184,10 +201,9 @@ class Graph:
         """The generator's state after the real call tells whose random numbers it used."""
         device, before, after = states
         shapes: list[tuple[str, int]] = []
-        fresh = [x.detach().clone().requires_grad_(x.requires_grad) for x in twins]
         with same_draws(device):
             set_random_state(device, before)
-            tape = self._recorded(template, twins, None, shapes, shadows)
+            tape = self._recorded(template, twins(), None, shapes, shadows)
             as_eager = torch.equal(random_state(device), after)
             inductor = (
                 self._backend == "inductor" and not internals.compiler_settings()[1].fallback_random
@@ -200,9 +216,8 @@ class Graph:
             seeds(len(shapes), device)
             if not torch.equal(random_state(device), after):
                 raise NotImplementedError("its random numbers cannot be repeated")
-            twins[:] = [x.clone() if x.requires_grad else x for x in fresh]
             shadows.clear()
-            return self._recorded(template, twins, draws, [], shadows)
+            return self._recorded(template, twins(), draws, [], shadows)
 
     def _recorded(
         self,
@@ -213,40 +228,30 @@ class Graph:
         shadows: list[Any],
     ) -> Tape:
         calls, tape, eager = self._calls, Tape(honours_detach=True), _Eager(self._module)
+        here = calls.here
 
         def draw(call: Any, *args: Any, **kwargs: Any) -> Any:
             result = draws(call, *args, **kwargs) if draws else call.function(*args, **kwargs)
             shapes.append((call.name, flat(result)[0].numel()))
             return result
 
-        eager.draws, before = draws, (calls.here.tapes, calls.deliver, calls.whole_pass)
+        eager.draws, before = draws, (here.tapes, here.postponed, calls.whole_pass)
         tape.start(twins)
-        calls.here.tapes, calls.here.substitute, calls.deliver = (
-            [tape],
-            draw,
-            lambda *x: shadows.append(x[:3]),
-        )
+        here.tapes, here.substitute, here.postponed = [tape], draw, shadows
         try:
-            with calls:
+            with calls, nullcontext() if self._keeps_saved else _saving_nothing():
                 outputs = flat(
                     eager.run(*(twins[x.number] if isinstance(x, Slot) else x for x in template))
                 )
             calls.link()
             tape.end(outputs)
             tape.reused = used_within(outputs)
-            ends = [x for x in outputs if x.requires_grad]
-            if ends and any(
-                "ctc" in str(x.target) or "autograd_function" in str(x.target)
-                for x in self._module.graph.nodes
-            ):
-                calls.here.tapes, calls.whole_pass = [], True
+            if self._has_own_backward and (ends := [x for x in outputs if x.requires_grad]):
+                here.tapes, calls.whole_pass = [], True
                 with same_draws(ends[0].device):
                     torch.autograd.backward(ends, [torch.randn_like(x) for x in ends])
         finally:
-            (calls.here.tapes, calls.deliver, calls.whole_pass), calls.here.substitute = (
-                before,
-                None,
-            )
+            (here.tapes, here.postponed, calls.whole_pass), here.substitute = before, None
         return tape
 
     def _code(self) -> str | None:
@@ -284,18 +289,37 @@ def _name(placeholder: Any) -> str:
     return re.sub(r"^\.((self|fn)\.)?", "", path)
 
 
-def _twin(tensor: Any, values: Any) -> Any:
-    """Not a leaf, so that the graph may write to it."""
-    own = native(values, layout_of(tensor), strided=not tensor.is_contiguous())
-    return own.requires_grad_().clone() if tensor.requires_grad and torch.is_grad_enabled() else own
+def _has_own_backward(target: Any) -> bool:
+    """Eager mode itself may get its gradient wrong."""
+    operator = getattr(target, "default", target)
+    is_custom = isinstance(operator, internals.Operator) and kind_of(operator) == "custom"
+    return is_custom or "ctc" in str(target) or "autograd_function" in str(target)
+
+
+def _saving_nothing() -> Any:
+    return torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None)
+
+
+def _twins(tensors: list[Any], inputs: list[Any]) -> list[Any]:
+    """None is a leaf, so that the graph may write to it."""
+    twins = []
+    for x, values in zip(tensors, inputs, strict=True):
+        layout = layout_of(x)
+        own = values.tensor.detach() if isinstance(values, Held) else native(values, layout, False)
+        own.requires_grad_(x.requires_grad and torch.is_grad_enabled())
+        twins.append(as_given(own, layout, strided=not x.is_contiguous()))
+    return twins
 
 
 def _address(tensor: Any) -> int:
     return int(tensor.untyped_storage().data_ptr()) or -id(tensor)
 
 
-def _differ(a: Any, b: Any) -> bool:
-    return not np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
+def _differ(tensor: Any, before: Any) -> bool:
+    if isinstance(before, Held):
+        now, old = tensor.detach(), before.tensor
+        return not (torch.equal(now, old) or ((now == old) | (now != now) & (old != old)).all())
+    return not np.array_equal(array(tensor), before, equal_nan=before.dtype.kind == "f")
 
 
 @contextmanager

@@ -3,18 +3,21 @@
 A release that lacks one fails here, as the audit starts, and the verdict is inconclusive.
 """
 
-from operator import attrgetter, methodcaller
+from functools import reduce
+from operator import attrgetter, methodcaller, or_
 from typing import Any
 
 import torch
 import torch._dynamo
 from torch._C import _autograd, _functorch
+from torch._dynamo import _trace_wrapped_higher_order_op
 from torch._dynamo.output_graph import OutputGraph
 from torch._functorch import eager_transforms
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd.graph import _engine_run_backward
 from torch.distributions.dirichlet import _Dirichlet
-from torch.utils import _python_dispatch, _pytree
+from torch.nn.modules import _functions
+from torch.utils import _python_dispatch, _pytree, weak
 
 # What the audit wraps, each as its owner and its name there.
 BACKWARD = torch.autograd, "_engine_run_backward"
@@ -34,7 +37,7 @@ storage_at = torch.UntypedStorage._new_with_weak_ptr
 run_backward = _engine_run_backward
 next_node_number = torch.autograd._get_sequence_nr
 keeps_graph = _autograd._get_current_graph_task_keep_graph
-DirichletDraw = _Dirichlet
+DirichletDraw, SyncBatchNorm = _Dirichlet, _functions.SyncBatchNorm
 
 is_transforming = torch._C._are_functorch_transforms_active
 outside_transforms = temporarily_clear_interpreter_stack
@@ -42,6 +45,8 @@ is_wrapped, unwrapped = _functorch.is_functorch_wrapped_tensor, _functorch.get_u
 is_batched, batch_axis = _functorch.is_batchedtensor, _functorch.maybe_get_bdim
 
 dynamo = torch._dynamo
+indexing_under_vmap = _trace_wrapped_higher_order_op.TransformGetItemToIndex
+WeakIdKeyDictionary = weak.WeakIdKeyDictionary
 
 WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 """What a wrapper calls the module inside it."""
@@ -54,10 +59,6 @@ nested_sizes = methodcaller("_nested_tensor_size")
 
 def base_of(tensor: Any) -> Any:
     return tensor if tensor._base is None else tensor._base
-
-
-def storage_key(tensor: Any) -> int:
-    return int(tensor.untyped_storage()._cdata)
 
 
 def function_of(node: Any) -> Any:
@@ -91,6 +92,18 @@ def locate_shard(*arguments: Any) -> Any:
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
     return compute_local_shape_and_global_offset(*arguments)
+
+
+def call_below_modes(function: Any, tensors: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """An operator's own kernel. A dispatch mode that is on sees the calls that it makes."""
+    keys = reduce(or_, map(torch._C._dispatch_keys, tensors))
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python)
+    return function.redispatch(keys & below, *args, **kwargs)
+
+
+def apply_unwatched(kind: Any, *args: Any) -> Any:
+    """A custom function of the audit's own."""
+    return super(torch.autograd.Function, kind).apply(*args)
 
 
 def pop_mode() -> None:

@@ -1,25 +1,26 @@
 """One call of an ATen operator: as a function of float64 tensors, and as the audit's record."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from conformance import Observed
 from conformance_torch._audit import internals, table
 from conformance_torch._audit.alone import Table, array, flat, native
-from conformance_torch._audit.equivalents import LARGE, drawn_by, equivalent, state_before
+from conformance_torch._audit.equivalents import drawn_by, equivalent, state_before
+from conformance_torch._audit.resident import LARGEST_COPIED, Held, zeros_like
+from conformance_torch._audit.runners import Runner
 from conformance_torch._audit.tensors import (
     Noise,
     coarsest,
     dtype_of,
+    home_of,
     is_dense,
     is_float,
     layout_of,
     raised,
-    runner,
     unseen,
 )
 
@@ -39,21 +40,24 @@ def substituted(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
 
 
 @cache
-def _signature(function: Any) -> tuple[Table, list[str]]:
+def signature_of(function: Any) -> tuple[Table, Sequence[str]]:
     """Each argument with its default, and those that it writes to."""
     arguments = internals.schema_of(function).arguments
     written = [x.name for x in arguments if x.alias_info and x.alias_info.is_write]
-    # Their schemas do not say so.
-    if function.overloadpacket.__name__ in ("native_batch_norm", "cudnn_batch_norm"):
-        written = ["running_mean", "running_var"]
-    return {x.name: x.default_value for x in arguments}, written
+    return {x.name: x.default_value for x in arguments}, table.entry_of(function).writes or written
+
+
+def written_by(function: Any, args: Sequence[Any], kwargs: Table) -> list[Any]:
+    defaults, written = signature_of(function)
+    named = dict(zip(defaults, args, strict=False)) | kwargs if written else {}
+    return flat([named.get(name) for name in written])
 
 
 class OperatorCall:
     """Made before the call, and completed by `returned`. After `release` it keeps no tensor."""
 
     def __init__(self, function: Any, args: Sequence[Any], kwargs: Table) -> None:
-        defaults, written = _signature(function)
+        defaults, written = signature_of(function)
         self.function, self.name = function, function.overloadpacket.__name__
         self._entry = table.entry_of(function)
         self._given = dict(zip(defaults, args, strict=False)) | kwargs
@@ -91,14 +95,17 @@ class OperatorCall:
     def release(self) -> None:
         self.tensors, self._given, self._named = [], {}, {}
 
-    def apply(self, tensors: Sequence[Any], widen: bool = True) -> list[Any]:
-        """It writes to `tensors` as the real call did. An output that it lacks is left empty."""
+    def apply(self, tensors: Sequence[Any], widen: bool = True, lazy: bool = False) -> list[Any]:
+        """It writes to `tensors` as the real call did. An output that it lacks is left empty.
+
+        If it is `lazy`, only the outputs' gradients are wanted, and not their values.
+        """
         named = {
             k: substituted(x, Slot, lambda x: tensors[x.number]) for k, x in self.template.items()
         }
-        named = internals.tree_map(lambda x: _on_cpu(x, widen), named)
+        named = internals.tree_map(lambda x: _for_float64(x, widen), named)
         if self._equivalent:
-            results = flat(self._equivalent(named))
+            results = flat(self._equivalent(named | {"lazy": lazy}))
         else:
             results = flat(self._call({k: named[k] for k in self.passed}))
         results += [torch.empty(0)] * (len(self.dtypes) - len(results))
@@ -121,20 +128,26 @@ class OperatorCall:
         compares = not any(map(is_float, outputs))
 
         def function(tensors: list[Any], noise: Noise, backward: bool) -> list[Any]:
-            results = self.apply(
-                [x.clone() if i in self.written else x for i, x in enumerate(tensors)]
-            )
-            for x in results if noise and backward and not self.function.is_view else ():
-                x.data.copy_(noise(x.data, dtype, least=1))
+            own = [x.clone() if i in self.written else x for i, x in enumerate(tensors)]
+            results = self.apply(own, lazy=backward)
+            for i, x in enumerate(
+                results if noise and backward and not self.function.is_view else ()
+            ):
+                x.data.copy_(noise(x.data, dtype, i, least=1))
             return results
 
+        runner = Runner(function, self.layouts)
+        settings = {k: x for k, x in self.template.items() if isinstance(x, bool | str | None)}
         return Observed(
             operator=f"{self.function.namespace}.{self.name}",
             inputs=inputs,
             names=["input" if x == "self" else x for x in self.names],
             dtype=dtype,
-            output_dtype=coarsest([dtype_of(outputs[0])]) if is_from_float8 else "",
-            run=self._as_it_is if compares else runner(function, self.layouts),
+            output_dtype=self._output_dtype(outputs[0]) if is_from_float8 else "",
+            run=self._as_it_is if compares else runner.on_host,
+            run_nearby=runner.nearby,
+            linear=entry.linear(self._named),
+            variant=repr(settings) if any(isinstance(x, Held) for x in inputs) else "",
             device=first.device.type,
             axes=self._axes(outputs) if real else (),
             equation=self._equation() if real and is_float(outputs[0]) else None,
@@ -143,6 +156,26 @@ class OperatorCall:
             approximates=entry.approximates,
             coordinates=max(*first.shape[2:], *outputs[0].shape[2:]) if entry.resizes else 0,
         )
+
+    def _output_dtype(self, output: Any) -> str:
+        """Of a call on float8. Tensor cores add up its products with about TF32's digits."""
+        return coarsest([dtype_of(output), "tf32" if self._entry.is_product else "float64"])
+
+    def without_values(self, inputs: list[Any], wanted: Collection[int]) -> list[Any]:
+        """The `inputs`, with zeros for large ones on which no `wanted` gradient depends."""
+        entry = self._entry
+        return [
+            zeros_like(x)
+            if isinstance(x, Held)
+            and x.dtype.kind == "f"
+            and (entry.is_linear or (entry.is_product and self._is_sole_factor(i, wanted)))
+            else x
+            for i, x in enumerate(inputs)
+        ]
+
+    def _is_sole_factor(self, number: int, wanted: Collection[int]) -> bool:
+        uses = sum(isinstance(x, Slot) and x.number == number for x in self.template.values())
+        return uses == 1 and set(wanted) == {number}
 
     def _as_it_is(self, inputs: Any, *_: Any, **__: Any) -> list[Any]:
         """A comparison is exact, and its scalar is first rounded to the tensor's dtype."""
@@ -161,7 +194,9 @@ class OperatorCall:
 
     def _axes(self, outputs: list[Any]) -> list[str]:
         tensors = [*self.tensors, *outputs]
-        if all(x.numel() <= LARGE for x in tensors) or not (axes := table.axes_of(self.function)):
+        if all(x.numel() <= LARGEST_COPIED for x in tensors) or not (
+            axes := table.axes_of(self.function)
+        ):
             return []
         letters = partial(axes, self._named, outputs[0])
         named = [(k, x) for k, own in self._named.items() for x in flat(own)]
@@ -183,14 +218,9 @@ def _number_of(argument: Any) -> int | None:
     return next((x.number for x in slots if x is not None), None)
 
 
-def _on_cpu(value: Any, widen: bool) -> Any:
+def _for_float64(value: Any, widen: bool) -> Any:
     if isinstance(value, torch.device):
-        return torch.device("cpu")
+        return home_of(value)
     if widen and isinstance(value, torch.dtype) and (value.is_floating_point or value.is_complex):
         return torch.complex128 if value.is_complex else torch.float64
     return value
-
-
-def placeholder(tensor: Any) -> Any:
-    """For the input of a view, whose values do not matter to its gradient."""
-    return np.broadcast_to(np.float32(0), (*tensor.shape, *[2] * tensor.is_complex()))

@@ -14,9 +14,11 @@ import torch
 
 from conformance import Observed, Weight
 from conformance_torch._audit import internals
-from conformance_torch._audit.alone import Table, array
-from conformance_torch._audit.calls import Calls, is_plain
-from conformance_torch._audit.tensors import coarsest, dtype_of, exact, layout_of, unseen
+from conformance_torch._audit.alone import Table, array, flat
+from conformance_torch._audit.calls import Calls
+from conformance_torch._audit.resident import held, zeros_like
+from conformance_torch._audit.tensors import coarsest, dtype_of, exact, is_plain, layout_of, unseen
+from conformance_torch._audit.writes import Scope
 
 _KNOWN = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 _SETTINGS = re.compile(
@@ -27,6 +29,7 @@ _SETTINGS = re.compile(
 _CLAIM = re.compile(r"(?<![A-Z])(AdamW?|SGD)(?=$|[A-Z][a-z]|[_\d])")
 """As a word of a class's name: FusedAdamW, but not RAdam, AdamP or Adamax."""
 _LARGEST_TWIN = 2**25
+_BY_A_KERNEL = "updates with a custom kernel, and neither inherits from SGD or Adam nor is named so"
 
 
 def _function(step: Any) -> Any:
@@ -84,10 +87,14 @@ def _read(optimizer: Any, parameter: Any, parts: int) -> list[Any]:
     ]
     kept = named or [x for x in state.values() if torch.is_tensor(x) and x.shape == parameter.shape]
     with unseen():
-        weight = array(parameter)
-        rest = [None if x is None else array(x) for x in (parameter.grad, *kept[:parts])]
-    zeros = np.broadcast_to(np.zeros((), weight.dtype), weight.shape)
+        weight = held(parameter)
+        rest = [None if x is None else held(x) for x in (parameter.grad, *kept[:parts])]
+        zeros = zeros_like(weight)
     return [weight, *(zeros if x is None else x for x in rest), *[zeros] * (parts - len(kept))]
+
+
+def _state_of(optimizer: Any, parameters: list[Any]) -> list[Any]:
+    return flat([list(optimizer.state.get(x, {}).values()) for x in parameters])
 
 
 class Steps:
@@ -140,23 +147,33 @@ class Steps:
         overflowed = getattr(optimizer, "found_inf", None)
         if not self._auditor.audited_now or (overflowed is not None and float(overflowed)):
             return []
+        calls, name, scope = self._calls, type(optimizer).__name__, Scope(is_forward=False)
         with unseen():
             weights, known = list(self._weights(optimizer)), _is_known(optimizer)
-            known = known and all(x.rule for x in weights)
-            check = self._auditor.update(type(optimizer).__name__, weights, certain=known)
-            twin = (
-                None
-                if known or not self._auditor.active
-                else _Twin(self._calls, optimizer, weights)
-            )
-        self._calls.hide(known)
+            tensors, has_rule = [x.tensor for x in weights], all(x.rule for x in weights)
+            if is_judged := self._auditor.active:
+                calls.notice(tensors, "a parameter")
+                calls.notice([x.grad for x in tensors], "a parameter's gradient")
+                calls.notice(_state_of(optimizer, tensors), f"the state of {name}")
+            known = known and has_rule
+            check = self._auditor.update(name, weights, certain=known)
+            twin = _Twin(calls, optimizer, weights) if is_judged and not known else None
+        calls.hide(known)
+        calls.here.scopes.append(scope)
 
         def finish() -> None:
-            self._calls.show(known)
+            calls.show(known)
             with unseen():
+                if is_judged:
+                    own = [*tensors, *flat([x.grad for x in tensors])]
+                    calls.notice([*own, *_state_of(optimizer, tensors)], "")
+                calls.here.scopes.remove(scope)
                 check()
+                if scope.is_opaque and not has_rule:
+                    self._auditor.unjudged("update", name, _BY_A_KERNEL)
                 if twin:
-                    twin.finish(skip=bool(once and once["closure"] > 1))
+                    has_kernel = scope.is_opaque or scope.has_kernel
+                    twin.finish(skip=has_kernel or bool(once and once["closure"] > 1))
 
         return [finish]
 

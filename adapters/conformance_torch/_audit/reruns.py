@@ -57,6 +57,8 @@ class Reruns:
     """The layouts of the outputs' gradients, once backward has run."""
     redraws: bool = False
     """Its backward took random numbers."""
+    keeps_strides: bool = False
+    """It is a user's kernel, which may not take any others."""
 
     def remember(self, tensors: Sequence[Any]) -> None:
         plain = (i for i, x in enumerate(tensors) if is_dense(x))
@@ -65,14 +67,15 @@ class Reruns:
 
     def __call__(self, given: Any, wanted: Sequence[int]) -> Iterator[Rerun]:
         inputs, names = self.observed.inputs, self.observed.names
-        arrays = {f"x{i}": x for i, x in enumerate(inputs)}
-        arrays |= {f"dy{i}": x for i, x in enumerate(given or ()) if x is not None}
+        arrays = {f"x{i}": np.asarray(x) for i, x in enumerate(inputs)}
+        arrays |= {f"dy{i}": np.asarray(x) for i, x in enumerate(given or ()) if x is not None}
         arrays |= {} if self.state is None else {"random": self.state.numpy()}
         call: dict[str, Any] = dict(self.call)
         call |= {"operator": "call", "wanted": list(wanted), "gradients": self.gradients}
         call |= {"named": {k: _encoded(x) for k, x in call["named"].items()}, "strided": True}
         call |= {"arguments": _encoded(call["arguments"])}
-        yield self._rerun(_REDRAWS if self.redraws else "", call | {"strided": False}, arrays)
+        plainest = call | {"strided": self.keeps_strides}
+        yield self._rerun(_REDRAWS if self.redraws else "", plainest, arrays)
         cause = "it is right on contiguous copies, and wrong for the strides that it was given"
         yield replace(self._rerun(cause, call, arrays), is_about_strides=True)
         with unseen():

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from conformance_torch._audit import internals
+from conformance_torch._audit.alone import flat
 from conformance_torch._audit.calls import Calls
 from conformance_torch._audit.tensors import coarsest, dtype_of, unseen
 
@@ -83,6 +84,8 @@ class Scaling:
         self, operator: str, parameters: list[Any], how: Any, action: Callable[[], Any]
     ) -> Any:
         dtype = coarsest(dtype_of(x.grad) for x in parameters if x.grad is not None)
+        gradients = flat([x.grad for x in parameters]) if self._auditor.active else []
+        self._calls.notice(gradients, "a parameter's gradient")
         with unseen():
             check = self._auditor.rescaling(operator, parameters, how | {"dtype": dtype})
         self._calls.hide()
@@ -92,6 +95,7 @@ class Scaling:
             self._calls.show()
         with unseen():
             check()
+            self._calls.writes.record(gradients)
         return result
 
     def _check_order(self, parameters: list[Any]) -> None:

@@ -4,6 +4,7 @@ import inspect
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from conformance_torch._audit.calls import Calls
 from conformance_torch._audit.journal import Journal
 from conformance_torch._audit.tensors import same_draws
 
+_Side = Callable[[], list[Any] | None]
+"""It runs, and gives each output with a copy."""
 _CAUSE = "the graph that Dynamo traced has another {} than the same code in eager mode"
 
 
@@ -26,24 +29,22 @@ def check_source(
     function, args, kwargs = called
     sources = [x for x in tensors if x.requires_grad and torch.is_grad_enabled()]
     hooked = any(internals.hooks_of(x) or x.retains_grad for x in sources)
-    phase = ""
+    sources = [] if hooked else sources
+    phase: str | None = ""
+
+    def outputs_of(run: Callable[[], Any]) -> list[Any] | None:
+        """None if it draws numbers from Python or NumPy."""
+        with calls.auditor.unchanged(called), same_draws(device), Journal():
+            states = _python_draws()
+            with torch.compiler.set_stance("force_eager"):
+                leaves = [x for x in internals.tree_leaves(run()) if torch.is_tensor(x)]
+            own = [x for x in leaves if x.is_floating_point() and all(x is not y for y in tensors)]
+            return [(x, x.detach().clone()) for x in own] if states == _python_draws() else None
+
     with _or_unjudged(calls), calls.aside():
-        sides = []
-        for run in (graph, lambda: function(*args, **kwargs)):
-            with calls.auditor.unchanged(called), same_draws(device), Journal():
-                states = _python_draws()
-                with torch.compiler.set_stance("force_eager"):
-                    own = [
-                        x
-                        for x in internals.tree_leaves(run())
-                        if torch.is_tensor(x) and x.is_floating_point()
-                    ]
-                if states != _python_draws():
-                    return
-                sides.append(
-                    [(x, x.detach().clone()) for x in own if all(x is not y for y in tensors)]
-                )
-        phase = _differing(sides[0], sides[1], [] if hooked else sources)
+        eager = partial(outputs_of, partial(function, *args, **kwargs))
+        if (phase := _differing(partial(outputs_of, graph), eager, sources)) is None:
+            return
         calls.auditor.count("of them, also held to their source")
     if phase:
         what = "output" if phase == "forward" else "gradient"
@@ -59,35 +60,54 @@ def _or_unjudged(calls: Calls) -> Iterator[None]:
         calls.auditor.unjudged("forward", "torch.compile", why)
 
 
-def _differing(traced: list[Any], eager: list[Any], sources: list[Any]) -> str:
+def _differing(traced: _Side, eager: _Side, sources: list[Any]) -> str | None:
+    """The phase in which they do. One side's activations are freed before the other's are made."""
+    if (meant := eager()) is None:
+        return None
     short = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
-    short = short or any(x.element_size() < 4 for x in (*sources, *(x for x, _ in eager)))
-    limit, pairs = 0.05 if short else 2e-4, []
-    for output, value in eager:
-        alike = [(_gap(own, value), x) for x, own in traced if own.shape == value.shape]
+    short = short or any(x.element_size() < 4 for x in (*sources, *(x for x, _ in meant)))
+    limit, trained = 0.05 if short else 2e-4, [i for i, x in enumerate(meant) if x[0].requires_grad]
+    expected = _gradients({i: meant[i][0] for i in trained}, sources)
+    values, meant = [x for _, x in meant], None
+    if (found := traced()) is None:
+        return None
+    paired = {}
+    for i, value in enumerate(values):
+        alike = [(_gap([own], [value]), x) for x, own in found if own.shape == value.shape]
         gap, nearest = min(alike, key=lambda x: x[0], default=(0.0, None))
         if gap > limit:
             return "forward"
-        pairs += [(nearest, output)] if nearest is not None and output.requires_grad else []
-    if not pairs or not sources:
+        paired |= {i: nearest} if nearest is not None and i in trained else {}
+    if not paired or not sources:
         return ""
-    generator = torch.Generator().manual_seed(0)
-    given = [torch.randn(x.shape, generator=generator).to(x) for x, _ in pairs]
-    gradients = []
-    for side in (0, 1):
-        ends = [(x[side], dy) for x, dy in zip(pairs, given, strict=True) if x[side].requires_grad]
-        if not ends:
-            return "backward"
-        found = torch.autograd.grad(
-            [x for x, _ in ends], sources, [x for _, x in ends], materialize_grads=True
+    if not (gradients := _gradients({i: x for i, x in paired.items() if x.requires_grad}, sources)):
+        return "backward"
+    if len(paired) < len(trained):
+        expected = _gradients(
+            {i: x for i, (x, _) in enumerate(eager() or ()) if i in paired}, sources
         )
-        gradients.append(torch.cat([x.flatten().double().cpu() for x in found]))
-    return "backward" if _gap(*gradients) > 10 * limit else ""
+    return "backward" if _gap(gradients, expected) > 10 * limit else ""
 
 
-def _gap(found: Any, expected: Any) -> float:
-    a, b = (x.double().nan_to_num(0, 0, 0) for x in (found, expected))
-    return float((a - b).norm() / (b.norm() + 1e-300))
+def _gradients(outputs: dict[int, Any], sources: list[Any]) -> Sequence[Any]:
+    """Each output's own gradient is drawn from its number."""
+    if not outputs or not sources:
+        return ()
+    given = [
+        x.new_empty(x.shape).normal_(generator=torch.Generator(x.device).manual_seed(i))
+        for i, x in outputs.items()
+    ]
+    return list(torch.autograd.grad(list(outputs.values()), sources, given, materialize_grads=True))
+
+
+def _gap(found: Sequence[Any], expected: Sequence[Any]) -> float:
+    errors = sizes = 0.0
+    for pair in zip(found, expected, strict=True):
+        a, b = (x.to_dense().to(torch.promote_types(x.dtype, torch.float32)) for x in pair)
+        a, b = a.nan_to_num(0, 0, 0), b.nan_to_num(0, 0, 0)
+        errors += float(torch.linalg.vector_norm(a - b, dtype=torch.float64)) ** 2
+        sizes += float(torch.linalg.vector_norm(b, dtype=torch.float64)) ** 2
+    return float((errors / (sizes + 1e-300)) ** 0.5)
 
 
 def _compiled_call() -> tuple[Any, Any, Any] | None:

@@ -9,10 +9,13 @@ import torch
 
 from conformance_torch._audit import equations
 from conformance_torch._audit.alone import Table
+from conformance_torch._audit.attention import ATTENTIONS
 from conformance_torch._audit.equations import Equation
-from conformance_torch._audit.equivalents import ATTENTIONS, is_large_mean
+from conformance_torch._audit.equivalents import is_large_mean
 
 _LETTERS = "abcdefghijklmnop"
+_STATISTICS = "running_mean", "running_var"
+TF32_DEVICES = ("cuda",)
 Axes = Callable[[Table, Any, str, Any], str]
 """From the arguments, the first output, and one tensor with its argument's name (empty for an
 output) to that tensor's letters, as `Observed.axes` has them."""
@@ -24,6 +27,15 @@ class Entry:
     """Where torch's tags do not tell: "operator", "reshape", or "other" for no arithmetic."""
     equation: Callable[[Table], Equation | None] = lambda _: None
     axes: Axes | None = None
+    linear: Callable[[Table], str] = lambda _: ""
+    """As `Observed.linear`."""
+    is_linear: bool = False
+    """No gradient depends on the values of its float inputs."""
+    is_product: bool = False
+    """No input's gradient depends on that input's own values."""
+    has_kinks: bool = False
+    writes: tuple[str, ...] = ()
+    """The arguments that it writes to, where its schema does not say so."""
     judged: int | None = None
     """So many outputs. The others are kept for backward, may be partly unwritten, and are judged
     through it."""
@@ -67,9 +79,30 @@ def _planes(_: Table, first: Any, __: str, ___: Any) -> str:
 
 
 def _heads(a: Table, _: Any, __: str, x: Any) -> str:
+    """A single head of keys that all share is not cut, and then neither are the queries'."""
     if x.ndim != 4:
         return ""
-    return "bh" if a["query"].shape[1] == a["key"].shape[1] else "b"
+    return "bh" if a["key"].shape[1] > 1 or a["query"].shape[1] == 1 else "b"
+
+
+def _kept_axes(a: Table, first: Any, key: str, _: Any) -> str:
+    """Of a reduction."""
+    rank = a["self"].ndim
+    reduced = {axis % max(rank, 1) for axis in a.get("dim") or range(rank)}
+    letters = ["." if i in reduced else x for i, x in enumerate(_LETTERS[:rank])]
+    return "".join(x for x in letters if key or first.ndim == rank or x != ".")
+
+
+def _other_axes(a: Table, first: Any, key: str, x: Any) -> str:
+    """Of a call that takes a part along one axis."""
+    whole = _LETTERS[: a["self"].ndim]
+    return whole.replace(whole[a["dim"]], "." if key or first.ndim == a["self"].ndim else "")
+
+
+def _with_bias(a: Table) -> str:
+    """A checksum over columns needs a bias that has them."""
+    columns = a.get("mat2", a.get("batch2")).shape[-1:]
+    return "nk" if a["self"].shape[-1:] == columns else "k"
 
 
 def _embedding(_: Table, first: Any, key: str, __: Any) -> str:
@@ -85,6 +118,10 @@ def _all(names: str, entry: Entry) -> dict[str, Entry]:
     return dict.fromkeys(names.split(), entry)
 
 
+def _product_of(left: str, right: str, **traits: Any) -> Entry:
+    return Entry(axes=_product(left, right), is_product=True, tf32="matmul", **traits)
+
+
 def _softmax(kind: str) -> Entry:
     return Entry(equation=partial(equations.softmax, kind), axes=_but_one_axis, saturates=True)
 
@@ -94,7 +131,8 @@ def _resizing(method: str) -> Entry:
 
 
 def _reduction(function: str, running_sum: bool = False) -> Entry:
-    return Entry(equation=partial(equations.reduction, function), running_sum=running_sum)
+    equation, is_linear = partial(equations.reduction, function), function in ("sum", "mean")
+    return Entry(equation=equation, axes=_kept_axes, is_linear=is_linear, running_sum=running_sum)
 
 
 ENTRIES = {
@@ -121,8 +159,17 @@ ENTRIES = {
         "_scaled_dot_product_efficient_attention_backward",
         Entry(kind="operator"),
     ),
-    **_all("relu relu_", Entry(equation=lambda _: ("relu", {}, ["self"]))),
-    **_all("add add_", Entry(equation=equations.addition)),
+    **_all("relu relu_", Entry(equation=lambda _: ("relu", {}, ["self"]), has_kinks=True)),
+    **_all(
+        "abs amax amin max min maximum minimum clamp clamp_ clamp_min clamp_min_ clamp_max where "
+        "clamp_max_ hardtanh hardtanh_ hardswish hardswish_ hardsigmoid hardsigmoid_ leaky_relu "
+        "leaky_relu_ _prelu_kernel threshold threshold_ hardshrink softshrink sort topk median "
+        "gt ge lt le max_pool3d_with_indices adaptive_max_pool3d smooth_l1_loss huber_loss",
+        Entry(has_kinks=True),
+    ),
+    **_all("sub sub_ neg constant_pad_nd", Entry(is_linear=True)),
+    **_all("slice select", Entry(axes=_other_axes)),
+    **_all("add add_", Entry(equation=equations.addition, is_linear=True)),
     "gather": Entry(equation=equations.gather),
     "index_select": Entry(
         equation=lambda a: equations.taken(a["self"], a["dim"], a["index"], "index")
@@ -137,7 +184,7 @@ ENTRIES = {
     ),
     **_all(
         "_to_copy clone copy_ masked_fill_ fill_ zero_",
-        Entry(axes=_elementwise),
+        Entry(axes=_elementwise, is_linear=True),
     ),
     "gelu": Entry(equation=equations.gelu, saturates=True),
     "silu": Entry(equation=lambda _: ("silu", {}, ["self"])),
@@ -146,29 +193,40 @@ ENTRIES = {
         Entry(saturates=True),
     ),
     "native_dropout": Entry(kind="operator", axes=_elementwise, judged=1),
-    "cat": Entry(axes=_but_one_axis),
+    "cat": Entry(axes=_but_one_axis, is_linear=True),
     "_softmax": _softmax("softmax"),
     "_log_softmax": _softmax("log_softmax"),
     "_safe_softmax": Entry(axes=_but_one_axis, saturates=True),
     **_all(
-        "mm bmm", Entry(equation=equations.product, axes=_product("self", "mat2"), tf32="matmul")
+        "mm bmm", _product_of("self", "mat2", equation=equations.product, linear=lambda _: "nk")
     ),
-    "addmm": Entry(equation=equations.addmm, axes=_product("mat1", "mat2"), tf32="matmul"),
-    "baddbmm": Entry(axes=_product("batch1", "batch2"), tf32="matmul"),
+    "addmm": _product_of("mat1", "mat2", equation=equations.addmm, linear=_with_bias),
+    "baddbmm": _product_of("batch1", "batch2", linear=_with_bias),
+    **_all("_scaled_mm _scaled_mm_v2", Entry(is_product=True)),
+    **_all("mul mul_", Entry(is_product=True)),
     **_all(
-        "mv addmv addmv_ addmm_ baddbmm_ addbmm addbmm_ _grouped_mm _addmm_activation",
+        "mv addmv addmv_ addmm_ baddbmm_ addbmm addbmm_ _grouped_mm _addmm_activation "
+        "_cdist_forward _euclidean_dist _trilinear",
         Entry(tf32="matmul"),
     ),
-    "convolution": Entry(equation=equations.convolution, axes=_convolution, tf32="conv"),
+    "convolution": Entry(
+        equation=equations.convolution,
+        axes=_convolution,
+        linear=lambda _: "oc",
+        is_product=True,
+        tf32="conv",
+    ),
     **_all(
         "convolution_backward _convolution cudnn_convolution cudnn_convolution_transpose "
         "cudnn_convolution_relu cudnn_convolution_add_relu conv_tbc",
         Entry(tf32="conv"),
     ),
     **_all(
-        "mkldnn_rnn_layer miopen_rnn _thnn_fused_lstm_cell _lstm_mps",
+        "mkldnn_rnn_layer miopen_rnn _lstm_mps",
         Entry(kind="operator", judged=3),
     ),
+    "_thnn_fused_lstm_cell": Entry(judged=2, saturates=True),
+    "_thnn_fused_gru_cell": Entry(judged=1, saturates=True),
     "_cudnn_rnn": Entry(kind="operator", judged=3, tf32="rnn"),
     "_cudnn_rnn_backward": Entry(tf32="rnn"),
     "native_layer_norm": Entry(
@@ -176,9 +234,18 @@ ENTRIES = {
     ),
     "_fused_rms_norm": Entry(equation=equations.rms_norm, axes=_rows, judged=1),
     "native_group_norm": Entry(equation=equations.group_norm, judged=1),
-    "native_batch_norm": Entry(equation=equations.batch_norm, axes=_channels, judged=1),
+    "native_batch_norm": Entry(
+        equation=equations.batch_norm, axes=_channels, judged=1, writes=_STATISTICS
+    ),
     **_all(
-        "cudnn_batch_norm miopen_batch_norm _native_batch_norm_legit _batch_norm_with_update "
+        "cudnn_batch_norm miopen_batch_norm", Entry(axes=_channels, judged=1, writes=_STATISTICS)
+    ),
+    **_all(
+        "batch_norm_gather_stats batch_norm_gather_stats_with_counts batch_norm_update_stats",
+        Entry(writes=_STATISTICS),
+    ),
+    **_all(
+        "_native_batch_norm_legit _batch_norm_with_update "
         "_native_batch_norm_legit_no_training _native_batch_norm_legit_functional "
         "_batch_norm_no_update",
         Entry(axes=_channels, judged=1),
@@ -202,9 +269,9 @@ ENTRIES = {
     "_adaptive_avg_pool2d": Entry(
         equation=partial(equations.adaptive_pool, "average_pool"), axes=_planes
     ),
-    "max_pool2d_with_indices": Entry(equation=equations.max_pool, axes=_planes),
+    "max_pool2d_with_indices": Entry(equation=equations.max_pool, axes=_planes, has_kinks=True),
     "adaptive_max_pool2d": Entry(
-        equation=partial(equations.adaptive_pool, "adaptive_max_pool"), axes=_planes
+        equation=partial(equations.adaptive_pool, "adaptive_max_pool"), axes=_planes, has_kinks=True
     ),
     **{f"upsample_{x}2d": _resizing(x) for x in ("nearest", "bilinear", "bicubic")},
     **_all(
@@ -212,7 +279,7 @@ ENTRIES = {
         "_upsample_lanczos2d_aa",
         Entry(axes=_planes, resizes=True),
     ),
-    **_all("grid_sampler_2d grid_sampler_3d", Entry(resizes=True)),
+    **_all("grid_sampler_2d grid_sampler_3d cudnn_grid_sampler", Entry(resizes=True)),
     **_all("_dirichlet_grad _standard_gamma_grad", Entry(approximates=True)),
     **{x: _reduction(x) for x in ("sum", "mean", "var", "std", "logsumexp")},
     "linalg_vector_norm": _reduction("norm", running_sum=True),
@@ -238,7 +305,7 @@ def axes_of(function: Any) -> Axes | None:
 
 def in_tf32(function: Any, tensor: Any) -> bool:
     setting = entry_of(function).tf32
-    if not setting or not tensor.is_cuda or tensor.dtype != torch.float32:
+    if not setting or tensor.device.type not in TF32_DEVICES or tensor.dtype != torch.float32:
         return False
     backend = torch.backends.cuda if setting == "matmul" else torch.backends.cudnn
     return bool(getattr(backend, setting).fp32_precision == "tf32")

@@ -1,14 +1,15 @@
 """Tensors to and from float64, and working on them out of the script's sight."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 import torch
 
 from conformance_torch._audit import internals
-from conformance_torch._audit.alone import Table, array, packed
+from conformance_torch._audit.alone import Table, packed
 
 _REAL = {"complex64": "float32", "complex128": "float64", "complex32": "float16"}
 _DIGITS = {
@@ -17,6 +18,7 @@ _DIGITS = {
     **{"float32": 24, "float64": 53},
 }
 """The coarsest first."""
+_NEARBY = ContextVar("nearby", default=False)
 
 
 def dtype_of(tensor: Any) -> str:
@@ -29,6 +31,13 @@ def is_float(tensor: Any) -> bool:
 
 def is_dense(tensor: Any) -> bool:
     return bool(tensor.layout == torch.strided and not tensor.is_nested)
+
+
+def is_plain(tensor: Any) -> bool:
+    known = tensor.layout in (torch.strided, torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
+    subclass = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    subclass = subclass or internals.is_wrapped(tensor)
+    return known and not (subclass or tensor.is_meta or tensor.is_quantized)
 
 
 def coarsest(dtypes: Any) -> str:
@@ -47,11 +56,34 @@ def layout_of(tensor: Any) -> Table:
 
 def exact(values: Any, layout: Table) -> Any:
     """A contiguous float64 copy on the CPU."""
-    own = torch.from_numpy(
-        np.array(values, np.float64 if values.dtype.kind == "f" else None, order="C")
-    )
-    own = torch.view_as_complex(own) if layout["dtype"] in _REAL else own
+    own = np.array(values, np.float64 if values.dtype.kind == "f" else None, order="C")
+    return in_form(torch.from_numpy(own), layout)
+
+
+def in_form(plain: Any, layout: Table) -> Any:
+    """From the dense, real form that the audit has of a tensor."""
+    own = torch.view_as_complex(plain) if layout["dtype"] in _REAL else plain
     return packed(own, layout) if layout["strides"] is None else own
+
+
+def plain_form(tensor: Any) -> Any:
+    own = tensor.detach().to_padded_tensor(0.0) if tensor.is_nested else tensor.detach().to_dense()
+    return torch.view_as_real(own.resolve_conj()) if own.is_complex() else own.resolve_neg()
+
+
+def as_given(wide: Any, layout: Table, strided: bool = True) -> Any:
+    """A copy with the dtype, device and strides that the script had. Gradients go through it."""
+    own = wide.to(layout["device"], getattr(torch, layout["dtype"]), copy=True)
+    if not strided or layout["strides"] in (None, list(own.stride())) or not own.numel():
+        return own
+    last = sum((n - 1) * stride for n, stride in zip(own.shape, layout["strides"], strict=True))
+    places = torch.arange(last + 1, device=own.device).as_strided(own.shape, layout["strides"])
+    return own.new_zeros(last + 1).index_put([places], own).as_strided(own.shape, layout["strides"])
+
+
+def autocast_now(device: str) -> Table:
+    dtype = {"torch": str(torch.get_autocast_dtype(device)).removeprefix("torch.")}
+    return {"autocast": [device, dtype, True]} if torch.is_autocast_enabled(device) else {}
 
 
 def overwrite(tensors: Any, index: int, values: Any) -> None:
@@ -62,14 +94,30 @@ def overwrite(tensors: Any, index: int, values: Any) -> None:
 
 def raised(tensor: Any) -> Any:
     wide = torch.complex128 if tensor.is_complex() else torch.float64
-    return tensor.to("cpu", wide if is_float(tensor) else tensor.dtype)
+    return tensor.to(home_of(tensor.device), wide if is_float(tensor) else tensor.dtype)
+
+
+def home_of(device: Any) -> Any:
+    """Where a float64 run computes what the script had on that device."""
+    return device if _NEARBY.get() else torch.device("cpu")
+
+
+@contextmanager
+def nearby(really: bool = True) -> Iterator[None]:
+    """Float64 runs stay on the script's devices."""
+    token = _NEARBY.set(really)
+    try:
+        yield
+    finally:
+        _NEARBY.reset(token)
 
 
 @contextmanager
 def unseen(saving: bool = False) -> Iterator[None]:
     """By the script's own modes and, for work that is `saving` tensors, by its hooks on those."""
     with ExitStack() as stack:
-        stack.enter_context(internals.without_modes())
+        if internals.count_modes():
+            stack.enter_context(internals.without_modes())
         stack.enter_context(internals.without_function_modes())
         if saving and internals.saved_tensor_hooks():
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_same, _same))
@@ -111,20 +159,22 @@ class Noise:
     """Simulated rounding. A value that its format holds exactly is left as it is."""
 
     def __init__(self, roundings: float, seed: int) -> None:
-        self._roundings, self._generator = roundings, torch.Generator().manual_seed(seed)
+        self._roundings, self._seed = roundings, seed
 
     def __bool__(self) -> bool:
         return bool(self._roundings)
 
-    def __call__(self, tensor: Any, dtype: str, least: float = 8) -> Any:
-        """A float32 or float64 kernel makes at `least` so many roundings."""
+    def __call__(self, tensor: Any, dtype: str, place: int, least: float = 8) -> Any:
+        """Each `place` has its own draws. A float32 or float64 kernel makes at `least` so many
+        roundings."""
         if tensor is None or not tensor.is_floating_point() or not is_dense(tensor):
             return tensor
         dtype = coarsest([dtype])
         roundings = self._roundings
         if dtype in ("float32", "float64"):
             roundings = np.copysign(max(abs(roundings), least), roundings)
-        draw = torch.rand(tensor.shape, generator=self._generator, dtype=torch.float64) * 2 - 1
+        generator = torch.Generator(tensor.device).manual_seed(hash((self._seed, place)) % 2**31)
+        draw = tensor.new_empty(tensor.shape).uniform_(-1, 1, generator=generator)
         size = tensor.abs().clamp(min=2.0**-14) if dtype == "float16" else tensor
         moved = tensor + draw * size * roundings * 2.0 ** -_DIGITS[dtype]
         inexact = (_rounded(tensor, dtype) != tensor) & tensor.isfinite()
@@ -135,31 +185,3 @@ def _rounded(tensor: Any, dtype: str) -> Any:
     fraction, exponent = torch.frexp(tensor)
     scale = 2.0 ** _DIGITS[dtype]
     return (fraction * scale).round() / scale * torch.exp2(exponent.double())
-
-
-def runner(
-    function: Callable[[list[Any], Noise, bool], Sequence[Any]], layouts: Sequence[Table]
-) -> Callable[..., list[Any]]:
-    """`Observed.run`, from a function of float64 tensors, the noise, and whether for backward."""
-
-    def run(
-        inputs: Any, gradients: Any = None, wanted: Any = (), noise: float = 0.0, seed: int = 0
-    ) -> list[Any]:
-        with unseen(saving=True), torch.set_grad_enabled(gradients is not None):
-            tensors = [exact(*pair) for pair in zip(inputs, layouts, strict=True)]
-            leaves = [tensors[i].requires_grad_() for i in wanted]
-            outputs = function(tensors, Noise(noise, seed), gradients is not None)
-            if gradients is None:
-                return [array(x) for x in outputs]
-            pairs = [
-                (y, exact(dy, layout_of(y)))
-                for y, dy in zip(outputs, gradients, strict=False)
-                if dy is not None and y.requires_grad
-            ]
-            if not pairs:
-                return [None] * len(leaves)
-            ends, given = zip(*pairs, strict=True)
-            found = torch.autograd.grad(ends, leaves, given, allow_unused=True)
-            return [None if x is None else array(x) for x in found]
-
-    return run

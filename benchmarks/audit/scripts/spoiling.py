@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from conformance._audit.worker import updates
+from conformance._audit.worker import moves
 from conformance._audit.worker.blame import Blame
 from conformance._audit.worker.calls import CallJudge
 from conformance._audit.worker.ledger import Ledger
 from conformance._judge.rounding import quick, relative_error
 
 _BLOCK, _DIGITS = 16, 16
-judge, update, random = CallJudge.judge, updates.step_ruling, np.random.default_rng(0)
+judge, update, random = CallJudge.judge, moves.step_ruling, np.random.default_rng(0)
 
 
 def spoilt_copies(result: Any, dtype: str) -> Iterator[tuple[str, Any]]:
@@ -90,7 +90,7 @@ def spoiling_updates(weight: Any, clip: Any, doubt: float, old: Any, new: Any) -
     return update(weight, clip, doubt, old, new)
 
 
-updates.step_ruling = spoiling_updates  # type: ignore[assignment]
+moves.step_ruling = spoiling_updates  # type: ignore[assignment]
 CallJudge.judge = spoiling  # type: ignore[assignment]
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")

@@ -15,6 +15,8 @@ from conformance._audit.worker.blame import Blame
 from conformance._audit.worker.calls import CallJudge
 from conformance._audit.worker.finite import Trace, state_of
 from conformance._audit.worker.functions.follower import Follower
+from conformance._audit.worker.kernels.recognition import Recogniser
+from conformance._audit.worker.kernels.references import References, reference_flag
 from conformance._audit.worker.ledger import Ledger
 from conformance._audit.worker.parameters import Parameters
 from conformance._audit.worker.schedule import Plan, Schedule
@@ -78,7 +80,9 @@ class Audit:
         self._frameworks: tuple[str, ...] = ()
         self.ledger = Ledger(Names(self.watchers, lambda: self._frameworks), plan.accept)
         self._calls, self._trace = CallJudge(self.ledger, Blame(self.ledger)), Trace()
-        self._updates = UpdateJudge(self.ledger)
+        self._updates, self._recogniser = UpdateJudge(self.ledger), Recogniser()
+        self._references = References(plan.references)
+        self.reference, self.recognise = self._references.get, self._recogniser.recognise
         self._passes = self._in_step = self._after_step = 0
         self._phase, self._ready, self._optimizers = "forward", False, False
         self._parameters = Parameters(self.watchers, self.ledger.names, self._schedule)
@@ -395,6 +399,11 @@ class Audit:
             phase, site = phase or self._present_phase, site or self.site()
             self._in_turn(partial(self.ledger.blunt, phase, "unjudged", operator, why, site))
 
+    def unrecognised(self, name: str, site: Any = None) -> None:
+        near = self._recogniser.resemblances.get(name)
+        why = f"is a custom kernel whose results are {near or 'those of no known formula'}"
+        self.unjudged("", name, f"{why}: pass {reference_flag(name)}", site)
+
     def report(self, phase: Any, operator: str, cause: str, site: Any = None) -> None:
         if self.judging and self._is_audited(self.ledger.step):
             self._in_turn(partial(self.ledger.fault, phase, operator, cause, site or self.site()))
@@ -415,6 +424,7 @@ class Audit:
         """All that a verdict is made of, as plain data."""
         ledger, has_judged = self.ledger, self.judging and self.audited and not self.failure
         notices = self._parameters.notices(self._optimizers) if has_judged else ()
+        unused = [f"--reference {x} matched nothing" for x in self._references.unused if has_judged]
         return {
             "steps": self._schedule.done,
             "audited": self.audited,
@@ -432,7 +442,7 @@ class Audit:
             "findings": [vars(x) for x in ledger.findings],
             "coverage": {phase: vars(x) for phase, x in ledger.coverage().items()},
             "evidence": {text: n for text, n in ledger.evidence.items() if n},
-            "notices": [*ledger.notices, *notices],
+            "notices": [*ledger.notices, *notices, *unused],
             "reproducer": ledger.reproducer,
             "failure": self.failure,
         }

@@ -11,10 +11,13 @@ import numpy as np
 from conformance._audit.worker.blame import Blame
 from conformance._audit.worker.evidence import CallEvidence, Simulation
 from conformance._audit.worker.ledger import Ledger
-from conformance._audit.worker.problem import Problem, exact, problems
+from conformance._audit.worker.pieces import problems, samples
+from conformance._audit.worker.problem import Problem, exact
+from conformance._audit.worker.screen import Screen
 from conformance._core.audit import Observed, Overwrite, Tensors
 from conformance._core.contract import Array
 from conformance._core.coverage import sharp_error
+from conformance._core.resident import Device, device_of
 from conformance._judge.derivative import Differences, Trial
 from conformance._judge.idioms import Idiom, idiom_of
 from conformance._judge.rounding import finest_resolution, is_plainly_right, quick, unit_of
@@ -43,6 +46,8 @@ class CallJudge:
         self._ledger, self._blame, self._random = ledger, blame, np.random.default_rng(0)
         self._proved: set[Any] = set()
         """The formulas whose float64 gradient has met finite differences, with their shapes."""
+        self._sampled: set[Any] = set()
+        """The kinds of large call of which a piece has been judged on the host."""
 
     def judge(
         self,
@@ -58,10 +63,11 @@ class CallJudge:
         self._ledger.work[call.dtype] += sum(np.size(x) for x in (*call.inputs, *outputs))
         for name, (error, allowed) in call.departures.items() if found is None else ():
             self._ledger.departure(name, call, error, allowed)
-        corrected: dict[int, Array] = {}
+        corrected, resolutions = dict[int, Array](), list[float]()
         try:
-            pieces = problems(call, outputs, list(results), found is not None)
-            resolutions = [self._judge(phase, x, results, corrected) for x in pieces]
+            pieces = self._for_the_host(call, outputs, results, found is not None, resolutions)
+            for problem in pieces:
+                resolutions.append(self._judge(phase, problem, results, corrected))
         except _Blunt as reason:
             self._ledger.blunt(phase, reason.args[0], call.operator, reason.args[1], call.site)
             return
@@ -77,6 +83,36 @@ class CallJudge:
             for i, values in corrected.items():
                 overwrite(i, values)
 
+    def _for_the_host(
+        self,
+        call: Observed,
+        outputs: Tensors,
+        results: Mapping[int, Any],
+        backward: bool,
+        resolutions: list[float],
+    ) -> Iterator[Problem]:
+        """The pieces that did not pass on their device. The others' `resolutions` are added.
+
+        There, the framework's float64 is the reference. So one small piece of each kind of call
+        also meets the operator table, or finite differences.
+        """
+        arguments = call, outputs, list(results), backward
+        device = device_of(*call.inputs, *outputs, *results.values())
+        if not device or not call.run_nearby:
+            yield from problems(*arguments)
+            return
+        for problem in problems(*arguments, device.piece):
+            passed = _screened(problem, device, results)
+            resolutions += passed.values()
+            if left := [i for i in problem.targets if i not in passed]:
+                yield replace(problem, targets=left)
+        shapes = tuple(x.shape for x in call.inputs)
+        kind = call.operator, call.variant, call.dtype, shapes, backward, tuple(results)
+        has_more_to_meet = call.kind != "graph" and (backward or call.equation)
+        if has_more_to_meet and not call.meaning and kind not in self._sampled:
+            yield from samples(*arguments)
+            self._sampled.add(kind)
+
     def _judge(
         self, phase: str, problem: Problem, results: Mapping[int, Any], corrected: dict[int, Array]
     ) -> float:
@@ -87,7 +123,7 @@ class CallJudge:
         call = problem.observed
         has_slopes = problem.given is not None and call.kind != "graph"
         found = {
-            i: np.zeros(problem.inputs[i].shape) if x is None else problem.part(np.asarray(x), i)
+            i: np.zeros(problem.inputs[i].shape) if x is None else np.asarray(problem.part(x, i))
             for i in problem.targets
             for x in [results[i]]
         }
@@ -104,6 +140,8 @@ class CallJudge:
         wrong = {i: x for i, x in rulings.items() if x.outcome.fails}
         # At a tie, an operator that selects may share its gradient out in another way.
         is_final = call.equation and not equations_of(call.equation[0]).selects
+        if wrong and has_slopes and call.meaning:
+            is_final = not all(_is_at_a_kink(problem, i, x.check) for i, x in wrong.items())
         if wrong and (not has_slopes or is_final):
             self._blame.wrong(problem, {i: x.check for i, x in wrong.items()}, _why(problem, wrong))
             raise _Wrong
@@ -123,7 +161,7 @@ class CallJudge:
             else:
                 off = f"is over {_limit(problem.dtype)} off"
                 raise _Blunt("loose", f"{off}, and could not be repeated with simulated rounding")
-        for i in found.keys() - wrong.keys() if has_slopes else ():
+        for i in found.keys() - wrong.keys() if has_slopes and not call.meaning else ():
             self._prove_formula(phase, problem, i, found[i], expected[i])
         return max(resolutions)
 
@@ -173,7 +211,7 @@ class CallJudge:
             if trial and not trial.agrees:
                 refuted = trial
                 break
-        if idiom := _idiom(problem, target, dx):
+        if not call.meaning and (idiom := _idiom(problem, target, dx)):
             at = f" at {call.site.source}" if call.site.source else ""
             self._ledger.note(f"{call.operator}{at}: its backward is {idiom.value}")
             return finest_resolution(call.dtype)
@@ -197,6 +235,28 @@ class CallJudge:
         return self._random.choice([-1.0, 1.0], like.shape)
 
 
+def _screened(problem: Problem, device: Device, results: Mapping[int, Any]) -> dict[int, float]:
+    """The device may lack a float64 kernel, or the memory."""
+    try:
+        passed = (screen := Screen(problem, device)).passed(results)
+    except Exception:
+        return {}
+    problem.largest = screen.largest
+    return passed
+
+
+def _is_at_a_kink(problem: Problem, target: int, check: TensorCheck) -> bool:
+    """Finite differences cannot tell the gradient from the expected one."""
+    if check.found.shape != check.expected.shape:
+        return False
+    differences = Differences(problem.observed.run, "float64", problem.inputs, _dy(problem), target)
+    found, allowed = exact(check.found), quick(check.expected, problem.dtype)
+    gap = found - check.expected
+    directions = [np.where(np.abs(gap) > check.allowed, np.sign(gap), 0)]
+    trials = (differences.trial(x, allowed, directions) for x in (found, check.expected))
+    return all(x and x.agrees for x in trials)
+
+
 def _rulings(
     phase: str, problem: Problem, found: Mapping[int, Array], expected: dict[int, Array]
 ) -> dict[int, Ruling]:
@@ -213,7 +273,13 @@ def _rulings(
 
 def _why(problem: Problem, wrong: Mapping[int, Ruling]) -> str:
     """What the rulings themselves show of the cause."""
-    target = min(wrong)
+    target, call = min(wrong), problem.observed
+    if call.meaning and problem.given is not None:
+        return f"backward is not the derivative of {call.meaning}"
+    if call.meaning:
+        return (
+            f"it is {call.meaning}, but {call.slip}" if call.slip else f"it is not {call.meaning}"
+        )
     if not (text := describe_instability(ruling := wrong[target], problem.dtype)):
         return ""
     arrays = [x for x in (*problem.inputs, *(problem.gradients or ())) if x is not None]

@@ -13,15 +13,24 @@ from conformance._audit.worker.problem import Problem, is_float
 from conformance._core.contract import Array
 from conformance._core.coverage import sharp_error
 from conformance._judge.opinion import OPINIONS, float32_error, moved
-from conformance._judge.rounding import floor_of, is_short, quick, rms, typical, unit_of
+from conformance._judge.rounding import (
+    SIGMAS,
+    floor_of,
+    is_short,
+    pooled,
+    quick,
+    rms,
+    share_of_roundings,
+    simulated_roundings,
+    typical,
+    unit_of,
+)
 from conformance._judge.ruling import FAR, Evidence, Opinion, Tolerance
 from conformance._spec.call import Call
 from conformance._spec.precision import PRECISIONS
 from conformance._spec.rounded import Rounded
 
-_RUNS, _SIGMAS = (2, 6, 16), 4
-_OUTLIER = 1e4
-"""A spread so much above the typical one is a jump's, and says nothing of its neighbours."""
+RUNS = (2, 6, 16)
 _Results = dict[int, Array]
 
 
@@ -52,12 +61,9 @@ class Simulation:
     def __init__(self, problem: Problem, expected: _Results) -> None:
         self.problem, self.expected = problem, expected
         self._changes: list[_Results] = []
-        observed, short = problem.observed, is_short(problem.dtype)
-        self.roundings = 1.0 if short else 8.0
+        terms = max(map(self.terms, expected)) if problem.observed.kind == "operator" else None
+        self.roundings = simulated_roundings(problem.dtype, terms) + self._places
         """How far each run moves a value."""
-        if observed.kind == "operator" and not short:
-            self.roundings = 4 + math.sqrt(max(map(self.terms, expected))) / 2
-        self.roundings += self._places
 
     @property
     def _places(self) -> float:
@@ -154,7 +160,7 @@ class CallEvidence(Evidence):
         allowed = quick(expected, dtype)
         if self._bound is not None:
             yield Tolerance("the operator table", allowed := self._bound)
-        for runs in _RUNS if not self.call or is_short(dtype) else ():
+        for runs in RUNS if not self.call or is_short(dtype) else ():
             if changes := self.simulation.changes(self.target, runs):
                 yield Tolerance("simulated rounding", allowed := self._spread(changes))
         if observed.approximates:
@@ -168,9 +174,11 @@ class CallEvidence(Evidence):
 
     def _spread(self, changes: list[Array]) -> Any:
         dtype, spread = self.simulation.problem.dtype, np.max(np.abs(changes), axis=0)
-        share = _SIGMAS * self.simulation.roundings * unit_of(dtype) / (2 if is_short(dtype) else 1)
+        share = share_of_roundings(dtype, self.simulation.roundings)
         size = np.abs(self._expected) + self._saturated_terms()
-        return _SIGMAS * _pooled(spread) + share * size + quick(self._expected, dtype)
+        return (
+            SIGMAS * pooled(spread, typical(spread)) + share * size + quick(self._expected, dtype)
+        )
 
     def _saturated_terms(self) -> Any:
         """A gradient such as dy (1 - y^2) is only as exact as dy, however small it is."""
@@ -180,7 +188,7 @@ class CallEvidence(Evidence):
 
     def alternatives(self) -> Iterator[Array]:
         problem = self.simulation.problem
-        for runs, earlier in zip(_RUNS, (0, *_RUNS), strict=False):
+        for runs, earlier in zip(RUNS, (0, *RUNS), strict=False):
             if problem.observed.kind != "graph" and not self.call:
                 changes = self.simulation.changes(self.target, runs)[earlier:]
                 yield from (self._expected + x for x in changes)
@@ -220,7 +228,8 @@ class CallEvidence(Evidence):
 
     def _is_negligible(self) -> bool:
         """One of a graph's results, beside the largest, is no more than rounding residue."""
-        largest = max(map(typical, self.simulation.expected.values()))
+        sizes = map(typical, self.simulation.expected.values())
+        largest = max(self.simulation.problem.largest, *sizes)
         return typical(self._expected) < math.sqrt(unit_of(self.simulation.problem.dtype)) * largest
 
 
@@ -230,11 +239,3 @@ def _moved_by_value(x: Array, share: float, random: np.random.Generator) -> Any:
     bits = np.array(x, np.float64, ndmin=1).view(np.uint64)
     signs = ((bits ^ (bits >> np.uint64(29))) * odd >> np.uint64(63)).reshape(x.shape)
     return x * (1 + share * (1 - 2.0 * signs))
-
-
-def _pooled(spread: Array) -> Any:
-    """A few runs may all miss one element, but not its whole row or column."""
-    axes = {0, spread.ndim - 1} if spread.ndim else set()
-    capped = np.minimum(spread, _OUTLIER * typical(spread))
-    rows = (np.sqrt(np.square(capped).mean(axis, keepdims=True)) for axis in axes)
-    return sum(rows, spread) if spread.size else spread

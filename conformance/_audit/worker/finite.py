@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from conformance._audit.worker.problem import is_float
+from conformance._core.arrays import wide_blocks
 from conformance._core.audit import Observed, Tensors
 
 _PASSED_ON = "its input already holds NaN"
@@ -27,7 +28,9 @@ class Origin:
 def state_of(arrays: Tensors) -> int:
     """0 if all are finite, 1 if some hold infinity, and 2 if some hold NaN."""
     doubtful = [x for x in arrays if is_float(x) and not np.isfinite(x.sum())]
-    return max((2 if np.isnan(x).any() else int(np.isinf(x).any()) for x in doubtful), default=0)
+    blocks = (block for x in doubtful for block in wide_blocks(x))
+    states = (2 if (x != x).any() else int((abs(x) == np.inf).any()) for x in blocks)
+    return max(states, default=0)
 
 
 class Trace:

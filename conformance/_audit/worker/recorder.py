@@ -132,6 +132,7 @@ class Recorder(Listener):
     ) -> Iterator[tuple[str, Array]]:
         for name, x in tensors.items():
             if (values := read(x)) is not None:
+                values = np.asarray(values)
                 yield name, padded(values, self._ranks.shard(x) if self._ranks else None)
 
     def _sketches(self, read: Callable[[Any], Array | None]) -> Arrays:

@@ -5,7 +5,7 @@ The audit adds steps to its plan until each optimizer has had an update audited.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,8 @@ class Plan:
     every: int = 1
     start: int = 0
     accept: Sequence[str] = ()
+    references: Mapping[str, Any] = field(default_factory=dict)
+    """By a custom kernel's name, a function or where to find it."""
 
     @property
     def end(self) -> int | None:

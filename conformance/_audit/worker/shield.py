@@ -45,11 +45,15 @@ class _Original:
         return getattr(self.__wrapped__, name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.through(self.__wrapped__, *args, **kwargs)
+
+    def through(self, other: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The same call, made by `other`."""
         if self.called:
-            return self.__wrapped__(*args, **kwargs)
+            return other(*args, **kwargs)
         self.called, self._place.in_audit = True, False
         try:
-            self.result = self.__wrapped__(*args, **kwargs)
+            self.result = other(*args, **kwargs)
         except Exception as error:
             self.error = error
             raise

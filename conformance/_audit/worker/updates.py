@@ -1,7 +1,7 @@
 """Judging an optimizer's step, and the clipping or unscaling of gradients before it."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,18 +9,20 @@ import numpy as np
 
 from conformance._audit.worker.blame import judged
 from conformance._audit.worker.ledger import Ledger
+from conformance._audit.worker.moves import capped_resolution, flat_pieces, move_of
 from conformance._audit.worker.sites import Site
+from conformance._core.arrays import wide
 from conformance._core.audit import Weight
 from conformance._core.contract import Array
 from conformance._core.coverage import sharp_error
+from conformance._core.resident import device_of
 from conformance._core.text import some
 from conformance._judge.rounding import is_short, unit_of
 from conformance._judge.ruling import Ruling, rule_within
 from conformance._spec.call import TensorCheck
 from conformance._spec.causes.fit import Kind
-from conformance._spec.operator_spec import scalar
-from conformance._spec.optimizers.check import Update, of_norm, update_check
-from conformance._spec.optimizers.equations import CLIP_EPS, SGD, Adam
+from conformance._spec.optimizers.check import of_norm
+from conformance._spec.optimizers.equations import CLIP_EPS
 from conformance._spec.optimizers.update import (
     Clipping,
     NormClipping,
@@ -28,9 +30,8 @@ from conformance._spec.optimizers.update import (
     sum_of_squares,
 )
 from conformance._spec.precision import PRECISIONS
-from conformance._spec.rounded import Rounded
 
-_MOST_FINDINGS, _MOST_EXPLAINED, _PIECE = 3, 8, 2**15
+_MOST_FINDINGS, _MOST_EXPLAINED = 3, 8
 _RESIDUE = 1e-5
 """A gradient below this share of the largest may be zero but for rounding, as a key's bias's is."""
 
@@ -50,33 +51,21 @@ class UpdateJudge:
         known = [x for x in weights if x.rule and x.read()[0].size]
         gradients = (x.read()[1] for x in known) if clipping else ()
         clip, doubt = _clipping(clipping or {}, gradients, known[0].dtype if known else "float32")
-        before = [[np.array(x).reshape(-1) for x in weight.read()] for weight in known]
+        before = [[x.copy().reshape(-1) for x in weight.read()] for weight in known]
 
         def after() -> None:
-            wrong, lost = [], []
-            largest = max((np.abs(old[1]).max() for old in before), default=0)
-            for weight, old in zip(known, before, strict=True):
-                now, _, *state = (x.reshape(-1) for x in weight.read())
-                due = unmoved = 0
-                resolution = 0.0
-                for piece in _pieces(now.size):
-                    new = [x[piece] for x in (now, *state)]
-                    ruling = step_ruling(weight, clip, doubt, [x[piece] for x in old], new)
-                    check, resolution = (
-                        ruling.check,
-                        max(resolution, _resolution(ruling, weight.dtype)),
-                    )
-                    if ruling.outcome.fails:
-                        wrong.append((weight, check))
-                        break
-                    moves = check.expected[0] != old[0][piece]
-                    due += int(moves.sum())
-                    unmoved += int(np.sum(moves & (new[0] == old[0][piece])))
-                else:
-                    self._count(operator, site, resolution, weight.dtype)
-                    if unmoved > due / 2 and np.abs(old[1]).max() > _RESIDUE * largest:
-                        lost.append(weight)
+            wrong, stuck, largest = [], [], 0.0
+            for weight in known:
+                moved = move_of(weight, clip, doubt, before.pop(0))
+                largest = max(largest, moved.gradient)
+                if moved.wrong:
+                    wrong.append((weight, moved.wrong))
+                    continue
+                self._count(operator, site, moved.resolution, weight.dtype)
+                if moved.lost > moved.due / 2:
+                    stuck.append((weight, moved.gradient))
             self._report(operator, site, wrong, len(known), certain)
+            lost = [weight for weight, gradient in stuck if gradient > _RESIDUE * largest]
             if lost and not self._told_of_loss:
                 self._told_of_loss = True
                 names = some((self._ledger.names.of(x.tensor) for x in lost), 3)
@@ -120,13 +109,21 @@ class UpdateJudge:
     ) -> Callable[[], None]:
         present = [x for x in tensors if gradient(x) is not None]
         clip, doubt = _clipping(how, map(gradient, present), dtype)
-        before = [np.array(gradient(x)).reshape(-1) for x in present]
+        before = [gradient(x).copy().reshape(-1) for x in present]
         share = doubt + unit_of(dtype) * (4 if is_short(dtype) else 16)
 
-        def ruling(old: Array, found: Array) -> Ruling:
-            old = old.astype(np.float64)
+        def expect(old: Any) -> tuple[Any, Any]:
             expected = clip(old) if clip else old * how["factor"]
-            allowed = share * np.abs(expected) + PRECISIONS[dtype].underflow
+            return expected, share * abs(expected) + PRECISIONS[dtype].underflow
+
+        def passes_nearby(old: Any, found: Any) -> bool:
+            if not (device := device_of(old)) or share > sharp_error(dtype):
+                return False
+            expected, allowed = expect(device.wide(old))
+            return bool((abs(device.wide(found) - expected) <= allowed).all())
+
+        def ruling(old: Any, found: Any) -> Ruling:
+            found, (expected, allowed) = np.asarray(found), expect(wide(old))
             allowed[~np.isfinite(expected)] = np.inf
             # Causes are sought as for any other gradient.
             check = TensorCheck("backward", "", "gradient", found, expected, allowed, finite=False)
@@ -136,27 +133,20 @@ class UpdateJudge:
             resolution = 0.0
             for tensor, old in zip(present, before, strict=True) if math.isfinite(doubt) else ():
                 found = gradient(tensor).reshape(-1)
-                for own in (ruling(old[x], found[x]) for x in _pieces(old.size)):
-                    if own.outcome.fails:
+                for piece in flat_pieces(old):
+                    if passes_nearby(old[piece], found[piece]):
+                        resolution = max(resolution, min(2 * share, sharp_error(dtype)))
+                        continue
+                    if (own := ruling(old[piece], found[piece])).outcome.fails:
                         finding = replace(judged(own.check)[0], phase="update")
                         if np.array_equal(found, old):
                             finding = replace(finding, cause="the gradient is left as it was")
                         self._ledger.add(finding, operator, site, tensor)
                         return
-                    resolution = max(resolution, _resolution(own, dtype))
+                    resolution = max(resolution, capped_resolution(own, dtype))
             self._count(operator, site, resolution, dtype)
 
         return after
-
-
-def _resolution(ruling: Ruling, dtype: str) -> float:
-    """However wide its tolerance, no error above the limit would have passed."""
-    return min(ruling.resolution, sharp_error(dtype)) if ruling.outcome.passes else math.inf
-
-
-def _pieces(size: int) -> Iterator[slice]:
-    """Of a flat tensor. They fit the cache."""
-    return (slice(start, start + _PIECE) for start in range(0, size, _PIECE))
 
 
 def _clipping(
@@ -171,29 +161,3 @@ def _clipping(
     doubt = of_norm(precision, squares, arrays.__getitem__) + 2 * precision.short
     clipped = not norm * (1 + doubt) + CLIP_EPS < how["norm"]
     return NormClipping(how["norm"], norm, bool(how.get("exact"))), doubt * clipped
-
-
-def step_ruling(
-    weight: Weight, clip: Clipping | None, doubt: float, old: list[Array], new: list[Array]
-) -> Ruling:
-    """A kernel may round its settings to float32 before it takes 1 - beta."""
-    settings = dict(weight.rule or {})
-    kind: Any = {"sgd": SGD, "adam": Adam}[settings.pop("name")]
-    count = settings.pop("count")
-    old = [old[0], old[1].astype(np.float64) * weight.factor, *old[2:]]
-    rounded = {k: scalar(x) if isinstance(x, float) else x for k, x in settings.items()}
-    rulings = []
-    for own in (settings, rounded):
-        update, precision = Update(kind(**own), count, clip), PRECISIONS[weight.dtype]
-        results = new[: 1 + len(update.kept)]
-        check = update_check("", update, precision, *old, *results, doubt=doubt)
-        if precision.short and check.call:
-            given = (Rounded.of(x, weight.dtype) for x in check.call.arguments.values())
-            rows = update.optimizer.step(count, *given)[: len(results)]
-            check = replace(check, allowed=check.allowed + np.array([x.error for x in rows]))
-        allowed = np.where(np.isfinite(check.expected), check.allowed, np.inf)
-        check = replace(check, allowed=allowed, finite=False)
-        rulings.append(rule_within(check, weight.dtype, "the optimizer's bound"))
-        if not rulings[-1].outcome.fails:
-            return rulings[-1]
-    return rulings[0]

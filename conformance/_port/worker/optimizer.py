@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from conformance._core.contract import Array, Arrays, Refused
-from conformance._port.worker.factory import blaming
+from conformance._runtime.worker.users_code import blaming
 
 SIZES = (2e-5, 6e-6, 3e-5, 1e-5, 1e-3, 3e-2, 1.0, 30.0)
 """Of the probe's gradients in each step."""

@@ -17,7 +17,7 @@ from conformance._core.contract import Array, Arrays, Refused
 from conformance._core.user_model import IN_WORKER, UserModel
 from conformance._port.worker.drops import DropMeter, with_open_gates
 from conformance._port.worker.effects import SteeredPasses, WatchedPoint
-from conformance._port.worker.factory import blaming, draw_inputs, find, open_model
+from conformance._port.worker.factory import draw_inputs, find, open_model
 from conformance._port.worker.groups import group, named
 from conformance._port.worker.layouts import Layout, Relaid
 from conformance._port.worker.modes import distances, whole_step, with_raised_norm_biases
@@ -29,6 +29,7 @@ from conformance._port.worker.task import Task, is_continuous
 from conformance._port.worker.training import perturbed, perturbed_batch, train
 from conformance._port.worker.variances import Variances
 from conformance._runtime.worker.service import Job, Service
+from conformance._runtime.worker.users_code import blaming
 
 _RAN_BEFORE = (
     "It ran eagerly and uncut. In a static mode it must compile as one graph; to leave a layer "

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import blocks
+from conformance._core.arrays import wide, wide_blocks
 from conformance._core.contract import Array, Part
 from conformance._spec.call import Call, TensorCheck
 from conformance._spec.causes.fit import Hypothesis
 from conformance._spec.optimizers.causes import optimizer_hypotheses
 from conformance._spec.optimizers.equations import SGD, Adam
 from conformance._spec.optimizers.update import Clipping, Optimizer, state_parts
-from conformance._spec.precision import Precision
+from conformance._spec.precision import PRECISIONS, Precision
 
 
 @dataclass(frozen=True)
@@ -49,16 +49,13 @@ def update_check(
     name: str, update: Update, precision: Precision, *arrays: Array, doubt: float = 0.0
 ) -> TensorCheck:
     """`arrays` are the weight, the unclipped gradient and the state; then the target's results."""
-    optimizer, names = update.optimizer, ("weight", "gradient", *state_parts(update.optimizer))
+    names = ("weight", "gradient", *state_parts(update.optimizer))
     before, after = list(arrays[: len(names)]), arrays[len(names) :]
     if update.clipping:
         before[1] = update.clipping(before[1].astype(np.float64))
     call = Call(update, "apply", dict(zip(names, before, strict=True)))
     expected = call()
-    if isinstance(optimizer, SGD):
-        allowed = of_sgd(precision, optimizer, update.count, doubt, *before)
-    else:
-        allowed = of_adam(precision, optimizer, update.count, doubt, before, expected)
+    allowed = of_update(precision, update, doubt, [wide(x) for x in before], expected)
     what = ", ".join(("new value", *update.kept))
     return TensorCheck(
         "update",
@@ -70,6 +67,15 @@ def update_check(
         call,
         {"unclipped": arrays[1]},
     )
+
+
+def of_update(
+    precision: Precision, update: Update, doubt: float, before: list[Any], after: Any
+) -> list[Any]:
+    """The tolerances of the new weight and state. The arrays are float64, NumPy's or a device's."""
+    if isinstance(update.optimizer, SGD):
+        return of_sgd(precision, update.optimizer, update.count, doubt, *before)
+    return of_adam(precision, update.optimizer, update.count, doubt, before, after)
 
 
 def of_norm(
@@ -85,19 +91,19 @@ def of_norm(
 
 def droppable(precision: Precision, gradient: Array, total: float) -> float:
     """A running sum that reaches `total` may drop each square that is below its last digit."""
-    squares = (np.square(block, dtype=np.float64) for (block,) in blocks(gradient))
-    return sum(float(x @ (x < precision.unit * total)) for x in squares)
+    squares = (block * block for block in wide_blocks(gradient))
+    return sum(float((x * (x < precision.unit * total)).sum()) for x in squares)
 
 
 def of_sgd(
     precision: Precision, sgd: SGD, count: int, doubt: float, w: Array, g: Array, v: Array
 ) -> list[Any]:
     """For the new weight and velocity. `doubt` is the relative error of the gradient."""
-    size = np.abs(w)
-    fresh = (precision.few + doubt) * np.abs(g) + precision.few * sgd.weight_decay * size
+    size = abs(w)
+    fresh = (precision.few + doubt) * abs(g) + precision.few * sgd.weight_decay * size
     if count and sgd.dampening:
         fresh *= 1 - sgd.dampening
-    velocity = fresh + precision.few * sgd.momentum * np.abs(v) + precision.tiny
+    velocity = fresh + precision.few * sgd.momentum * abs(v) + precision.tiny
     direction = fresh + sgd.momentum * velocity if sgd.nesterov else velocity
     return [
         3 * precision.unit * size + 2 * sgd.learning_rate * direction + precision.tiny,
@@ -109,13 +115,13 @@ def of_adam(
     precision: Precision, adam: Adam, count: int, doubt: float, before: list[Array], after: Array
 ) -> list[Any]:
     """For the new weight, mean and square, whose exact values are the rows of `after`."""
-    w, g, old_mean = (np.abs(x, dtype=np.float64) for x in before[:3])
+    w, g, old_mean = map(abs, before[:3])
     _, new_mean, new_square = after
     coupled = 0.0 if adam.decoupled else adam.weight_decay
     # Where the decay cancels the gradient, their rounding is all that is left, and Adam divides
     # by it.
     fresh = (precision.few + doubt) * g + precision.few * coupled * w
-    taken = np.abs(before[1] + coupled * before[0].astype(np.float64)) if coupled else g
+    taken = abs(before[1] + coupled * before[0]) if coupled else g
     mean = precision.few * adam.beta1 * old_mean + (1 - adam.beta1) * fresh + precision.tiny
     square = (
         precision.few * new_square + (1 - adam.beta2) * fresh * (2 * taken + fresh) + precision.tiny
@@ -124,10 +130,10 @@ def of_adam(
     (first, of_first), (second, of_second) = (
         _bias_correction(precision, beta, count) for beta in (adam.beta1, adam.beta2)
     )
-    root = np.sqrt(new_square / second)
-    of_root = square / np.sqrt(second * np.maximum(new_square, square)) + of_second / 2 * root
-    direction = np.abs(new_mean) / (root + adam.eps)
-    step = (mean + direction * of_root) / (np.maximum(root - of_root, 0) + adam.eps)
+    root = (new_square / second) ** 0.5
+    of_root = square / (second * new_square.clip(square)) ** 0.5 + of_second / 2 * root
+    direction = abs(new_mean) / (root + adam.eps)
+    step = (mean + direction * of_root) / ((root - of_root).clip(0) + adam.eps)
     step += (precision.few + of_first) * direction
     shrink = adam.learning_rate * (adam.weight_decay - coupled)
     # Decoupled decay rounds the weight twice, in the target and in a float64 reference alike.
@@ -139,4 +145,5 @@ def of_adam(
 def _bias_correction(precision: Precision, beta: float, count: int) -> tuple[float, float]:
     """1 - beta^t and its relative error. The power may be a running product, and is close to 1."""
     power = beta ** (count + 1)
-    return 1 - power, (count + 2) * precision.unit * power / (1 - power)
+    unit = min(precision.unit, PRECISIONS["float32"].unit)
+    return 1 - power, (count + 2) * unit * power / (1 - power)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import blocks
+from conformance._core.arrays import blocks, wide_blocks
 from conformance._core.contract import Array, Part, Setup
 from conformance._spec.conventions import (
     DAMPED_FIRST_STEP,
@@ -15,7 +15,7 @@ from conformance._spec.conventions import (
     FLOAT32_ADAM_SCALARS,
     Conventions,
 )
-from conformance._spec.optimizers.equations import SGD, Adam, clip_factor, clip_value
+from conformance._spec.optimizers.equations import SGD, Adam, clip_factor
 
 
 class Float32ScalarAdam(Adam):
@@ -48,7 +48,7 @@ class ValueClipping:
     limit: float
 
     def __call__(self, gradient: Array) -> Any:
-        return clip_value(gradient, self.limit)
+        return gradient.clip(-self.limit, self.limit)
 
 
 Optimizer = SGD | Adam
@@ -78,7 +78,7 @@ def choose_clipping(setup: Setup, norm: float, *, exact: bool) -> Clipping | Non
 
 
 def sum_of_squares(gradient: Array) -> float:
-    return sum(float(np.square(block, dtype=np.float64).sum()) for (block,) in blocks(gradient))
+    return sum(float((block * block).sum()) for block in wide_blocks(gradient))
 
 
 def update_in_place(

@@ -1,0 +1,231 @@
+"""Fused attention in plain operators, in memory that grows linearly with the length."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from conformance_torch._audit import internals
+from conformance_torch._audit.alone import Table
+from conformance_torch._audit.resident import piece_on
+from conformance_torch._audit.tensors import same_draws, set_random_state
+
+_FLASH = "_scaled_dot_product_flash_attention"
+ATTENTIONS = (
+    *(f"_scaled_dot_product_{x}_attention" for x in ("efficient", "cudnn")),
+    *(_FLASH, f"{_FLASH}_for_cpu"),
+)
+"""Those with a batch of [heads, length, size]."""
+_WITH_PACKING = tuple(f"_{x}_attention_forward" for x in ("flash", "efficient", "cudnn"))
+_NOT_KNOWN = ("seqused_k", "seqlen_k", "alibi_slopes", "block_table", "q_descale")
+_FEWEST_ROWS = 16
+
+
+@dataclass(frozen=True)
+class Pattern:
+    scale: float
+    before: int | None = None
+    after: int | None = None
+    """A query sees so many keys before and after its own, or all."""
+    from_the_end: bool = False
+    """Its own key is counted from the last one, where the lengths differ."""
+    dropout: float = 0.0
+
+
+def attend(
+    pattern: Pattern, *tensors: Any, mask: Any = None, kept: Any = None, lazy: bool = False
+) -> Any:
+    """Of queries, keys and values as [batch, heads, length, size]. If it is `lazy`, only its
+    gradient is computed."""
+    if mask is not None and mask.dtype == torch.bool:
+        mask = mask.to(tensors[0].dtype).log()
+    mask = None if mask is None else mask[(None,) * (4 - mask.ndim)]
+    return internals.apply_unwatched(_ByBlocks, pattern, lazy, *tensors, mask, kept)
+
+
+class _ByBlocks(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, pattern: Pattern, lazy: bool, *tensors: Any) -> Any:
+        context.pattern = pattern
+        context.save_for_backward(*tensors)
+        output = tensors[0].new_zeros(*tensors[0].shape[:3], tensors[2].shape[3])
+        for rows, function, parts in () if lazy else _blocks(pattern, tensors):
+            own = (None if x is None else x[part] for x, part in zip(tensors, parts, strict=True))
+            output[:, :, rows] = function(*own)
+        return output
+
+    @staticmethod
+    def backward(context: Any, dy: Any) -> tuple[Any, ...]:
+        tensors, wanted = context.saved_tensors, context.needs_input_grad[2:]
+        totals = {i: torch.zeros_like(x) for i, x in enumerate(tensors) if wanted[i]}
+        for rows, function, parts in _blocks(context.pattern, tensors):
+            pairs = zip(tensors, parts, strict=True)
+            own = [None if x is None else x.detach()[part] for x, part in pairs]
+            leaves = [own[i].requires_grad_() for i in totals]  # type: ignore[union-attr]
+            with torch.enable_grad():
+                output = function(*own)
+            found = torch.autograd.grad(output, leaves, dy[:, :, rows])
+            for i, gradient in zip(totals, found, strict=True):
+                totals[i][parts[i]] += gradient
+        return None, None, *map(totals.get, range(len(tensors)))
+
+
+def _blocks(pattern: Pattern, tensors: Any) -> Iterator[tuple[slice, Any, list[Any]]]:
+    """For each block of queries: its rows, its function, and the part that it reads of each
+    tensor. Keys that none of them sees are left out."""
+    query, key, *_ = tensors
+    (batch, heads, queries), keys, every = query.shape[:3], key.shape[2], slice(None)
+    count = max(4 * piece_on(query.device) // max(batch * heads * keys, 1), _FEWEST_ROWS)
+    shift = keys - queries if pattern.from_the_end else 0
+    for start in range(0, queries, count):
+        rows = slice(start, min(start + count, queries))
+        first = 0 if pattern.before is None else max(start + shift - pattern.before, 0)
+        end = keys if pattern.after is None else min(rows.stop + shift + pattern.after, keys)
+        if first >= end:
+            continue
+        seen, parts = slice(first, end), list[Any]()
+        parts += [(every, every, rows), (every, every, seen), (every, every, seen)]
+        for x in tensors[3:]:
+            sizes = (1, 1) if x is None else x.shape[2:]
+            own = (part if n > 1 else every for part, n in zip((rows, seen), sizes, strict=True))
+            parts.append((every, every, *own))
+        yield rows, partial(_block, pattern, start + shift - first), parts
+
+
+def _block(
+    pattern: Pattern, offset: int, query: Any, key: Any, value: Any, mask: Any, kept: Any
+) -> Any:
+    """The first query's own key is at `offset`. Consecutive heads share a head of keys."""
+    grouped = (query * pattern.scale).reshape(*key.shape[:2], -1, query.shape[3])
+    scores = (grouped @ key.mT).view(*query.shape[:3], -1)
+    if pattern.before is not None or pattern.after is not None:
+        hidden, ends = scores.new_full(scores.shape[2:], -torch.inf), 0
+        if pattern.after is not None:
+            ends = hidden.triu(offset + pattern.after + 1)
+        if pattern.before is not None:
+            ends = ends + hidden.tril(offset - pattern.before - 1)
+        scores = scores + ends
+    # A query that sees no key gives zeros.
+    if mask is None and offset >= 0 and pattern.before is None:
+        weights = scores.softmax(-1)
+    else:
+        weights = torch.ops.aten._safe_softmax(scores if mask is None else scores + mask, -1)
+    weights = weights if kept is None else weights * kept / (1 - pattern.dropout)
+    return (weights.view(*grouped.shape[:3], -1) @ value).view(*query.shape[:3], -1)
+
+
+def of_kernels(
+    query: Any, key: Any, value: Any, scale: float, before: Any, after: Any, mask: Any
+) -> Any:
+    """`Kernel.attention`."""
+    return attend(Pattern(scale, before, after, True), query, key, value, mask=mask)
+
+
+def _pattern(name: str, a: Table) -> Pattern:
+    for option in (x for x in _NOT_KNOWN if a.get(x) is not None):
+        raise NotImplementedError(f"its {option} is not known")
+    before, after = (a.get(f"window_size_{x}") for x in ("left", "right"))
+    before, after = (None if x is None or x < 0 else x for x in (before, after))
+    before = a["window_size"] - 1 if a.get("window_size") else before
+    after = 0 if a.get("is_causal") or a.get("custom_mask_type") else after
+    from_the_end = name in (_FLASH, _WITH_PACKING[0]) or a.get("custom_mask_type") == 2
+    scale = a["query"].shape[-1] ** -0.5 if a["scale"] is None else a["scale"]
+    return Pattern(scale, before, after, from_the_end, a["dropout_p"])
+
+
+def _starts(a: Table, side: str) -> list[int] | None:
+    """Where each sequence begins, and the last one ends, if they are packed into one."""
+    own = a.get(f"cum_seq_{side}", a.get(f"cu_seqlens_{side}"))
+    return None if own is None else list(own.tolist())
+
+
+def _by_heads(name: str, x: Any) -> Any:
+    """A view as [batch, heads, length, size]."""
+    if x.ndim == 3:
+        return x[None].transpose(1, 2)
+    return x.transpose(1, 2) if name in _WITH_PACKING[:2] else x
+
+
+def _as_given(name: str, y: Any, like: Any) -> Any:
+    return y[0].transpose(0, 1) if like.ndim == 3 else _by_heads(name, y)
+
+
+def _fused(name: str, named: Any) -> Any:
+    a, pattern = vars(named), _pattern(name, vars(named))
+    query, key, value = (_by_heads(name, a[x]) for x in ("query", "key", "value"))
+    mask = next((a[x] for x in ("attn_mask", "attn_bias", "bias") if x in a), None)
+    function, kept = partial(attend, pattern, mask=mask, lazy=a["lazy"]), a.get("drawn")
+    if not (starts := _starts(a, "q")):
+        return _as_given(name, function(query, key, value, kept=kept), a["query"])
+    parts = []
+    for rows, keys in zip(_spans(starts), _spans(_starts(a, "k") or starts), strict=True):
+        own = None if kept is None else kept[:, :, rows, : keys.stop - keys.start]
+        parts.append(function(query[:, :, rows], key[:, :, keys], value[:, :, keys], kept=own))
+    whole = torch.cat(parts, 2)
+    # Rows after the last sequence may hold anything.
+    whole = torch.nn.functional.pad(whole, (0, 0, 0, query.shape[2] - starts[-1]), value=torch.nan)
+    return _as_given(name, whole, a["query"])
+
+
+def _spans(starts: list[int]) -> list[slice]:
+    return list(itertools.starmap(slice, itertools.pairwise(starts)))
+
+
+def kept_by_dropout(function: Any, named: Table, state: Any) -> Any:
+    """The kernel keeps no mask. With equal scores and one-hot values, its output is the mask."""
+    name = function.overloadpacket.__name__
+    own = {k: _zeros_alike(x) if _is_real(x) else x for k, x in named.items()}
+    values, parts = _by_heads(name, own["value"]), []
+    starts = _starts(named, "k") or [0, values.shape[2]]
+    longest, size = max(x.stop - x.start for x in _spans(starts)), values.shape[3]
+    with same_draws(values.device):
+        for first in range(0, longest, size):
+            values.zero_()
+            for span in _spans(starts):
+                values[:, :, span][:, :, first : first + size].diagonal(0, -2, -1).fill_(1)
+            set_random_state(values.device, state)
+            parts.append(_by_heads(name, function(**own)[0]) > 0)
+    return torch.cat(parts, -1)[..., :longest]
+
+
+def _is_real(x: Any) -> bool:
+    return bool(torch.is_tensor(x) and x.is_floating_point())
+
+
+def _zeros_alike(x: Any) -> Any:
+    """With its strides, since a kernel may need each row of a mask to be aligned."""
+    last = sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
+    return x.new_zeros(last + 1).as_strided(x.shape, x.stride())
+
+
+def flexible(query: Any, key: Any, value: Any, score: Any, blocks: Any, *rest: Any) -> Any:
+    """`flex_attention`'s operator, for a compiled graph's eager twin."""
+    scale, _, score_buffers, mask_buffers = [*rest, (), ()][:4]
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    wide = torch.promote_types(query.dtype, torch.float32)
+    sizes, parts = (*query.shape[:3], key.shape[2]), []
+    batch, heads, rows, keys = (torch.arange(n, device=query.device) for n in sizes)
+
+    def changed(one: Any, *place: Any) -> Any:
+        is_seen = blocks[-1](*place, *mask_buffers)
+        return torch.where(is_seen, score(one, *place, *score_buffers), -torch.inf)
+
+    for axis in reversed(range(4)):
+        changed = torch.vmap(changed, (0, *(0 if i == axis else None for i in range(4))))
+    count = max(4 * piece_on(query.device) // (len(batch) * len(heads) * len(keys)), _FEWEST_ROWS)
+    for own, places in zip(query.split(count, 2), rows.split(count), strict=True):
+        with internals.indexing_under_vmap():
+            scores = changed(own.to(wide) @ key.to(wide).mT * scale, batch, heads, places, keys)
+        weights = torch.ops.aten._safe_softmax(scores, -1).to(value.dtype)
+        in_bits = (x / math.log(2) for x in (scores.logsumexp(-1), scores.amax(-1).detach()))
+        parts.append((weights @ value, *in_bits))
+    return tuple(torch.cat(x, 2) for x in zip(*parts, strict=True))
+
+
+EQUIVALENTS: dict[str, Callable[[Any], Any]] = {
+    name: partial(_fused, name) for name in (*ATTENTIONS, *_WITH_PACKING)
+}

@@ -1,0 +1,127 @@
+"""Judging a piece of a large call on its device. What does not pass there goes to the host."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from conformance._audit.worker.evidence import RUNS
+from conformance._audit.worker.problem import Problem
+from conformance._core.coverage import sharp_error
+from conformance._core.resident import Device
+from conformance._judge.nearby import FOLDED_GROWTH, GROUP, Gap, folded
+from conformance._judge.rounding import finest_resolution, simulated_roundings, unit_of
+
+
+class Screen:
+    def __init__(self, problem: Problem, device: Device) -> None:
+        self._problem, self._device, self._call = problem, device, problem.observed
+        self._inputs = [self._read(x, i) for i, x in enumerate(self._call.inputs)]
+        self._gradients = problem.given and [
+            self._read(x, i) for i, x in enumerate(problem.given, len(self._inputs))
+        ]
+        self.largest = 0.0
+        """The typical size of its largest result."""
+
+    def passed(self, results: Mapping[int, Any]) -> dict[int, float]:
+        """The resolution of each result that passes."""
+        problem, xp, dtype = self._problem, self._device.xp, self._problem.dtype
+        expected = self._run(self._inputs, self._gradients)
+        growth = FOLDED_GROWTH if self._letter else 1.0
+        passed, gaps = {}, {}
+        for i in problem.targets:
+            if results[i] is None or expected[i] is None:
+                passed |= {i: 0.0} if results[i] is expected[i] else {}
+                continue
+            whole = self._device.wide(problem.part(results[i], i))
+            found = self._fold(whole, problem.position(i), self._weights)
+            if found.shape != expected[i].shape:
+                continue
+            gap = Gap(xp, found, expected[i], dtype)
+            self.largest = max(self.largest, gap.typical)
+            if gap.is_plainly_right() or (self._letter and self._is_right_sum(gap, whole, i)):
+                passed[i] = min(growth * finest_resolution(dtype), sharp_error(dtype))
+            else:
+                gaps[i] = gap
+        # In float8 one rounding is all that is allowed.
+        return passed | ({} if "float8" in dtype else self._explained(gaps, expected, growth))
+
+    def _is_right_sum(self, gap: Gap, whole: Any, target: int) -> bool:
+        squares = self._fold(whole**2, self._problem.position(target), self._weights**2)
+        return gap.is_right_checksum(squares**0.5)
+
+    def _explained(
+        self, gaps: dict[int, Gap], expected: Mapping[int, Any], growth: float
+    ) -> dict[int, float]:
+        """Those of `gaps` that simulated rounding explains."""
+        xp, dtype, is_kernel = self._device.xp, self._problem.dtype, self._call.kind == "operator"
+        sizes = (n for x in self._inputs for n in x.shape)
+        roundings = simulated_roundings(dtype, max(sizes, default=1) if is_kernel else None)
+        spreads, passed = dict[int, Any](), {}
+        for count, results in enumerate(self._simulated(roundings) if gaps else (), 1):
+            for i in gaps:
+                change = abs(results[i] - expected[i])
+                spreads[i] = xp.fmax(spreads[i], change) if i in spreads else change
+            for i in list(gaps) if count in RUNS else ():
+                if gaps[i].is_explained(spreads[i], roundings, is_kernel, growth):
+                    passed[i] = sharp_error(dtype)
+                    del gaps[i]
+            if not gaps:
+                break
+        return passed
+
+    def _simulated(self, roundings: float) -> Iterator[dict[int, Any]]:
+        """As in `Simulation`: pairs of runs, with the noise reversed."""
+        for number in range(RUNS[1]):
+            seed, noise = number // 2 + 1, roundings * (-1) ** (number + 1)
+            inputs = self._inputs
+            if self._call.kind != "graph":
+                inputs = self._moved(inputs, noise, seed)
+            gradients = self._gradients and self._moved(self._gradients, noise, -seed)
+            yield self._run(inputs, gradients, noise=noise, seed=seed)
+
+    def _moved(self, arrays: list[Any], noise: float, seed: int) -> list[Any]:
+        share, device = noise * unit_of(self._problem.dtype), self._device
+        return [
+            x * (1 + share * device.uniform(tuple(x.shape), hash((seed, i)) % 2**31))
+            if x is not None and x.dtype == device.xp.float64
+            else x
+            for i, x in enumerate(arrays)
+        ]
+
+    def _run(self, inputs: list[Any], gradients: Any, **noise: Any) -> dict[int, Any]:
+        assert self._call.run_nearby
+        targets = self._problem.targets
+        if gradients is None:
+            outputs = self._call.run_nearby(inputs, **noise)
+            return {i: outputs[i] for i in targets}
+        found = self._call.run_nearby(inputs, gradients, targets, **noise)
+        return dict(zip(targets, found, strict=True))
+
+    def _read(self, values: Any, position: int) -> Any:
+        if values is None:
+            return None
+        own = self._device.wide(self._problem.cut(values, position))
+        return self._fold(own, position, self._weights)
+
+    def _fold(self, x: Any, position: int, weights: Any) -> Any:
+        if not self._letter or self._letter not in (letters := self._call.axes[position]):
+            return x
+        return folded(self._device.xp, x, letters.index(self._letter), weights)
+
+    @cached_property
+    def _letter(self) -> str:
+        """The one along which checksums are taken, if any."""
+        problem, call = self._problem, self._call
+        if not call.linear or not call.axes:
+            return ""
+        target = problem.targets[0]
+        sizes = dict(zip(call.axes[problem.position(target)], problem.shapes[target], strict=True))
+        return next((x for x in call.linear if sizes.get(x, 0) >= 2 * GROUP), "")
+
+    @cached_property
+    def _weights(self) -> Any:
+        """Of either sign, and no two alike, so that equal errors do not cancel."""
+        if not self._letter:
+            return None
+        drawn = self._device.uniform((GROUP,), 0)
+        return drawn + self._device.xp.sign(drawn) / 2
