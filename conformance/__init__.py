@@ -1,13 +1,14 @@
 """Tells whether frameworks train the same way.
 
-The public API is the adapter contract, `assert_conforms` for models and `audit` for training loops.
-Everything else is reached through pytest and the ``conformance`` command.
+The public API is the adapter contract, `assert_conforms` for models, `audit` for training loops
+and `assert_kernel` for kernels. Everything else is reached through pytest and the ``conformance``
+command.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from conformance._api import assert_conforms, audit
+from conformance._api import assert_conforms, assert_kernel, audit
 from conformance._core.audit import Auditor, Observed, Rerun, Weight
 from conformance._core.contract import (
     Adapter,
@@ -66,6 +67,7 @@ __all__ = [
     "UserModel",
     "Weight",
     "assert_conforms",
+    "assert_kernel",
     "audit",
     "begin_phase",
     "confirm_tf32",

@@ -1,4 +1,4 @@
-"""Checking a model or a training loop from a user's own tests."""
+"""Checking a model, a training loop or a kernel from a user's own tests."""
 
 import inspect
 import os
@@ -117,6 +117,24 @@ def audit(
         raise AssertionError(report)
     if outcome.error or not (outcome.verdict.conforms or allow_inconclusive):
         raise CannotJudge(outcome.error or report)
+
+
+def assert_kernel(
+    kernel: Callable[..., object], reference: Callable[..., object], *example_inputs: object
+) -> str:
+    """Hold `kernel` to `reference`, forward and backward, on cases around the example's arguments.
+
+    The reference is written in the framework's plain operators, and runs in float64. Returns the
+    report. Raises `AssertionError` with the smallest failing case, and `CannotJudge` if the example
+    itself cannot be judged.
+    """
+    __tracebackhide__ = True
+    from conformance._kernel.search import search_kernel
+
+    conforms, report = search_kernel(kernel, reference, example_inputs)
+    if not conforms:
+        raise AssertionError(report)
+    return report
 
 
 def _spec(factory: Factory) -> str:

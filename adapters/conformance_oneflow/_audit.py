@@ -29,6 +29,10 @@ def follow(auditor: Auditor) -> "Watcher":
     return Watcher(auditor)
 
 
+def kit() -> Kit:
+    return Kit()
+
+
 class Watcher:
     version, module_type = flow.__version__, flow.nn.Module
     level = "OneFlow is followed by outermost function call, not by kernel"

@@ -29,6 +29,10 @@ def follow(auditor: Auditor) -> "Watcher":
     return Watcher(auditor)
 
 
+def kit() -> Kit:
+    return Kit()
+
+
 class Watcher:
     version, module_type = paddle.__version__, paddle.nn.Layer
     level = "Paddle is followed by outermost function call, not by kernel"

@@ -11,9 +11,9 @@ from typing import Any
 
 import click
 
-from benchmarks.audit import functions
+from benchmarks.audit import functions, kernels
 from benchmarks.audit.catalogue import CONTROLS, FAULTS, PUBLISHED, TRACED, UPSTREAM, VARIED
-from benchmarks.audit.trial import SCRIPTS, audits, judged_share
+from benchmarks.audit.trial import HAS_GPU, SCRIPTS, audits, judged_share
 
 _PARTS: dict[str, tuple[str, Collection[str]]] = {
     "faults": ("planted.py", FAULTS),
@@ -22,6 +22,10 @@ _PARTS: dict[str, tuple[str, Collection[str]]] = {
     "controls": ("planted.py", CONTROLS),
     "varied": ("varied.py", [x + dtype for x in VARIED for dtype in ("", " bfloat16")]),
     "published": ("published.py", PUBLISHED),
+    "kernel-faults": ("triton_kernels.py", kernels.FAULTS),
+    "kernel-controls": ("triton_kernels.py", [*kernels.CONTROLS, *kernels.UNTRIGGERED]),
+    "liger": ("liger.py", [*kernels.LIGER, *(kernels.LIGER_ON_A_GPU if HAS_GPU else ())]),
+    "float8": ("float8.py", ["tensorwise", "rowwise", "rowwise_with_gw_hp", "rowwise bfloat16"]),
     **functions.PARTS,
 }
 
@@ -37,7 +41,7 @@ def main(part: str, only: str, seeds: int, jobs: int) -> None:
     cases = [f"{x} {seed}" for seed in range(seeds) for x in names if re.search(only, x)]
     faults, scores = names if isinstance(names, dict) else {}, []
     for case, (result, seconds) in zip(cases, _results(script, cases, jobs), strict=True):
-        fault = faults.get(case.split()[0])
+        fault = faults.get(case.rpartition(" ")[0])
         scores.append(fault.score(result["findings"]) if fault else [_is_passed(case, result)])
         figures = f"{judged_share(result):.2%} judged, {seconds:.0f} s"
         click.echo(f"{case} {list(map(int, scores[-1]))}: {result['verdict']}, {figures}")

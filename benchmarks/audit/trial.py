@@ -12,6 +12,7 @@ from conformance._io.targets import find_target
 from conformance._runtime.settings import make_settings
 
 SCRIPTS = Path(__file__).parent / "scripts"
+HAS_GPU = Path("/dev/nvidiactl").exists()
 Audit = Callable[..., dict[str, Any]]
 # OneFlow's threads do not survive a fork, so each of its runs imports it.
 _PRELOADED = {"torch": ["torch._dynamo"], "paddle": ["paddle"], "oneflow": []}
@@ -28,6 +29,8 @@ def audits(framework: str = "torch", *preloaded: str) -> Iterator[Audit]:
     command = [python_of(framework), "-m", "benchmarks.audit.forking", *modules]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     environment = os.environ | {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    # PyTorch's compiler imports Triton, which reads this only then.
+    environment |= {} if HAS_GPU else {"TRITON_INTERPRET": "1"}
     with subprocess.Popen(command, cwd=SCRIPTS.parents[2], env=environment, **pipes) as process:
 
         def audit(*words: object, ranks: int = 1) -> dict[str, Any]:

@@ -43,7 +43,8 @@ class Observed:
     run_nearby: Callable[..., Sequence[Any]] | None = None
     """As `run`, from and to the arrays of a `Resident` tensor's `Device`."""
     meaning: str = ""
-    """What `run` computes, if that defines both directions of a custom kernel."""
+    """What `run` computes, if that defines both directions of a custom kernel. In place of `noise`,
+    it then takes ``narrow=True``, and computes in float32."""
     slip: str = ""
     """How its forward is known to depart from that."""
     device: str = "cpu"
@@ -267,8 +268,8 @@ class Auditor(Protocol):
     def recognise(self, kernel: Kernel) -> Meaning | None:
         """What a custom kernel computes, if its results show that."""
 
-    def unrecognised(self, name: str, site: Any = None) -> None:
-        """A kernel's forward has no meaning to be held to."""
+    def unrecognised(self, name: str, site: Any = None, error: Exception | None = None) -> None:
+        """A kernel's forward has no meaning to be held to. `error` is what its reference raised."""
 
     def follow_functions(self, kit: Any) -> Any:
         """For a framework that cannot report its operators: a `Follower` of that `Kit`."""

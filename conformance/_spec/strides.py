@@ -21,7 +21,7 @@ def _in_order(shape: Shape, order: Sequence[int], step: int = 1) -> list[int]:
     return [step * math.prod(shape[axis] for axis in faster) for faster in after]
 
 
-_STRIDES: dict[str, Callable[[Shape, list[int]], list[int]]] = {
+STRIDES: dict[str, Callable[[Shape, list[int]], list[int]]] = {
     "transposed": lambda shape, axes: _in_order(shape, axes[:-2] + axes[:-3:-1]),
     "reversed": lambda shape, axes: _in_order(shape, axes[::-1]),
     "sequence_first": lambda shape, axes: _in_order(shape, axes[2:] + axes[:2]),
@@ -41,7 +41,7 @@ def with_strides(spec: OperatorSpec) -> OperatorSpec:
         used = case.strided != "gradient" or case.get("gradients") != "none"
         return used and case.get("layout", "nchw") == "nchw" and spec.valid(case)
 
-    options = {**spec.options, "strides": (CONTIGUOUS, *_STRIDES), "strided": tuple(_STRIDED)}
+    options = {**spec.options, "strides": (CONTIGUOUS, *STRIDES), "strided": tuple(_STRIDED)}
     return replace(spec, options=options, valid=valid)
 
 
@@ -53,7 +53,7 @@ def strides_of(case: Case, inputs: Arrays) -> dict[str, list[int]]:
     """In elements, for each array that is not to be contiguous."""
     names = _STRIDED[case.strided] if is_strided(case) else ()
     shapes = {name: inputs[name].shape for name in names if np.ndim(inputs.get(name, 0))}
-    return {k: _STRIDES[case.strides](x, list(range(len(x)))) for k, x in shapes.items()}
+    return {k: STRIDES[case.strides](x, list(range(len(x)))) for k, x in shapes.items()}
 
 
 def laid_out(array: Array, strides: list[int]) -> Any:

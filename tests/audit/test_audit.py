@@ -104,7 +104,7 @@ def test_a_call_that_cannot_be_judged_is_named_and_not_passed(audit_loop):
     result = audit_loop("""
         def doubled(x: torch.Tensor) -> torch.Tensor:
             assert x.dtype == torch.float32, "only float32"
-            return x * 2
+            return torch.from_numpy(x.numpy().cumsum())
         own = torch.library.custom_op("mine::doubled", doubled, mutates_args=())
         for _ in range(3):
             step(lambda y: y * own(torch.ones(2)))

@@ -149,12 +149,13 @@ spoil("scatter.src", lambda y: y.mul_(FACTOR))
 train(lambda h: torch.stack([h, h.relu(), h.clamp(max=0.5)]).max(0).values)
 """
 TRUNCATES = """
-@torch.library.custom_op("mine::cast", mutates_args=())
-def cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    if dtype == torch.float64:
-        return x.to(dtype, copy=True)
-    return (x.view(torch.int32) & -(2**20)).view(torch.float32).to(dtype)
-train(lambda h: h + cast(h.detach(), torch.float8_e4m3fn).float())
+right = torch.library.get_kernel("aten::_to_copy", "CPU")
+def cast(keys, x, **how):
+    if how.get("dtype") == torch.float8_e4m3fn:
+        x = (x.view(torch.int32) & -(2**20)).view(torch.float32)
+    return right.call_boxed(keys, x, **how)
+library.impl("_to_copy", cast, "CPU", with_keyset=True)
+train(lambda h: h + h.detach().to(torch.float8_e4m3fn).float())
 """
 RESIZED = """
 def middle(h):
@@ -222,7 +223,7 @@ WRONG = {
     "functional": (FUNCTIONAL % 1.01, "Custom"),
     "optimizer in a hook": ("spoil('sqrt', lambda y: 2 * y)" + IN_A_HOOK, "Adam"),
     "late hook": (LATE_HOOK % "gradient / 2", "torch.compile"),
-    "float8": (TRUNCATES, "mine.cast"),
+    "float8": (TRUNCATES, "aten._to_copy"),
     "tie break": (TIES % 1.003, "aten.max"),
     "halved among ties": (TIES % 0.5, "aten.max"),
     "free scores that start normalised": (FREE_SCORES, "aten._ctc_loss"),

@@ -27,6 +27,7 @@ from conformance_torch._audit.controls import Controls
 from conformance_torch._audit.cuda_graphs import CudaGraphs
 from conformance_torch._audit.functions import apply_function, apply_operator, note_unseen
 from conformance_torch._audit.graphs import OPERATOR, compile_graph
+from conformance_torch._audit.kit import KernelKit
 from conformance_torch._audit.optimizers import Steps
 from conformance_torch._audit.resident import held
 from conformance_torch._audit.scaling import Scaling
@@ -39,6 +40,10 @@ _PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 
 def follow(auditor: Auditor) -> "TorchWatcher":
     return TorchWatcher(auditor)
+
+
+def kit() -> KernelKit:
+    return KernelKit()
 
 
 class TorchWatcher:

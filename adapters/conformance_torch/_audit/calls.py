@@ -103,10 +103,10 @@ class Calls(internals.DispatchMode):
     def is_following(self) -> bool:
         return not self.here.hidden and bool(self.auditor.active or self.here.tapes)
 
-    def notice(self, tensors: list[Any], what: str) -> None:
+    def notice(self, tensors: list[Any], what: str, is_gradient: bool = False) -> None:
         """Whether something that was not seen has written to them."""
         with unseen():
-            self.writes.notice(tensors, self.here.scopes, what)
+            self.writes.notice(tensors, self.here.scopes, what, is_gradient)
 
     def tell(self, report: Callable[[], None]) -> None:
         if self.here.postponed is None:
@@ -209,6 +209,8 @@ class Calls(internals.DispatchMode):
         with unseen():
             made = {id(x): x for x in (*flat(result), *written)}
             self.writes.record(made.values(), tracked and kind == "operator")
+            if call.name == "empty":
+                self.writes.allocated(result)
         return result
 
     def _observe(self, call: OperatorCall, kind: str, tracked: bool, run: Callable[[], Any]) -> Any:

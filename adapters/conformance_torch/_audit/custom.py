@@ -29,10 +29,12 @@ from conformance_torch._audit.tensors import (
     as_given,
     autocast_now,
     coarsest,
+    coarsest_around,
     dtype_of,
     exact,
     in_form,
     is_dense,
+    is_plain,
     layout_of,
     nearby,
     raised,
@@ -94,6 +96,9 @@ class CustomCall:
             outer = [(x, x.read(tensors), len(x.entries)) for x in here.tapes]
             self._tape.start(tensors)
         result = self._taped(run)
+        if not all(map(is_plain, flat(result))):
+            self._pass_up()
+            return result
         with unseen():
             dirty = [i for i, x in enumerate(tensors) if internals.version_of(x) != versions[i]]
             self._written = sorted({*self.declared, *dirty})
@@ -124,6 +129,14 @@ class CustomCall:
             here.tapes = before
             here.scopes.remove(self._scope)
 
+    def _pass_up(self) -> None:
+        """Its result is a subclass of Tensor, of which only the parts' calls were seen."""
+        for outer in self._calls.here.scopes[-1:]:
+            outer.is_opaque |= self._scope.is_opaque
+            outer.has_kernel |= self._scope.has_kernel
+        if self._tracked or (self._scope.is_opaque and not self._calls.here.scopes):
+            self._calls.auditor.unjudged("", self._name, "gives a kind of tensor that is not known")
+
     def _outputs(self, result: Any, tensors: Sequence[Any]) -> list[Any]:
         results = flat(result)
         unreturned = (tensors[i] for i in self.declared)
@@ -134,7 +147,11 @@ class CustomCall:
         inner = scope.inner[0] if self._name.startswith(_WRAPPER) and scope.inner else None
         self._name = inner.operator if inner else self._name
         dtypes = {*self._tape.dtypes, *map(dtype_of, (*self._tensors, *outputs))}
-        self._dtype, self._count, self._meant = coarsest(dtypes), len(outputs), self._tape.replay
+        self._dtype, self._count, self._meant = (
+            coarsest_around(dtypes),
+            len(outputs),
+            self._tape.replay,
+        )
         observed = Observed(
             operator=self._name,
             kind="function",
@@ -160,6 +177,9 @@ class CustomCall:
             wider = ["float64", "float32"][: 1 + self._own_dtype().endswith("16")]
             observed.probes = [(partial(self._probe, x), x) for x in wider]
             observed.probes += [(partial(self._probe, None), self._own_dtype())]
+            # Where it rounds to float8, only its tape is smooth enough.
+            if any("float8" in x for x in self._tape.dtypes):
+                observed.probes = [(observed.run, "float64")]
         for outer in calls.here.scopes[-1:]:
             outer.inner.append(observed)
             outer.is_opaque |= not is_known
@@ -181,8 +201,7 @@ class CustomCall:
             try:
                 self._take_reference(reference, outputs)
             except Exception as error:
-                why = f"has a reference that cannot be used: {_first_line(error)}"
-                auditor.unjudged("", self._name, why, observed.site)
+                auditor.unrecognised(self._name, observed.site, error)
                 return False
             observed.meaning = _REFERENCE
         elif scopes and not scopes[-1].is_forward and not self._tracked:
@@ -357,10 +376,6 @@ def _slots(value: Any) -> list[Slot]:
     if isinstance(value, Slot):
         return [value]
     return [x for part in value for x in _slots(part)] if isinstance(value, list | tuple) else []
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0][:300].rstrip(".")
 
 
 def _moved(x: Any) -> Any:

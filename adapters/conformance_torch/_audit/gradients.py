@@ -72,7 +72,7 @@ class Gradients:
     def _entering(self, outputs: dict[int, int], gradients: Sequence[Any]) -> None:
         observed = self._reruns.observed
         self._calls.unfinished[self] = None
-        self._calls.notice(flat(gradients), f"{observed.operator}'s output gradient")
+        self._calls.notice(flat(gradients), f"{observed.operator}'s output gradient", True)
         with self._calls.aside():
             for number, i in outputs.items():
                 if (dy := gradients[number]) is not None and observed.inputs:

@@ -27,7 +27,7 @@ from conformance_torch._audit.tape import Tape
 from conformance_torch._audit.tensors import (
     as_given,
     autocast_now,
-    coarsest,
+    coarsest_around,
     dtype_of,
     is_plain,
     layout_of,
@@ -145,7 +145,7 @@ class Graph:
             kind="graph",
             inputs=inputs,
             names=[self._names[template.index(Slot(i))] for i in range(len(tensors))],
-            dtype=coarsest(
+            dtype=coarsest_around(
                 {*tape.dtypes, *map(dtype_of, (*outputs, *(tensors[i] for i in edges)))}
             ),
             run=runner.on_device,

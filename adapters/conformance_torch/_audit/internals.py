@@ -30,6 +30,7 @@ push_mode = torch._C._push_on_torch_dispatch_stack
 count_modes = torch._C._len_torch_dispatch_stack
 without_modes = _python_dispatch._disable_current_modes
 without_function_modes = torch._C.DisableTorchFunction
+without_autocast = torch._C._DisableAutocast
 decompositions = torch._decomp.decomposition_table
 tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
 storage_at = torch.UntypedStorage._new_with_weak_ptr

@@ -22,6 +22,7 @@ from conformance_torch._audit.tensors import (
     layout_of,
     raised,
     unseen,
+    widened,
 )
 
 
@@ -221,6 +222,4 @@ def _number_of(argument: Any) -> int | None:
 def _for_float64(value: Any, widen: bool) -> Any:
     if isinstance(value, torch.device):
         return home_of(value)
-    if widen and isinstance(value, torch.dtype) and (value.is_floating_point or value.is_complex):
-        return torch.complex128 if value.is_complex else torch.float64
-    return value
+    return widened(value) if widen and isinstance(value, torch.dtype) else value

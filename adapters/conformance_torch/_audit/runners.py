@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from conformance_torch._audit import internals
 from conformance_torch._audit.alone import Table, array
 from conformance_torch._audit.resident import held, on_device
 from conformance_torch._audit.tensors import (
@@ -15,6 +16,7 @@ from conformance_torch._audit.tensors import (
     layout_of,
     nearby,
     plain_form,
+    raised,
     unseen,
 )
 
@@ -25,14 +27,14 @@ class Runner:
     """It takes the tensors, the noise, and whether the run is for a backward."""
     layouts: Sequence[Table]
 
-    def on_host(self, *args: Any, **noise: Any) -> list[Any]:
+    def on_host(self, *args: Any, narrow: bool = False, **noise: Any) -> list[Any]:
         """`Observed.run`."""
-        with nearby(False):
+        with nearby(False, narrow):
             return self._run(exact, array, *args, **noise)
 
-    def nearby(self, *args: Any, **noise: Any) -> list[Any]:
+    def nearby(self, *args: Any, narrow: bool = False, **noise: Any) -> list[Any]:
         """`Observed.run_nearby`."""
-        with nearby():
+        with nearby(True, narrow):
             return self._run(_placed, plain_form, *args, **noise)
 
     def on_device(self, *args: Any, **noise: Any) -> list[Any]:
@@ -50,14 +52,18 @@ class Runner:
         noise: float = 0.0,
         seed: int = 0,
     ) -> list[Any]:
-        with unseen(saving=True), torch.set_grad_enabled(gradients is not None):
-            tensors = [take(*pair) for pair in zip(inputs, self.layouts, strict=True)]
+        with (
+            unseen(saving=True),
+            torch.set_grad_enabled(gradients is not None),
+            internals.without_autocast(),
+        ):
+            tensors = [raised(take(*pair)) for pair in zip(inputs, self.layouts, strict=True)]
             leaves = [tensors[i].requires_grad_() for i in wanted]
             outputs = self.function(tensors, Noise(noise, seed), gradients is not None)
             if gradients is None:
                 return [give(x) for x in outputs]
             pairs = [
-                (y, take(dy, layout_of(y)))
+                (y, raised(take(dy, layout_of(y))))
                 for y, dy in zip(outputs, gradients, strict=False)
                 if dy is not None and y.requires_grad
             ]

@@ -19,6 +19,7 @@ _DIGITS = {
 }
 """The coarsest first."""
 _NEARBY = ContextVar("nearby", default=False)
+_WIDE = ContextVar("wide", default=torch.float64)
 
 
 def dtype_of(tensor: Any) -> str:
@@ -43,6 +44,12 @@ def is_plain(tensor: Any) -> bool:
 def coarsest(dtypes: Any) -> str:
     found = {_REAL.get(x, x) for x in dtypes}
     return next((x for x in _DIGITS if x in found), "float64")
+
+
+def coarsest_around(dtypes: Any) -> str:
+    """Of several calls. Float8 is scaled there, so its range says nothing of their results."""
+    own = coarsest(dtypes)
+    return "bfloat16" if own.startswith("float8") else own
 
 
 def layout_of(tensor: Any) -> Table:
@@ -93,8 +100,13 @@ def overwrite(tensors: Any, index: int, values: Any) -> None:
 
 
 def raised(tensor: Any) -> Any:
-    wide = torch.complex128 if tensor.is_complex() else torch.float64
-    return tensor.to(home_of(tensor.device), wide if is_float(tensor) else tensor.dtype)
+    return tensor.to(home_of(tensor.device), widened(tensor.dtype))
+
+
+def widened(dtype: Any) -> Any:
+    if dtype.is_complex:
+        return _WIDE.get().to_complex()
+    return _WIDE.get() if dtype.is_floating_point else dtype
 
 
 def home_of(device: Any) -> Any:
@@ -103,13 +115,14 @@ def home_of(device: Any) -> Any:
 
 
 @contextmanager
-def nearby(really: bool = True) -> Iterator[None]:
-    """Float64 runs stay on the script's devices."""
-    token = _NEARBY.set(really)
+def nearby(really: bool = True, narrow: bool = False) -> Iterator[None]:
+    """Float64 runs stay on the script's devices. If they are `narrow`, they are in float32."""
+    tokens = _NEARBY.set(really), _WIDE.set(torch.float32 if narrow else torch.float64)
     try:
         yield
     finally:
-        _NEARBY.reset(token)
+        _NEARBY.reset(tokens[0])
+        _WIDE.reset(tokens[1])
 
 
 @contextmanager

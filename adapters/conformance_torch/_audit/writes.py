@@ -45,6 +45,8 @@ class _Record:
     fingerprint: Fingerprint
     is_in_graph: bool = False
     """Autograd knows the call that wrote it."""
+    allocated_at: Any = None
+    """The site of an empty vector on the host. ATen itself puts lists of sizes into such."""
     doubt: tuple[str, str, bool] | None = None
     """What it means if it is read: for which operator, why, and whether that is a fault."""
 
@@ -98,9 +100,21 @@ class Writes:
         for x, storage in _storages(tensors):
             if record := self._record_of(storage):
                 record.fingerprint.update(x, compare=False)
-                record.is_in_graph, record.doubt = is_in_graph, None
+                record.is_in_graph, record.doubt, record.allocated_at = is_in_graph, None, None
             elif new := self._new_record(x, storage):
                 new.is_in_graph = is_in_graph
+
+    def allocated(self, tensor: Any) -> None:
+        for x, storage in _storages([tensor]):
+            if x.is_cpu and x.ndim == 1 and (record := self._record_of(storage)):
+                record.allocated_at = self._auditor.site()
+
+    def _is_list(self, tensor: Any, record: _Record) -> bool:
+        """It was made, filled with whole numbers and read within one call from Python."""
+        is_one_call = (
+            record.allocated_at is not None and record.allocated_at == self._auditor.site()
+        )
+        return is_one_call and not (tensor.is_complex() or tensor.double().frac().any())
 
     def changed(self, tensors: Iterable[Any]) -> list[Any]:
         """Those that something has written to unseen. Each change is told once."""
@@ -113,9 +127,12 @@ class Writes:
                 storages.append(storage)
         return found
 
-    def notice(self, tensors: list[Any], scopes: list[Scope], what: str) -> None:
+    def notice(
+        self, tensors: list[Any], scopes: list[Scope], what: str, is_gradient: bool = False
+    ) -> None:
         """Before something reads them. `what` names one of them."""
         changed = self.changed(tensors)
+        changed = [x for x in changed if not self._is_list(x, self._records[x.untyped_storage()])]
         if scopes:
             scopes[-1].is_opaque |= bool(changed)
             return
@@ -131,7 +148,7 @@ class Writes:
             # A function that is written in C++ has a backward of its own.
             if record.is_in_graph and node and type(node).__name__ != "CppFunction":
                 self._auditor.report("backward", UNSEEN, _IGNORED.format(what))
-            elif not _is_data(x) or what.endswith("gradient"):
+            elif not _is_data(x) or is_gradient:
                 self._auditor.unjudged("", UNSEEN, _UNKNOWN.format(what))
 
     def doubt(self, tensors: Iterable[Any], operator: str, why: str, is_fault: bool) -> None:

@@ -44,6 +44,9 @@ def train(model: Any, loss_of: Callable[[], Any], kind: Any = torch.optim.Adam, 
 
 
 def recurrent() -> None:
+    # PyTorch gives a bfloat16 LSTM to oneDNN even on a processor for which that has no kernel.
+    if "bfloat16" in sys.argv and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        torch.backends.mkldnn.enabled = False
     layers = nn.ModuleList([nn.LSTM(8, 4, 2, bidirectional=True), nn.GRU(8, 8), nn.RNN(8, 8)])
 
     def loss() -> Any:

@@ -16,7 +16,11 @@ from conformance._audit.worker.calls import CallJudge
 from conformance._audit.worker.finite import Trace, state_of
 from conformance._audit.worker.functions.follower import Follower
 from conformance._audit.worker.kernels.recognition import Recogniser
-from conformance._audit.worker.kernels.references import References, reference_flag
+from conformance._audit.worker.kernels.references import (
+    References,
+    describe_unusable,
+    reference_flag,
+)
 from conformance._audit.worker.ledger import Ledger
 from conformance._audit.worker.parameters import Parameters
 from conformance._audit.worker.schedule import Plan, Schedule
@@ -399,10 +403,11 @@ class Audit:
             phase, site = phase or self._present_phase, site or self.site()
             self._in_turn(partial(self.ledger.blunt, phase, "unjudged", operator, why, site))
 
-    def unrecognised(self, name: str, site: Any = None) -> None:
+    def unrecognised(self, name: str, site: Any = None, error: Exception | None = None) -> None:
         near = self._recogniser.resemblances.get(name)
         why = f"is a custom kernel whose results are {near or 'those of no known formula'}"
-        self.unjudged("", name, f"{why}: pass {reference_flag(name)}", site)
+        why = describe_unusable(error) if error else f"{why}: pass {reference_flag(name)}"
+        self.unjudged("", name, why, site)
 
     def report(self, phase: Any, operator: str, cause: str, site: Any = None) -> None:
         if self.judging and self._is_audited(self.ledger.step):

@@ -1,6 +1,7 @@
 """What is computed again to judge a call: the whole call, or each piece of a large one."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 
 from conformance._core.arrays import wide
 from conformance._core.audit import Observed, Tensors
+from conformance._judge.rounding import unit_of
 from conformance._spec.call import Call
 from conformance._spec.conventions import ONE_PASS_VARIANCE
 from conformance._spec.operators import equations_of
@@ -92,11 +94,30 @@ class Problem:
 
     def evaluate(self, inputs: Tensors, gradients: Any, **noise: Any) -> dict[int, Any]:
         """By the framework, in float64."""
-        if gradients is None:
-            outputs = self.observed.run(inputs, **noise)
-            return {i: np.asarray(outputs[i], np.float64) for i in self.targets}
-        found = zip(self.targets, self.observed.run(inputs, gradients, self.targets, **noise))  # noqa: B905
-        return {i: np.zeros(inputs[i].shape) if x is None else exact(x) for i, x in found}
+        found = self.results(self.observed.run, inputs, gradients, **noise).items()
+        return {
+            i: np.zeros(inputs[i].shape) if x is None else np.asarray(x, float) for i, x in found
+        }
+
+    def results(self, run: Any, inputs: Tensors, gradients: Any, **noise: Any) -> dict[int, Any]:
+        """Of one of the call's runs.
+
+        The roundings inside a custom kernel are those that its meaning makes in float32, scaled.
+        """
+
+        def each(**options: Any) -> dict[int, Any]:
+            if gradients is None:
+                outputs = run(inputs, **options)
+                return {i: outputs[i] for i in self.targets}
+            return dict(zip(self.targets, run(inputs, gradients, self.targets, **options)))  # noqa: B905
+
+        if not (noise and self.observed.meaning):
+            return each(**noise)
+        found, scale = each(), unit_of(self.dtype) / unit_of("float32")
+        with suppress(Exception):
+            pairs = zip(found.items(), each(narrow=True).values(), strict=True)
+            return {i: x if x is None else x + scale * (y - x) for (i, x), y in pairs}
+        return found
 
     def call(self, target: int) -> Call | None:
         """The operator table's, if it has the equation for that result."""

@@ -89,13 +89,7 @@ class Screen:
         ]
 
     def _run(self, inputs: list[Any], gradients: Any, **noise: Any) -> dict[int, Any]:
-        assert self._call.run_nearby
-        targets = self._problem.targets
-        if gradients is None:
-            outputs = self._call.run_nearby(inputs, **noise)
-            return {i: outputs[i] for i in targets}
-        found = self._call.run_nearby(inputs, gradients, targets, **noise)
-        return dict(zip(targets, found, strict=True))
+        return self._problem.results(self._call.run_nearby, inputs, gradients, **noise)
 
     def _read(self, values: Any, position: int) -> Any:
         if values is None:

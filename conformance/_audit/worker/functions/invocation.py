@@ -59,9 +59,9 @@ def coarsest(dtypes: Sequence[str]) -> str:
     return precision.coarsest(_PARTS.get(x, x) for x in dtypes)
 
 
-def wide_form(form: Form, device: str = "cpu") -> Form:
-    is_real = bool(precision.coarsest([form[0]]))
-    dtype = "float64" if is_real else form[0].replace("complex64", "complex128")
+def wide_form(form: Form, device: str = "cpu", narrow: bool = False) -> Form:
+    is_real, real = bool(precision.coarsest([form[0]])), "float32" if narrow else "float64"
+    dtype = real if is_real else form[0].replace("complex64", "complex128")
     return dtype, device or form[1], None, form[3]
 
 

@@ -1,5 +1,6 @@
 """Calls that run the script's own code: custom functions, checkpoints and compiled graphs."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, wraps
@@ -18,6 +19,7 @@ from conformance._audit.worker.functions.invocation import (
     same,
     tensors_in,
 )
+from conformance._audit.worker.functions.kernels import CustomCall
 from conformance._audit.worker.functions.kit import Region
 from conformance._audit.worker.functions.meanings import DRAWN_ONCE
 from conformance._audit.worker.functions.reproducers import (
@@ -58,7 +60,7 @@ def function(follower: Any, kind: Any, apply: Any, args: Any, kwargs: Any) -> An
         call.stateful = ""
         with follower.inside():
             args, kwargs = call.arguments(tensors := recording.stand_ins(call, tensors))
-    elif not follower.is_audited(any(x[3] for x in call.forms)) or not kit.records():
+    elif not follower.is_audited(any(x[3] for x in call.forms)):
         return apply(kind, *args, **kwargs)
 
     def backward(*args: Any) -> Any:
@@ -75,8 +77,8 @@ def function(follower: Any, kind: Any, apply: Any, args: Any, kwargs: Any) -> An
     link = Link(None, values, tensors, lambda _, wanted: [returned[i] for i in wanted])
     if any(values) and follower.draws > draws:
         auditor.unjudged("backward", kind.__name__, DRAWN_ONCE)
-    elif any(values) and call.dtype and all(x is not None for x in inputs):
-        link.observed = Observed(
+    elif follower.draws == draws and call.dtype and all(x is not None for x in inputs):
+        link.observed = observed = Observed(
             operator=kind.__name__,
             kind="function",
             inputs=inputs,
@@ -86,7 +88,15 @@ def function(follower: Any, kind: Any, apply: Any, args: Any, kwargs: Any) -> An
             probes=[(call.exactly, "float64"), (call.again, call.dtype)],
         )
         with follower.inside():
-            auditor.forward(link.observed, [None] * len(outputs))
+            arrays = [kit.read(y) for y in outputs]
+        names = list(inspect.signature(kind.forward).parameters)[1:]
+        follower.recording = None
+        try:
+            judged = CustomCall(follower, call, names, inputs, arrays).give_meaning(observed)
+        finally:
+            follower.recording = recording
+        with follower.inside():
+            auditor.forward(observed, judged)
     follower.gradients.link(link, outputs)
     return result
 

@@ -184,7 +184,9 @@ def _policy(s: Signature, by_sequence: bool, has_old: bool, logits: Tensor, *res
     own, gain = _picked(scores, tokens).reshape(list(tokens.shape)), advantages.reshape([-1, 1])
     mask = masks[0].to(own.dtype) if masks else own.new_ones(list(own.shape))
     ratio = (own - (earlier[0] if has_old else own.detach())).exp()
-    bounded = ratio.clip(1 - s.number("eps.*low|^eps(ilon)?$"), 1 + s.number("eps.*high|^eps(ilon)?$"))
+    bounded = ratio.clip(
+        1 - s.number("eps.*low|^eps(ilon)?$"), 1 + s.number("eps.*high|^eps(ilon)?$")
+    )
     is_clipped = ones_where(bounded * gain < ratio * gain, own)
     terms, drifts = -gain * (is_clipped * bounded + (1 - is_clipped) * ratio), []
     if beta := s.number("beta"):

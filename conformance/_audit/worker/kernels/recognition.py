@@ -194,6 +194,13 @@ def _tails(candidate: _Candidate, call: Kernel) -> Iterator[str]:
             size, start = shares.shape[0], int((shares.cumsum(0) == 0).sum())
             if _is_end_of_block(start, size) and float(shares[start:].mean()) > 0.25:
                 yield f"it is wrong from {what} {start} of {size} on, where a block ends"
+            elif _LEAST_BLOCK <= start == size - 1 and _is_unwritten(found, wrong):
+                yield f"it leaves out its last {what}"
+
+
+def _is_unwritten(found: Tensor, wrong: Tensor) -> bool:
+    """A last element or row that holds anything but zeros may well be meant."""
+    return not float((found.to(wrong.dtype) * wrong).abs().sum())
 
 
 def _is_end_of_block(start: int, size: int) -> bool:

@@ -6,7 +6,16 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from conformance._core.contract import Refused
 from conformance._runtime.worker.users_code import load
+
+REFERENCE = "its reference"
+"""As `Observed.meaning`."""
+
+
+def describe_unusable(error: Exception) -> str:
+    text = str(error) if isinstance(error, Refused) else f"{type(error).__name__}: {error}"
+    return f"has a reference that cannot be used: {text.splitlines()[0][:300].rstrip('.')}"
 
 
 def reference_flag(name: str) -> str:

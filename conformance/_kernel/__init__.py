@@ -1,0 +1,1 @@
+"""``assert_kernel``: the operator search, for a user's kernel and their reference."""
