@@ -42,6 +42,8 @@ class Observed:
     """
     run_nearby: Callable[..., Sequence[Any]] | None = None
     """As `run`, from and to the arrays of a `Resident` tensor's `Device`."""
+    is_independent: bool = False
+    """`run` shares no kernel and no formula with it."""
     meaning: str = ""
     """What `run` computes, if that defines both directions of a custom kernel. In place of `noise`,
     it then takes ``narrow=True``, and computes in float32."""
@@ -58,8 +60,8 @@ class Observed:
     equation: tuple[str, Mapping[str, Any], Sequence[int | None]] | None = None
     """Its name and options in the operator table, and the inputs that are its arguments there."""
     bound: Callable[[Tensors, Tensors | None, int], Any] | None = None
-    """The table's tolerance for a result, from the inputs and any output gradients, where the table
-    has the equation only in another layout."""
+    """A tolerance for a result, from the inputs and any output gradients, where the table's cannot
+    be had as it is. With `run_nearby`, it takes that one's arrays too."""
     probes: Sequence[tuple[Callable[[Tensors], Tensors], str]] = ()
     """Other ways to run a function's forward, each with its dtype, for finite differences."""
     leaves: Mapping[int, Any] = field(default_factory=dict)

@@ -25,8 +25,9 @@ FOLDED_GROWTH = 2 * math.sqrt(GROUP)
 """One element's error may be so many times the relative error that it leaves in its checksum."""
 
 
-def rms_of(xp: Any, x: Any) -> float:
-    return float(xp.linalg.norm(x.reshape(-1))) / math.sqrt(max(math.prod(x.shape), 1))
+def rms_of(x: Any) -> float:
+    flat = x.reshape(-1)
+    return math.sqrt(float(flat @ flat) / max(len(flat), 1))
 
 
 def folded(xp: Any, x: Any, axis: int, weights: Any) -> Any:
@@ -39,6 +40,18 @@ def folded(xp: Any, x: Any, axis: int, weights: Any) -> Any:
     sums = (weights @ head).reshape(*before, count, *after)
     rest = x[(*whole, slice(count * GROUP, None))]
     return xp.concatenate([sums, rest], axis) if rest.shape[axis] else sums
+
+
+def plainly_right(xp: Any, found: Any, expected: Any, dtype: str) -> float | None:
+    """`rounding.is_plainly_right`, which most right results are. If so, their typical size."""
+    if is_short(dtype) or expected.dtype != xp.float64:
+        return None
+    flat = expected.reshape(-1)
+    squares, gap = float(flat @ flat), found - expected
+    if not (squares < MASK**2 or float(abs(flat).max()) < MASK):
+        return None
+    typical, worst = math.sqrt(squares / len(flat)), max(float(gap.max()), -float(gap.min()))
+    return typical if worst <= few_roundings(dtype) * typical else None
 
 
 class Gap:
@@ -58,35 +71,36 @@ class Gap:
         self._ordinary = self._size
         if largest >= MASK and float(self._size.min()) < MASK:
             self._ordinary = xp.where(self._size < MASK, self._size, 0.0)
-        self.typical = rms_of(xp, self._ordinary)
+        self.typical = rms_of(self._ordinary)
 
     def is_plainly_right(self) -> bool:
         """Within a few roundings, as `rounding.quick` has them."""
-        if self._worst <= self._few(0.0):
-            return True
         return self._is_within(self._few(self._size))
 
     def is_right_checksum(self, norms: Any) -> bool:
         """`norms` has the root of the sum of each one's squared terms, whose errors add up so."""
         return self._is_within(self._few(self._size + 2 * norms))
 
-    def is_explained(
-        self, spread: Any, roundings: float, by_element: bool, growth: float = 1.0
-    ) -> bool:
-        """By the `spread` of runs with simulated rounding, with an error below the cap.
+    def is_explained(self, spread: Any, roundings: float, by_element: bool, growth: float) -> bool:
+        """By the `spread` of runs with simulated rounding."""
+        spread = self._xp.where(self._xp.isfinite(spread), spread, 0.0)
+        allowed = SIGMAS * pooled(spread, rms_of(spread))
+        allowed = allowed + share_of_roundings(self._dtype, roundings) * self._size
+        return self.is_tolerated(allowed, by_element, growth)
+
+    def is_tolerated(self, allowed: Any, by_element: bool = True, growth: float = 1.0) -> bool:
+        """Within a few roundings more than that, and with an error below the cap.
 
         The cap of each element is lower by `growth`.
         """
-        xp, limit = self._xp, sharp_error(self._dtype)
-        spread = xp.where(xp.isfinite(spread), spread, 0.0)
-        allowed = SIGMAS * pooled(spread, rms_of(xp, spread)) + self._few(self._size)
-        if not self._is_within(allowed + share_of_roundings(self._dtype, roundings) * self._size):
+        limit = sharp_error(self._dtype)
+        if not self._is_within(allowed + self._few(self._size)):
             return False
         cap = limit / growth * self._size.clip(self.typical) + floor_of(self._dtype)
         if by_element and not is_short(self._dtype):
             return self._is_within(cap)
         is_ordinary = self._ordinary == self._size
-        is_close = rms_of(xp, self._gap * is_ordinary) <= limit * self.typical
+        is_close = rms_of(self._gap * is_ordinary) <= limit * self.typical
         return is_close and bool((is_ordinary | (self._gap <= cap)).all())
 
     def _few(self, size: Any) -> Any:
@@ -96,4 +110,4 @@ class Gap:
         return few * size + (few * self.typical + floor_of(self._dtype))
 
     def _is_within(self, allowed: Any) -> bool:
-        return math.isfinite(self._worst) and bool((self._gap <= allowed).all())
+        return math.isfinite(self._worst) and bool((self._gap - allowed).max() <= 0)

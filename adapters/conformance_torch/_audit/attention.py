@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from conformance_torch._audit import internals
-from conformance_torch._audit.alone import Table
+from conformance_torch._audit.alone import Table, array
 from conformance_torch._audit.resident import piece_on
-from conformance_torch._audit.tensors import same_draws, set_random_state
+from conformance_torch._audit.tensors import same_draws, set_random_state, unseen
 
 _FLASH = "_scaled_dot_product_flash_attention"
 ATTENTIONS = (
@@ -21,6 +21,7 @@ ATTENTIONS = (
 )
 """Those with a batch of [heads, length, size]."""
 _WITH_PACKING = tuple(f"_{x}_attention_forward" for x in ("flash", "efficient", "cudnn"))
+FUSED = (*ATTENTIONS, *_WITH_PACKING)
 _NOT_KNOWN = ("seqused_k", "seqlen_k", "alibi_slopes", "block_table", "q_descale")
 _FEWEST_ROWS = 16
 
@@ -53,33 +54,30 @@ class _ByBlocks(torch.autograd.Function):
         context.pattern = pattern
         context.save_for_backward(*tensors)
         output = tensors[0].new_zeros(*tensors[0].shape[:3], tensors[2].shape[3])
-        for rows, function, parts in () if lazy else _blocks(pattern, tensors):
+        for rows, block, parts in () if lazy else _blocks(pattern, tensors):
             own = (None if x is None else x[part] for x, part in zip(tensors, parts, strict=True))
-            output[:, :, rows] = function(*own)
+            output[:, :, rows] = block.output(*own)
         return output
 
     @staticmethod
     def backward(context: Any, dy: Any) -> tuple[Any, ...]:
         tensors, wanted = context.saved_tensors, context.needs_input_grad[2:]
         totals = {i: torch.zeros_like(x) for i, x in enumerate(tensors) if wanted[i]}
-        for rows, function, parts in _blocks(context.pattern, tensors):
+        for rows, block, parts in _blocks(context.pattern, tensors):
             pairs = zip(tensors, parts, strict=True)
-            own = [None if x is None else x.detach()[part] for x, part in pairs]
-            leaves = [own[i].requires_grad_() for i in totals]  # type: ignore[union-attr]
-            with torch.enable_grad():
-                output = function(*own)
-            found = torch.autograd.grad(output, leaves, dy[:, :, rows])
-            for i, gradient in zip(totals, found, strict=True):
-                totals[i][parts[i]] += gradient
+            own = [None if x is None else x[part] for x, part in pairs]
+            found = block.gradients(dy[:, :, rows], *own)
+            for i, total in totals.items():
+                total[parts[i]] += found[i].sum_to_size(total[parts[i]].shape)
         return None, None, *map(totals.get, range(len(tensors)))
 
 
-def _blocks(pattern: Pattern, tensors: Any) -> Iterator[tuple[slice, Any, list[Any]]]:
-    """For each block of queries: its rows, its function, and the part that it reads of each
+def _blocks(pattern: Pattern, tensors: Any) -> Iterator[tuple[slice, "_Block", list[Any]]]:
+    """For each block of queries: its rows, its arithmetic, and the part that it reads of each
     tensor. Keys that none of them sees are left out."""
     query, key, *_ = tensors
     (batch, heads, queries), keys, every = query.shape[:3], key.shape[2], slice(None)
-    count = max(4 * piece_on(query.device) // max(batch * heads * keys, 1), _FEWEST_ROWS)
+    count = max(2 * piece_on(query.device) // max(batch * heads * keys, 1), _FEWEST_ROWS)
     shift = keys - queries if pattern.from_the_end else 0
     for start in range(0, queries, count):
         rows = slice(start, min(start + count, queries))
@@ -93,29 +91,50 @@ def _blocks(pattern: Pattern, tensors: Any) -> Iterator[tuple[slice, Any, list[A
             sizes = (1, 1) if x is None else x.shape[2:]
             own = (part if n > 1 else every for part, n in zip((rows, seen), sizes, strict=True))
             parts.append((every, every, *own))
-        yield rows, partial(_block, pattern, start + shift - first), parts
+        yield rows, _Block(pattern, start + shift - first), parts
 
 
-def _block(
-    pattern: Pattern, offset: int, query: Any, key: Any, value: Any, mask: Any, kept: Any
-) -> Any:
-    """The first query's own key is at `offset`. Consecutive heads share a head of keys."""
-    grouped = (query * pattern.scale).reshape(*key.shape[:2], -1, query.shape[3])
-    scores = (grouped @ key.mT).view(*query.shape[:3], -1)
-    if pattern.before is not None or pattern.after is not None:
-        hidden, ends = scores.new_full(scores.shape[2:], -torch.inf), 0
-        if pattern.after is not None:
-            ends = hidden.triu(offset + pattern.after + 1)
-        if pattern.before is not None:
-            ends = ends + hidden.tril(offset - pattern.before - 1)
-        scores = scores + ends
-    # A query that sees no key gives zeros.
-    if mask is None and offset >= 0 and pattern.before is None:
-        weights = scores.softmax(-1)
-    else:
-        weights = torch.ops.aten._safe_softmax(scores if mask is None else scores + mask, -1)
-    weights = weights if kept is None else weights * kept / (1 - pattern.dropout)
-    return (weights.view(*grouped.shape[:3], -1) @ value).view(*query.shape[:3], -1)
+@dataclass(frozen=True)
+class _Block:
+    """Consecutive heads share a head of keys, so their queries are rows of one matrix."""
+
+    pattern: Pattern
+    offset: int
+    """The first query's own key."""
+
+    def output(self, query: Any, key: Any, value: Any, mask: Any, kept: Any) -> Any:
+        weights = self._dropped(self._weights(query, key, mask), kept)
+        return (_grouped(weights, key) @ value).view(*query.shape[:3], -1)
+
+    def gradients(self, dy: Any, query: Any, key: Any, value: Any, mask: Any, kept: Any) -> Any:
+        """Of the queries, keys, values and the mask."""
+        weights, dy, scale = self._weights(query, key, mask), _grouped(dy, key), self.pattern.scale
+        dvalue = _grouped(self._dropped(weights, kept), key).mT @ dy
+        dscores = self._dropped((dy @ value.mT).view_as(weights), kept).mul_(weights)
+        dscores.addcmul_(weights, dscores.sum(-1, keepdim=True), value=-1)
+        dquery = (_grouped(dscores, key) @ key).view_as(query) * scale
+        return dquery, _grouped(dscores, key).mT @ _grouped(query * scale, key), dvalue, dscores
+
+    def _weights(self, query: Any, key: Any, mask: Any) -> Any:
+        before, after, offset = self.pattern.before, self.pattern.after, self.offset
+        scores = (_grouped(query * self.pattern.scale, key) @ key.mT).view(*query.shape[:3], -1)
+        if after is not None:
+            first = max(offset + after + 1, 0)
+            later = scores[..., first:]
+            later += later.new_full(later.shape[2:], -torch.inf).triu(offset + after + 1 - first)
+        if before is not None:
+            scores += scores.new_full(scores.shape[2:], -torch.inf).tril(offset - before - 1)
+        if mask is None and offset >= 0 and before is None:
+            return scores.softmax(-1)
+        # A query that sees no key gives zeros.
+        return torch.ops.aten._safe_softmax(scores if mask is None else scores + mask, -1)
+
+    def _dropped(self, weights: Any, kept: Any) -> Any:
+        return weights if kept is None else weights * kept / (1 - self.pattern.dropout)
+
+
+def _grouped(x: Any, key: Any) -> Any:
+    return x.reshape(*key.shape[:2], -1, x.shape[3])
 
 
 def of_kernels(
@@ -169,6 +188,52 @@ def _fused(name: str, named: Any) -> Any:
     # Rows after the last sequence may hold anything.
     whole = torch.nn.functional.pad(whole, (0, 0, 0, query.shape[2] - starts[-1]), value=torch.nan)
     return _as_given(name, whole, a["query"])
+
+
+def bound_of(name: str, template: Table, dtype: str) -> Callable[..., Any]:
+    """`Observed.bound`: a few roundings of a result's terms, which may be far larger than it is.
+
+    The gradient of a score is a difference, and vanishes where one key takes all the weight.
+    """
+    numbers = [template[x].number for x in ("query", "key", "value")]
+
+    @unseen()
+    def bound(inputs: Any, gradients: Any, target: int) -> Any:
+        given = [torch.as_tensor(inputs[i]) for i in numbers]
+        query, key, value = (_by_heads(name, x) for x in given)
+        scale = template["scale"] or query.shape[-1] ** -0.5
+        heads = query.shape[1] // key.shape[1]
+        # In 16 bits the largest terms would allow for anything.
+        size = _rms if dtype.endswith("16") else _largest
+        q, (k, v) = size(query), (size(x).repeat_interleave(heads, 1) for x in (key, value))
+        if not gradients:
+            terms, like = v.expand(*query.shape[:3], -1), given[0]
+        elif target in numbers:
+            dy, like = _by_heads(name, torch.as_tensor(gradients[0])), given[numbers.index(target)]
+            slopes = scale * (dy * v).norm(dim=3, keepdim=True)
+            shared = (x.unflatten(1, (-1, heads)).sum(2) for x in (size(slopes) * q, size(dy)))
+            each = [slopes * k, *(x.expand(-1, -1, key.shape[2], -1) for x in shared)]
+            # One tensor may be several of the arguments.
+            terms = sum(x for x, i in zip(each, numbers, strict=True) if i == target)
+        else:
+            return 0.0
+        # A score's own rounding is a relative error of its weight. 16-bit kernels keep it wide.
+        roundings = 16 + scale * float(query.norm(dim=3).max() * key.norm(dim=3).max())
+        unit = torch.finfo(getattr(torch, dtype)).eps / 2
+        share = 2 * unit if dtype.endswith("16") else roundings * unit
+        allowed = _as_given(name, share * terms, like)
+        return allowed if torch.is_tensor(inputs[0]) else array(allowed)
+
+    return bound
+
+
+def _rms(x: Any) -> Any:
+    """Over the positions."""
+    return x.square().mean(2, keepdim=True).sqrt()
+
+
+def _largest(x: Any) -> Any:
+    return x.abs().amax(2, keepdim=True)
 
 
 def _spans(starts: list[int]) -> list[slice]:
@@ -226,6 +291,4 @@ def flexible(query: Any, key: Any, value: Any, score: Any, blocks: Any, *rest: A
     return tuple(torch.cat(x, 2) for x in zip(*parts, strict=True))
 
 
-EQUIVALENTS: dict[str, Callable[[Any], Any]] = {
-    name: partial(_fused, name) for name in (*ATTENTIONS, *_WITH_PACKING)
-}
+EQUIVALENTS: dict[str, Callable[[Any], Any]] = {name: partial(_fused, name) for name in FUSED}

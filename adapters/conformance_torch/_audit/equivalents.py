@@ -200,6 +200,6 @@ def drawn_by(function: Any, named: Table, results: list[Any], state: Any) -> Any
         return scores.detach().double().exp().sum(-1)
     if name.startswith("rrelu_with_noise") and "noise" in named and named.get("training"):
         return named["noise"]
-    if name in attention.EQUIVALENTS and named["dropout_p"]:
+    if name in attention.FUSED and named["dropout_p"]:
         return attention.kept_by_dropout(function, named, state)
     return None

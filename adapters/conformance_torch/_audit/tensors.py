@@ -1,7 +1,7 @@
 """Tensors to and from float64, and working on them out of the script's sight."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -128,12 +128,12 @@ def nearby(really: bool = True, narrow: bool = False) -> Iterator[None]:
 @contextmanager
 def unseen(saving: bool = False) -> Iterator[None]:
     """By the script's own modes and, for work that is `saving` tensors, by its hooks on those."""
-    with ExitStack() as stack:
-        if internals.count_modes():
-            stack.enter_context(internals.without_modes())
-        stack.enter_context(internals.without_function_modes())
-        if saving and internals.saved_tensor_hooks():
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_same, _same))
+    modes, hooks = nullcontext(), nullcontext()
+    if internals.count_modes():
+        modes = internals.without_modes()
+    if saving and internals.saved_tensor_hooks():
+        hooks = torch.autograd.graph.saved_tensors_hooks(_same, _same)
+    with modes, internals.without_function_modes(), hooks:
         yield
 
 

@@ -109,7 +109,11 @@ class CallJudge:
         shapes = tuple(x.shape for x in call.inputs)
         kind = call.operator, call.variant, call.dtype, shapes, backward, tuple(results)
         has_more_to_meet = call.kind != "graph" and (backward or call.equation)
-        if has_more_to_meet and not call.meaning and kind not in self._sampled:
+        if (
+            has_more_to_meet
+            and not (call.meaning or call.is_independent)
+            and kind not in self._sampled
+        ):
             yield from samples(*arguments)
             self._sampled.add(kind)
 

@@ -35,10 +35,10 @@ class Move:
     gradient: float = 0.0
     """The size of its largest element."""
 
-    def count(self, old: list[Any], found: Any, expected: Any) -> None:
+    def count(self, xp: Any, old: list[Any], found: Any, expected: Any) -> None:
         due = expected != old[0]
-        self.due += int(due.sum())
-        self.lost += int((due & (found == old[0])).sum())
+        self.due += int(xp.count_nonzero(due))
+        self.lost += int(xp.count_nonzero(due & (found == old[0])))
         self.gradient = max(self.gradient, float(abs(old[1]).max()))
 
 
@@ -56,13 +56,13 @@ def move_of(weight: Weight, clip: Clipping | None, doubt: float, before: list[An
         if ruling.outcome.fails:
             return replace(move, wrong=ruling.check)
         move.resolution = max(move.resolution, capped_resolution(ruling, weight.dtype))
-        move.count(old, new[0], ruling.check.expected[0])
+        move.count(np, old, new[0], ruling.check.expected[0])
     return move
 
 
 def flat_pieces(flat: Any) -> Iterator[slice]:
     """They fit the cache, or keep a device busy. An update has many arrays in use at a time."""
-    size = device.piece // 4 if (device := device_of(flat)) else _PIECE
+    size = device.piece // 8 if (device := device_of(flat)) else _PIECE
     return (slice(start, start + size) for start in range(0, flat.size, size))
 
 
@@ -90,18 +90,18 @@ def _passes_nearby(
     new: list[Any],
 ) -> bool:
     """A 16-bit step gets half of what its roundings could do, which the host would allow whole."""
-    precision, xp = PRECISIONS[weight.dtype], device.xp
+    precision = PRECISIONS[weight.dtype]
     precision = replace(precision, unit=precision.short / 2 or precision.unit)
     old, new = [device.wide(x) for x in old], [device.wide(x) for x in new]
-    gradient = old[1] * weight.factor
+    gradient = old[1] if weight.factor == 1 else old[1] * weight.factor
     given = [old[0], clip(gradient) if clip else gradient, *old[2:]]
     for update in _updates(weight, clip):
         expected = update.optimizer.step(update.count, *given)
         allowed = of_update(precision, update, doubt, given, expected)
         gaps = [abs(x - y) for x, y in zip(new[: 1 + len(update.kept)], expected, strict=False)]
-        is_within = all((x <= y).all() for x, y in zip(gaps, allowed, strict=False))
-        if is_within and rms_of(xp, gaps[0]) <= sharp_error(weight.dtype) * rms_of(xp, expected[0]):
-            move.count(old, new[0], expected[0])
+        is_within = all((x - y).max() <= 0 for x, y in zip(gaps, allowed, strict=False))
+        if is_within and rms_of(gaps[0]) <= sharp_error(weight.dtype) * rms_of(expected[0]):
+            move.count(device.xp, old, new[0], expected[0])
             return True
     return False
 

@@ -8,8 +8,9 @@ from conformance._audit.worker.evidence import RUNS
 from conformance._audit.worker.problem import Problem
 from conformance._core.coverage import sharp_error
 from conformance._core.resident import Device
-from conformance._judge.nearby import FOLDED_GROWTH, GROUP, Gap, folded
+from conformance._judge.nearby import FOLDED_GROWTH, GROUP, Gap, folded, plainly_right
 from conformance._judge.rounding import finest_resolution, simulated_roundings, unit_of
+from conformance._spec.precision import PRECISIONS
 
 
 class Screen:
@@ -36,14 +37,36 @@ class Screen:
             found = self._fold(whole, problem.position(i), self._weights)
             if found.shape != expected[i].shape:
                 continue
+            finest = min(growth * finest_resolution(dtype), sharp_error(dtype))
+            if (typical := plainly_right(xp, found, expected[i], dtype)) is not None:
+                passed[i], self.largest = finest, max(self.largest, typical)
+                continue
             gap = Gap(xp, found, expected[i], dtype)
             self.largest = max(self.largest, gap.typical)
             if gap.is_plainly_right() or (self._letter and self._is_right_sum(gap, whole, i)):
-                passed[i] = min(growth * finest_resolution(dtype), sharp_error(dtype))
+                passed[i] = finest
+            elif (bound := self._bound(i)) is not None and gap.is_tolerated(bound, growth=growth):
+                passed[i] = sharp_error(dtype)
             else:
                 gaps[i] = gap
         # In float8 one rounding is all that is allowed.
         return passed | ({} if "float8" in dtype else self._explained(gaps, expected, growth))
+
+    def _bound(self, target: int) -> Any:
+        """The call's own or, for a product, the operator table's: a share of its terms' sizes."""
+        if self._call.bound:
+            return self._call.bound(self._inputs, self._gradients, target)
+        if not self._call.linear:
+            return None
+        inputs, gradients = (
+            [abs(x) for x in own] if own else None for own in (self._inputs, self._gradients)
+        )
+        sizes = self._run(inputs, gradients)[target]
+        return PRECISIONS[self._problem.dtype].of_sum(self._terms) * abs(sizes)
+
+    @property
+    def _terms(self) -> int:
+        return max((n for x in self._inputs for n in x.shape), default=1)
 
     def _is_right_sum(self, gap: Gap, whole: Any, target: int) -> bool:
         squares = self._fold(whole**2, self._problem.position(target), self._weights**2)
@@ -54,8 +77,7 @@ class Screen:
     ) -> dict[int, float]:
         """Those of `gaps` that simulated rounding explains."""
         xp, dtype, is_kernel = self._device.xp, self._problem.dtype, self._call.kind == "operator"
-        sizes = (n for x in self._inputs for n in x.shape)
-        roundings = simulated_roundings(dtype, max(sizes, default=1) if is_kernel else None)
+        roundings = simulated_roundings(dtype, self._terms if is_kernel else None)
         spreads, passed = dict[int, Any](), {}
         for count, results in enumerate(self._simulated(roundings) if gaps else (), 1):
             for i in gaps:
@@ -88,13 +110,19 @@ class Screen:
             for i, x in enumerate(arrays)
         ]
 
-    def _run(self, inputs: list[Any], gradients: Any, **noise: Any) -> dict[int, Any]:
+    def _run(self, inputs: Any, gradients: Any, **noise: Any) -> dict[int, Any]:
         return self._problem.results(self._call.run_nearby, inputs, gradients, **noise)
 
     def _read(self, values: Any, position: int) -> Any:
         if values is None:
             return None
-        own = self._device.wide(self._problem.cut(values, position))
+        part, xp = self._problem.cut(values, position), self._device.xp
+        if self._letter and self._problem.given and self._problem.targets == [position]:
+            # A factor's gradient does not depend on that factor.
+            pairs = zip(self._call.axes[position], part.shape, strict=True)
+            shape = [n // GROUP + n % GROUP if k == self._letter else n for k, n in pairs]
+            return xp.broadcast_to(0 * self._weights[0], shape)
+        own = self._device.wide(part)
         return self._fold(own, position, self._weights)
 
     def _fold(self, x: Any, position: int, weights: Any) -> Any:
