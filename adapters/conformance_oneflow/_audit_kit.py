@@ -68,6 +68,9 @@ class Kit:
         with flow.no_grad():
             tensor.data.copy_(self.make(values, dtype_of(tensor), str(tensor.device), None, False))
 
+    def shares_memory(self, a: Any, b: Any) -> bool:
+        return bool(a is b or a.data_ptr() == b.data_ptr())
+
     def is_trained(self, tensor: Any) -> bool:
         return bool(tensor.requires_grad)
 

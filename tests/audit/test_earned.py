@@ -11,60 +11,6 @@ from conformance._core.coverage import sharp_error
 from support import conformance, in_framework, python_for
 
 SLOW = pytest.mark.slow
-START = """\
-import sys, threading, torch
-from torch import nn
-F = nn.functional
-torch.manual_seed(0)
-model = nn.Sequential(nn.Linear(8, 32), nn.Identity(), nn.Linear(32, 2))
-optimizer = torch.optim.SGD(model.parameters(), 0.01)
-def train(middle=lambda h: h, steps=3, optimizer=optimizer):
-    for step in range(steps):
-        optimizer.zero_grad()
-        model[2](middle(model[0](torch.randn(16, 8)))).square().mean().backward()
-        optimizer.step()
-def custom(forward, backward):
-    class Custom(torch.autograd.Function):
-        generate_vmap_rule = True
-        @staticmethod
-        def forward(x):
-            return forward(x)
-        @staticmethod
-        def setup_context(context, inputs, output):
-            context.save_for_backward(*inputs)
-        @staticmethod
-        def backward(context, dy):
-            return backward(dy, *context.saved_tensors)
-    return Custom.apply
-library = torch.library.Library("aten", "IMPL")
-def spoil(name, change):
-    right = torch.library.get_kernel(f"aten::{name}", "CPU")
-    def kernel(keys, *args, **kwargs):
-        y = right.call_boxed(keys, *args, **kwargs)
-        return y if y.dtype == torch.float64 else change(y)
-    library.impl(name, kernel, "CPU", with_keyset=True)
-def on_a_thread(function):
-    def run(*args):
-        results = []
-        thread = threading.Thread(target=lambda: results.append(function(*args)))
-        thread.start(); thread.join()
-        return results[0]
-    return run
-def zeroed(y, place):
-    y[place] = 0
-    return y
-"""
-
-
-@pytest.fixture
-def script(tmp_path):
-    def write(code):
-        (path := tmp_path / "train.py").write_text(START + dedent(code))
-        return path
-
-    return write
-
-
 OWN_ADAM = """
 class Mine(torch.optim.AdamW):
     @torch.no_grad()
@@ -358,9 +304,11 @@ def test_accepting_a_function_does_not_excuse_a_missing_update(audit, script):
     assert (result["verdict"], result["doubt"]) == ("inconclusive", "no update was seen")
 
 
-def test_a_block_takes_what_to_accept():
-    code = START + SURROGATE + "import conformance\nwith conformance.audit(accept=['Custom']):\n"
-    assert in_framework("torch", code + "    train(model[1])\nprint('passed')").strip() == "passed"
+def test_a_block_takes_what_to_accept(script):
+    code = "import conformance\nwith conformance.audit(accept=['Custom']):\n    train(model[1])\n"
+    assert (
+        in_framework("torch", script(SURROGATE + code + "print('passed')").read_text()) == "passed"
+    )
 
 
 TWO = """

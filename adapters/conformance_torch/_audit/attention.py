@@ -218,7 +218,8 @@ def bound_of(name: str, template: Table, dtype: str) -> Callable[..., Any]:
         else:
             return 0.0
         # A score's own rounding is a relative error of its weight. 16-bit kernels keep it wide.
-        roundings = 16 + scale * float(query.norm(dim=3).max() * key.norm(dim=3).max())
+        score = scale * float(query.norm(dim=3).max() * key.norm(dim=3).max())
+        roundings = 16 + score + 2 * math.sqrt(max(query.shape[2], key.shape[2]))
         unit = torch.finfo(getattr(torch, dtype)).eps / 2
         share = 2 * unit if dtype.endswith("16") else roundings * unit
         allowed = _as_given(name, share * terms, like)

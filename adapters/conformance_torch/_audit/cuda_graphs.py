@@ -37,9 +37,11 @@ class CudaGraphs:
         with self._capture:
             return original(graph, *args)
 
-    def see_backward(self) -> None:
+    def captures_backward(self) -> bool:
+        """At the start of a backward pass."""
         if self._capturing is not None:
             self._trains[self._capturing] = True
+        return self._capturing is not None
 
     def see_update(self, optimizer: Any, *_: Any) -> None:
         if self._capturing is not None:

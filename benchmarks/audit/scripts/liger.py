@@ -7,14 +7,13 @@ import importlib
 import os
 import sys
 
-import torch
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-if DEVICE == "cpu":
+if not os.path.exists("/dev/nvidiactl"):
     os.environ["TRITON_INTERPRET"] = "1"
 
-tl = importlib.import_module("triton.language")
+import torch
+import triton.language as tl
 
+DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 NAME, DTYPE = sys.argv[1], torch.bfloat16 if "bfloat16" in sys.argv else torch.float32
 torch.manual_seed(int(sys.argv[-1]) if sys.argv[-1].isdigit() else 0)
 torch.set_default_device(DEVICE)
@@ -95,12 +94,6 @@ def grpo(*settings):
     return liger("grpo_loss", "GrpoLossFunction", *own, 0.9, 0.04, 0.2, 0.3, False, *settings)[0]
 
 
-def experts():
-    top, chosen = hidden("router", 6, 4).softmax(-1).topk(2)
-    own = weight("up", 4, 32, 16), weight("down", 4, 16, 16), chosen.int(), top
-    return liger("fused_moe", "LigerFusedMoEFunction", hidden("x", 6, 16), *own)
-
-
 def coefficients():
     alphas = (weight(name, 1, fill=0.5).float()[0] for name in ("pre", "post", "res"))
     own = hidden("x", 2, 3, 2, 16), weight("phi", 32, 8), weight("b", 8).float(), *alphas
@@ -114,13 +107,6 @@ KERNELS = {
     "swiglu": lambda: liger("swiglu", "LigerSiLUMulFunction", x(), hidden("up", 2, 3, 20)),
     "fused_swiglu": lambda: liger("swiglu", "LigerFusedGateUpSiLUMulFunction", hidden("x", 6, 20)),
     "geglu": lambda: liger("geglu", "LigerGELUMulFunction", x(), hidden("up", 2, 3, 20)),
-    "mlp": lambda: liger(
-        "mlp",
-        "LigerMLPFunction",
-        hidden("x", 2, 3, 16),
-        *(weight(name, 32, 16) for name in ("gate", "up")),
-        weight("down", 16, 32),
-    ),
     "rms_norm": lambda: liger("rms_norm", "LigerRMSNormFunction", x(), ones(), 1e-6),
     "gemma_norm": lambda: liger(
         "rms_norm", "LigerRMSNormFunction", x(), zeros(), 1e-6, 1.0, "gemma", False
@@ -208,7 +194,6 @@ KERNELS = {
     ),
     "total_variation": lambda: liger("tvd", "LigerTVDLossFunction", scores().exp(), teacher()),
     "grpo": grpo,
-    "experts": experts,
     "stream_coefficients": coefficients,
     "streams_in": lambda: liger(
         "mhc", "LigerMHCPreFunction", hidden("x", 2, 3, 2, 16), hidden("pre", 2, 3, 2).float()

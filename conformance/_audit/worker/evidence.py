@@ -31,6 +31,9 @@ from conformance._spec.precision import PRECISIONS
 from conformance._spec.rounded import Rounded
 
 RUNS = (2, 6, 16)
+_RESIDUE = 1024
+"""The roundings that a kernel may leave of a result that is zero. A norm of one element multiplies
+them by 1 / sqrt(eps)."""
 _Results = dict[int, Array]
 
 
@@ -150,6 +153,10 @@ class CallEvidence(Evidence):
         problem, bound = self.simulation.problem, self.simulation.problem.observed.bound
         if self.call:
             return tabled(problem, self.call)
+        if problem.observed.meaning and not self._expected.any():
+            arrays = filter(is_float, problem.gradients or problem.inputs)
+            share = max(_RESIDUE * PRECISIONS[problem.dtype].unit, unit_of(problem.dtype))
+            return share * max(map(rms, arrays), default=0.0)
         return bound and bound(problem.inputs, problem.gradients, self.target)
 
     def tolerances(self) -> Iterator[Tolerance]:

@@ -165,7 +165,7 @@ class Recording:
                 # A new tensor in a view's place would not see later writes to its base.
                 if not is_view and not step.is_constant:
                     dtype = kit.form(y)[0]
-                    y = y if wide_form(kit.form(y))[0] == dtype else y.astype("float64")
+                    y = y if wide_form(kit.form(y))[0] == dtype else y.double()
                     y = rounded(y, call, own[0])
                 values[key] = y
         return [values[i] for i in self.outputs]

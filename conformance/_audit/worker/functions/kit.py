@@ -64,8 +64,7 @@ class Kit(Protocol):
 
     def write(self, tensor: Any, array: Array) -> None: ...
 
-    def shares_memory(self, a: Any, b: Any) -> bool:
-        """Only a framework with compiled regions needs this."""
+    def shares_memory(self, a: Any, b: Any) -> bool: ...
 
     def is_trained(self, tensor: Any) -> bool: ...
 
