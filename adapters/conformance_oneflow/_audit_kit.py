@@ -69,7 +69,8 @@ class Kit:
             tensor.data.copy_(self.make(values, dtype_of(tensor), str(tensor.device), None, False))
 
     def shares_memory(self, a: Any, b: Any) -> bool:
-        return bool(a is b or a.data_ptr() == b.data_ptr())
+        """OneFlow does not tell. A view then gets a rounding of its own in simulated runs."""
+        return a is b
 
     def is_trained(self, tensor: Any) -> bool:
         return bool(tensor.requires_grad)

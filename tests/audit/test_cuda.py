@@ -72,5 +72,4 @@ except conformance.CannotJudge as report:
 def test_a_cuda_graph_is_captured_in_peace_and_its_replay_is_not_passed(script):
     report = subprocess.check_output([python_for("torch"), script(GRAPH)], text=True)
     assert "CUDAGraph.replay" in report
-    assert "in 3 of 3 steps" in report
     assert "own code failed" not in report

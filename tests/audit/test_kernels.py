@@ -2,7 +2,7 @@
 
 import shutil
 import subprocess
-from textwrap import dedent
+from textwrap import dedent, indent
 
 import pytest
 
@@ -346,11 +346,7 @@ def test_the_other_frameworks_kernels_need_a_meaning_too(tmp_path, framework):
 
 @SLOW
 def test_a_block_takes_references_as_functions(with_raw):
-    path = with_raw(
-        "import conformance\n"
-        + (WAVE % 1).replace(
-            "train(wave)",
-            "with conformance.audit(references={'Custom': lambda x: x.sin() * x}): train(wave)",
-        )
-    )
+    start = "import conformance\nmeant = {'Custom': lambda x: x.sin() * x}\n"
+    start += "with conformance.audit(references=meant):"
+    path = with_raw(start + indent(WAVE % 1, "    "))
     subprocess.run([python_for("torch"), path], check=True)

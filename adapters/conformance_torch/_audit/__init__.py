@@ -93,23 +93,18 @@ class TorchWatcher:
             name = f"clip_grad_{kind}_"
             self._patch_with(clip_grad, name, partial(scaling.clip, kind), disable)
             self._exits.enter_context(patch.object(torch.nn.utils, name, getattr(clip_grad, name)))
-        # The first is not reached by an `apply` that was looked up before the audit began.
-        self._patch_apply(torch.autograd.Function, apply_under_transform, True)
-        self._patch_apply(internals.FunctionBase, apply_function, False)
-
-    def _patch_apply(self, owner: Any, around: Any, under_transforms: bool) -> None:
-        unbound = inspect.getattr_static(owner, "apply")
+        unbound = vars(torch.autograd.Function)["apply"]
 
         def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
             original = unbound.__get__(None, kind)
-            is_ours = self._calls.is_on and internals.is_transforming() == under_transforms
-            is_ours = is_ours and issubclass(kind, torch.autograd.Function)
-            if not is_ours or kwargs or internals.is_tracing():
+            if not self._calls.is_on or kwargs or internals.is_tracing():
                 return original(*args, **kwargs)
+            is_wrapped = internals.is_transforming()
+            around = apply_under_transform if is_wrapped else apply_function
             return self._auditor.shielded(partial(around, self._calls, kind), original, *args)
 
-        own: Any = classmethod(internals.dynamo.disable(apply))
-        self._exits.enter_context(patch.object(owner, "apply", own))
+        own: Any = classmethod(disable(apply))
+        self._exits.enter_context(patch.object(torch.autograd.Function, "apply", own))
 
     def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         """`around` is shielded, and hidden from the compiler."""

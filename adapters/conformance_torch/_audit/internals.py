@@ -38,8 +38,6 @@ storage_at = torch.UntypedStorage._new_with_weak_ptr
 run_backward = _engine_run_backward
 next_node_number = torch.autograd._get_sequence_nr
 keeps_graph = _autograd._get_current_graph_task_keep_graph
-FunctionBase = torch.autograd.function._SingleLevelFunction
-"""`Function.apply` calls its `apply`."""
 DirichletDraw, SyncBatchNorm = _Dirichlet, _functions.SyncBatchNorm
 
 is_transforming = torch._C._are_functorch_transforms_active
@@ -106,7 +104,7 @@ def call_below_modes(function: Any, tensors: Any, /, *args: Any, **kwargs: Any) 
 
 def apply_unwatched(kind: Any, *args: Any) -> Any:
     """A custom function of the audit's own."""
-    return super(FunctionBase, kind).apply(*args)
+    return super(torch.autograd.Function, kind).apply(*args)
 
 
 def pop_mode() -> None:

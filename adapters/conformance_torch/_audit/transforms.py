@@ -1,7 +1,6 @@
 """Custom functions under `torch.func`, whose wrapped tensors have no graph that can be followed."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ def apply_under_transform(calls: Calls, kind: Any, apply: Callable[..., Any], *a
             copies = [_plain(x) if torch.is_tensor(x) else x for x in args]
         if trained := [x for x in flat(copies) if x.requires_grad]:
             with calls.auditor.unchanged(kind, args), same_draws(trained[0].device):
-                _differentiate(calls, kind, copies, trained)
+                _differentiate(calls, kind, apply, copies, trained)
     return result
 
 
@@ -48,10 +47,9 @@ def _plain(tensor: Any) -> Any:
         return tensor.detach().requires_grad_(is_trained).clone()
 
 
-def _differentiate(calls: Calls, kind: Any, copies: list[Any], trained: Any) -> None:
+def _differentiate(calls: Calls, kind: Any, apply: Any, copies: list[Any], trained: Any) -> None:
     with torch.enable_grad():
-        below = partial(internals.apply_unwatched, kind)
-        outputs = [x for x in flat(apply_function(calls, kind, below, *copies)) if x.requires_grad]
+        outputs = [x for x in flat(apply_function(calls, kind, apply, *copies)) if x.requires_grad]
     with unseen():
         given = tuple(torch.randn_like(x) for x in outputs)
     if outputs:
