@@ -50,10 +50,12 @@ LIGER_ON_A_GPU = ["swiglu", "dyt", "linear_kl_divergence", "linear_jensen_shanno
 
 def searched(case: str) -> str:
     """The report of `assert_kernel`, from an example that is contiguous and fills whole blocks."""
+    import torch
+
     import conformance
     from benchmarks.audit.scripts import triton_kernels as kernels
 
-    torch, (kernel, kernels.fault) = kernels.torch, case.split()
+    kernel, kernels.fault = case.split()
     options: Any = {"dtype": kernels.dtype_for(case.split()), "device": kernels.DEVICE}
     torch.manual_seed(0)
     x, other, weight = (torch.randn(n, **options).requires_grad_() for n in ((4, 32), (4, 32), 32))

@@ -8,10 +8,13 @@ from typing import Any, Protocol
 class Device(Protocol):
     """Arithmetic beside the tensors. Its arrays have the operators and methods of NumPy's."""
 
-    xp: Any
-    """The framework's module, for `where`, `moveaxis` and others that it names as NumPy does."""
-    piece: int
-    """The elements to work on at a time."""
+    @property
+    def xp(self) -> Any:
+        """The framework's module, for `where`, `fmax` and others that it names as NumPy does."""
+
+    @property
+    def piece(self) -> int:
+        """The elements to work on at a time."""
 
     def wide(self, values: Any) -> Any:
         """A `Resident` or a NumPy array as one of its own arrays, with floats in float64."""

@@ -113,7 +113,7 @@ class Space:
             values = representable(Domain(x.values).values(shape, kind, dtype, random), dtype)
         strides = self.strides(case, x.name, shape)
         if case.strides == EXAMPLE and shape == x.values.shape:
-            strides = x.form[2] and list(x.form[2])
+            strides = list(x.form[2] or ())
         values = laid_out(values, strides) if strides else values
         return Input(x.name, values, (dtype, x.form[1], strides or None, x.form[3]))
 

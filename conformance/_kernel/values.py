@@ -42,7 +42,7 @@ class Domain:
         x = self.example
         if not x.ndim or x.shape[-1] % 2 or x.min() == x.max():
             return ""
-        if np.array_equal(*np.split(x, 2, -1)):
+        if np.array_equal(x, np.roll(x, x.shape[-1] // 2, -1)):
             return "halves"
         return "pairs" if np.array_equal(x[..., ::2], x[..., 1::2]) else ""
 

@@ -1,7 +1,6 @@
 """Following a user's PyTorch script, for ``conformance audit``."""
 
 import gc
-import inspect
 import math
 import os
 import sys

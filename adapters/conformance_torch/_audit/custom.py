@@ -304,7 +304,7 @@ class CustomCall:
             tape.add(self._as_given, read, outputs, rounds=True)
 
     def _reruns(self, observed: Observed) -> Reruns:
-        call = {"function": "", "named": self._named, "arguments": self.arguments}
+        call: Table = {"function": "", "named": self._named, "arguments": self.arguments}
         call |= {"inputs": self._layouts, "written": self._written, **self._autocast}
         has_kernel = self._scope.is_opaque or self._scope.has_kernel
         observed.alone = reruns = Reruns(

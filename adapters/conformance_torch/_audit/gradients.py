@@ -130,7 +130,7 @@ class Gradients:
             shared = [x.tensor for x in observed.inputs if isinstance(x, Held) and x.is_shared]
             self._calls.notice(shared, f"an input of {observed.operator}, before its backward")
             with unseen():
-                report(tensors and partial(overwrite, tensors))
+                report(partial(overwrite, tensors) if tensors else None)
         elif not given and any(x is not None for x in found.values()) and observed.inputs:
             why = "has an output gradient that could not be seen"
             self._calls.auditor.unjudged("backward", observed.operator, why, observed.site)

@@ -71,7 +71,7 @@ def _differing(traced: _Side, eager: _Side, sources: list[Any]) -> str | None:
     values, meant = [x for _, x in meant], None
     if (found := traced()) is None:
         return None
-    paired = {}
+    paired: dict[int, Any] = {}
     for i, value in enumerate(values):
         alike = [(_gap([own], [value]), x) for x, own in found if own.shape == value.shape]
         gap, nearest = min(alike, key=lambda x: x[0], default=(0.0, None))

@@ -101,7 +101,7 @@ def _other_axes(a: Table, first: Any, key: str, x: Any) -> str:
 
 def _with_bias(a: Table) -> str:
     """A checksum over columns needs a bias that has them."""
-    columns = a.get("mat2", a.get("batch2")).shape[-1:]
+    columns = a["mat2" if "mat2" in a else "batch2"].shape[-1:]
     return "nk" if a["self"].shape[-1:] == columns else "k"
 
 

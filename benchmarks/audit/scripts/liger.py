@@ -6,6 +6,8 @@ Without a GPU they run under Triton's interpreter, which lacks libdevice's `rsqr
 import importlib
 import os
 import sys
+from collections.abc import Callable
+from typing import Any
 
 if not os.path.exists("/dev/nvidiactl"):
     os.environ["TRITON_INTERPRET"] = "1"
@@ -17,90 +19,90 @@ DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 NAME, DTYPE = sys.argv[1], torch.bfloat16 if "bfloat16" in sys.argv else torch.float32
 torch.manual_seed(int(sys.argv[-1]) if sys.argv[-1].isdigit() else 0)
 torch.set_default_device(DEVICE)
-parameters = {}
+parameters: dict[str, Any] = {}
 
 
-def liger(module, function, *args):
-    own = importlib.import_module(f"liger_kernel.ops.{module}")
+def liger(module: str, function: str, *args: Any) -> Any:
+    own: Any = importlib.import_module(f"liger_kernel.ops.{module}")
     if DEVICE == "cpu":
         own.rsqrt = lambda x: tl.rsqrt(x)
         own.tanh = lambda x: 2 / (1 + tl.exp(-2 * x)) - 1
     return getattr(own, function).apply(*args)
 
 
-def weight(name, *shape, fill=None):
+def weight(name: str, *shape: int, fill: float | None = None) -> Any:
     if name not in parameters:
         values = torch.randn(shape) / shape[-1] ** 0.5 if fill is None else torch.full(shape, fill)
         parameters[name] = torch.nn.Parameter(values.to(DTYPE))
     return parameters[name]
 
 
-def given(*shape):
+def given(*shape: int) -> Any:
     return torch.randn(shape).to(DTYPE)
 
 
-def hidden(name, *shape):
+def hidden(name: str, *shape: int) -> Any:
     return given(*shape[:-1], 8) @ weight(name, shape[-1], 8).T
 
 
-def labels():
+def labels() -> Any:
     return torch.randint(11, (6,)).index_fill(0, torch.tensor([2]), -100)
 
 
-def x():
+def x() -> Any:
     return hidden("x", 2, 3, 20)
 
 
-def ones():
+def ones() -> Any:
     return weight("ones", 20, fill=1.0)
 
 
-def zeros():
+def zeros() -> Any:
     return weight("zeros", 20, fill=0.0)
 
 
-def heads(name, count=2):
+def heads(name: str, count: int = 2) -> Any:
     return hidden(name, 2, 5, count, 8).transpose(1, 2)
 
 
-def tables(*lead):
+def tables(*lead: int) -> Any:
     angles = torch.rand(*lead, 5, 4).repeat(*[1] * len(lead), 1, 2) * 6
     return angles.cos().to(DTYPE), angles.sin().to(DTYPE)
 
 
-def cross_entropy(*settings):
+def cross_entropy(*settings: Any) -> Any:
     return liger(
         "cross_entropy", "LigerCrossEntropyFunction", hidden("x", 6, 11), labels(), *settings
     )[0]
 
 
-def linear_cross_entropy(*settings):
+def linear_cross_entropy(*settings: Any) -> Any:
     own = hidden("x", 6, 20), weight("head", 11, 20), labels(), *settings
     return liger("fused_linear_cross_entropy", "LigerFusedLinearCrossEntropyFunction", *own)[0]
 
 
-def scores():
+def scores() -> Any:
     return hidden("x", 6, 11).log_softmax(-1)
 
 
-def teacher():
+def teacher() -> Any:
     return given(6, 11).softmax(-1)
 
 
-def grpo(*settings):
+def grpo(*settings: Any) -> Any:
     old, trusted = (torch.randn(2, 4) / 4 - 2.5 for _ in range(2))
     mask = torch.tensor([[1, 1, 1, 1], [1, 1, 1, 0]], dtype=torch.int32)
     own = hidden("x", 2, 5, 11), old, trusted, torch.randint(11, (2, 4)), torch.randn(2), mask
     return liger("grpo_loss", "GrpoLossFunction", *own, 0.9, 0.04, 0.2, 0.3, False, *settings)[0]
 
 
-def coefficients():
+def coefficients() -> Any:
     alphas = (weight(name, 1, fill=0.5).float()[0] for name in ("pre", "post", "res"))
     own = hidden("x", 2, 3, 2, 16), weight("phi", 32, 8), weight("b", 8).float(), *alphas
     return liger("mhc", "LigerMHCCoeffsFunction", *own, True, 4, 1e-6, 1e-3, 1e-6, 2.0)
 
 
-KERNELS = {
+KERNELS: dict[str, Callable[[], Any]] = {
     "softmax": lambda: liger("softmax", "LigerSoftmaxFunction", x()),
     "sparsemax": lambda: liger("sparsemax", "LigerSparsemaxFunction", x(), -1),
     "relu_squared": lambda: liger("relu_squared", "LigerReLUSquaredFunction", x()),
@@ -206,11 +208,11 @@ KERNELS = {
     ),
 }
 
-optimizer = None
+optimizer: Any = None
 for _ in range(2):
     outputs = KERNELS[NAME]()
     outputs = [outputs] if torch.is_tensor(outputs) else outputs
-    loss = sum((y * given(*y.shape)).sum() if y.ndim else y for y in outputs)
+    loss: Any = sum((y * given(*y.shape)).sum() if y.ndim else y for y in outputs)
     optimizer = optimizer or torch.optim.SGD(parameters.values(), 0.05)
     optimizer.zero_grad()
     loss.backward()

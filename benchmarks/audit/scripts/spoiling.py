@@ -90,7 +90,7 @@ def spoiling_updates(weight: Any, clip: Any, doubt: float, old: Any, new: Any) -
     return update(weight, clip, doubt, old, new)
 
 
-moves.step_ruling = spoiling_updates  # type: ignore[assignment]
+moves.step_ruling = spoiling_updates
 CallJudge.judge = spoiling  # type: ignore[assignment]
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")

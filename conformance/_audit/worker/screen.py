@@ -1,6 +1,6 @@
 """Judging a piece of a large call on its device. What does not pass there goes to the host."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -28,7 +28,7 @@ class Screen:
         problem, xp, dtype = self._problem, self._device.xp, self._problem.dtype
         expected = self._run(self._inputs, self._gradients)
         growth = FOLDED_GROWTH if self._letter else 1.0
-        passed, gaps = {}, {}
+        passed, gaps = dict[int, float](), dict[int, Gap]()
         for i in problem.targets:
             if results[i] is None or expected[i] is None:
                 passed |= {i: 0.0} if results[i] is expected[i] else {}
@@ -101,7 +101,7 @@ class Screen:
             gradients = self._gradients and self._moved(self._gradients, noise, -seed)
             yield self._run(inputs, gradients, noise=noise, seed=seed)
 
-    def _moved(self, arrays: list[Any], noise: float, seed: int) -> list[Any]:
+    def _moved(self, arrays: Sequence[Any], noise: float, seed: int) -> list[Any]:
         share, device = noise * unit_of(self._problem.dtype), self._device
         return [
             x * (1 + share * device.uniform(tuple(x.shape), hash((seed, i)) % 2**31))

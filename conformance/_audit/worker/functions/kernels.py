@@ -153,6 +153,7 @@ class CustomCall:
         inputs: Tensors,
         gradients: Any = None,
         wanted: Any = (),
+        *,
         narrow: bool = False,
     ) -> Tensors:
         kit, forms = self.follower.kit, [wide_form(x, "cpu", narrow) for x in self.call.forms]

@@ -62,9 +62,9 @@ def _of_a_sum(norm: _Unit, offset: int, x: Tensor, residual: Tensor, *affine: Te
 
 def _modulated(norm: _Unit, offset: int, x: Tensor, weight: Tensor, *by: Tensor) -> Tensor:
     """Consecutive rows share a scale and a shift."""
-    scale, shift = [*(own.reshape([-1, 1, x.shape[-1]]) for own in by), 0][:2]
+    scale, *shifts = (own.reshape([-1, 1, x.shape[-1]]) for own in by)
     rows = _affine(norm, offset, x, weight).reshape([scale.shape[0], -1, x.shape[-1]])
-    return rows * (1 + scale) + shift
+    return rows * (1 + scale) + sum(shifts)
 
 
 def _by_groups(groups: int, norm: _Unit, _: int, x: Tensor, *affine: Tensor) -> Tensor:

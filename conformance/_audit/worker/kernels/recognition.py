@@ -173,7 +173,8 @@ def _best_at_unit_size(candidates: list[_Candidate], call: Kernel) -> _Candidate
 def _without_strides(candidates: list[_Candidate], call: Kernel) -> Meaning | None:
     misread = replace(call, inputs=call.unstrided)
     found = _best(candidates, misread, misread) if call.unstrided else None
-    return found and found.meaning(call, "it reads a strided input as if that were contiguous")
+    slip = "it reads a strided input as if that were contiguous"
+    return found.meaning(call, slip) if found else None
 
 
 def _without_tail(candidates: list[_Candidate], call: Kernel, probe: Kernel) -> Meaning | None:
