@@ -251,6 +251,26 @@ train(middle)""",
     "fused Adam": (ADAM % ("FusedAdam", CORRECTED, "FusedAdam"), "conforms", ""),
     "fused Adam, wrong": (ADAM % ("FusedAdam", 1, "FusedAdam"), "differs", "bias correction"),
     "fused, unknown": (ADAM % ("Fused", CORRECTED, "Fused"), "inconclusive", "a custom kernel"),
+    "inference": (
+        """square = custom(kernel(np.square), lambda dy, x: 2 * dy * x)
+def middle(h):
+    with torch.inference_mode():
+        y = square(h.repeat(99, 1) + 1).mean()
+    return h * y.clone()
+train(middle)""",
+        "conforms",
+        "",
+    ),
+    "teacher": (
+        """wrong = custom(kernel(lambda x: np.square(x) * (np.arange(x.size) < 64)), None)
+def middle(h):
+    with torch.no_grad():
+        y = wrong(h[:3] + 1).mean()
+    return h * y
+train(middle)""",
+        "differs",
+        "where a block ends",
+    ),
     "refilled batch": (
         """buffer = torch.empty(16, 32)
 def middle(h):

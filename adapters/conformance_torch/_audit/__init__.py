@@ -194,10 +194,10 @@ class TorchWatcher:
         return self._auditor.backward_pass(values, self._scaling.scaler is not None, is_whole)
 
     def watch(self, on: bool) -> None:
+        if not (on and self._calls.is_on):
+            self._calls.writes.clear()
         self._calls.is_on = on
         self._calls.late_hooks.clear()
-        if not on:
-            self._calls.writes.clear()
         if on != self._is_entered and threading.get_ident() == self._thread:
             self._is_entered = on
             self._calls.__enter__() if on else self._calls.__exit__(None, None, None)

@@ -103,10 +103,10 @@ class Calls(internals.DispatchMode):
     def is_following(self) -> bool:
         return not self.here.hidden and bool(self.auditor.active or self.here.tapes)
 
-    def notice(self, tensors: list[Any], what: str, is_gradient: bool = False) -> None:
+    def notice(self, tensors: list[Any], what: str, no_data: bool = False) -> None:
         """Whether something that was not seen has written to them."""
         with unseen():
-            self.writes.notice(tensors, self.here.scopes, what, is_gradient)
+            self.writes.notice(tensors, self.here.scopes, what, no_data)
 
     def tell(self, report: Callable[[], None]) -> None:
         if self.here.postponed is None:
@@ -185,6 +185,8 @@ class Calls(internals.DispatchMode):
             return run(*args, **kwargs)
         if kind == "custom" and tensors:
             return self._observe_custom(self, function, run, args, kwargs)
+        for scope in self.here.scopes if function.namespace in _COLLECTIVES else ():
+            scope.communicates = True
         if function.namespace in _COLLECTIVES and not self.here.tapes:
             return pass_on()
         if function.is_view and not self.here.tapes and not (tracked and kind != "other"):

@@ -161,10 +161,12 @@ class CustomCall:
             run=_unknown,
             site=calls.auditor.site(),
         )
-        if self._tape.has_strangers and not scope.is_opaque:
+        if self._tape.has_strangers and not (scope.is_opaque or scope.communicates):
             scope.is_opaque = not self._is_taped(self._tape, self._function)
         # A kernel that was launched on an empty grid leaves no other trace.
-        scope.is_opaque |= self._tracked and self._tape.ignores_its_inputs()
+        scope.is_opaque |= (
+            self._tracked and not scope.communicates and self._tape.ignores_its_inputs()
+        )
         is_known = self._find_meaning(observed, outputs, inner)
         if is_known:
             runner = Runner(self._meant, self._layouts)
@@ -206,7 +208,7 @@ class CustomCall:
             observed.meaning = _REFERENCE
         elif scopes and not scopes[-1].is_forward and not self._tracked:
             return False
-        elif meaning := None if inner else self._recognised(outputs):
+        elif meaning := None if inner or self._scope.communicates else self._recognised(outputs):
             observed.meaning, observed.slip = meaning.name, meaning.slip
         else:
             if not scopes:

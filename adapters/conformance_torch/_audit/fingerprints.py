@@ -15,8 +15,10 @@ class Fingerprint:
     def __init__(self, tensor: Any) -> None:
         data = _bytes(tensor)
         self.size, count = len(data), len(data) // _BLOCK
-        self._sums = _sums(data, slice(0, count)) if count else None
-        self._rest = data[count * _BLOCK :].clone()
+        # What is made in inference mode could not be updated outside it.
+        with torch.inference_mode(False):
+            self._sums = _sums(data, slice(0, count)) if count else None
+            self._rest = data[count * _BLOCK :].clone()
 
     def update(self, tensor: Any, compare: bool) -> bool:
         """Over the span of that view. With `compare`, returns whether that had changed."""

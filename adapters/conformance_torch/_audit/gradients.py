@@ -72,7 +72,7 @@ class Gradients:
     def _entering(self, outputs: dict[int, int], gradients: Sequence[Any]) -> None:
         observed = self._reruns.observed
         self._calls.unfinished[self] = None
-        self._calls.notice(flat(gradients), f"{observed.operator}'s output gradient", True)
+        self._calls.notice(flat(gradients), f"{observed.operator}'s output gradient", no_data=True)
         with self._calls.aside():
             for number, i in outputs.items():
                 if (dy := gradients[number]) is not None and observed.inputs:
@@ -128,7 +128,9 @@ class Gradients:
                 self._postponed.append(report)
                 return
             shared = [x.tensor for x in observed.inputs if isinstance(x, Held) and x.is_shared]
-            self._calls.notice(shared, f"an input of {observed.operator}, before its backward")
+            self._calls.notice(
+                shared, f"an input of {observed.operator}, before its backward", no_data=True
+            )
             with unseen():
                 report(partial(overwrite, tensors) if tensors else None)
         elif not given and any(x is not None for x in found.values()) and observed.inputs:

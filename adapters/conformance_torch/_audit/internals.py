@@ -52,10 +52,14 @@ WeakIdKeyDictionary = weak.WeakIdKeyDictionary
 WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 """What a wrapper calls the module inside it."""
 schema_of, scale_of = attrgetter("_schema"), attrgetter("_scale")
-version_of, hooks_of = attrgetter("_version"), attrgetter("_backward_hooks")
+hooks_of = attrgetter("_backward_hooks")
 communication_hooks = attrgetter("_comm_hooks")
 is_view, number_of = methodcaller("_is_view"), methodcaller("_sequence_nr")
 nested_sizes = methodcaller("_nested_tensor_size")
+
+
+def version_of(tensor: Any) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
 
 
 def base_of(tensor: Any) -> Any:

@@ -153,7 +153,7 @@ class Steps:
             tensors, has_rule = [x.tensor for x in weights], all(x.rule for x in weights)
             if is_judged := self._auditor.active:
                 calls.notice(tensors, "a parameter")
-                calls.notice([x.grad for x in tensors], "a parameter's gradient", is_gradient=True)
+                calls.notice([x.grad for x in tensors], "a parameter's gradient", no_data=True)
                 calls.notice(_state_of(optimizer, tensors), f"the state of {name}")
             known = known and has_rule
             check = self._auditor.update(name, weights, certain=known)

@@ -85,7 +85,7 @@ class Scaling:
     ) -> Any:
         dtype = coarsest(dtype_of(x.grad) for x in parameters if x.grad is not None)
         gradients = flat([x.grad for x in parameters]) if self._auditor.active else []
-        self._calls.notice(gradients, "a parameter's gradient", is_gradient=True)
+        self._calls.notice(gradients, "a parameter's gradient", no_data=True)
         with unseen():
             check = self._auditor.rescaling(operator, parameters, how | {"dtype": dtype})
         self._calls.hide()

@@ -36,6 +36,8 @@ class Scope:
     """It did something that its calls do not show, and that has no meaning yet."""
     has_kernel: bool = False
     """Or something of that kind whose meaning is known."""
+    communicates: bool = False
+    """With other ranks, which would not join a second run of it."""
     inner: list[Observed] = field(default_factory=list)
     """The custom functions and operators that it called."""
 
@@ -76,9 +78,9 @@ class Writes:
         if not isinstance(own, Held):
             return own.copy()
         # NumPy may refill its own memory, and sharding frees and refills storages.
-        if not (storage := own.tensor.untyped_storage()).resizable() or _is_distributed():
+        if _is_data(tensor) or _is_distributed():
             return own.copy()
-        self._holders.setdefault(storage, WeakSet()).add(own)
+        self._holders.setdefault(own.tensor.untyped_storage(), WeakSet()).add(own)
         return own
 
     def preserve(self, tensors: Iterable[Any]) -> None:
@@ -128,9 +130,12 @@ class Writes:
         return found
 
     def notice(
-        self, tensors: list[Any], scopes: list[Scope], what: str, is_gradient: bool = False
+        self, tensors: list[Any], scopes: list[Scope], what: str, no_data: bool = False
     ) -> None:
-        """Before something reads them. `what` names one of them."""
+        """Before something reads them. `what` names one of them.
+
+        If they are `no_data`, a write through NumPy is not taken for the loading of a batch.
+        """
         changed = self.changed(tensors)
         changed = [x for x in changed if not self._is_list(x, self._records[x.untyped_storage()])]
         if scopes:
@@ -148,7 +153,7 @@ class Writes:
             # A function that is written in C++ has a backward of its own.
             if record.is_in_graph and node and type(node).__name__ != "CppFunction":
                 self._auditor.report("backward", UNSEEN, _IGNORED.format(what))
-            elif not _is_data(x) or is_gradient:
+            elif not _is_data(x) or no_data:
                 self._auditor.unjudged("", UNSEEN, _UNKNOWN.format(what))
 
     def doubt(self, tensors: Iterable[Any], operator: str, why: str, is_fault: bool) -> None:
@@ -170,7 +175,8 @@ class Writes:
 
 def _is_data(tensor: Any) -> bool:
     """Host memory that NumPy, a file or a copy from a device may fill, and that is not trained."""
-    if tensor.requires_grad or not tensor.is_cpu:
+    is_weight = isinstance(internals.base_of(tensor), torch.nn.Parameter)
+    if tensor.requires_grad or is_weight or not tensor.is_cpu:
         return False
     is_pinned = torch.cuda.is_initialized() and tensor.is_pinned()
     return bool(is_pinned or not tensor.untyped_storage().resizable())
