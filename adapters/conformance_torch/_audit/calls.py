@@ -203,7 +203,9 @@ class Calls(internals.DispatchMode):
 
     def _with_fingerprints(self, call: OperatorCall, kind: str, tracked: bool, run: Any) -> Any:
         written = [call.tensors[i] for i in call.written]
-        self.notice(call.tensors, f"an input of aten.{call.name}")
+        # Sharding frees a storage and allocates it anew, with other contents, to overwrite it.
+        read = [x for i, x in enumerate(call.tensors) if not call.only_overwrites(i)]
+        self.notice(read, f"an input of aten.{call.name}")
         with unseen():
             # Another thread may be reading its own part of the same storage.
             (self.writes.forget if self.auditor.is_aside else self.writes.preserve)(written)

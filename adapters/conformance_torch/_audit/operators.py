@@ -94,6 +94,10 @@ class OperatorCall:
         self._kept = [] if self.name.startswith("rrelu") else self._kept
         return results + [self.tensors[i] for i in self._kept]
 
+    def only_overwrites(self, number: int) -> bool:
+        name = self.names[number]
+        return number in self.written and (name == "out" or self._entry.overwrites)
+
     def release(self) -> None:
         self.tensors, self._given, self._named = [], {}, {}
 

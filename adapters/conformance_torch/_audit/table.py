@@ -36,6 +36,8 @@ class Entry:
     has_kinks: bool = False
     writes: tuple[str, ...] = ()
     """The arguments that it writes to, where its schema does not say so."""
+    overwrites: bool = False
+    """It does not read what it writes to."""
     judged: int | None = None
     """So many outputs. The others are kept for backward, may be partly unwritten, and are judged
     through it."""
@@ -183,9 +185,11 @@ ENTRIES = {
         Entry(equation=partial(equations.scatter, True), running_sum=True),
     ),
     **_all(
-        "_to_copy clone copy_ masked_fill_ fill_ zero_",
+        "_to_copy clone masked_fill_",
         Entry(axes=_elementwise, is_linear=True),
     ),
+    **_all("copy_ fill_ zero_", Entry(axes=_elementwise, is_linear=True, overwrites=True)),
+    "_foreach_copy_": Entry(overwrites=True),
     "gelu": Entry(equation=equations.gelu, saturates=True),
     "silu": Entry(equation=lambda _: ("silu", {}, ["self"])),
     **_all(
