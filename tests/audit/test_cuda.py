@@ -10,6 +10,7 @@ from support import python_for
 
 SLOW = pytest.mark.slow
 STAND_INS = Path(__file__).parents[1] / "scripts" / "cuda_stand_ins.py"
+QUICK = "padded_dropout", "flash", "synchronised_norm"
 OPERATORS = {
     "padded_dropout": "aten._scaled_dot_product_efficient_attention",
     "flash": "aten._flash_attention_forward",
@@ -29,7 +30,7 @@ OPERATORS = {
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=SLOW if x == "flexible" else ()) for x in OPERATORS]
+    "name", [pytest.param(x, marks=() if x in QUICK else SLOW) for x in OPERATORS]
 )
 def test_a_kernel_of_cudas_has_a_reference(audit, name):
     assert_sharp(audit("--in-place", STAND_INS, name))

@@ -63,7 +63,7 @@ def test_a_right_triton_kernel_conforms(audit, name):
     assert_sharp(audit("--in-place", TRITON, *name.split()))
 
 
-@pytest.mark.parametrize("name", quick_only(LIGER, "cross_entropy"))
+@pytest.mark.parametrize("name", quick_only(LIGER))
 def test_a_kernel_of_ligers_conforms_with_no_flag(audit, name):
     assert_sharp(audit("--in-place", "--steps=2", SCRIPTS / "liger.py", name))
 
@@ -283,7 +283,7 @@ train(middle)""",
 }
 
 
-@pytest.mark.parametrize("name", WRITES)
+@pytest.mark.parametrize("name", quick_only(WRITES, *list(WRITES)[::2]))
 def test_a_write_that_was_not_seen_is_never_taken_for_a_constant(audit, script, name):
     code, verdict, text = WRITES[name]
     result = audit("--in-place", script(RAW + code))

@@ -116,7 +116,7 @@ def test_a_handler_that_raises_during_a_judgement_reaches_the_script(audit, tmp_
         "signal.signal(signal.SIGUSR1, preempt)\n"
         "x, judge = torch.ones(2, requires_grad=True), CallJudge.judge\n"
         "x.square().sum().backward()\n"
-        "CallJudge.judge = lambda *args: (signal.raise_signal(signal.SIGUSR1), judge(*args))\n"
+        "CallJudge.judge = lambda *x, **y: (signal.raise_signal(signal.SIGUSR1), judge(*x, **y))\n"
         "try:\n    x.square()\nexcept TimeoutError:\n    print('saved')\n"
     )
     result = audit("--every", 1, script)
@@ -136,8 +136,8 @@ BUGS = [
             f"{TORCH}.calls:Gradients",
             f"{TORCH}.gradients:layout_of",
             f"{TORCH}.gradients:Gradients.finish",
-            f"{TORCH}.functions:Tape",
-            f"{TORCH}.functions:Reruns",
+            f"{TORCH}.custom:Tape",
+            f"{TORCH}.custom:Reruns",
             f"{TORCH}:note_unseen",
             f"{TORCH}.scaling:coarsest",
             f"{TORCH}.optimizers:_rule",

@@ -172,7 +172,7 @@ def without_last_shard(call):
 def test_the_cause_is_named(check, cause):
     recipe = load_recipe("standard", {"ranks": 2, "accumulate": 2})
     setup = setup_for(TORCH, recipe, "float16", make_settings())
-    assert cause in explain_on_axes(setup, 512, [wrong_check(*check)])[1]
+    assert cause in explain_on_axes(setup, 512, [wrong_check(*check)])[1].text
 
 
 @pytest.mark.parametrize(

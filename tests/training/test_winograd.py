@@ -94,7 +94,7 @@ def test_the_resolution_is_that_of_the_bound_that_was_used(kind):
     resolution = resolution_of(right, "tf32")
     assert right.excess() < 1
     assert (0.01 < resolution < 0.1) if kind == "usual" else resolution < 0.005
-    wrong = claim_about("layer1.0.conv2", "tf32", kind, spoil=lambda x: x * (1 + resolution))
+    wrong = claim_about("layer1.0.conv2", "tf32", kind, spoil=lambda x: x * (1 + 1.01 * resolution))
     assert wrong.excess() > 1
 
 

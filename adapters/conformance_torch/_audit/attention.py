@@ -219,7 +219,8 @@ def bound_of(name: str, template: Table, dtype: str) -> Callable[..., Any]:
             return 0.0
         # A score's own rounding is a relative error of its weight. 16-bit kernels keep it wide.
         score = scale * float(query.norm(dim=3).max() * key.norm(dim=3).max())
-        roundings = 16 + score + 2 * math.sqrt(max(query.shape[2], key.shape[2]))
+        # What a query's gradient is the difference from is a sum over all keys.
+        roundings = 16 + score + (2 * math.sqrt(key.shape[2]) if target == numbers[0] else 0)
         unit = torch.finfo(getattr(torch, dtype)).eps / 2
         share = 2 * unit if dtype.endswith("16") else roundings * unit
         allowed = _as_given(name, share * terms, like)
