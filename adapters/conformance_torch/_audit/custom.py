@@ -164,9 +164,8 @@ class CustomCall:
         if self._tape.has_strangers and not (scope.is_opaque or scope.communicates):
             scope.is_opaque = not self._is_taped(self._tape, self._function)
         # A kernel that was launched on an empty grid leaves no other trace.
-        scope.is_opaque |= (
-            self._tracked and not scope.communicates and self._tape.ignores_its_inputs()
-        )
+        if self._tracked and not scope.communicates and any(x.numel() for x in outputs):
+            scope.is_opaque |= self._tape.ignores_its_inputs()
         is_known = self._find_meaning(observed, outputs, inner)
         if is_known:
             runner = Runner(self._meant, self._layouts)
