@@ -57,6 +57,11 @@ class Observed:
     linear: str = ""
     """The letters along which a weighted sum may be taken before the call or after it alike, in
     every result that has one. Checksums can then stand in for most of its arithmetic."""
+    checksums: (
+        Callable[[Tensors, Tensors | None, Callable[[Any], Any]], Mapping[int, Any]] | None
+    ) = None
+    """From `run_nearby`'s inputs and gradients, and a function that takes weighted sums along the
+    last axis: those sums of its results, for less work than the results. It needs a `bound`."""
     equation: tuple[str, Mapping[str, Any], Sequence[int | None]] | None = None
     """Its name and options in the operator table, and the inputs that are its arguments there."""
     bound: Callable[[Tensors, Tensors | None, int], Any] | None = None
@@ -97,7 +102,7 @@ class Observed:
         """Once its backward has been judged for the last time."""
         self.inputs, self.probes, self.leaves, self.eager = [], (), {}, ()
         self.run, self.alone = lambda *_, **__: (), lambda *_: ()
-        self.bound = self.run_nearby = None
+        self.bound = self.run_nearby = self.checksums = None
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ _WITH_PACKING = tuple(f"_{x}_attention_forward" for x in ("flash", "efficient", 
 FUSED = (*ATTENTIONS, *_WITH_PACKING)
 _NOT_KNOWN = ("seqused_k", "seqlen_k", "alibi_slopes", "block_table", "q_descale")
 _FEWEST_ROWS = 16
+_Fold = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,15 @@ def attend(
 ) -> Any:
     """Of queries, keys and values as [batch, heads, length, size]. If it is `lazy`, only its
     gradient is computed."""
-    if mask is not None and mask.dtype == torch.bool:
-        mask = mask.to(tensors[0].dtype).log()
-    mask = None if mask is None else mask[(None,) * (4 - mask.ndim)]
+    mask = _added(mask, tensors[0])
     return internals.apply_unwatched(_ByBlocks, pattern, lazy, *tensors, mask, kept)
+
+
+def _added(mask: Any, like: Any) -> Any:
+    """As it is added to the scores."""
+    if mask is not None and mask.dtype == torch.bool:
+        mask = mask.to(like.dtype).log()
+    return None if mask is None else mask[(None,) * (4 - mask.ndim)]
 
 
 class _ByBlocks(torch.autograd.Function):
@@ -53,23 +59,60 @@ class _ByBlocks(torch.autograd.Function):
     def forward(context: Any, pattern: Pattern, lazy: bool, *tensors: Any) -> Any:
         context.pattern = pattern
         context.save_for_backward(*tensors)
-        output = tensors[0].new_zeros(*tensors[0].shape[:3], tensors[2].shape[3])
-        for rows, block, parts in () if lazy else _blocks(pattern, tensors):
-            own = (None if x is None else x[part] for x, part in zip(tensors, parts, strict=True))
-            output[:, :, rows] = block.output(*own)
-        return output
+        if lazy:
+            return tensors[0].new_zeros(*tensors[0].shape[:3], tensors[2].shape[3])
+        return _output(pattern, tensors)
 
     @staticmethod
     def backward(context: Any, dy: Any) -> tuple[Any, ...]:
-        tensors, wanted = context.saved_tensors, context.needs_input_grad[2:]
-        totals = {i: torch.zeros_like(x) for i, x in enumerate(tensors) if wanted[i]}
-        for rows, block, parts in _blocks(context.pattern, tensors):
-            pairs = zip(tensors, parts, strict=True)
-            own = [None if x is None else x[part] for x, part in pairs]
-            found = block.gradients(dy[:, :, rows], *own)
-            for i, total in totals.items():
-                total[parts[i]] += found[i].sum_to_size(total[parts[i]].shape)
+        tensors = [None if x is None else x.detach() for x in context.saved_tensors]
+        wanted = [i for i, is_wanted in enumerate(context.needs_input_grad[2:]) if is_wanted]
+        totals = _gradients(context.pattern, tensors, dy, wanted, lambda x: x)
         return None, None, *map(totals.get, range(len(tensors)))
+
+
+def _output(pattern: Pattern, tensors: Any) -> Any:
+    output = tensors[0].new_zeros(*tensors[0].shape[:3], tensors[2].shape[3])
+    for rows, block, parts in _blocks(pattern, tensors):
+        output[:, :, rows] = block.output(*_parts(tensors, parts))
+    return output
+
+
+def _gradients(pattern: Pattern, tensors: Any, dy: Any, wanted: Any, fold: _Fold) -> dict[int, Any]:
+    """By the tensor's number. Those of queries, keys and values are folded."""
+    query, key, dy_folded = map(fold, (*tensors[:2], dy))
+    like = query, key, fold(tensors[2]), tensors[3]
+    totals = {i: torch.zeros_like(like[i]) for i in wanted}
+    for rows, block, parts in _blocks(pattern, tensors):
+        factors = query[parts[0]], key[parts[1]], dy_folded[:, :, rows]
+        found = block.gradients(dy[:, :, rows], factors, *_parts(tensors, parts))
+        for i, total in totals.items():
+            total[parts[i]] += found[i].sum_to_size(total[parts[i]].shape)
+    return totals
+
+
+def _parts(tensors: Any, parts: list[Any]) -> list[Any]:
+    return [None if x is None else x[part] for x, part in zip(tensors, parts, strict=True)]
+
+
+def checksums_of(name: str, template: Table) -> Callable[..., dict[int, Any]] | None:
+    """`Observed.checksums`. Each result is a product whose last factor can be folded first."""
+    mask: Any = template.get("attn_mask", template.get("attn_bias"))
+    numbers = [template[x].number for x in ("query", "key", "value") if name in ATTENTIONS]
+    if len(set(numbers)) < 3 or template["dropout_p"]:
+        return None
+
+    @unseen()
+    def checksums(inputs: Any, gradients: Any, fold: _Fold) -> dict[int, Any]:
+        query, key, value = (inputs[i] for i in numbers)
+        pattern = _pattern(name, template | {"query": query})
+        rest = _added(None if mask is None else inputs[mask.number], query), None
+        if not gradients:
+            return {0: _output(pattern, (query, key, fold(value), *rest))}
+        found = _gradients(pattern, (query, key, value, *rest), gradients[0], range(3), fold)
+        return {numbers[i]: x for i, x in found.items()}
+
+    return checksums
 
 
 def _blocks(pattern: Pattern, tensors: Any) -> Iterator[tuple[slice, "_Block", list[Any]]]:
@@ -106,14 +149,17 @@ class _Block:
         weights = self._dropped(self._weights(query, key, mask), kept)
         return (_grouped(weights, key) @ value).view(*query.shape[:3], -1)
 
-    def gradients(self, dy: Any, query: Any, key: Any, value: Any, mask: Any, kept: Any) -> Any:
-        """Of the queries, keys, values and the mask."""
-        weights, dy, scale = self._weights(query, key, mask), _grouped(dy, key), self.pattern.scale
-        dvalue = _grouped(self._dropped(weights, kept), key).mT @ dy
-        dscores = self._dropped((dy @ value.mT).view_as(weights), kept).mul_(weights)
+    def gradients(self, dy: Any, factors: Any, *tensors: Any) -> Any:
+        """Of the queries, keys, values and the mask. The `factors` are the queries, the keys and
+        `dy` again, folded or not, for the last products."""
+        query, key, value, mask, kept = tensors
+        weights, scale = self._weights(query, key, mask), self.pattern.scale
+        dvalue = _grouped(self._dropped(weights, kept), key).mT @ _grouped(factors[2], key)
+        dscores = self._dropped((_grouped(dy, key) @ value.mT).view_as(weights), kept).mul_(weights)
         dscores.addcmul_(weights, dscores.sum(-1, keepdim=True), value=-1)
-        dquery = (_grouped(dscores, key) @ key).view_as(query) * scale
-        return dquery, _grouped(dscores, key).mT @ _grouped(query * scale, key), dvalue, dscores
+        dquery = (_grouped(dscores, key) @ factors[1]).view(factors[0].shape) * scale
+        dkey = _grouped(dscores, key).mT @ _grouped(factors[0] * scale, key)
+        return dquery, dkey, dvalue, dscores
 
     def _weights(self, query: Any, key: Any, mask: Any) -> Any:
         before, after, offset = self.pattern.before, self.pattern.after, self.offset
@@ -267,30 +313,6 @@ def _zeros_alike(x: Any) -> Any:
     """With its strides, since a kernel may need each row of a mask to be aligned."""
     last = sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
     return x.new_zeros(last + 1).as_strided(x.shape, x.stride())
-
-
-def flexible(query: Any, key: Any, value: Any, score: Any, blocks: Any, *rest: Any) -> Any:
-    """`flex_attention`'s operator, for a compiled graph's eager twin."""
-    scale, _, score_buffers, mask_buffers = [*rest, (), ()][:4]
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    wide = torch.promote_types(query.dtype, torch.float32)
-    sizes, parts = (*query.shape[:3], key.shape[2]), []
-    batch, heads, rows, keys = (torch.arange(n, device=query.device) for n in sizes)
-
-    def changed(one: Any, *place: Any) -> Any:
-        is_seen = blocks[-1](*place, *mask_buffers)
-        return torch.where(is_seen, score(one, *place, *score_buffers), -torch.inf)
-
-    for axis in reversed(range(4)):
-        changed = torch.vmap(changed, (0, *(0 if i == axis else None for i in range(4))))
-    count = max(4 * piece_on(query.device) // (len(batch) * len(heads) * len(keys)), _FEWEST_ROWS)
-    for own, places in zip(query.split(count, 2), rows.split(count), strict=True):
-        with internals.indexing_under_vmap():
-            scores = changed(own.to(wide) @ key.to(wide).mT * scale, batch, heads, places, keys)
-        weights = torch.ops.aten._safe_softmax(scores, -1).to(value.dtype)
-        in_bits = (x / math.log(2) for x in (scores.logsumexp(-1), scores.amax(-1).detach()))
-        parts.append((weights @ value, *in_bits))
-    return tuple(torch.cat(x, 2) for x in zip(*parts, strict=True))
 
 
 EQUIVALENTS: dict[str, Callable[[Any], Any]] = {name: partial(_fused, name) for name in FUSED}

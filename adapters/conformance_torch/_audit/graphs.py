@@ -12,10 +12,11 @@ import numpy as np
 import torch
 
 from conformance import Observed
-from conformance_torch._audit import attention, internals
+from conformance_torch._audit import internals
 from conformance_torch._audit.alone import array, flat, native
 from conformance_torch._audit.calls import Calls, kind_of
 from conformance_torch._audit.draws import InductorDraws, seeds
+from conformance_torch._audit.flex import flexible
 from conformance_torch._audit.gradients import edges_of
 from conformance_torch._audit.late_hooks import used_within
 from conformance_torch._audit.operators import Slot
@@ -52,7 +53,7 @@ class _Eager(torch.fx.Interpreter):
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if getattr(target, "__name__", "") == _FLEXIBLE:
-            return attention.flexible(*args, **kwargs)
+            return flexible(*args, **kwargs)
         if getattr(target, "__name__", "") != "tag_activation_checkpoint":
             return super().call_function(target, args, kwargs)
         inner = _Eager(args[0])

@@ -9,7 +9,7 @@ import torch
 from conformance import Observed
 from conformance_torch._audit import internals, table
 from conformance_torch._audit.alone import Table, array, flat, native
-from conformance_torch._audit.attention import FUSED, bound_of
+from conformance_torch._audit.attention import FUSED, bound_of, checksums_of
 from conformance_torch._audit.equivalents import drawn_by, equivalent, state_before
 from conformance_torch._audit.resident import LARGEST_COPIED, Held, zeros_like
 from conformance_torch._audit.runners import Runner
@@ -152,6 +152,7 @@ class OperatorCall:
             output_dtype=self._output_dtype(outputs[0]) if is_from_float8 else "",
             run=self._as_it_is if compares else runner.on_host,
             run_nearby=runner.nearby,
+            checksums=checksums_of(self.name, self.template),
             is_independent=self.name in FUSED,
             linear=entry.linear(self._named),
             bound=bound_of(self.name, self.template, dtype) if self.name in FUSED else None,

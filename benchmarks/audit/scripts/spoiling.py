@@ -66,7 +66,7 @@ def spoiling(
                 )
             return outcome(real, phase, call, outputs, {i: x})
 
-        before = verdict(result)
+        before = verdict(result := np.asarray(result))
         for way, copy in spoilt_copies(np.asarray(result), call.dtype):
             line = {"phase": phase, "operator": call.operator, "way": way, "unspoilt": before}
             error = relative_error(copy.astype(float), result.astype(float), by_element=True)

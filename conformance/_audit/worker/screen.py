@@ -9,7 +9,12 @@ from conformance._audit.worker.problem import Problem
 from conformance._core.coverage import sharp_error
 from conformance._core.resident import Device
 from conformance._judge.nearby import FOLDED_GROWTH, GROUP, Gap, folded, plainly_right
-from conformance._judge.rounding import finest_resolution, simulated_roundings, unit_of
+from conformance._judge.rounding import (
+    few_roundings,
+    finest_resolution,
+    simulated_roundings,
+    unit_of,
+)
 from conformance._spec.precision import PRECISIONS
 
 
@@ -26,6 +31,8 @@ class Screen:
     def passed(self, results: Mapping[int, Any]) -> dict[int, float]:
         """The resolution of each result that passes."""
         problem, xp, dtype = self._problem, self._device.xp, self._problem.dtype
+        if self._call.checksums and self._are_right_checksums(results):
+            return dict.fromkeys(problem.targets, sharp_error(dtype))
         expected = self._run(self._inputs, self._gradients)
         growth = FOLDED_GROWTH if self._letter else 1.0
         passed, gaps = dict[int, float](), dict[int, Gap]()
@@ -51,6 +58,25 @@ class Screen:
                 gaps[i] = gap
         # In float8 one rounding is all that is allowed.
         return passed | ({} if "float8" in dtype else self._explained(gaps, expected, growth))
+
+    def _are_right_checksums(self, results: Mapping[int, Any]) -> bool:
+        assert self._call.checksums
+        problem, xp, weights = self._problem, self._device.xp, self._weights
+
+        def fold(x: Any, weights: Any = weights) -> Any:
+            return folded(xp, x, x.ndim - 1, weights)
+
+        expected = self._call.checksums(self._inputs, self._gradients, fold)
+        for i in problem.targets:
+            if results[i] is None or i not in expected:
+                return False
+            whole = self._device.wide(problem.part(results[i], i))
+            # The errors of a sum's terms add up in squares.
+            allowed = self._bound(i) + few_roundings(problem.dtype) * abs(whole)
+            gap = Gap(xp, fold(whole), expected[i], problem.dtype)
+            if not gap.is_tolerated(fold(allowed**2, weights**2) ** 0.5, growth=FOLDED_GROWTH):
+                return False
+        return True
 
     def _bound(self, target: int) -> Any:
         """The call's own or, for a product, the operator table's: a share of its terms' sizes."""
@@ -143,7 +169,5 @@ class Screen:
     @cached_property
     def _weights(self) -> Any:
         """Of either sign, and no two alike, so that equal errors do not cancel."""
-        if not self._letter:
-            return None
         drawn = self._device.uniform((GROUP,), 0)
         return drawn + self._device.xp.sign(drawn) / 2
