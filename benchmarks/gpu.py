@@ -24,7 +24,8 @@ def parts(device: str, folder: Path) -> dict[str, list[str]]:
     operators = ["-n", "3"] if is_gpu else ["-k", "gelu"]
     recipes = "(smoke or llama)" if is_gpu else "llama"
     audit, cost = ["benchmarks.audit", "--jobs=1"], ["benchmarks.audit.cost", "--steps=3"]
-    model = ["--model=1B", "--rows=4", "--tokens=2048"] if is_gpu else ["--model=small"]
+    name, rows, tokens = ("1B", 4, 2048) if is_gpu else ("small", 1, 128)
+    model = [f"--model={name}", f"--rows={rows}", f"--tokens={tokens}"]
     found = {
         "suite": [*suite, "-m", "torch_dynamic or torch_aot", "-k", f"{recipes} and not pin"],
         "search": [*suite, "-m", "ops and torch_dynamic", *operators],

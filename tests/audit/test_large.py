@@ -158,3 +158,9 @@ train(middle, 1)
 """
     result = audit("--in-place", script(code))
     assert result["verdict"] == ("conforms" if factor == 1 else "differs"), result["doubt"]
+
+
+@SLOW
+def test_a_llama_with_long_rows_conforms_in_bfloat16(audit):
+    words = SCRIPTS / "fine_tuning.py", "small", 1, 2048, 1, "bfloat16"
+    assert_sharp(audit("--in-place", "--steps=1", *words))

@@ -249,7 +249,8 @@ def bound_of(name: str, template: Table, dtype: str) -> Callable[..., Any]:
         query, key, value = (_by_heads(name, x) for x in given)
         scale = template["scale"] or query.shape[-1] ** -0.5
         heads = query.shape[1] // key.shape[1]
-        # In 16 bits the largest terms would allow for anything.
+        # In 16 bits the largest features would allow for anything. But an early key's gradient is
+        # a long sum, which a kernel may keep in 16 bits.
         size = _rms if dtype.endswith("16") else _largest
         q, (k, v) = size(query), (size(x).repeat_interleave(heads, 1) for x in (key, value))
         if not gradients:
@@ -257,7 +258,9 @@ def bound_of(name: str, template: Table, dtype: str) -> Callable[..., Any]:
         elif target in numbers:
             dy, like = _by_heads(name, torch.as_tensor(gradients[0])), given[numbers.index(target)]
             slopes = scale * (dy * v).norm(dim=3, keepdim=True)
-            shared = (x.unflatten(1, (-1, heads)).sum(2) for x in (size(slopes) * q, size(dy)))
+            shared = (
+                x.unflatten(1, (-1, heads)).sum(2) for x in (_largest(slopes) * q, _largest(dy))
+            )
             each = [slopes * k, *(x.expand(-1, -1, key.shape[2], -1) for x in shared)]
             # One tensor may be several of the arguments.
             terms = sum(x for x, i in zip(each, numbers, strict=True) if i == target)
