@@ -41,7 +41,8 @@ _LIGER = (
     "neighborhood_attention multi_token_attention embedding cross_entropy smoothed_cross_entropy "
     "weighted_cross_entropy linear_cross_entropy biased_linear_cross_entropy grpo kl_divergence "
     "vocabulary_cross_entropy cross_entropy_and_variation jensen_shannon total_variation "
-    "stream_coefficients streams_in streams_out"
+    "stream_coefficients streams_in streams_out dapo dr_grpo luspo cispo sapo vespo gspo "
+    "unreduced_grpo score_centering corrected_score_centering scaled_cross_entropy strided_rope"
 )
 LIGER = _LIGER.split()
 """In `scripts/liger.py`: those that run under Triton's interpreter."""

@@ -190,6 +190,15 @@ class Both(torch.autograd.Function):
     backward = staticmethod(lambda context, dy, _: 2 * dy * context.saved_tensors[0])
 train(lambda h: %s)
 """
+REUSES = """
+square = custom(torch.square, lambda dy, x: (np.multiply(raw(dy), 2 * raw(x), raw(dy)), dy)[1])
+train(%s)
+"""
+DEAD = """
+relu = custom(kernel(lambda x: np.maximum(x, 0)), lambda dy, x: dy * ((x > 0) + leak(x)))
+leak = lambda x: %s * bool((x < 0).all())
+train(lambda h: relu(h) + relu(-h.abs() - 1))
+"""
 WRITES = {
     "activation": (IN_PLACE + "train(doubled)", "differs", "autograd does not see"),
     "large activation": (
@@ -210,6 +219,35 @@ WRITES = {
 train(middle)""",
         "inconclusive",
         "unseen_write",
+    ),
+    "whole numbers, on one line": (
+        "train(lambda h: h * (raw(s := torch.empty(32)).fill(2), s)[1])",
+        "inconclusive",
+        "unseen_write",
+    ),
+    "gradient that should be zero": (DEAD % 0, "conforms", ""),
+    "gradient that should be zero, leaking": (DEAD % 1e-3, "differs", "not the derivative"),
+    "overwritten gradient": (REUSES % "square", "conforms", ""),
+    "overwritten gradient, shared": (
+        REUSES % "lambda h: square(h) + h",
+        "differs",
+        "another branch",
+    ),
+    "overwritten gradient, viewed": (
+        REUSES % "lambda h: square(h.view(-1)).view_as(h) + h",
+        "differs",
+        "another branch",
+    ),
+    "overwritten gradient, used before": (REUSES % "lambda h: square(h) + h.sin()", "conforms", ""),
+    "overwritten gradient, added before": (
+        REUSES % "lambda h: (square(h) + h) * h",
+        "conforms",
+        "",
+    ),
+    "gradient overwritten in sight": (
+        "train(lambda h: custom(torch.square, lambda dy, x: dy.mul_(2 * x))(h) + h)",
+        "differs",
+        "another branch",
     ),
     "weight": (
         IN_PLACE + "for _ in range(3): train(steps=1); doubled(model[0].bias)",

@@ -161,6 +161,7 @@ train(middle, 1)
 
 
 @SLOW
-def test_a_llama_with_long_rows_conforms_in_bfloat16(audit):
-    words = SCRIPTS / "fine_tuning.py", "small", 1, 2048, 1, "bfloat16"
+@pytest.mark.parametrize("tokens", [128, 2048])
+def test_a_llama_conforms_in_bfloat16(audit, tokens):
+    words = SCRIPTS / "fine_tuning.py", "small", 1, tokens, 1, "bfloat16"
     assert_sharp(audit("--in-place", "--steps=1", *words))

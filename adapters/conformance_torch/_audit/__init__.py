@@ -26,11 +26,13 @@ from conformance_torch._audit.calls import Calls
 from conformance_torch._audit.controls import Controls
 from conformance_torch._audit.cuda_graphs import CudaGraphs
 from conformance_torch._audit.functions import apply_function, apply_operator, note_unseen
+from conformance_torch._audit.gradients import nodes_behind
 from conformance_torch._audit.graphs import OPERATOR, compile_graph
 from conformance_torch._audit.kit import KernelKit
 from conformance_torch._audit.optimizers import Steps
 from conformance_torch._audit.resident import held
 from conformance_torch._audit.scaling import Scaling
+from conformance_torch._audit.shared_gradients import SharedGradients
 from conformance_torch._audit.tensors import is_plain, unseen
 from conformance_torch._audit.threads import start_followed
 from conformance_torch._audit.transforms import apply_under_transform, is_tracked_outside
@@ -163,7 +165,8 @@ class TorchWatcher:
                     # A pass that builds a graph, as for a gradient penalty, is part of a loss.
                     stack.enter_context(self._pass(flat(outputs), is_whole=not args[2]))
                 if self._auditor.active:
-                    note_unseen(self._auditor, flat(outputs))
+                    note_unseen(self._auditor, nodes := nodes_behind(flat(outputs)))
+                    stack.enter_context(SharedGradients(self._auditor).following(nodes))
                     calls.notice(flat(outputs), "the loss")
                     # Each device has a backward thread of its own, and the audit has one state.
                     stack.enter_context(torch.autograd.set_multithreading_enabled(False))

@@ -80,6 +80,8 @@ class CustomCall:
         self.code: Callable[[], str | None] = lambda: None
         self.owner: Any = None
         """Its class, if it is a function."""
+        self.defaults: Table = {}
+        """Of the arguments that were left out."""
         self.declared: list[int] = []
         """The inputs that it says it writes to."""
 
@@ -257,7 +259,7 @@ class CustomCall:
                 dtype=self._dtype,
                 inputs=inputs,
                 operands=[x.number for x in slots],
-                settings={k: x for k, x in self._by_name.items() if not _slots(x)},
+                settings={k: x for k, x in self._by_name.items() if not _slots(x)} | self.defaults,
                 outputs=[raised(x.detach()) for x in outputs],
                 again=self._again,
                 written=self.declared,

@@ -35,17 +35,12 @@ def _is_transparent(kind: Any) -> bool:
     )
 
 
-def note_unseen(auditor: Auditor, losses: Sequence[Any]) -> None:
+def note_unseen(auditor: Auditor, nodes: Sequence[Any]) -> None:
     """A function or a compiled graph whose forward escaped the audit must not pass for judged."""
-    nodes = list({x.grad_fn: None for x in losses if x.grad_fn})
-    seen = set(nodes)
     for node in nodes:
         kind = internals.function_of(node) or CheckpointFunction
         if not (kind is CheckpointFunction or _is_transparent(kind) or node.metadata):
             auditor.unjudged("backward", kind.__name__, "was applied out of the audit's sight")
-        new = {x for x, _ in node.next_functions if x} - seen
-        seen |= new
-        nodes += new
 
 
 def apply_function(calls: Calls, kind: Any, apply: Callable[..., Any], *args: Any) -> Any:
@@ -61,8 +56,10 @@ def apply_function(calls: Calls, kind: Any, apply: Callable[..., Any], *args: An
     if not calls.is_following or not tensors or not all(map(is_plain, tensors)):
         return apply(*args)
     takes_context = kind.setup_context is torch.autograd.Function.setup_context
-    names = list(inspect.signature(kind.forward).parameters)[takes_context:]
+    parameters = list(inspect.signature(kind.forward).parameters.values())[takes_context:]
+    names = [x.name for x in parameters]
     call = CustomCall(calls, kind.__name__, kind.apply, names, tensors, args, {}, tracked)
+    call.defaults = {x.name: x.default for x in parameters[len(args) :] if x.default is not x.empty}
     call.code, call.owner = partial(_code, kind, call.arguments), kind
     return call.observe(partial(apply, *args))
 

@@ -16,7 +16,8 @@ from conformance_torch._audit.writes import Scope
 if TYPE_CHECKING:
     from conformance_torch._audit.calls import Calls
 
-_KEY = "conformance"
+ORIGIN = "conformance"
+"""In a node's metadata, the operator and the site of the call that made it."""
 Edges = dict[int, tuple[Any, int]]
 
 
@@ -27,6 +28,16 @@ def edges_of(tensors: Sequence[Any]) -> Edges:
 
 def leaves_of(edges: Edges) -> dict[int, Any]:
     return {i: x if torch.is_tensor(x) else None for i, (x, _) in edges.items()}
+
+
+def nodes_behind(tensors: Sequence[Any]) -> list[Any]:
+    nodes = list({x.grad_fn: None for x in tensors if x.grad_fn})
+    seen = set(nodes)
+    for node in nodes:
+        new = {x for x, _ in node.next_functions if x} - seen
+        seen |= new
+        nodes += new
+    return nodes
 
 
 class Gradients:
@@ -57,7 +68,7 @@ class Gradients:
                     nodes.append(following)
             self._wanted |= {i for i, _ in routes if i is not None}
             own = {number: i for (at, number), i in ends.items() if at == id(node)}
-            node.metadata[_KEY] = True
+            node.metadata[ORIGIN] = reruns.observed.operator, reruns.observed.site
             node.register_prehook(calls.auditor.guarded(partial(self._entering, own)))
             node.register_hook(calls.auditor.guarded(partial(self._leaving, routes)))
         self._nodes = len(nodes)

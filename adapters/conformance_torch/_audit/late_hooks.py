@@ -12,6 +12,7 @@ import torch
 
 from conformance import Auditor
 from conformance_torch._audit import internals
+from conformance_torch._audit.gradients import nodes_behind
 
 _CAUSE = (
     "a gradient hook was registered on a tensor after the graph that made it had also used it, so "
@@ -22,13 +23,7 @@ _CAUSE = (
 
 def used_within(outputs: Sequence[Any]) -> list[int]:
     """The outputs of an eager run from which another one is computed."""
-    nodes, edges = list({x.grad_fn for x in outputs if x.grad_fn}), set()
-    seen = set(nodes)
-    for node in nodes:
-        edges |= set(node.next_functions)
-        new = {x for x, _ in node.next_functions if x} - seen
-        seen |= new
-        nodes += new
+    edges = {edge for node in nodes_behind(outputs) for edge in node.next_functions}
     return [i for i, x in enumerate(outputs) if x.grad_fn and (x.grad_fn, x.output_nr) in edges]
 
 

@@ -3,6 +3,7 @@
 Each call's results get a fingerprint, and the next call to read them compares it.
 """
 
+import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,7 +49,7 @@ class _Record:
     is_in_graph: bool = False
     """Autograd knows the call that wrote it."""
     allocated_at: Any = None
-    """The site of an empty vector on the host. ATen itself puts lists of sizes into such."""
+    """The call that made an empty vector on the host. ATen itself puts lists of sizes into such."""
     doubt: tuple[str, str, bool] | None = None
     """What it means if it is read: for which operator, why, and whether that is a fault."""
 
@@ -109,13 +110,11 @@ class Writes:
     def allocated(self, tensor: Any) -> None:
         for x, storage in _storages([tensor]):
             if x.is_cpu and x.ndim == 1 and (record := self._record_of(storage)):
-                record.allocated_at = self._auditor.site()
+                record.allocated_at = _instructions()
 
     def _is_list(self, tensor: Any, record: _Record) -> bool:
         """It was made, filled with whole numbers and read within one call from Python."""
-        is_one_call = (
-            record.allocated_at is not None and record.allocated_at == self._auditor.site()
-        )
+        is_one_call = record.allocated_at == _instructions()
         return is_one_call and not (tensor.is_complex() or tensor.double().frac().any())
 
     def changed(self, tensors: Iterable[Any]) -> list[Any]:
@@ -171,6 +170,13 @@ class Writes:
             return None
         record = self._records[storage] = _Record(Fingerprint(tensor))
         return record
+
+
+def _instructions() -> list[tuple[Any, int]]:
+    """What each frame outside the audit is in the middle of."""
+    frames = (x for x, _ in traceback.walk_stack(None))
+    others = (x for x in frames if not str(x.f_globals.get("__name__")).startswith("conformance"))
+    return [(x.f_code, x.f_lasti) for x in others]
 
 
 def _is_data(tensor: Any) -> bool:

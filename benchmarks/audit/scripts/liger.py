@@ -7,6 +7,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 if not os.path.exists("/dev/nvidiactl"):
@@ -94,6 +95,17 @@ def grpo(*settings: Any) -> Any:
     mask = torch.tensor([[1, 1, 1, 1], [1, 1, 1, 0]], dtype=torch.int32)
     own = hidden("x", 2, 5, 11), old, trusted, torch.randint(11, (2, 4)), torch.randn(2), mask
     return liger("grpo_loss", "GrpoLossFunction", *own, 0.9, 0.04, 0.2, 0.3, False, *settings)[0]
+
+
+def centering(*band: Any) -> Any:
+    from liger_kernel.ops.fused_linear_score_centering import ISCorrection
+
+    sampler, tokens = torch.randn(2, 3, 11).log_softmax(-1), torch.randint(11, (2, 3))
+    drawn, (likeliest, listed) = sampler.gather(2, tokens[..., None])[..., 0], sampler.topk(4)
+    own = x(), weight("head", 11, 20), tokens, torch.tensor([[1, 1, 1], [1, 1, 0]]), torch.randn(2)
+    rest = drawn, listed, likeliest, None, True, ISCorrection(*band) if band else None
+    function = "LigerFusedLinearScoreCenteringFunction"
+    return liger("fused_linear_score_centering", function, *own, *rest)[0]
 
 
 def coefficients() -> Any:
@@ -196,6 +208,22 @@ KERNELS: dict[str, Callable[[], Any]] = {
     ),
     "total_variation": lambda: liger("tvd", "LigerTVDLossFunction", scores().exp(), teacher()),
     "grpo": grpo,
+    **{x: partial(grpo, x, 6) for x in ("dapo", "dr_grpo", "luspo", "cispo", "sapo")},
+    "vespo": lambda: grpo("vespo", 6, True, "token", 1, 1, None, None, False, 9, torch.rand(2)),
+    "gspo": lambda: grpo("grpo", None, True, "sequence"),
+    "unreduced_grpo": lambda: grpo("grpo", None, False, "token", 1, 1, torch.rand(2, 4), 1.4, True),
+    "score_centering": centering,
+    "corrected_score_centering": lambda: centering(0.8, 1.2, "drop", "ppo"),
+    "scaled_cross_entropy": lambda: liger(
+        "fused_linear_scaled_cross_entropy",
+        "LigerFusedLinearScaledCrossEntropyFunction",
+        *(hidden("x", 6, 20), weight("head", 11, 20), labels(), 0.9, -100, 1, True),
+    ),
+    "strided_rope": lambda: liger(
+        "rope",
+        "LigerStridedRopeFunction",
+        *(hidden("q", 5, 2, 4, 12), hidden("k", 5, 2, 2, 12), *tables(), 8),
+    ),
     "stream_coefficients": coefficients,
     "streams_in": lambda: liger(
         "mhc", "LigerMHCPreFunction", hidden("x", 2, 3, 2, 16), hidden("pre", 2, 3, 2).float()

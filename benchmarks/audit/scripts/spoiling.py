@@ -17,7 +17,7 @@ from conformance._audit.worker import moves
 from conformance._audit.worker.blame import Blame
 from conformance._audit.worker.calls import CallJudge
 from conformance._audit.worker.ledger import Ledger
-from conformance._judge.rounding import quick, relative_error
+from conformance._judge.rounding import quick, relative_error, typical
 
 _BLOCK, _DIGITS = 16, 16
 judge, update, random = CallJudge.judge, moves.step_ruling, np.random.default_rng(0)
@@ -34,7 +34,9 @@ def spoilt_copies(result: Any, dtype: str) -> Iterator[tuple[str, Any]]:
     }
     for name, place in places.items():
         copy = np.array(result)
-        copy.flat[place] *= 1.003
+        # A part is spoilt by 0.3% as the judge measures it: of a typical element, if that is more.
+        least = 0.0 if name == "0.3%" else typical(result)
+        copy.flat[place] += 0.003 * np.copysign(np.maximum(np.abs(copy), least), copy).flat[place]
         if (np.abs(copy - result) > 2 * quick(result.astype(np.float64), dtype)).any():
             yield name, copy
 

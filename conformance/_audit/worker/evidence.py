@@ -167,6 +167,10 @@ class CallEvidence(Evidence):
         allowed = quick(expected, dtype)
         if self._bound is not None:
             yield Tolerance("the operator table", allowed := self._bound)
+        # The table's is for float32, and a 16-bit kernel may reuse a result that it has rounded.
+        if self.call and observed.bound and is_short(dtype):
+            terms = observed.bound(problem.inputs, problem.gradients, self.target)
+            yield Tolerance("the rounding of its terms", allowed := terms)
         for runs in RUNS if not self.call or is_short(dtype) else ():
             if changes := self.simulation.changes(self.target, runs):
                 yield Tolerance("simulated rounding", allowed := self._spread(changes))

@@ -45,6 +45,11 @@ class Signature:
         named = (x for k, x in self.settings.items() if re.search(pattern, k, re.IGNORECASE))
         return next((x for x in named if type(x) in (int, float)), default)
 
+    def is_set(self, pattern: str) -> bool:
+        """True if a setting with such a name is True, or one is a text with that pattern."""
+        texts = (k if x is True else x for k, x in self.settings.items())
+        return any(isinstance(x, str) and re.search(pattern, x, re.IGNORECASE) for x in texts)
+
     def numbers(self, kind: type) -> list[Any]:
         return list(dict.fromkeys(x for x in self.settings.values() if type(x) is kind))
 
@@ -92,3 +97,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
 def padding_of(size: int) -> int:
     """What a block whose size is the next power of two has beyond a row."""
     return (1 << (size - 1).bit_length()) - size
+
+
+def as_rows(x: Tensor) -> Tensor:
+    return x.reshape([-1, x.shape[-1]])
+
+
+def picked(rows: Tensor, labels: Tensor) -> Tensor:
+    """From each row, the elements that its labels name. An ignored label names any."""
+    return rows.gather(1, labels.reshape([rows.shape[0], -1]).long().clip(0, rows.shape[1] - 1))

@@ -1,4 +1,4 @@
-"""Formulas of losses: cross entropy, divergences between distributions, and a clipped policy's."""
+"""Formulas of losses: cross entropy, and divergences between distributions."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,12 +10,14 @@ from conformance._audit.worker.kernels.formula import (
     Formula,
     Signature,
     Tensor,
+    as_rows,
     linear,
     log_softmax,
     log_total,
     mean,
     ones_where,
     padding_of,
+    picked,
     softmax,
     total,
 )
@@ -45,18 +47,10 @@ def _mean_of_rows(terms: Tensor, weights: Tensor) -> Tensor:
     return terms.sum() / weights.sum().clip(1e-300, None)
 
 
-def _rows(x: Tensor) -> Tensor:
-    return x.reshape([-1, x.shape[-1]])
-
-
 def _kept(s: Signature, rows: Tensor, labels: Tensor = None) -> Tensor:
     if labels is None:
         return rows.new_ones([rows.shape[0], 1])
     return ones_where(labels.reshape([-1, 1]) != s.number("ignore", _IGNORED), rows)
-
-
-def _picked(rows: Tensor, labels: Tensor) -> Tensor:
-    return rows.gather(1, labels.reshape([-1, 1]).long().clip(0, rows.shape[1] - 1))
 
 
 def _cross_entropy(
@@ -67,13 +61,13 @@ def _cross_entropy(
     `rest` are the labels, after the classes' weights if it has any.
     """
     *weights, labels = rest
-    x, cap, smoothing = _rows(logits), s.number("cap"), s.number("smooth")
+    x, cap, smoothing = as_rows(logits), s.number("cap"), s.number("smooth")
     x = x * (s.number("logit_scal") or 1) / s.number("temperature", 1)
     x = cap * (x / cap).tanh() if cap else x
     kept, sizes = _kept(s, x, labels), log_total(x, padding_of(x.shape[1]) if padded else 0)
     classes = weights[0].reshape([1, -1]) if weights else x.new_ones([1, x.shape[1]])
-    own = _picked(classes.expand(list(x.shape)), labels) * kept
-    terms = own * (sizes - _picked(x, labels))
+    own = picked(classes.expand(list(x.shape)), labels) * kept
+    terms = own * (sizes - picked(x, labels))
     if smoothing:
         terms = (1 - smoothing) * terms + smoothing * mean(classes * (sizes - x)) * kept
     small = reduce(s.number("lse_square|z_loss") * sizes * sizes * kept, kept)
@@ -119,9 +113,9 @@ def cross_entropies(s: Signature) -> Iterator[Formula]:
 
 
 def _with_variation(s: Signature, logits: Tensor, teacher: Tensor, labels: Tensor) -> Any:
-    x, kept = _rows(logits), _kept(s, _rows(logits), labels)
-    variation = total(_variation(softmax(x), softmax(_rows(teacher))))
-    return -_picked(log_softmax(x), labels) * kept, variation * kept
+    x, kept = as_rows(logits), _kept(s, as_rows(logits), labels)
+    variation = total(_variation(softmax(x), softmax(as_rows(teacher))))
+    return -picked(log_softmax(x), labels) * kept, variation * kept
 
 
 def _variation(p: Tensor, q: Tensor) -> Tensor:
@@ -152,8 +146,8 @@ def _divergence(s: Signature, terms: Any, reduce: _Reduction, *tensors: Tensor) 
         student = log_softmax(linear(*floats[:2]) / temperature)
         teacher = log_softmax(linear(*floats[2:]) / temperature) if floats[3:] else floats[2]
         floats = student, teacher
-    kept = _kept(s, _rows(floats[0]), *labels)
-    return reduce(terms(*map(_rows, floats)) * kept, kept)
+    kept = _kept(s, as_rows(floats[0]), *labels)
+    return reduce(terms(*map(as_rows, floats)) * kept, kept)
 
 
 def divergences(s: Signature) -> Iterator[Formula]:
@@ -171,35 +165,3 @@ def divergences(s: Signature) -> Iterator[Formula]:
     for (name, terms), (reduce, slip, _) in product(kinds, _reductions(s)):
         if not slip:
             yield Formula(name, partial(_divergence, s, terms, reduce))
-
-
-def _policy(s: Signature, by_sequence: bool, has_old: bool, logits: Tensor, *rest: Tensor) -> Any:
-    """The clipped loss, the divergence from a trusted policy, and the share of clipped tokens.
-
-    `rest` are any old and trusted log-probabilities, the advantages, the tokens and any mask.
-    """
-    *earlier, advantages = rest[: len(s.floats) - 1]
-    tokens, *masks = rest[len(s.floats) - 1 :]
-    scores = log_softmax(_rows(logits[:, :-1]) / s.number("temperature", 1))
-    own, gain = _picked(scores, tokens).reshape(list(tokens.shape)), advantages.reshape([-1, 1])
-    mask = masks[0].to(own.dtype) if masks else own.new_ones(list(own.shape))
-    ratio = (own - (earlier[0] if has_old else own.detach())).exp()
-    bounded = ratio.clip(
-        1 - s.number("eps.*low|^eps(ilon)?$"), 1 + s.number("eps.*high|^eps(ilon)?$")
-    )
-    is_clipped = ones_where(bounded * gain < ratio * gain, own)
-    terms, drifts = -gain * (is_clipped * bounded + (1 - is_clipped) * ratio), []
-    if beta := s.number("beta"):
-        drifts = [(earlier[-1] - own).expm1() - (earlier[-1] - own)]
-        terms = terms + beta * drifts[0]
-    loss = _mean_of_rows(terms * mask, mask)
-    if by_sequence:
-        loss = (total(terms * mask) / total(mask).clip(1, None)).mean()
-    return loss, *(_mean_of_rows(x * mask, mask) for x in (*drifts, is_clipped))
-
-
-def policies(s: Signature) -> Iterator[Formula]:
-    x = s.floats[0]
-    if len(x) == 3 and list(s.others[:1]) == [(x[0], x[1] - 1)] and s.floats[-1] == x[:1]:
-        for options in product((True, False), repeat=2):
-            yield Formula("a clipped policy loss", partial(_policy, s, *options))

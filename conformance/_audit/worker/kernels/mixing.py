@@ -69,11 +69,25 @@ def _rotary_by_sections(sections: Sequence[int], *tensors: Tensor) -> tuple[Tens
     return _rotary(2, False, *turned, cos, sin)
 
 
+def _rotary_in_part(count: int, axis: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """By halves of the first `count` features. The positions are on `axis`."""
+    *turned, cos, sin = tensors
+    tables, results = (cos[..., : count // 2], sin[..., : count // 2]), []
+    for x in (x.transpose(axis, 1) for x in turned):
+        at = places(x, x.shape[-1])
+        [part], back = _rotary(1, False, x[..., :count], *tables), at[:count].reshape([-1, 1]) == at
+        results.append(part @ ones_where(back, x) + x * ones_where(at >= count, x))
+    return tuple(y.transpose(axis, 1) for y in results)
+
+
 def rotations(s: Signature) -> Iterator[Formula]:
     if len(s.floats[0]) != 4 or len(s.floats) not in (2, 3, 4) or s.others or not s.keeps_size:
         return
     for axis, interleaved in product((2, 1), (False, True)):
         yield Formula("a rotary embedding", partial(_rotary, axis, interleaved))
+    for axis in range(3):
+        count = int(s.number("rot.*dim", s.floats[0][-1]))
+        yield Formula("a rotary embedding", partial(_rotary_in_part, count, axis))
     for sections in (x for x in s.settings.values() if isinstance(x, list | tuple)):
         yield Formula("a rotary embedding", partial(_rotary_by_sections, sections))
 

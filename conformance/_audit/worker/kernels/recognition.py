@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from conformance._audit.worker.kernels import activations, losses, mixing, norms
+from conformance._audit.worker.kernels import activations, losses, mixing, norms, policies
 from conformance._audit.worker.kernels.formula import Formula, Signature, Tensor, ones_where, places
 from conformance._core.kernel import Kernel, Meaning
 from conformance._judge.rounding import few_roundings, is_short
@@ -18,7 +18,7 @@ _FAMILIES = (
     activations.activations,
     *(norms.norms, norms.shares),
     *(mixing.products, mixing.rotations, mixing.attentions, mixing.mixtures),
-    *(losses.cross_entropies, losses.divergences, losses.policies),
+    *(losses.cross_entropies, losses.divergences, policies.policies),
 )
 _RESEMBLES = 0.05
 _LEAST_BLOCK = 8
