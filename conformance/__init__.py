@@ -26,6 +26,7 @@ from conformance._core.contract import (
     Trainer,
     Unavailable,
 )
+from conformance._core.controls import Collective
 from conformance._core.errors import CannotJudge
 from conformance._core.kernel import Kernel
 from conformance._core.phases import begin_phase
@@ -48,6 +49,7 @@ __all__ = [
     "Auditor",
     "Batch",
     "CannotJudge",
+    "Collective",
     "Environment",
     "Evaluation",
     "Kernel",

@@ -36,11 +36,11 @@ def kit() -> Kit:
 class Watcher:
     version, module_type = flow.__version__, flow.nn.Module
     level = "OneFlow is followed by outermost function call, not by kernel"
-    controls = Controls()
 
     def __init__(self, auditor: Auditor) -> None:
         self._auditor = auditor
         self._follower = follower = auditor.follow_functions(Kit())
+        self.controls, self.modules = Controls(follower), follower.modules()
         existing = (x for x in gc.get_objects() if issubclass(type(x), _Optimizer))
         self._optimizers, self._updating = weakref.WeakSet(existing), False
         always = follower.always

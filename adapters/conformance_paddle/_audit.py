@@ -36,24 +36,27 @@ def kit() -> Kit:
 class Watcher:
     version, module_type = paddle.__version__, paddle.nn.Layer
     level = "Paddle is followed by outermost function call, not by kernel"
-    controls = Controls()
     read = staticmethod(read)
 
     def __init__(self, auditor: Auditor) -> None:
         self._auditor, self._kit = auditor, Kit()
         self._follower = follower = auditor.follow_functions(self._kit)
+        self.controls, self.modules = Controls(follower), follower.modules(paddle.nn.Linear)
         existing = (x for x in gc.get_objects() if issubclass(type(x), Optimizer))
         self._optimizers = weakref.WeakSet(existing)
         self._counts = weakref.WeakKeyDictionary[Any, dict[str, int]]()
         self._trains: dict[Any, bool] = {}
         self._updating = False
         always, calls = follower.always, follower.calls
-        always.add(paddle.Tensor, "backward", follower.backward)
+        always.add(paddle.Tensor, "backward", self._backward)
         always.add(paddle.autograd, "backward", follower.backward)
         always.add(paddle, "grad", follower.grad)
         always.add(paddle.Tensor, "register_hook", follower.hook)
         always.add(paddle.amp.AmpScaler, "scale", self._scale)
         always.add(paddle.static.Executor, "run", self._execute)
+        calls.add(paddle, "save", self._transfer)
+        for name in ("set_state_dict", "set_dict", "load_dict"):
+            calls.add(paddle.nn.Layer, name, self._transfer)
         calls.add(StaticFunction, "__call__", self._to_static)
         calls.add(sys.modules[_RECOMPUTE], _internals.RECOMPUTE_BY_HOOKS, self._recompute)
         follower.follow_clipping(paddle.nn.utils)
@@ -91,6 +94,15 @@ class Watcher:
     def are_finite(self, tensors: Sequence[Any]) -> bool:
         with paddle.no_grad():
             return math.isfinite(float(paddle.add_n([x.sum(dtype="float32") for x in tensors])))
+
+    def _transfer(self, run: Any, args: Any, kwargs: Any) -> Any:
+        """Saving and loading copy parameters by calls that would look like the start of a step."""
+        with self._follower.inside():
+            return run(*args, **kwargs)
+
+    def _backward(self, run: Any, args: Any, kwargs: Any) -> Any:
+        self.controls.see_loss(args[0])
+        return self._follower.backward(run, args, kwargs)
 
     def _scale(self, run: Any, args: Any, kwargs: Any) -> Any:
         self._follower.scaled = args[0].is_enable()

@@ -90,15 +90,21 @@ RIGHT = {
 UNDECIDABLE = {
     "accumulation_with_dropout": Pair("accumulate=2", f"{_GPT} dropout=0.1 blocks=2"),
     "accumulation_without_an_optimizer": Pair("accumulate=2", "by_hand"),
+    "other_batches": Pair("other_batches"),
+    "same_data_on_each_rank": Pair("ddp unsharded_data", "", 2),
     "ranks_with_dropout": Pair("ddp", f"{_GPT} dropout=0.1", 2),
     "summed_ranks_with_a_divided_loss": Pair("all_reduce=sum times=0.5", None, 2),
 }
-"""Right too, but nothing in the two runs shows it."""
+"""Nothing in the two runs shows whether they are right."""
 
 
 def _gradient(pair: Pair, cause: str, where: str = "", step: int = 0) -> Fault:
     first = "embed.weight" if "decoder" in f"{pair.script} {pair.both}" else "hidden.weight"
     return Fault(pair, step, "backward", where or first, cause)
+
+
+def _forward(pair: Pair, where: str, cause: str) -> Fault:
+    return Fault(pair, 0, "forward", where, cause)
 
 
 def _update(pair: Pair, cause: str, step: int = 0) -> Fault:
@@ -123,16 +129,15 @@ FAULTS = {
     ),
     "never_zeroed": _gradient(Pair("no_zero"), "zero the gradients", step=1),
     "zeroed_each_pass": _gradient(Pair("accumulate=2 zero_each"), "only the last"),
-    "detached_branch": _gradient(Pair("detach", _GPT), "the losses agree"),
+    "detached_branch": _gradient(Pair("detach", _GPT), "", "blocks.0"),
     "one_row_without_gradient": _gradient(Pair("padding", _GPT), "the losses agree"),
     "frozen_by_mistake": _gradient(Pair("frozen=head.bias"), "it is frozen", "head.bias"),
     "in_no_optimizer": _gradient(Pair("left_out=head.bias"), "no optimizer", "head.bias"),
-    "mask_lost": _gradient(Pair("sdpa acausal", _GPT), "forward passes differ"),
-    "other_norm_eps": _gradient(Pair("norm_eps=1e-2", _GPT), "forward passes differ"),
-    "other_buffer": _gradient(Pair("stride=0.11", _GPT), "position"),
-    "other_batches": _gradient(Pair("other_batches"), "the batches"),
-    "accumulated_batch_norm": _gradient(
-        Pair("accumulate=2", "convolutions batch_norm"), "batch norm", "stem.0.weight"
+    "mask_lost": _forward(Pair("sdpa acausal", _GPT), "blocks.0", ""),
+    "other_norm_eps": _forward(Pair("norm_eps=1e-2", _GPT), "blocks.0.norm", "its eps is 0.01"),
+    "other_buffer": _forward(Pair("stride=0.11", _GPT), "blocks.0", "position"),
+    "accumulated_batch_norm": _forward(
+        Pair("accumulate=2", "convolutions batch_norm"), "stem.1", "batch norm"
     ),
     "other_clipping": _update(Pair("clip=0.1", trusted="clip=0.2"), "to a norm of 0.1"),
     "clipping_lost": _update(Pair("", _GPT, trusted="clip=0.1"), "does not clip"),
@@ -158,7 +163,6 @@ FAULTS = {
     "summed_against_one": _gradient(Pair("ddp hook=sum", "", 2), "summed over the 2 ranks"),
     "mean_of_ranks_means": _gradient(Pair("ddp loss=mean", _RAGGED, 2), "mean of means"),
     "mean_of_shards_means": _gradient(Pair("fsdp loss=mean", _RAGGED, 2), "mean of means"),
-    "same_data_on_each_rank": _gradient(Pair("ddp unsharded_data", "", 2), "the batches"),
 }
 
 

@@ -4,24 +4,28 @@ import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from conformance._audit import golden
 from conformance._audit.conditioning import could_decide, measure_effect
-from conformance._audit.process import Script, audit_modules, run_script, shortfall
-from conformance._audit.ranks import Ranks, recorded
+from conformance._audit.golden_file import require_replaceable
+from conformance._audit.process import Script, audit_modules, shortfall
+from conformance._audit.ranks import Ranks
+from conformance._audit.resume import SKETCHES_ONLY, Resume
+from conformance._audit.run import Run
 from conformance._audit.steps.comparison import StepComparison
 from conformance._audit.steps.ranks import judge_ranks
-from conformance._audit.summary import Summary, of_ranks
-from conformance._audit.trusted import Trusted
+from conformance._audit.summary import Summary
+from conformance._audit.trusted import Runner, Trusted
 from conformance._audit.verdict import judge_audit, with_comparison
 from conformance._audit.worker.auditor import Audit
+from conformance._audit.worker.imports import AfterImport
 from conformance._audit.worker.schedule import Plan
-from conformance._audit.worker.script import AfterImport
 from conformance._core.errors import CannotJudge
 from conformance._core.expectation import Expectation
 from conformance._core.locations import SHIPPED_GOLDENS
@@ -44,6 +48,8 @@ class AuditOutcome:
     result: Result
     error: str
     """Why the script gave less than was asked for."""
+    golden: str = ""
+    """What ``--update-golden`` did."""
 
     def write_reproducer(self, folder: Path) -> Path:
         first = self.verdict.findings[0]
@@ -75,32 +81,99 @@ def parse_references(given: Sequence[str]) -> dict[str, str]:
     return found
 
 
-def audit_script(
-    script: Script, plan: Plan, against: Script | None, ranks: Ranks, keep: Path | None
-) -> AuditOutcome:
+@dataclass(frozen=True)
+class Request:
+    script: Script
+    steps: int | None
+    """As given."""
+    plan: Plan
+    keep: Path | None = None
+    against: Script | None = None
+    golden_dir: Path | None = None
+    updates_golden: bool = False
+    restart: Script | None = None
+
+
+def audit_script(request: Request, ranks: Ranks) -> AuditOutcome:
     """Alone, or as rank 0."""
+    script, plan = request.script, request.plan
     script.interpreter()
+    stored = None
+    if request.golden_dir and request.updates_golden:
+        require_replaceable(golden.folder_of(request.golden_dir, script))
+    elif request.golden_dir:
+        stored = golden.Stored(request.golden_dir, script)
+        plan = replace(plan, steps=request.steps or stored.steps)
     with scratch_folder() as folder:
-        trusted = Trusted(against, plan, folder, alone=ranks.count > 1) if against else None
-        if trusted:
-            trusted.run()
-        ranks.hand_out(trusted.folder if trusted else None)
-        job = {"handover": {"source": str(trusted.folder)}} if trusted else {}
-        with ranks.dry_run(script, keep) as files:
-            own = run_script(script, plan, folder / "script", files, ranks=ranks.count, **job)
-            summaries, folders = ranks.collect(own, plan, folder / "script")
-        summary, comparisons = of_ranks(summaries), []
+        trusted = _trusted(request, plan, stored, ranks, folder / "trusted")
+        resume = request.restart and Resume(script, request.restart, ranks, folder / "resume")
+        handover = trusted.handover if trusted else SKETCHES_ONLY if resume else None
+        job = {"handover": asdict(handover)} if handover else {}
+        with ranks.dry_run(script, request.keep) as files:
+            run = ranks.run(script, plan, folder / "script", files, **job)
+            is_whole = not shortfall(run.summary, plan) and not run.summary.failure
+            if resume and is_whole and not run.gap:
+                resume.try_after(run, files)
+        summary, comparisons = run.summary, []
         if summary.refusal:
-            raise CannotJudge(summary.refusal)
-        if ranks.count > 1 and not summary.failure:
-            comparisons.append(judge_ranks(recorded(folders), ranks.count, summary.audited))
-        if trusted and summary.steps and not summary.failure:
-            comparisons.append(trusted.compare(summary, list(recorded(folders))))
-        if script.is_dry and ranks.count == 1 and could_decide(summary):
+            raise CannotJudge(stored.stale(summary.refusal) if stored else summary.refusal)
+        if handover and run.gap and is_whole:
+            raise CannotJudge(f"{script.name} cannot be compared: {run.gap}.")
+        if trusted and summary.steps and not summary.failure and not run.gap:
+            comparisons.append(trusted.compare(summary, list(run.steps())))
+            if stored:
+                stored.explain(comparisons[0], summary)
+        if resume and is_whole:
+            if not request.steps:
+                resume.search(run)
+            comparisons.append(resume.compare(summary))
+        if run.ranks > 1 and not summary.failure:
+            comparisons.append(_of_ranks(run))
+        if script.is_dry and len(run.trainers) == ranks.count == 1 and could_decide(summary):
             summary.effect = measure_effect(summary, script, plan, folder / "corrected")
-    if (step := summary.not_finite_at) is not None:
-        _add_way_to_the_operator(summary, step, script)
-    return conclude(summary, script.name, plan, this_command(), comparisons)
+        if (step := summary.not_finite_at) is not None:
+            _add_way_to_the_operator(summary, step, script)
+        outcome = conclude(summary, script.name, plan, this_command(), comparisons)
+        if trusted and request.golden_dir and request.updates_golden:
+            return replace(outcome, golden=_store(request, trusted, outcome, comparisons[:1]))
+    return outcome
+
+
+def _trusted(
+    request: Request, plan: Plan, stored: golden.Stored | None, ranks: Ranks, folder: Path
+) -> Trusted | None:
+    script = request.script
+    if stored:
+        return stored.unpack(folder, plan.steps or 0)
+    if request.against:
+        trusted, _ = Runner.alone(request.against, plan, folder, ranks).record()
+    elif request.updates_golden:
+        trusted, _ = Runner(script, plan, folder, ranks, script.title).record()
+    else:
+        return None
+    if request.golden_dir:
+        golden.require_room(trusted, request.golden_dir)
+    return trusted
+
+
+def _of_ranks(run: Run) -> StepComparison:
+    if not run.gap:
+        return judge_ranks(run.steps(), run.ranks, run.summary.audited)
+    found = StepComparison("the other ranks", summary="the ranks were not compared")
+    found.tally.missed("backward", run.gap)
+    return found
+
+
+def _store(
+    request: Request, trusted: Trusted, outcome: AuditOutcome, against: Sequence[StepComparison]
+) -> str:
+    """Only a run that has just been repeated, and in which nothing was found wrong."""
+    assert request.golden_dir
+    is_repeated = against and all(x.is_sharp for x in against[0].coverage.values())
+    if outcome.verdict.findings or outcome.error or not is_repeated:
+        return "no golden was stored, since the script does not conform to the run to be stored"
+    folder = golden.folder_of(request.golden_dir, request.script)
+    return golden.store(folder, trusted, request.against or request.script, outcome.summary)
 
 
 def _add_way_to_the_operator(summary: Summary, step: int, script: Script) -> None:

@@ -7,10 +7,11 @@ place of those calls'.
 from pathlib import Path
 
 from conformance._audit.process import Script
-from conformance._audit.steps.comparison import renamed
+from conformance._audit.ranks import Ranks
+from conformance._audit.steps.assembly import renamed
 from conformance._audit.steps.gaps import floor_of, gradient_gaps
 from conformance._audit.summary import Summary
-from conformance._audit.trusted import Trusted
+from conformance._audit.trusted import Runner
 from conformance._audit.worker.schedule import Plan
 from conformance._core.errors import CannotJudge
 from conformance._judge.steps import share
@@ -26,22 +27,21 @@ def could_decide(summary: Summary) -> bool:
 
 def measure_effect(summary: Summary, script: Script, plan: Plan, folder: Path) -> float | None:
     """As a share of a parameter's gradient. None unless each of those calls was corrected."""
-    folder.mkdir()
-    corrected = Trusted(script, plan, folder, alone=False)
+    runner = Runner.alone(script, plan, folder, Ranks())
     try:
-        corrected.run(judging=True, correcting=True)
+        trusted, corrected = runner.record(judging=True, correcting=True)
         calls = corrected.summary.ill_conditioned
         if corrected.summary.findings or any(x.corrected < x.calls for x in calls):
             return None
         if {x.text for x in summary.ill_conditioned} - {x.text for x in calls}:
             return None
-        plain = corrected.rerun()
+        [plain], [steps] = runner.run(trusted.handover).by_rank(), trusted.ranks
     except CannotJudge:
         return None
-    if len(plain) != len(corrected.steps) or not all(x.aliases and x.applied for x in plain):
+    if len(plain) != len(steps) or not all(x.aliases and x.applied for x in plain):
         return None
     dtype = coarsest(summary.dtypes)
-    pairs = zip(plain, corrected.steps, strict=True)
+    pairs = zip(plain, steps, strict=True)
     gaps = (
         x for a, b in pairs for x in gradient_gaps(a, renamed(b, a.aliases), [], dtype).values()
     )

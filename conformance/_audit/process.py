@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import signal
 import socket
 import sys
@@ -9,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import msgspec
 
@@ -17,11 +18,12 @@ from conformance._audit.dry_run import DryRun
 from conformance._audit.dry_run.trackers import without_trackers
 from conformance._audit.signals import wait_relaying_signals
 from conformance._audit.summary import Summary
+from conformance._audit.worker.family import CHILDREN
 from conformance._audit.worker.schedule import Plan
-from conformance._audit.worker.script import ScriptService
+from conformance._audit.worker.script import FAILURE, ScriptService
 from conformance._audit.worker.session import SUMMARY
 from conformance._core.errors import CannotJudge, Skipped
-from conformance._core.masking import without_secrets
+from conformance._core.masking import mask_secrets, without_secrets
 from conformance._io.targets import all_adapters
 from conformance._runtime.group import describe_ending, write_job
 from conformance._runtime.settings import executable, make_settings
@@ -44,15 +46,26 @@ class Script:
     environment: Mapping[str, str] | None = None
     is_dry: bool = True
     """It cannot change the user's files."""
+    role: str = "script"
+    """By which another rank's command finds its own."""
 
     @property
     def name(self) -> str:
         return self.command[self.command[0] == "-m"]
 
+    @property
+    def title(self) -> str:
+        return f"`{shlex.join(mask_secrets(self.command))}`"
+
+    def frameworks(self) -> list[str]:
+        """Those that its own text imports."""
+        text, imports = self._text(), r"(from +|import +([\w. ]+, *)*)"
+        return [x for x in audit_modules() if re.search(rf"{imports}{x}\b", text)]
+
     def interpreter(self) -> str:
         """The one named, else that of a framework which the script imports."""
         named = [x for x in self.pythons if re.match(r"\w+=", x)]
-        settings, text = make_settings(named), self._text()
+        settings, frameworks = make_settings(named), self.frameworks()
         for path in (x for x in self.pythons if x not in named):
             try:
                 return executable("the script", path)
@@ -61,8 +74,7 @@ class Script:
                     f"the interpreter for {self.name}, {path}, is not an executable."
                 ) from None
         adapters = [x for x in all_adapters() if x.audit]
-        imports = r"(from +|import +([\w. ]+, *)*)"
-        imported = [x for x in adapters if re.search(rf"{imports}{x.requires}\b", text)]
+        imported = [x for x in adapters if x.requires in frameworks]
         found = {}
         for adapter in imported or adapters:
             with suppress(Skipped):
@@ -128,21 +140,45 @@ def audit_modules() -> dict[str, str]:
     return {x.requires: x.audit for x in all_adapters() if x.audit}
 
 
+class Trainer(NamedTuple):
+    """One process of a script."""
+
+    summary: Summary
+    folder: Path
+
+
 def run_script(
     script: Script, plan: Plan, folder: Path, files: DryRun | None, **more: Any
-) -> Summary:
-    """`more` is added to its job."""
-    folder.mkdir(exist_ok=True)
+) -> list[Trainer]:
+    """Those of its processes that trained, or else its own. `more` is added to its job."""
+    folder.mkdir(parents=True, exist_ok=True)
     job = {"audits": audit_modules(), "command": script.command, "plan": asdict(plan), **more}
     status, failure = script.execute(job, folder, files)
-    saved = load_message(folder / SUMMARY) if (folder / SUMMARY).exists() else {}
-    summary = msgspec.convert(saved, Summary)
+    first, *children = (Trainer(_load(x), x) for x in (folder, *sorted(folder.glob(CHILDREN))))
+    summary = first.summary
     summary.failure = summary.failure or failure
     if not summary.ending and failure and status >= 0:
         summary.ending = f"exited with status {status}"
     elif not summary.ending:
         summary.ending = "was interrupted" if status == -signal.SIGINT else describe_ending(status)
+    trainers = [x for x in (first, *children) if x.summary.has_begun or x.summary.failure]
+    is_stopped = any(x.summary.stopped for x in trainers)
+    for own, _ in trainers:
+        # The first process may know why one has failed, or may fail after all have trained.
+        if not is_stopped and not summary.ended_well and (own.ended_well or not own.ending):
+            own.ending = summary.ending
+        own.ending = without_secrets(own.ending or "was ended by another process", script.command)
     summary.ending = without_secrets(summary.ending, script.command)
+    for x in children if not trainers else ():
+        summary.frameworks |= x.summary.frameworks
+    return trainers or [first]
+
+
+def _load(folder: Path) -> Summary:
+    saved = load_message(folder / SUMMARY) if (folder / SUMMARY).exists() else {}
+    summary = msgspec.convert(saved, Summary)
+    if (folder / FAILURE).exists():
+        summary.failure = summary.failure or (folder / FAILURE).read_text("utf-8").strip()
     return summary
 
 
@@ -159,8 +195,8 @@ def shortfall(summary: Summary, plan: Plan) -> str:
     if not summary.steps:
         lacking = "took no optimizer step" if summary.optimizers else "made no backward pass"
         return (
-            f"never trained: it {lacking}. Check its arguments. Training in a process that the "
-            "script starts is not seen: start the audit under the launcher instead."
+            f"never trained: it {lacking}. Check its arguments. A process is followed only if the "
+            "script or a launcher starts it, with the same interpreter and without a shell."
         )
     if summary.steps <= plan.start and not summary.findings:
         return f"ended {after}, before step {plan.start}. Steps count from 0: lower --from."

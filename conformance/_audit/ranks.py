@@ -1,73 +1,69 @@
-"""The commands that a launcher started. Each audits its own rank, and rank 0's judges them all.
+"""The commands that a launcher started. Each runs its own rank, and rank 0's judges them all.
 
-They talk only before and after their scripts, so the script's collectives are never disturbed.
+They talk only before and after a script, so the script's collectives are never disturbed.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from conformance._audit.dry_run import DryRun
-from conformance._audit.process import Script, run_script
+from conformance._audit.process import Script, Trainer, run_script
+from conformance._audit.run import Run
 from conformance._audit.summary import Summary
-from conformance._audit.worker.record import Step, load_step, save_step, step_numbers
 from conformance._audit.worker.schedule import Plan
-from conformance._audit.worker.weights import weights_path
 from conformance._core.errors import COULD_NOT_JUDGE, CannotJudge
 from conformance._io.leftovers import scratch_folder
-from conformance._runtime import launcher, rendezvous
+from conformance._runtime import launcher, rendezvous, slurm
 from conformance._runtime.worker.channel import Channel
 
 _JOIN_SECONDS = 300
 _PATIENCE = 30
 """After one rank's script has failed, the others may wait for it for ever."""
+_RESULTS, _WEIGHTS = "*-[0-9]*", "weights-*"
 
 
 class Ranks:
-    def __init__(self, rank: int = 0, count: int = 1, links: Sequence[Channel] = ()) -> None:
+    def __init__(
+        self, rank: int = 0, links: Sequence[Channel] = (), count: int = 1, is_one_job: bool = True
+    ) -> None:
+        """Unless it `is_one_job`, the commands may be tasks that have nothing to do with each
+        other."""
         self.rank, self.count, self._links = rank, count, links
+        self._place = {"rank": (rank, count) if is_one_job else (0, 1), "has_company": count > 1}
 
     @classmethod
     def as_launched(cls) -> "Ranks":
-        if not launcher.launched():
+        tasks = slurm.read_launch()
+        if not tasks and not launcher.launched():
             return cls()
-        launch = launcher.read_launch()
+        launch = tasks or launcher.read_launch()
         if launch.rank:
             sockets = [rendezvous.join(launch, "audit", _JOIN_SECONDS)]
         else:
             sockets = rendezvous.gather(launch, "audit", _JOIN_SECONDS)
-        return cls(launch.rank, launch.ranks, [Channel(x) for x in sockets])
-
-    def follow(self, script: Script, plan: Plan, keep: Path | None) -> int:
-        """As any rank but 0, which does all the reporting. Returns the exit status."""
-        [link] = self._links
-        with suppress(EOFError, OSError), scratch_folder() as folder:
-            count = link.receive()
-            for step in range(count):
-                link.receive().tofile(weights_path(folder, step))
-            job = {"handover": {"source": str(folder)}} if count else {}
-            with self.dry_run(script, keep) as files:
-                summary = run_script(script, plan, folder, files, ranks=self.count, **job)
-                _be_patient(link, summary, plan)
-                numbers, summary.reproducer = step_numbers(folder), None
-                link.send([msgspec.to_builtins(summary), len(numbers)])
-                for number in numbers:
-                    link.send(load_step(folder, number))
-                return int(link.receive())
-        return COULD_NOT_JUDGE
+        return cls(launch.rank, [Channel(x) for x in sockets], launch.ranks, not tasks)
 
     @contextmanager
-    def dry_run(self, script: Script, keep: Path | None) -> Iterator[DryRun | None]:
-        """The overlay of the first rank whose folder this one can see. None for a real run.
-
-        That rank must stay in the block until the others' scripts have ended.
-        """
+    def dry_run(self, script: Script, keep: Path | None = None) -> Iterator[DryRun | None]:
+        """None for a real run. The runs in this block see each other's files."""
         if not script.is_dry:
             yield None
             return
+        self._order("enter", keeps=bool(keep))
+        with self._overlay(keep) as files:
+            yield files
+        self._order("leave")
+
+    @contextmanager
+    def _overlay(self, keep: Path | None) -> Iterator[DryRun]:
+        """That of the first rank whose folder this one can see."""
         with scratch_folder() as mine:
             first = next(Path(x) for x in self._exchange(str(mine)) if Path(x).exists())
             files = DryRun(first / "dry-run")
@@ -82,55 +78,111 @@ class Ranks:
         if self.rank:
             self._links[0].send(value)
             return list(self._links[0].receive())
-        try:
-            values = [value, *(link.receive() for link in self._links)]
-        except EOFError:
-            raise CannotJudge("another rank ended before its script began.") from None
+        values = [value, *map(_answer, self._links)]
         for link in self._links:
             link.send(values)
         return values
 
-    def hand_out(self, trusted: Path | None) -> None:
-        """The weights in that folder."""
-        count = 0
-        while trusted and weights_path(trusted, count).exists():
-            count += 1
+    def _order(self, kind: str, **details: Any) -> None:
         for link in self._links:
-            link.send(count)
-            for step in range(count):
-                assert trusted
-                link.send(np.fromfile(weights_path(trusted, step), np.uint8))
+            # A rank that has ended is noticed when its answer is due.
+            with suppress(OSError):
+                link.connection.settimeout(None)
+                link.send([kind, details])
 
-    def collect(self, own: Summary, plan: Plan, folder: Path) -> tuple[list[Summary], list[Path]]:
-        """Each rank's summary, and the folder of its steps."""
-        summaries, folders = [own], [folder]
+    def run(
+        self, script: Script, plan: Plan, folder: Path, files: DryRun | None, **job: Any
+    ) -> Run:
+        """On every rank. `job` is added to each one's."""
+        variables = launcher.for_another_run() if self._links and script.hidden else {}
+        details = {"role": script.role, "hidden": script.hidden, "variables": variables}
+        self._order("run", **details, plan=asdict(plan), job=job)
+        for link in self._links if (source := job.get("handover", {}).get("source")) else ():
+            if _answer(link):
+                _send_files(link, Path(source), _WEIGHTS)
+        trainers = run_script(_with(script, variables), plan, folder, files, **job, **self._place)
         for rank, link in enumerate(self._links, 1):
-            folders.append(theirs := folder / f"rank-{rank}")
-            theirs.mkdir()
-            for earlier in summaries:
-                _be_patient(link, earlier, plan)
-            try:
-                summary, count = link.receive()
-                for _ in range(count):
-                    save_step(theirs, Step(**link.receive()))
-            except (EOFError, OSError):
-                summary = {"ending": "gave no result"}
-            summaries.append(msgspec.convert(summary, Summary))
-        return summaries, folders
+            _be_patient(link, trainers, plan)
+            trainers += self._collect(link, rank, folder / f"rank-{rank}")
+        return Run(script, plan, folder, sorted(trainers, key=lambda x: x.summary.rank))
+
+    def _collect(self, link: Channel, rank: int, folder: Path) -> list[Trainer]:
+        found = []
+        try:
+            for number, summary in enumerate(link.receive()):
+                _receive_files(link, folder / str(number))
+                found.append(Trainer(msgspec.convert(summary, Summary), folder / str(number)))
+        except (EOFError, OSError):
+            return [Trainer(Summary(rank=rank, ranks=self.count, ending="gave no result"), folder)]
+        return found
+
+    def follow(self, scripts: Sequence[Script], keep: Path | None) -> int:
+        """As any rank but 0, which gives the orders and does all the reporting.
+
+        Returns the exit status.
+        """
+        [link], files = self._links, None
+        with suppress(EOFError, OSError), scratch_folder() as folder, ExitStack() as overlay:
+            while (order := link.receive())[0] != "exit":
+                link.connection.settimeout(None)
+                kind, details = order
+                if kind == "enter":
+                    files = overlay.enter_context(self._overlay(keep if details["keeps"] else None))
+                elif kind == "leave":
+                    overlay.close()
+                    files = None
+                else:
+                    script = next(x for x in scripts if x.role == details["role"])
+                    self._obey(script, details, folder, files)
+            return int(order[1]["status"])
+        return COULD_NOT_JUDGE
+
+    def _obey(self, script: Script, order: Any, folder: Path, files: DryRun | None) -> None:
+        [link], job, plan = self._links, order["job"], Plan(**order["plan"])
+        if source := job.get("handover", {}).get("source"):
+            copy = folder / source.replace(os.sep, "_")
+            link.send(is_lacking := not (Path(source).exists() or copy.exists()))
+            if is_lacking:
+                _receive_files(link, copy)
+            job["handover"]["source"] = str(copy) if copy.exists() else source
+        script = _with(replace(script, hidden=order["hidden"]), order["variables"])
+        with scratch_folder() as own:
+            trainers = run_script(script, plan, own, files, **job, **self._place)
+            _be_patient(link, trainers, plan)
+            summaries = (msgspec.structs.replace(x.summary, reproducer=None) for x in trainers)
+            link.send(list(map(msgspec.to_builtins, summaries)))
+            for trainer in trainers:
+                _send_files(link, trainer.folder, _RESULTS)
 
     def announce(self, status: int) -> None:
         """Only once the report is out: a launcher ends all ranks as soon as one has failed."""
-        for link in self._links:
-            with suppress(OSError):
-                link.send(status)
+        self._order("exit", status=status)
 
 
-def recorded(folders: Sequence[Path]) -> Iterator[list[Step]]:
-    """The steps that every rank has."""
-    for number in sorted(set.intersection(*(set(step_numbers(x)) for x in folders))):
-        yield [load_step(x, number) for x in folders]
+def _with(script: Script, variables: Mapping[str, str]) -> Script:
+    return replace(script, environment={**os.environ, **variables}) if variables else script
 
 
-def _be_patient(link: Channel, summary: Summary, plan: Plan) -> None:
-    if not summary.ended_well and summary.steps != plan.end:
+def _answer(link: Channel) -> Any:
+    try:
+        return link.receive()
+    except (EOFError, OSError):
+        raise CannotJudge("another rank ended before its script began.") from None
+
+
+def _send_files(link: Channel, folder: Path, pattern: str) -> None:
+    paths = [x for x in folder.glob(pattern) if x.is_file()]
+    link.send([x.name for x in paths])
+    for path in paths:
+        link.send(np.fromfile(path, np.uint8))
+
+
+def _receive_files(link: Channel, folder: Path) -> None:
+    folder.mkdir(parents=True)
+    for name in link.receive():
+        link.receive().tofile(folder / Path(name).name)
+
+
+def _be_patient(link: Channel, trainers: Sequence[Trainer], plan: Plan) -> None:
+    if any(not x.summary.ended_well and x.summary.steps != plan.end for x in trainers):
         link.connection.settimeout(_PATIENCE)

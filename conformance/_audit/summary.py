@@ -28,6 +28,9 @@ class Updates(msgspec.Struct, frozen=True):
 class Summary(msgspec.Struct):
     steps: int = 0
     audited: int = 0
+    has_begun: bool = False
+    rank: int = 0
+    ranks: int = 1
     frameworks: dict[str, str] = {}
     levels: list[str] = []
     optimizers: bool = False
@@ -76,8 +79,9 @@ def of_ranks(ranks: Sequence[Summary]) -> Summary:
     if len(ranks) == 1:
         return whole
     places: dict[tuple[str, ...], AuditFinding] = {}
-    for rank, x in ((rank, x) for rank, own in enumerate(ranks) for x in own.findings):
-        context = "; ".join(filter(None, (f"rank {rank}", x.context)))
+    names = [f"rank {x.rank}" if x.ranks > 1 else f"process {i}" for i, x in enumerate(ranks)]
+    for name, x in ((k, x) for k, own in zip(names, ranks, strict=True) for x in own.findings):
+        context = "; ".join(filter(None, (name, x.context)))
         places.setdefault((x.phase, x.where, x.operator, x.source), replace(x, context=context))
     whole.findings = sorted(places.values(), key=lambda x: x.step)
     whole.coverage = added(x.coverage for x in ranks)
@@ -88,6 +92,7 @@ def of_ranks(ranks: Sequence[Summary]) -> Summary:
     whole.departures = {name: found for x in ranks[::-1] for name, found in x.departures.items()}
     whole.ill_conditioned = [calls for x in ranks for calls in x.ill_conditioned]
     whole.doubted = list(dict.fromkeys(name for x in ranks for name in x.doubted))
+    whole.waived_phases = sorted({phase for x in ranks for phase in x.waived_phases})
     whole.accepted = sorted({name for x in ranks for name in x.accepted})
     spoilt = (x.not_finite_at for x in ranks if x.not_finite_at is not None)
     whole.not_finite_at = min(spoilt, default=None)
@@ -96,6 +101,6 @@ def of_ranks(ranks: Sequence[Summary]) -> Summary:
     # A rank that has taken all its steps may fail only because the audit ended another.
     done = min((x.steps for x in ranks if x.stopped), default=math.inf)
     failed = {i: x for i, x in enumerate(ranks) if not x.ended_well and x.steps < done}
-    endings = (f"{x.ending.rstrip('.')} on rank {rank}" for rank, x in failed.items())
+    endings = (f"{x.ending.rstrip('.')} on {names[i]}" for i, x in failed.items())
     whole.ending = some(endings, 3, ", and ") or (whole.ending if whole.ended_well else "ended")
     return whole

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,10 @@ from conformance._cli.output import print_json
 from conformance._core.errors import COULD_NOT_JUDGE, CannotJudge
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from conformance._audit.command import AuditOutcome
+    from conformance._audit.process import Script
     from conformance._report.files import Outputs
 
 _COUNT = click.IntRange(min=1)
@@ -50,7 +54,23 @@ _COUNT = click.IntRange(min=1)
 @click.option(
     "--against", metavar='"SCRIPT ARGS"', help="a trusted command that should train alike"
 )
-@click.option("--against-python", metavar="PATH", help="its interpreter (default: the script's)")
+@click.option(
+    "--against-python",
+    metavar="PATH",
+    help="its interpreter (default: the script's, or its framework's)",
+)
+@click.option(
+    "--golden-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="hold the script to its run that is stored there",
+)
+@click.option("--update-golden", is_flag=True, help="store that run, or the trusted command's")
+@click.option(
+    "--resume",
+    metavar='"SCRIPT ARGS"',
+    help="the command that goes on from the script's checkpoint",
+)
 @reproducer_option
 @with_outputs
 @shared("--allow-inconclusive")
@@ -69,6 +89,9 @@ def audit(
     python: tuple[str, ...],
     against: str | None,
     against_python: str | None,
+    golden_dir: Path | None,
+    update_golden: bool,
+    resume: str | None,
     reproducer: Path | None,
     outputs: Outputs,
     allow_inconclusive: bool,
@@ -77,10 +100,10 @@ def audit(
     """Check each call, gradient and update of a training script against float64.
 
     A run that the audit ends after some steps is a dry run, which cannot change your files.
-    Options come before SCRIPT. All that follows it is the script's. Under torchrun --no-python,
-    the ranks are also compared with each other.
+    Options come before SCRIPT. All that follows it is the script's. Ranks are also compared
+    with each other, whether the script starts them, or a launcher starts this command for each.
     """
-    from conformance._audit.command import DEFAULT_STEPS, audit_script, parse_references
+    from conformance._audit.command import DEFAULT_STEPS, Request, audit_script, parse_references
     from conformance._audit.dry_run import require_empty
     from conformance._audit.process import Script
     from conformance._audit.ranks import Ranks
@@ -89,27 +112,59 @@ def audit(
 
     if against_python and not against:
         raise CannotJudge('--against-python needs --against "SCRIPT ARGS".')
-    if against and (every or start):
-        raise CannotJudge("--against compares each step from the first: use only --steps.")
-    steps = steps or (None if every else DEFAULT_STEPS)
-    plan, trusted = Plan(steps, every or 1, start, accept, parse_references(reference)), None
+    _check_comparisons(against, golden_dir, update_golden, resume, bool(every or start))
+    audited_steps = steps or (None if every else DEFAULT_STEPS)
+    plan = Plan(audited_steps, every or 1, start, accept, parse_references(reference))
     is_dry = bool(plan.steps) and not in_place
     if keep and not is_dry:
         raise CannotJudge("--keep is for a dry run. With --every or --in-place, files stay anyway.")
+    if resume and (keep or in_place):
+        raise CannotJudge("--resume makes several dry runs, so it takes no --keep or --in-place.")
     if keep:
         require_empty(keep)
     command = ["-m", script, *script_arguments] if is_module else [script, *script_arguments]
-    audited = Script(command, python, quiet=as_json, is_dry=is_dry)
+    audited, trusted, restart = Script(command, python, quiet=as_json, is_dry=is_dry), None, None
     if against:
-        interpreter = against_python or audited.interpreter()
-        trusted = Script(parse_command(against), [interpreter], is_dry=is_dry)
+        trusted = Script(parse_command("--against", against), is_dry=is_dry)
+        trusted = replace(trusted, pythons=_pythons(trusted, audited, against_python))
+    if resume:
+        restart = Script(parse_command("--resume", resume), [audited.interpreter()], role="restart")
+        restart.interpreter()
     ranks = Ranks.as_launched()
     if ranks.rank:
-        return ranks.follow(audited, plan, keep)
-    outcome = audit_script(audited, plan, trusted, ranks, keep)
+        return ranks.follow([x for x in (audited, restart) if x], keep)
+    golden_dir = golden_dir and golden_dir.expanduser()
+    request = Request(audited, steps, plan, keep, trusted, golden_dir, update_golden, restart)
+    outcome = audit_script(request, ranks)
     status = _report(outcome, script, reproducer, outputs, allow_inconclusive, as_json)
     ranks.announce(status)
     return status
+
+
+def _check_comparisons(
+    against: str | None, golden_dir: Path | None, updates: bool, resume: str | None, skips: bool
+) -> None:
+    given = {"--against": against, "--golden-dir": golden_dir, "--resume": resume}
+    flags = [flag for flag, value in given.items() if value]
+    if updates and not golden_dir:
+        raise CannotJudge("--update-golden needs --golden-dir DIR.")
+    if flags[1:] and not (updates and not resume):
+        raise CannotJudge(
+            f"{' and '.join(flags)} each name a run to compare with. Give one of them. To store "
+            "the trusted command's run, give --against, --golden-dir and --update-golden."
+        )
+    if flags and skips:
+        raise CannotJudge(f"{flags[0]} compares each step from the first: use only --steps.")
+
+
+def _pythons(trusted: Script, script: Script, given: str | None) -> Sequence[str]:
+    """The script's own, unless the two import different frameworks."""
+    if given:
+        return [given]
+    mine, theirs = set(script.frameworks()), set(trusted.frameworks())
+    if mine and theirs and not mine & theirs:
+        return [x for x in script.pythons if x.partition("=")[0] in theirs]
+    return [script.interpreter()]
 
 
 def _report(
@@ -141,6 +196,8 @@ def _report(
         print_json(document | ({"error": outcome.error} if outcome.error else {}))
     elif verdict.differs or not outcome.error:
         click.echo(describe_audit(outcome.result) + f"\n  script  {written}" * bool(written))
+    if outcome.golden:
+        click.echo(outcome.golden, err=True)
     if outcome.error:
         click.echo(f"error: {outcome.error}", err=True)
         return COULD_NOT_JUDGE

@@ -147,8 +147,9 @@ def _inputs(command: str, given: Mapping[str, Any]) -> Iterator[Path]:
         yield given["baseline"]
     if command == "audit" and given.get("script"):
         yield Path(given["script"])
-        with suppress(ValueError):
-            yield from map(Path, shlex.split(given.get("against") or "")[:1])
+        for flag in ("against", "resume"):
+            with suppress(ValueError):
+                yield from map(Path, shlex.split(given.get(flag) or "")[:1])
     if given.get("against_python"):
         yield Path(given["against_python"]).expanduser()
     own = ("model", "loss", "optimizer") if command == "diagnose" else ()

@@ -167,6 +167,9 @@ class Auditor(Protocol):
     """The other end. All of it does nothing while `active` is false, but for counting steps."""
 
     @property
+    def ranks(self) -> int: ...
+
+    @property
     def active(self) -> bool: ...
 
     @property
@@ -243,6 +246,10 @@ class Auditor(Protocol):
     def end_step(self, optimizer: Any = None, parameters: Sequence[Any] = ()) -> None:
         """After an optimizer's update, of all its `parameters`. A step is a round of optimizers."""
 
+    @property
+    def follows_fork(self) -> bool:
+        """In a fork: whether it is audited too. A loader's worker is not."""
+
     def follow_thread(self) -> None:
         """At the start of another thread of the script's, which will report its calls too."""
 
@@ -253,6 +260,12 @@ class Auditor(Protocol):
 
     def unjudged(self, phase: str, operator: str, why: str, site: Any = None) -> None:
         """An empty `phase` is the present one."""
+
+    def unrepeatable(self, phase: str, operator: str, site: Any = None) -> None:
+        """A call that communicates could not be judged from what this rank did."""
+
+    def after_import(self, module: str, action: Callable[[], None]) -> AbstractContextManager[None]:
+        """Within it, `action` is called once the script has imported that module."""
 
     def report(self, phase: str, operator: str, cause: str, site: Any = None) -> None:
         """A fault that has no figure."""

@@ -1,6 +1,7 @@
 """Pieces of messages, and escaping users' names so that none acts on a terminal or a report."""
 
 import difflib
+import math
 import re
 import sys
 from collections.abc import Iterable
@@ -41,3 +42,9 @@ def suggest(word: str, choices: list[str]) -> str:
     """A sentence that points from a mistyped word to the right ones."""
     close = difflib.get_close_matches(word, choices, n=1)
     return f"Did you mean `{close[0]}`?" if close else f"Choose from: {', '.join(choices)}."
+
+
+def times(what: str, factor: float) -> str:
+    """With enough digits to tell the factor from 1."""
+    digits = 3 + max(0, -math.floor(math.log10(abs(factor - 1) or 1)) - 1)
+    return f"the {what} is {factor:.{digits}g} times the trusted one"

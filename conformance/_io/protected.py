@@ -58,7 +58,7 @@ def golden_inputs(folder: str | None) -> Iterator[Path]:
     yield from (Path(x.divergences) for x in all_adapters() if x.divergences)
     for root in (SHIPPED_GOLDENS, *([Path(folder).expanduser()] if folder else [])):
         yield divergences_path(root)
-        for pattern in (f"*/{FILE_NAME}", f"*/*/{FILE_NAME}", "*/*/model.json"):
+        for pattern in (f"*/{FILE_NAME}", f"*/*/{FILE_NAME}", "*/*/model.json", "*/*/script.json"):
             for golden in root.glob(pattern):
                 own = (".json", ".npz", ".safetensors")
                 yield from (x for x in golden.parent.iterdir() if x.suffix in own)

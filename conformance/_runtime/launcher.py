@@ -41,21 +41,22 @@ class Launch:
 
 
 def launched() -> bool:
-    return _first("PADDLE_TRAINERS_NUM", "WORLD_SIZE") not in ("", "1")
+    return first_variable("PADDLE_TRAINERS_NUM", "WORLD_SIZE") not in ("", "1")
 
 
 def read_launch() -> Launch:
-    host, _, port = _first("PADDLE_MASTER", "PADDLE_TRAINER_ENDPOINTS").split(",")[0].partition(":")
-    host, port = _first("MASTER_ADDR") or host, _first("MASTER_PORT") or port
+    host, _, port = (
+        first_variable("PADDLE_MASTER", "PADDLE_TRAINER_ENDPOINTS").split(",")[0].partition(":")
+    )
+    host, port = first_variable("MASTER_ADDR") or host, first_variable("MASTER_PORT") or port
     try:
-        beside = int(port) + _PORT_DISTANCE * (1 if int(port) < 2**16 - _PORT_DISTANCE else -1)
         launch = Launch(
-            rank=int(_first("PADDLE_TRAINER_ID", "RANK")),
-            local_rank=int(_first("PADDLE_LOCAL_RANK", "LOCAL_RANK") or 0),
-            ranks=int(_first("PADDLE_TRAINERS_NUM", "WORLD_SIZE")),
+            rank=int(first_variable("PADDLE_TRAINER_ID", "RANK")),
+            local_rank=int(first_variable("PADDLE_LOCAL_RANK", "LOCAL_RANK") or 0),
+            ranks=int(first_variable("PADDLE_TRAINERS_NUM", "WORLD_SIZE")),
             host=host,
-            port=int(_first(PORT_VARIABLE) or beside),
-            local_ranks=int(_first("PADDLE_LOCAL_SIZE", "LOCAL_WORLD_SIZE") or 0),
+            port=int(first_variable(PORT_VARIABLE) or port_beside(int(port))),
+            local_ranks=int(first_variable("PADDLE_LOCAL_SIZE", "LOCAL_WORLD_SIZE") or 0),
         )
         if host and 0 <= launch.rank < launch.ranks and 0 < launch.port < 2**16:
             return launch
@@ -66,6 +67,20 @@ def read_launch() -> Launch:
         f"a launcher's variables are incomplete or wrong ({', '.join(given)}). Set RANK, "
         "WORLD_SIZE, MASTER_ADDR and MASTER_PORT, or unset them all to run the ranks here."
     )
+
+
+def port_beside(port: int) -> int:
+    return port + _PORT_DISTANCE * (1 if port < 2**16 - _PORT_DISTANCE else -1)
+
+
+def for_another_run() -> dict[str, str]:
+    """Where the same ranks meet again. The launcher's own store still has the first run's keys."""
+    if not first_variable("MASTER_PORT") or (
+        first_variable("PADDLE_TRAINER_ID") and first_variable("PADDLE_MASTER")
+    ):
+        return {}
+    port = local_variables(1)[0]["MASTER_PORT"]
+    return {"MASTER_PORT": port, "TORCHELASTIC_USE_AGENT_STORE": "False"}
 
 
 def local_variables(ranks: int) -> list[dict[str, str]]:
@@ -95,5 +110,5 @@ def device_of(device: str, local_rank: int) -> str:
     return device if kind == "cpu" or not local_rank else f"{kind}:{int(first or 0) + local_rank}"
 
 
-def _first(*names: str) -> str:
+def first_variable(*names: str) -> str:
     return next((os.environ[name] for name in names if os.environ.get(name)), "")

@@ -1,15 +1,17 @@
 """Comparing recorded steps, on made-up records."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
 from conformance._audit.steps.against import judge_against
+from conformance._audit.steps.noise import measure_noise
 from conformance._audit.steps.ranks import judge_ranks
 from conformance._audit.summary import Summary, of_ranks
-from conformance._audit.worker.record import WIDE, Step, apparent_dtype, padded, sketch
-from conformance._audit.worker.weights import Held, match
+from conformance._audit.worker.recording.record import WIDE, Step, apparent_dtype, padded, sketch
+from conformance._audit.worker.recording.weights import Held, match
 from conformance._core.coverage import Covered
 from conformance._core.errors import CannotJudge
 from conformance._core.verdict import AuditFinding
@@ -46,8 +48,9 @@ def noisy(size, seed):
 
 
 def against(script, probes=(), trusted=None):
-    runs = [[x] for x in probes]
-    return judge_against([[script]], [trusted or step()], runs, ["float32"], 1, "other")
+    trusted = trusted or step()
+    runs = [measure_noise([x], [trusted], "float32") for x in probes]
+    return judge_against([[script]], [trusted], runs, ["float32"], 1, "other")
 
 
 def word(found):
@@ -185,10 +188,11 @@ def test_summaries_of_ranks_are_merged():
     finding = AuditFinding(step=0, phase="forward", where="a", error=1, allowed=0)
     loose = {"forward": Covered(loose=1, why="rank 1's")}
     first = Summary(steps=3, ending="ended", stopped=True, coverage={"forward": Covered(sharp=1)})
-    whole = of_ranks([first, Summary(steps=3, ending="raised", findings=[finding], coverage=loose)])
+    second = partial(Summary, rank=1, ranks=2, ending="raised")
+    whole = of_ranks([first, second(steps=3, findings=[finding], coverage=loose)])
     assert (whole.findings[0].context, whole.coverage["forward"].why) == ("rank 1", "rank 1's")
     assert whole.ended_well
-    assert of_ranks([first, Summary(steps=2, ending="raised")]).ending == "raised on rank 1"
+    assert of_ranks([first, second(steps=2)]).ending == "raised on rank 1"
 
 
 def test_a_sketch_shows_any_one_element_and_adds_up_over_shards():

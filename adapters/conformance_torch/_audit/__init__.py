@@ -29,6 +29,7 @@ from conformance_torch._audit.functions import apply_function, apply_operator, n
 from conformance_torch._audit.gradients import nodes_behind
 from conformance_torch._audit.graphs import OPERATOR, compile_graph
 from conformance_torch._audit.kit import KernelKit
+from conformance_torch._audit.modules import Modules
 from conformance_torch._audit.optimizers import Steps
 from conformance_torch._audit.resident import held
 from conformance_torch._audit.scaling import Scaling
@@ -58,7 +59,8 @@ class TorchWatcher:
         self._thread, self._is_entered = threading.get_ident(), False
         """The mode is entered and left on the thread that imported torch."""
         self._scaling, self._exits = Scaling(self._calls), ExitStack()
-        self.controls, self._graphs = Controls(self._calls.writes), CudaGraphs(self._calls)
+        self.controls, self._graphs = Controls(self._calls), CudaGraphs(self._calls)
+        self.modules = Modules(self._calls, self._exits)
         self._passes = 0
         self._compiling: Any = None
         """Where the script asked for compiling, until a graph is compiled."""
@@ -67,7 +69,7 @@ class TorchWatcher:
         # Graphs from before the audit would run unseen.
         internals.dynamo.reset()
         self._patch()
-        os.register_at_fork(after_in_child=self._calls.hide)
+        os.register_at_fork(after_in_child=lambda: self._calls.hide(not auditor.follows_fork))
 
     def _patch(self) -> None:
         scaling, steps, disable = self._scaling, Steps(self._calls), internals.dynamo.disable
@@ -85,6 +87,11 @@ class TorchWatcher:
         self._patch_with(*internals.COMPILER, compiling)
         self._patch_with(torch, "compile", self._compile)
         self._patch_with(threading.Thread, "start", partial(start_followed, self._calls))
+        if torch.distributed.is_available():
+            self._wrap(torch.distributed.Work, "wait", self._wait)
+        self._exits.enter_context(
+            self._auditor.after_import(internals.SCHEDULES, self._patch_stages)
+        )
         for name in ("capture_begin", "capture_end", "replay"):
             self._wrap(torch.cuda.CUDAGraph, name, getattr(self._graphs, name))
         self._patch_with(torch.amp.GradScaler, "step", scaling.step)
@@ -123,6 +130,22 @@ class TorchWatcher:
             return around(original, *args, **kwargs)
 
         self._exits.enter_context(patch.object(owner, name, decorate(wrapper)))
+
+    def _wait(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._calls.collectives.wait(partial(original, *args, **kwargs))
+
+    def _patch_stages(self) -> None:
+        for owner, name in internals.stage_trials():
+            self._wrap(owner, name, self._try_stage)
+
+    def _try_stage(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """A pipeline finds its shapes by a pass on memory that holds anything."""
+        self._calls.hide()
+        try:
+            with self._auditor.paused():
+                return original(*args, **kwargs)
+        finally:
+            self._calls.show()
 
     def _note_optimizer(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
@@ -201,6 +224,7 @@ class TorchWatcher:
             self._calls.writes.clear()
         self._calls.is_on = on
         self._calls.late_hooks.clear()
+        self._calls.collectives.in_flight = []
         if on != self._is_entered and threading.get_ident() == self._thread:
             self._is_entered = on
             self._calls.__enter__() if on else self._calls.__exit__(None, None, None)

@@ -13,11 +13,13 @@ import torch
 from conformance import Auditor
 from conformance_torch._audit import internals
 from conformance_torch._audit.alone import flat
+from conformance_torch._audit.collectives import Collectives
 from conformance_torch._audit.gradients import Gradients, edges_of, leaves_of
 from conformance_torch._audit.late_hooks import LateHooks
 from conformance_torch._audit.operators import OperatorCall, written_by
 from conformance_torch._audit.reruns import Reruns
 from conformance_torch._audit.resident import held, placeholder
+from conformance_torch._audit.routes import Route
 from conformance_torch._audit.table import entry_of, in_tf32
 from conformance_torch._audit.tape import Tape
 from conformance_torch._audit.tensors import is_dense, is_plain, overwrite, unseen
@@ -69,7 +71,7 @@ class Calls(internals.DispatchMode):
         self.whole_pass = True
         self.unfinished: dict[Gradients, None] = {}
         self.late_hooks = LateHooks(auditor)
-        self.is_on = False
+        self.collectives, self.is_on = Collectives(), False
         self._main, self._local = Strand(), threading.local()
         self._pending: dict[Strand, tuple[Sequence[Any], Callable[[], None]]] = {}
         """Each thread's last call, with its outputs, until that is linked."""
@@ -137,6 +139,9 @@ class Calls(internals.DispatchMode):
             return NotImplemented
         if not self.is_on:
             return function(*args, **kwargs)
+        is_ours = isinstance(function, internals.Operator)
+        if self.collectives.in_flight and is_ours and not _only_passes_on(function):
+            self.auditor.guarded(self.collectives.before_use)(flat([args, list(kwargs.values())]))
         around = self._pass_on if self.here.hidden else self._dispatch
         return self.auditor.shielded(partial(around, function), function, *args, **kwargs)
 
@@ -151,10 +156,13 @@ class Calls(internals.DispatchMode):
         if written:
             with unseen():
                 self.writes.forget(written, for_ever=is_collective)
-        result = run(*args, **kwargs)
-        if is_collective:
-            with unseen():
-                self.writes.forget(flat(result), for_ever=True)
+        if not is_collective:
+            return run(*args, **kwargs)
+        route = Route.of(function, args, kwargs) if self.auditor.audited_now else None
+        run, tapes = partial(run, *args, **kwargs), [] if self.here.hidden else self.here.tapes
+        result = self.collectives.follow(route, tapes, run) if route else self.collectives.wait(run)
+        with unseen():
+            self.writes.forget(flat(result), for_ever=True)
         return result
 
     def _dispatch(self, function: Any, run: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -185,21 +193,32 @@ class Calls(internals.DispatchMode):
             return run(*args, **kwargs)
         if kind == "custom" and tensors:
             return self._observe_custom(self, function, run, args, kwargs)
-        for scope in self.here.scopes if function.namespace in _COLLECTIVES else ():
-            scope.communicates = True
-        if function.namespace in _COLLECTIVES and not self.here.tapes:
-            return pass_on()
+        if function.namespace in _COLLECTIVES:
+            return self._communicate(function, args, kwargs, pass_on)
         if function.is_view and not self.here.tapes and not (tracked and kind != "other"):
             return run(*args, **kwargs)
         call = OperatorCall(function, args, kwargs)
         if self.here.substitute and (kind == "draw" or call.name == "native_dropout"):
             run = partial(self.here.substitute, call)
-        run = pass_on if function.namespace in _COLLECTIVES else partial(run, *args, **kwargs)
+        run = partial(run, *args, **kwargs)
         if kind != "other" or self.here.tapes:
             run = partial(self._observe, call, "other" if kind == "custom" else kind, tracked, run)
         if function.is_view or kind == "reshape":
             return run()
         return self._with_fingerprints(call, kind, tracked, run)
+
+    def _communicate(self, function: Any, args: Any, kwargs: Any, pass_on: Any) -> Any:
+        """A function around it is never run again, since the other ranks would not join in."""
+        route = Route.of(function, args, kwargs) if self.here.scopes else None
+        for scope in self.here.scopes if route else ():
+            scope.communicates = True
+            scope.is_opaque |= not (route and route.kind) and "barrier" not in function.__name__
+        result = pass_on()
+        if _only_passes_on(function):
+            with unseen():
+                for tape in self.here.tapes:
+                    tape.add(list, tape.read(args[:1]), [internals.inner_of(result)], rounds=False)
+        return result
 
     def _with_fingerprints(self, call: OperatorCall, kind: str, tracked: bool, run: Any) -> Any:
         written = [call.tensors[i] for i in call.written]
@@ -298,6 +317,11 @@ class Calls(internals.DispatchMode):
         reruns.observed.leaves = leaves_of(edges) | dict(reruns.observed.leaves)
         if since is not None:
             Gradients(self, reruns, edges, outputs, since)
+
+
+def _only_passes_on(function: Any) -> bool:
+    """It reads no value, so what it is given may still be on its way from another rank."""
+    return bool(function.is_view or function.overloadpacket.__name__ in internals.AWAITING)
 
 
 def _only_points(function: Any, args: Any) -> bool:

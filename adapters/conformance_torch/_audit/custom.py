@@ -114,6 +114,10 @@ class CustomCall:
                 self._add_to(tape, read, length, outputs)
             reruns = self._reruns(observed)
         self._tensors, self._unstrided = [], []
+        if self._scope.communicates and (self._tape.is_chained or not self._is_known):
+            if self._tracked:
+                calls.auditor.unrepeatable("backward", self._name, observed.site)
+            observed.release()
         if self._tracked and not any(internals.is_view(tensors[i]) for i in self._written):
             follow = partial(calls.follow, reruns, edges, outputs, sys.maxsize)
             follow() if self.owner else calls.when_linked(outputs, follow)
@@ -174,7 +178,9 @@ class CustomCall:
             observed.run, observed.run_nearby = runner.on_host, runner.nearby
         # One number is too little to tell one loss from all others.
         is_guess = bool(scope.is_opaque) and all(x.numel() == 1 for x in outputs[: self._count])
-        if not is_known or (is_guess and observed.meaning != _REFERENCE):
+        if scope.communicates:
+            observed.probes = []
+        elif not is_known or (is_guess and observed.meaning != _REFERENCE):
             observed.probes = [(partial(self._probe, None), self._own_dtype())]
         elif not (observed.meaning or scope.has_kernel):
             wider = ["float64", "float32"][: 1 + self._own_dtype().endswith("16")]
@@ -200,6 +206,9 @@ class CustomCall:
         if not reference and not self._scope.is_opaque:
             observed.meaning = inner.meaning if inner else ""
             return True
+        if self._scope.communicates:
+            auditor.unrepeatable("", self._name, observed.site)
+            return False
         if reference:
             try:
                 self._take_reference(reference, outputs)
@@ -209,7 +218,7 @@ class CustomCall:
             observed.meaning = _REFERENCE
         elif scopes and not scopes[-1].is_forward and not self._tracked:
             return False
-        elif meaning := None if inner or self._scope.communicates else self._recognised(outputs):
+        elif meaning := None if inner else self._recognised(outputs):
             observed.meaning, observed.slip = meaning.name, meaning.slip
         else:
             if not scopes:
@@ -304,7 +313,9 @@ class CustomCall:
             tape.add(apply, read + rest, outputs, rounds=True)
         elif not self._is_known:
             del tape.entries[length:]
-            tape.add(self._as_given, read, outputs, rounds=True)
+            tape.add(
+                _unknown if self._scope.communicates else self._as_given, read, outputs, rounds=True
+            )
 
     def _reruns(self, observed: Observed) -> Reruns:
         call: Table = {"function": "", "named": self._named, "arguments": self.arguments}
@@ -314,6 +325,7 @@ class CustomCall:
             observed, self._function, call, self._state, self.code, keeps_strides=has_kernel
         )
         reruns.remember(self._tensors)
+        reruns.communicates = self._scope.communicates
         return reruns
 
     def _name_of(self, number: int) -> str:

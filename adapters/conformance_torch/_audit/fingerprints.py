@@ -22,7 +22,7 @@ class Fingerprint:
 
     def update(self, tensor: Any, compare: bool) -> bool:
         """Over the span of that view. With `compare`, returns whether that had changed."""
-        data, (start, end), changed = _bytes(tensor), _span(tensor), False
+        data, (start, end), changed = _bytes(tensor), span_of(tensor), False
         count = self.size // _BLOCK
         blocks = slice(start // _BLOCK, min(-(-end // _BLOCK), count))
         parts = []
@@ -41,7 +41,7 @@ def _bytes(tensor: Any) -> Any:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-def _span(tensor: Any) -> tuple[int, int]:
+def span_of(tensor: Any) -> tuple[int, int]:
     last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
     start, size = tensor.storage_offset(), tensor.element_size()
     return start * size, (start + last + 1) * size

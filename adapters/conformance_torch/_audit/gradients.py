@@ -10,7 +10,17 @@ from conformance_torch._audit import internals
 from conformance_torch._audit.alone import array, flat
 from conformance_torch._audit.reruns import Reruns
 from conformance_torch._audit.resident import Held, added, held
-from conformance_torch._audit.tensors import layout_of, overwrite, random_state, unseen
+from conformance_torch._audit.tape import Tape
+from conformance_torch._audit.tensors import (
+    Noise,
+    is_distributed,
+    is_plain,
+    layout_of,
+    overwrite,
+    raised,
+    random_state,
+    unseen,
+)
 from conformance_torch._audit.writes import Scope
 
 if TYPE_CHECKING:
@@ -49,6 +59,8 @@ class Gradients:
         """The call made the nodes whose numbers are from `since` on."""
         self._calls, self._reruns, self._size = calls, reruns, len(outputs)
         self._postponed = calls.here.postponed
+        self._taped: tuple[Tape, list[Any]] | None = None
+        """Of a custom backward while it runs, with its inputs."""
         inputs = {(id(x), number): i for i, (x, number) in edges.items()}
         ends: dict[tuple[int, int], int] = {}
         # In torch 2.9, a node is the same Python object only for as long as that is held.
@@ -95,21 +107,50 @@ class Gradients:
                 self._calls.writes.preserve(flat(gradients))
         if observed.kind == "function":
             self._calls.here.scopes.append(Scope(is_forward=False))
+            self._start_tape(gradients)
         else:
             self._calls.hide()
+
+    def _start_tape(self, gradients: Sequence[Any]) -> None:
+        """In case the backward communicates."""
+        given = list({id(x): x for x in flat(gradients)}.values())
+        if is_distributed() and all(map(is_plain, given)):
+            with self._calls.aside():
+                self._taped = Tape(False, is_of_gradients=True), [raised(x).clone() for x in given]
+                self._taped[0].start(given)
+            self._calls.here.tapes = [*self._calls.here.tapes, self._taped[0]]
+
+    def _own_shares(self, gradients: Sequence[Any]) -> Sequence[Any]:
+        """What a custom backward gives from this rank's output gradients alone."""
+        calls, observed, taped, self._taped = self._calls, self._reruns.observed, self._taped, None
+        scope = calls.here.scopes.pop()
+        calls.here.tapes = [x for x in calls.here.tapes if not taped or x is not taped[0]]
+        self._reruns.communicates |= scope.communicates
+        if not scope.communicates or not observed.inputs:
+            return gradients
+        is_shown = not scope.is_opaque and all(map(is_plain, flat(gradients)))
+        if not taped or taped[0].is_chained or not is_shown:
+            calls.auditor.unrepeatable("backward", observed.operator, observed.site)
+            observed.release()
+            return gradients
+        with calls.aside(), torch.no_grad():
+            taped[0].end(flat(gradients))
+            shares = iter(taped[0].replay(taped[1], Noise(0, 0), False))
+            return [None if x is None else next(shares).to(x.device, x.dtype) for x in gradients]
 
     def _random_state(self) -> Any:
         layouts = self._layouts.values() if self._reruns.observed.kind != "operator" else ()
         return [array(random_state(x)).tobytes() for x in {x["device"] for x in layouts}]
 
     def _leaving(self, routes: list[tuple[Any, Any]], gradients: Sequence[Any], _: Any) -> None:
+        real = flat(gradients)
         if self._reruns.observed.kind == "function":
-            self._calls.here.scopes.pop()
+            gradients = self._own_shares(gradients)
         else:
             self._calls.show()
         self._left -= 1
         with self._calls.aside():
-            self._calls.writes.record(flat(gradients))
+            self._calls.writes.record(real)
             self._reruns.redraws |= self._random != self._random_state()
             for (target, output), gradient in zip(routes, gradients, strict=False):
                 if gradient is not None and target is not None:

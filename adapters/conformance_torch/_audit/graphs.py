@@ -17,7 +17,7 @@ from conformance_torch._audit.alone import array, flat, native
 from conformance_torch._audit.calls import Calls, kind_of
 from conformance_torch._audit.draws import InductorDraws, seeds
 from conformance_torch._audit.flex import flexible
-from conformance_torch._audit.gradients import edges_of
+from conformance_torch._audit.gradients import ORIGIN, edges_of
 from conformance_torch._audit.late_hooks import used_within
 from conformance_torch._audit.operators import Slot
 from conformance_torch._audit.reruns import Reruns
@@ -76,6 +76,7 @@ class Graph:
         nodes = [x for own in module.modules() if hasattr(own, "graph") for x in own.graph.nodes]
         targets = {getattr(x.target, "__name__", str(x.target)) for x in nodes}
         self._whole = self._whole and _FLEXIBLE not in targets
+        self._communicates = any("c10d" in str(x.target) for x in nodes)
         self._has_own_backward = any(_has_own_backward(x.target) for x in nodes)
         self._keeps_saved = self._has_own_backward or any(map(_DIFFERENTIATES.search, targets))
         self._differentiates = "_grad_increment_nesting" in targets
@@ -90,6 +91,13 @@ class Graph:
             with unseen():
                 calls.auditor.begin_step(tracked or self._differentiates)
         judged = calls.auditor.active and not calls.here.hidden and bool(tensors)
+        if judged and (self._communicates or any(map(internals.is_sharded, tensors))):
+            calls.auditor.unrepeatable("", OPERATOR)
+            with self._out_of_sight(tensors):
+                result = compiled(*args)
+            for node in (x.grad_fn for x in flat(result) if x.grad_fn):
+                node.metadata[ORIGIN] = OPERATOR, None
+            return result
         if judged and (why := _obstacle(calls, tensors)):
             calls.auditor.unjudged("", OPERATOR, why)
             judged = False

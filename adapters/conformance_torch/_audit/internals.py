@@ -3,6 +3,7 @@
 A release that lacks one fails here, as the audit starts, and the verdict is inconclusive.
 """
 
+import sys
 from functools import reduce
 from operator import attrgetter, methodcaller, or_
 from typing import Any
@@ -23,6 +24,7 @@ from torch.utils import _python_dispatch, _pytree, weak
 BACKWARD = torch.autograd, "_engine_run_backward"
 COMPILER = OutputGraph, "call_user_compiler"
 TRANSFORM = eager_transforms, "_grad_increment_nesting"
+SCHEDULES = "torch.distributed.pipelining.schedules"
 
 DispatchMode = _python_dispatch.TorchDispatchMode
 Operator = torch._ops.OpOverload
@@ -51,6 +53,8 @@ WeakIdKeyDictionary = weak.WeakIdKeyDictionary
 
 WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 """What a wrapper calls the module inside it."""
+AWAITING = ("wait_tensor", "_wrap_tensor_autograd")
+"""The operators that wait for a functional collective's result, or wrap it until then."""
 schema_of, scale_of = attrgetter("_schema"), attrgetter("_scale")
 hooks_of = attrgetter("_backward_hooks")
 communication_hooks = attrgetter("_comm_hooks")
@@ -137,3 +141,42 @@ def inductor_primitives() -> Any:
     from torch._inductor import inductor_prims
 
     return inductor_prims
+
+
+def is_in_compiled_code() -> bool:
+    """Between two graphs of a compiled function, where Dynamo looks at each new frame."""
+    return bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
+
+
+def skip_frame(code: Any) -> None:
+    """Dynamo leaves that function alone, but not what it calls."""
+    torch._dynamo.eval_frame.skip_code(code)
+
+
+def arrived(tensor: Any) -> Any:
+    """The plain result of a functional collective, which is waited for."""
+    return tensor.trigger_wait() if hasattr(type(tensor), "trigger_wait") else tensor
+
+
+def process_group(given: Any) -> Any:
+    """From an argument of a collective operator."""
+    if isinstance(given, str):
+        return torch.distributed.distributed_c10d._resolve_process_group(given)
+    is_boxed = isinstance(given, torch.ScriptObject)
+    return torch.distributed.ProcessGroup.unbox(given) if is_boxed else given
+
+
+def collectives_so_far(group: Any) -> int:
+    return int(group._get_sequence_number_for_group())
+
+
+def inner_of(tensor: Any) -> Any:
+    """Of a functional collective's result, whether or not it has arrived."""
+    return tensor.elem if hasattr(type(tensor), "trigger_wait") else tensor
+
+
+def stage_trials() -> list[tuple[Any, str]]:
+    """The methods that first run a pipeline's stages, once `SCHEDULES` has been imported."""
+    module = sys.modules[SCHEDULES]
+    single, several = module.PipelineScheduleSingle, module.PipelineScheduleMulti
+    return [(single, "_initialize_stage"), (several, "_initialize_stages")]

@@ -17,7 +17,15 @@ from conformance_torch._audit import internals
 from conformance_torch._audit.alone import Table, array, flat
 from conformance_torch._audit.calls import Calls
 from conformance_torch._audit.resident import held, zeros_like
-from conformance_torch._audit.tensors import coarsest, dtype_of, exact, is_plain, layout_of, unseen
+from conformance_torch._audit.tensors import (
+    coarsest,
+    dtype_of,
+    exact,
+    is_distributed,
+    is_plain,
+    layout_of,
+    unseen,
+)
 from conformance_torch._audit.writes import Scope
 
 _KNOWN = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
@@ -78,6 +86,11 @@ def _rule(optimizer: Any, group: Table, known: bool) -> Table | None:
         return None
     rule |= {name: float(group.get(name, 0)) for name in ("momentum", "dampening")}
     return rule | {"name": "sgd", "nesterov": bool(group.get("nesterov"))}
+
+
+def _is_at_hand(parameter: Any) -> bool:
+    """This rank's part of the gradient needs no collective to fit its part of the weight."""
+    return getattr(parameter.grad, "placements", None) == getattr(parameter, "placements", None)
 
 
 def _read(optimizer: Any, parameter: Any, parts: int) -> list[Any]:
@@ -189,7 +202,7 @@ class Steps:
                 yield Weight(
                     tensor=parameter,
                     dtype=coarsest([dtype_of(parameter)]),
-                    rule=rule and rule | {"count": count},
+                    rule=rule | {"count": count} if rule and _is_at_hand(parameter) else None,
                     read=partial(_read, optimizer, parameter, 2 if adam else 1 if rule else 0),
                     factor=factor,
                 )
@@ -210,7 +223,7 @@ class _Twin:
         tensors = [*self._weights, *(x.grad for x in self._weights)]
         tensors += [x for x in states if torch.is_tensor(x) and x.is_floating_point() and x.ndim]
         self._state: Table | None = None
-        plain = all(map(is_plain, tensors)) and not torch.distributed.is_initialized()
+        plain = all(map(is_plain, tensors)) and not is_distributed()
         if plain and 0 < sum(x.numel() for x in self._weights) <= _LARGEST_TWIN:
             own = {k: x for k, x in vars(optimizer).items() if not callable(x) and "hooks" not in k}
             self._tensors, self._inputs = tensors, [array(x, copy=True) for x in tensors]

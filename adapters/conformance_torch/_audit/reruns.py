@@ -59,6 +59,8 @@ class Reruns:
     """Its backward took random numbers."""
     keeps_strides: bool = False
     """It is a user's kernel, which may not take any others."""
+    communicates: bool = False
+    """Its forward or its backward does, and the other ranks would not join a second run."""
 
     def remember(self, tensors: Sequence[Any]) -> None:
         plain = (i for i, x in enumerate(tensors) if is_dense(x))
@@ -66,6 +68,8 @@ class Reruns:
         self.observed.circumstance = saving_hooks()
 
     def __call__(self, given: Any, wanted: Sequence[int]) -> Iterator[Rerun]:
+        if self.communicates:
+            return
         inputs, names = self.observed.inputs, self.observed.names
         arrays = {f"x{i}": np.asarray(x) for i, x in enumerate(inputs)}
         arrays |= {f"dy{i}": np.asarray(x) for i, x in enumerate(given or ()) if x is not None}

@@ -43,6 +43,8 @@ class Entry:
 class Tape:
     honours_detach: bool
     """A function's forward runs without autograd, so there `detach` says nothing."""
+    is_of_gradients: bool = False
+    """It is a custom backward's, whose inputs are the outputs' gradients."""
     entries: list[Entry] = field(default_factory=list)
     constants: _Values = field(default_factory=dict)
     outputs: list[int] = field(default_factory=list)
@@ -52,6 +54,10 @@ class Tape:
     has_kinks: bool = False
     has_strangers: bool = False
     """It has constants that came from outside torch, and may depend on its inputs."""
+    shared: list[int] = field(default_factory=list)
+    """The results of collectives that depend on its inputs."""
+    is_chained: bool = False
+    """Such a result goes into another collective. The other ranks' shares are then no constants."""
     _written: set[int] = field(default_factory=set)
     _roots: list[int] = field(default_factory=list)
     """By a tensor's number, that of the first tensor with its storage."""
@@ -91,12 +97,21 @@ class Tape:
         """It has been given another storage."""
         self._numbers.pop(tensor, None)
 
-    def ignores_its_inputs(self) -> bool:
-        reached = set(self._roots[: self._count])
+    def knows(self, tensor: Any) -> bool:
+        return tensor in self._numbers
+
+    def depends_on_inputs(self, numbers: Sequence[int]) -> bool:
+        return self.depends_on(range(self._count), numbers)
+
+    def depends_on(self, sources: Sequence[int], numbers: Sequence[int]) -> bool:
+        reached = {self._roots[i] for i in sources}
         for entry in self.entries:
             if any(self._roots[i] in reached for i in entry.inputs):
                 reached |= {self._roots[i] for i in entry.outputs}
-        return bool(self.outputs) and not any(self._roots[i] in reached for i in self.outputs)
+        return any(self._roots[i] in reached for i in numbers)
+
+    def ignores_its_inputs(self) -> bool:
+        return bool(self.outputs) and not self.depends_on_inputs(self.outputs)
 
     def is_written(self, number: int) -> bool:
         return self._roots[number] in self._written

@@ -41,6 +41,10 @@ def is_plain(tensor: Any) -> bool:
     return known and not (subclass or tensor.is_meta or tensor.is_quantized)
 
 
+def is_distributed() -> bool:
+    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
+
+
 def coarsest(dtypes: Any) -> str:
     found = {_REAL.get(x, x) for x in dtypes}
     return next((x for x in _DIGITS if x in found), "float64")

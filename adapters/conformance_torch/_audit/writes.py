@@ -15,7 +15,7 @@ from conformance import Auditor, Observed
 from conformance_torch._audit import internals
 from conformance_torch._audit.fingerprints import Fingerprint
 from conformance_torch._audit.resident import Held, held
-from conformance_torch._audit.tensors import is_dense, is_plain
+from conformance_torch._audit.tensors import is_dense, is_distributed, is_plain
 
 UNSEEN = "unseen_write"
 _IGNORED = (
@@ -79,7 +79,7 @@ class Writes:
         if not isinstance(own, Held):
             return own.copy()
         # NumPy may refill its own memory, and sharding frees and refills storages.
-        if _is_data(tensor) or _is_distributed():
+        if _is_data(tensor) or is_distributed():
             return own.copy()
         self._holders.setdefault(own.tensor.untyped_storage(), WeakSet()).add(own)
         return own
@@ -186,7 +186,3 @@ def _is_data(tensor: Any) -> bool:
         return False
     is_pinned = torch.cuda.is_initialized() and tensor.is_pinned()
     return bool(is_pinned or not tensor.untyped_storage().resizable())
-
-
-def _is_distributed() -> bool:
-    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())

@@ -52,6 +52,9 @@ class DryRun:
                 f"({error.strerror}). Set TMPDIR to a folder on a larger disk."
             ) from None
 
+    def has_written(self) -> bool:
+        return any(Overlay(self.folder, self.folder).written())
+
     def finish(self, keep: Path | None) -> None:
         """Once every process has ended. Moves the files that were written to `keep`, if given."""
         overlay, here = Overlay(self.folder, self.folder), Path.cwd()

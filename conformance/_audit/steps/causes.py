@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from conformance._audit.steps.comparison import scale_between
-from conformance._audit.steps.gaps import ParameterGap, other_settings
-from conformance._audit.worker.record import Arrays, Step
+from conformance._audit.steps.gaps import ParameterGap, before_clipping, other_settings
+from conformance._audit.worker.recording.record import Arrays, Step
+from conformance._audit.worker.recording.tensors import STATISTICS
 from conformance._core.contract import Array
-from conformance._core.text import some
+from conformance._core.text import some, times
 from conformance._judge.steps import norm, share
 
 _FEWEST = 8
@@ -51,8 +52,11 @@ class _Joined:
         return weights if self.fits(columns @ weights, target) else None
 
 
-def of_gradients(wrong: Mapping[str, ParameterGap], script: Step, trusted: Step, ranks: int) -> str:
-    """Empty unless an explanation accounts for the numbers."""
+def of_gradients(
+    wrong: Mapping[str, ParameterGap], script: Step, trusted: Step, each: Sequence[Step]
+) -> str:
+    """Empty unless an explanation accounts for the numbers. `each` has the script's ranks."""
+    ranks = len(each)
     name, first = next(iter(wrong.items()))
     if first.error == math.inf:
         return "its gradient is not finite"
@@ -68,7 +72,11 @@ def of_gradients(wrong: Mapping[str, ParameterGap], script: Step, trusted: Step,
     if joined.fits(joined.found - joined.of(script.stale) * script.unscaling, joined.expected):
         return "the previous step's gradient is still in it: zero the gradients between steps"
     if factor := joined.factor():
-        return _times("gradient", factor[0]) + _of_factor(*factor, script, trusted, ranks)
+        is_local = ranks > 1 and len(wrong) < len(trusted.applied)
+        why = _of_reduction(*factor, ranks) if is_local else ""
+        return times("gradient", factor[0]) + (why or _of_factor(*factor, script, trusted, ranks))
+    if missing := _of_shares(wrong, each):
+        return missing
     weights = joined.weights(script.parts, joined.expected)
     if weights is not None and passes > 1 and not any(map(norm, script.earlier.values())):
         last = sum(map(joined.of, script.parts[passes - 1 :: passes]), np.zeros(1)) / ranks
@@ -84,13 +92,32 @@ def of_gradients(wrong: Mapping[str, ParameterGap], script: Step, trusted: Step,
             "so one of the two may take a mean of means"
         )
     if len(wrong) > 1 and (factor := _Joined({name: first}).factor()):
-        return _times("gradient", factor[0])
+        return times("gradient", factor[0])
     return ""
 
 
-def _times(what: str, factor: float) -> str:
-    digits = 3 + max(0, -math.floor(math.log10(abs(factor - 1) or 1)) - 1)
-    return f"the {what} is {factor:.{digits}g} times the trusted one"
+def _of_shares(wrong: Mapping[str, ParameterGap], ranks: Sequence[Step]) -> str:
+    """The last wrong parameter is the nearest to the cause."""
+    name = list(wrong)[-1]
+    joined, own = (
+        _Joined({name: wrong[name]}),
+        (before_clipping(x).applied.get(name) for x in ranks),
+    )
+    shares = {x.tobytes(): x for x in own if x is not None}
+    total = joined.of({name: sum(shares.values(), 0 * wrong[name].found)})
+    if len(shares) < 2 or not joined.fits(total, joined.expected):
+        return ""
+    return f"the ranks' gradients of {name} add up to the trusted one: an all-reduce is missing"
+
+
+def _of_reduction(factor: float, doubt: float, ranks: int) -> str:
+    """For a factor that only some parameters have."""
+    for count in (x for x in range(2, ranks + 1) if not ranks % x):
+        if math.isclose(factor, count, rel_tol=doubt):
+            return f": a reduction over {count} ranks sums what each had in full, or should average"
+        if math.isclose(factor, 1 / count, rel_tol=doubt):
+            return f": a reduction over {count} ranks takes the mean, where it should sum"
+    return ""
 
 
 def _of_factor(factor: float, doubt: float, script: Step, trusted: Step, ranks: int) -> str:
@@ -129,28 +156,42 @@ def _ratio(weights: Array) -> str:
     return some((f"{round(x, 3) + 0:g}" for x in weights / np.abs(weights).mean()), 8, " : ")
 
 
-def of_clipping(script: Step, trusted: Step) -> str:
+def of_clipping(wrong: Mapping[str, ParameterGap], script: Step, trusted: Step) -> str:
     """For gradients that agree until they are clipped."""
     mine, theirs = (
         f"clips them {x.clipping}" if x.clipping else "does not clip them"
         for x in (script, trusted)
     )
-    if mine == theirs:
-        return "the gradients agree until they are clipped, and not when they are applied"
-    return f"the gradients agree, but the script {mine}, and the trusted command {theirs}"
+    is_by_hand = not script.clipping and any(
+        norm(x.found - script.summed[k]) for k, x in wrong.items() if k in script.summed
+    )
+    if mine != theirs and not (is_by_hand and script.unscaling == 1):
+        return f"the gradients agree, but the script {mine}, and the trusted command {theirs}"
+    text = "the gradients agree until they are clipped, and not when they are applied"
+    factor = _Joined(wrong).factor()
+    return (
+        f"{text}: {times('gradient', factor[0])}, so it is clipped by another norm"
+        if factor
+        else text
+    )
 
 
-def hints(script: Step, trusted: Step, losses: tuple[float, float], floor: float) -> str:
-    """Where to look, if nothing accounts for the numbers."""
+def of_forward(script: Step, trusted: Step) -> str:
+    """What may make two forward passes differ, from the same weights and batch."""
     if script.other_buffers:
         return f"buffers start with other values: {some(script.other_buffers, 3)}"
+    statistics = any(k.endswith(STATISTICS) for k in script.aliases)
+    if statistics and len(script.parts) != len(trusted.parts):
+        return "batch norm takes its statistics from a smaller or larger batch"
+    return ""
+
+
+def of_losses(losses: tuple[float, float], floor: float) -> str:
+    """Where to look, if nothing accounts for the numbers."""
     if math.isclose(*losses, rel_tol=floor):
         return "the losses agree, so look at the backward pass and what follows it"
-    text = "the loss is {:.6g}, and the trusted one {:.6g}: ".format(*losses)
-    statistics = any(k.endswith(("running_mean", "._mean")) for k in script.aliases)
-    if statistics and len(script.parts) != len(trusted.parts):
-        return f"{text}batch norm takes its statistics from a smaller or larger batch"
-    return f"{text}the batches or the forward passes differ"
+    text = "the loss is {:.6g}, and the trusted one {:.6g}".format(*losses)
+    return f"{text}: the labels or the forward passes differ"
 
 
 def of_updates(wrong: Mapping[str, ParameterGap], script: Step, trusted: Step) -> str:
@@ -158,7 +199,7 @@ def of_updates(wrong: Mapping[str, ParameterGap], script: Step, trusted: Step) -
     if not norm(first.found):
         text = "it is not updated"
     elif factor := _Joined(wrong).factor():
-        text = _times("update", factor[0])
+        text = times("update", factor[0])
     else:
         text = ""
     settings = other_settings(script.settings.get(name), trusted.settings.get(name))

@@ -1,12 +1,12 @@
 """How far a script's gradients and updates lie from the trusted command's, and how far they may."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from conformance._audit.worker.record import Step
+from conformance._audit.worker.recording.record import Step
 from conformance._core.contract import Array
 from conformance._judge.noise import METHODS
 from conformance._judge.steps import Gap, norm, share
@@ -31,17 +31,14 @@ def floor_of(dtype: str) -> float:
 
 
 def gradient_gaps(
-    script: Step, trusted: Step, probes: Sequence[Step], dtype: str
+    script: Step, trusted: Step, probes: Sequence[Mapping[str, float]], dtype: str
 ) -> dict[str, ParameterGap]:
-    """Of those applied. A missing gradient counts as zero."""
+    """Of those applied. A missing gradient counts as zero. `probes` have what noise did to each."""
     mine, theirs = script.applied, trusted.applied
     names = [k for k in script.aliases if k in mine or k in theirs]
     roots = {k: math.sqrt(script.sizes.get(k) or trusted.sizes[k]) for k in names}
     sizes = {k: norm(theirs.get(k, 0)) for k in names}
-    noises = {
-        k: max((norm(x.applied.get(k, 0) - theirs.get(k, 0)) for x in probes), default=0.0)
-        for k in names
-    }
+    noises = {k: max((x.get(k, 0.0) for x in probes), default=0.0) for k in names}
     # A few runs may by chance miss the noise of one small tensor, but not that of most.
     shares = [noises[k] / sizes[k] for k in names if noises[k] < _ALL_NOISE * sizes[k]]
     usual, floor = float(np.median(shares or [0])), floor_of(dtype)
@@ -62,40 +59,47 @@ def gradient_gaps(
     return gaps
 
 
-def update_gap(name: str, key: str, runs: Sequence[Sequence[Step]], dtype: str) -> ParameterGap:
-    """From `old` to the samples named `key`, in the last step of the script, trusted and probes.
+def before_clipping(step: Step) -> Step:
+    return replace(step, applied={k: step.unclipped.get(k, x) for k, x in step.applied.items()})
+
+
+class Moves:
+    """A parameter's, from `old` to the samples named `key`, in the last step of two runs.
 
     An optimizer such as Adam blows up the rounding error of a gradient near zero. So only elements
-    count whose gradients have agreed, each to its own size, in every step so far.
+    are `kept` whose gradients have agreed, each to its own size, in every step so far.
     """
-    script, trusted, *probes = runs
-    floor = 2 * floor_of(dtype)
-    old = (trusted[-1].old if name in trusted[-1].old else script[-1].old)[name]
-    stored = coarsest([old.dtype.name, *(x[-1].dtypes.get(name, "") for x in (script, trusted))])
-    rounding = 4 * (PRECISIONS[stored].short or PRECISIONS[stored].unit) * np.abs(old)
 
-    def change(step: Step) -> Array:
-        after = getattr(step, key).get(name)
-        return np.zeros(old.shape) if after is None else after - step.old[name].astype(np.float64)
+    def __init__(
+        self, name: str, key: str, run: Sequence[Step], trusted: Sequence[Step], dtype: str
+    ) -> None:
+        last = run[-1], trusted[-1]
+        old = (trusted[-1].old if name in trusted[-1].old else run[-1].old)[name]
+        stored = PRECISIONS[coarsest([old.dtype.name, *(x.dtypes.get(name, "") for x in last)])]
+        self._rounding = 4 * (stored.short or stored.unit) * np.abs(old)
 
-    def agreeing(run: Sequence[Step]) -> Array:
-        kept = np.ones(old.shape, bool)
+        def change(step: Step) -> Array:
+            after = getattr(step, key).get(name)
+            return np.zeros(old.shape) if after is None else after - step.old[name].astype(float)
+
+        self.found, self.expected = map(change, last)
+        self.kept = np.ones(old.shape, bool)
         for own, theirs in zip(run, trusted, strict=True):
             mine, wanted = (x.gradient.get(name, 0) for x in (own, theirs))
-            kept &= np.abs(mine - wanted) <= floor * np.abs(wanted)
-        return kept
+            self.kept &= np.abs(mine - wanted) <= 2 * floor_of(dtype) * np.abs(wanted)
 
-    def beyond_rounding(run: Sequence[Step], kept: Array) -> float:
-        return norm(np.maximum(np.abs(change(run[-1]) - expected) - rounding, 0)[kept])
+    def beyond_rounding(self, kept: Array) -> float:
+        return norm(np.maximum(np.abs(self.found - self.expected) - self._rounding, 0)[kept])
 
-    found, expected, kept = change(script[-1]), change(trusted[-1]), agreeing(script)
-    noise = 0.0
-    for probe in probes:
-        own = kept & agreeing(probe)
-        own = own if 4 * own.sum() > kept.sum() else kept
-        noise = max(noise, beyond_rounding(probe, own) * math.sqrt(share(kept.sum(), own.sum())))
-    size = norm(expected[kept])
-    error, allowed = beyond_rounding(script, kept), max(floor * size, METHODS[dtype].margin * noise)
+
+def update_gap(
+    name: str, key: str, script: Sequence[Step], trusted: Sequence[Step], noise: float, dtype: str
+) -> ParameterGap:
+    """`noise` is the most that it moved an element, as a root mean square."""
+    moves = Moves(name, key, script, trusted, dtype)
+    found, expected, kept = moves.found, moves.expected, moves.kept
+    error, size = moves.beyond_rounding(kept), norm(expected[kept])
+    allowed = max(2 * floor_of(dtype) * size, METHODS[dtype].margin * noise * math.sqrt(kept.sum()))
     norms = error, allowed, size or norm(found[kept]), math.inf
     gap = ParameterGap(*norms, found=found[kept], expected=expected[kept])
     if gap.is_wrong:

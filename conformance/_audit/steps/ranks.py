@@ -1,171 +1,49 @@
-"""Whether replicas stay equal, and gradients are the mean over ranks."""
+"""Whether the ranks of a script agree with each other."""
 
-import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from conformance._audit.steps.comparison import StepComparison, replicas, scale_between, whole
-from conformance._audit.worker.record import Step
-from conformance._core.contract import Array
-from conformance._core.coverage import Phase
-from conformance._judge.steps import Gap, first_wrong, norm, share
-from conformance._spec.precision import PRECISIONS, coarsest
+from conformance._audit.steps.assembly import Assembly
+from conformance._audit.steps.collectives import judge_collectives
+from conformance._audit.steps.comparison import StepComparison
+from conformance._audit.steps.copies import Copies, is_split
+from conformance._audit.steps.model_parallel import ModelParallel
+from conformance._audit.steps.replicas import DataParallel
+from conformance._audit.worker.recording.record import Step
 
-_EQUAL = 4 * PRECISIONS["float32"].unit
-"""Replicas do the same arithmetic, but perhaps on other processors."""
-_UNKNOWN_SHARING = "the ranks share these in another way than plain data parallelism"
-
-
-class _Wrong(NamedTuple):
-    gap: Gap
-    cause: str
+_SPLIT = (
+    "the ranks split the model. Only --against shows that their parts add up to the model that is "
+    "meant"
+)
 
 
 def judge_ranks(steps: Iterable[Sequence[Step]], count: int, audited: int) -> StepComparison:
     """Each step has all its ranks. It stops at the first that is wrong."""
-    found, seen = StepComparison("the other ranks"), 0
-    for ranks in steps:
+    found, seen, results = StepComparison("the other ranks"), 0, 0
+    assembly = copies = None
+    for recorded in steps:
+        assembly = assembly or Assembly(recorded)
+        ranks = assembly.aligned(recorded)
+        if not seen and is_split(ranks):
+            copies = Copies(ranks)
         seen += 1
         with np.errstate(all="ignore"):
-            _Judge(ranks, found).judge()
+            collectives = list(judge_collectives(ranks))
+            results += len(collectives)
+            if wrong := next(filter(None, collectives), None):
+                found.add(wrong, wrong.cause, ranks[0])
+            elif copies:
+                ModelParallel(ranks, found, copies).judge()
+            else:
+                DataParallel(ranks, found).judge()
         if found.findings:
             break
     if seen < audited and not found.findings:
         found.tally.missed("backward", f"only {seen} of {audited} steps ran on every rank")
     found.summary = f"{count} ranks compared in {seen} step{'s' * (seen != 1)}"
+    if results:
+        found.summary += f", with {results:,} results of collectives"
+    if copies and not any(x.held for x in ranks):
+        found.notices[_SPLIT] = None
     return found
-
-
-class _Judge:
-    def __init__(self, ranks: Sequence[Step], found: StepComparison) -> None:
-        self._ranks, self._found, self._whole = ranks, found, whole(ranks)
-        self._precision = PRECISIONS[coarsest(x.precision for x in ranks) or "float32"]
-        self._used = [k for k in ranks[0].sizes if any(k in x.applied for x in ranks)]
-        self._names = self._data_parallel()
-
-    def _data_parallel(self) -> list[str]:
-        """Without a wrapper, ranks with other weights and gradients may hold a model's parts."""
-        ranks, sharing = self._ranks, self._whole.sharing
-        common = [k for k in self._used if all(x.sizes.get(k) == ranks[0].sizes[k] for x in ranks)]
-        bare = [k for k in common if not sharing[k]]
-        split = any(self._apart("weights", k) and self._apart("ready", k) for k in bare)
-        names = [k for k in common if sharing[k] != "other" and (sharing[k] or not split)]
-        for name in (k for k in self._used if k not in names):
-            why = _UNKNOWN_SHARING
-            if name in bare:
-                why = (
-                    "no wrapper synchronizes these, and the ranks' weights and gradients differ: "
-                    "unless each rank holds a part of the model, wrap it for data parallelism"
-                )
-            self._found.tally.missed("backward", why, name)
-        return names
-
-    def judge(self) -> None:
-        ranks = self._ranks
-        start = "the replicas are unequal before this step: broadcast the initial weights"
-        own = "each rank applies its own gradient: none is averaged over the ranks"
-        wrapped = f"{own}. The last backward pass ran under no_sync, or bypassed the wrapper"
-        later = "the gradients are equal after the backward pass, but not when they are applied"
-        update = "the replicas part although their gradients are equal: compare their optimizers"
-
-        def gradient(name: str) -> _Wrong | None:
-            if not self._apart("ready", name):
-                return self._mean(name) or self._unequal("applied", name, later)
-            if not self._apart("summed", name):
-                return self._unequal("applied", name, later)
-            # A script may clip its own gradients, and then average them by hand.
-            if not self._apart("applied", name):
-                self._found.doubt("backward", "gradients are changed before averaging")
-                return None
-            return self._unequal("applied", name, wrapped if self._whole.sharing[name] else own)
-
-        if self._report("forward", {k: self._unequal("weights", k, start) for k in self._names}):
-            return
-        if self._report("backward", {k: gradient(k) for k in self._names}):
-            return
-        self._report("update", {k: self._unequal("updated", k, update) for k in self._names})
-        firsts = [x.parts[0] for x in ranks if x.parts]
-        same = (np.array_equal(x[k], firsts[0].get(k, ())) for x in firsts for k in x)
-        if len(firsts) > 1 and all(firsts) and all(same):
-            text = "every rank computes the same gradients, so they probably read the same batches"
-            self._found.notices[text] = None
-
-    def _report(self, phase: Phase, results: dict[str, _Wrong | None]) -> bool:
-        gaps = {k: x.gap if x else Gap(0.0, _EQUAL) for k, x in results.items()}
-        for _ in gaps:
-            self._found.tally.judged(phase, 2 * _EQUAL)
-        if first := first_wrong(self._whole.number, phase, gaps, "parameters"):
-            wrong = results[first.where]
-            self._found.add(first, wrong.cause if wrong else "", self._whole)
-        return bool(first)
-
-    def _apart(self, key: str, name: str) -> float:
-        """The largest relative difference between replicas, or zero if they count as equal."""
-        worst, values = 0.0, [getattr(x, key).get(name, np.zeros(1)) for x in self._ranks]
-        for first, *others in replicas(self._ranks, name):
-            for x in (values[i] for i in others):
-                if not np.array_equal(x, values[first], equal_nan=True):
-                    size = max(norm(x), norm(values[first]))
-                    worst = max(worst, share(norm(x - values[first]), size))
-        return worst if worst > _EQUAL else 0.0
-
-    def _unequal(self, key: str, name: str, cause: str) -> _Wrong | None:
-        error = self._apart(key, name)
-        return _Wrong(Gap(error, _EQUAL), cause) if error else None
-
-    def _terms(self, name: str) -> list[Array]:
-        """They add up to the mean."""
-        ranks, count = self._ranks, len(self._ranks)
-        if self._whole.sharing[name] != "sharded":
-            own = [table for x in ranks for table in (x.earlier, x.parts[-1])]
-            return [x[name] / count for x in own if name in x]
-        # While it does not synchronize, a sharding wrapper keeps the sum to itself.
-        step = self._whole
-        kept = [step.stale[name]] if name in step.stale else []
-        return kept + [x[name] / count for x in step.parts if name in x]
-
-    def _mean(self, name: str) -> _Wrong | None:
-        step, count = self._whole, len(self._ranks)
-        if not all(x.parts for x in self._ranks):
-            why = "this framework does not show a rank's own gradients, so not their mean either"
-            self._found.tally.missed("backward", why)
-            return None
-        terms, found = self._terms(name), step.ready.get(name, np.zeros(1))
-        if not terms:
-            self._found.tally.missed("backward", "no backward pass was seen to make it", name)
-            return None
-        mean, precision = np.sum(terms, axis=0), self._precision
-        unit = precision.of_sum(len(terms)) + 2 * math.sqrt(len(terms) + 2) * precision.short
-        allowed = unit * sum(map(norm, terms))
-        allowed += count * precision.underflow * math.sqrt(step.sizes[name])
-        if norm(found - mean) <= allowed < math.inf:
-            return None
-        if not math.isfinite(allowed):
-            self._found.tally.missed("backward", "a rank's gradient is not finite", name)
-            return None
-        factor, passes = scale_between(found, mean), len(step.losses)
-        fits = norm(found - factor * mean) <= allowed * max(abs(factor), 1)
-
-        def near(number: float) -> bool:
-            return fits and math.isclose(factor, number, rel_tol=1e-3 + 4 * precision.short)
-
-        if near(1 / passes):
-            return None
-        error = Gap(norm(found - mean), allowed, norm(mean) or norm(found))
-        was_right = norm(step.summed.get(name, 0) - mean) <= allowed
-        if near(count) or (near(1 / count) and not was_right):
-            how = "summed over the ranks" if factor > 1 else "divided by the number of ranks twice"
-            if not any(x.loss_is_scaled for x in self._ranks):
-                return _Wrong(error, f"the gradient is {factor:.3g} times the mean: it is {how}")
-        elif was_right:
-            # What a script does alike to every rank's mean is its own affair.
-            return None
-        elif step.sharing[name] and not fits:
-            cause = "the gradient is not the mean of the ranks' own: check any communication hook"
-            return _Wrong(error, cause)
-        how = f"{factor:.3g} times the" if fits else "not the plain"
-        why = f"the gradient is {how} mean over the ranks: --against shows whether that is meant"
-        self._found.doubt("backward", why, name)
-        return None

@@ -6,7 +6,7 @@ import pkgutil
 import runpy
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import (
     BuiltinImporter,
@@ -25,8 +25,11 @@ AS_TYPED: dict[str, str] = {}
 """The script's name on the command line, by the absolute path that its code carries."""
 
 
-def run_main(command: Sequence[str]) -> tuple[str, int]:
-    """Run what would follow ``python``. Returns how it ended, in words and as an exit status."""
+def run_main(command: Sequence[str], is_quiet: Callable[[], bool]) -> tuple[str, int]:
+    """Run what would follow ``python``. Returns how it ended, in words and as an exit status.
+
+    An uncaught error is printed, unless it `is_quiet` by then.
+    """
     try:
         _run(*command)
     except SystemExit as stop:
@@ -38,7 +41,8 @@ def run_main(command: Sequence[str]) -> tuple[str, int]:
         start = error.__traceback__
         while start and start.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
             start = start.tb_next
-        _print_uncaught(error.with_traceback(start))
+        if not is_quiet():
+            _print_uncaught(error.with_traceback(start))
         last = traceback.format_exception_only(error)[-1]
         return f"raised {last.strip()}".splitlines()[0], 1
     return "ended", 0
@@ -50,8 +54,11 @@ def _run(first: str, *rest: str) -> None:
     sys.orig_argv[1:] = first, *rest
     run_module: Any = vars(runpy)["_run_module_as_main"]
     path = os.path.join(os.getcwd(), first)
-    sys.argv[:] = first, *rest[first == "-m" :]
-    if first == "-m":
+    sys.argv[:] = first, *rest[first in ("-m", "-c") :]
+    if first == "-c":
+        _search_first("")
+        exec(compile(rest[0], "<string>", "exec", dont_inherit=True), vars(main))
+    elif first == "-m":
         _search_first(os.getcwd())
         run_module(rest[0])
     elif pkgutil.get_importer(path):  # A folder or a zip file.

@@ -15,6 +15,7 @@ from conformance._audit.worker.blame import Blame
 from conformance._audit.worker.calls import CallJudge
 from conformance._audit.worker.finite import Trace, state_of
 from conformance._audit.worker.functions.follower import Follower
+from conformance._audit.worker.imports import AfterImport
 from conformance._audit.worker.kernels.recognition import Recogniser
 from conformance._audit.worker.kernels.references import (
     References,
@@ -29,13 +30,22 @@ from conformance._audit.worker.sites import Names, Site, current_site
 from conformance._audit.worker.threads import Threads
 from conformance._audit.worker.updates import UpdateJudge
 from conformance._core.audit import Observed, Overwrite, Tensors, Watcher, Weight
+from conformance._core.controls import RankControls
 from conformance._core.verdict import Finding
 
 _LEAST_AFTER_A_STEP = 2000
+_COMMUNICATES = (
+    "may communicate, so it cannot be run again, and one rank's calls do not show that it is "
+    "right: compare it with one process, by --against"
+)
 
 
 class Listener:
     """A check that spans a whole step. It is told only of audited ones."""
+
+    def is_wanted(self) -> bool:
+        """Asked once the first step begins. If not, it is told nothing."""
+        return True
 
     def is_ready(self) -> bool:
         """Whether a call without a gradient may begin the first step."""
@@ -52,7 +62,9 @@ class Listener:
     def gradients_ready(self) -> None:
         """Before anything clips, unscales or applies them."""
 
-    def updating(self, weights: Sequence[Weight]) -> Callable[[], None]:
+    def updating(
+        self, weights: Sequence[Weight], clipping: Mapping[str, float] | None
+    ) -> Callable[[], None]:
         """What it returns is called after the optimizer's step."""
         return lambda: None
 
@@ -78,8 +90,14 @@ class Audit:
         """False for a trusted script, of which only the listeners want anything."""
         self.correcting = False
         """Ill-conditioned calls get float64's results, to measure what their errors do."""
+        self.one_process_twin = False
+        """Its gradients are held to those of a run that has no other ranks."""
         self._schedule = Schedule(plan, self._all_optimized)
         self.audited = 0
+        self.rank, self.ranks = 0, 1
+        """By the framework once training begins, and until then by the launcher."""
+        self.follows_fork = self.is_stray = False
+        """A fork of a script is either audited, or stray."""
         self.between_steps = True
         self._frameworks: tuple[str, ...] = ()
         self.ledger = Ledger(Names(self.watchers, lambda: self._frameworks), plan.accept)
@@ -115,6 +133,9 @@ class Audit:
     def follow_functions(self, kit: Any) -> Follower:
         return Follower(kit, self)
 
+    def after_import(self, module: str, action: Callable[[], None]) -> AfterImport:
+        return AfterImport([module], lambda _: self.guarded(action)())
+
     def close(self) -> None:
         self._shield.defer_signals(False)
         for watcher in self.watchers:
@@ -127,6 +148,23 @@ class Audit:
     @property
     def audited_now(self) -> bool:
         return not self._threads.is_paused and self._is_audited(self.ledger.step)
+
+    @property
+    def is_paused(self) -> bool:
+        return self._threads.is_paused
+
+    @property
+    def in_backward(self) -> bool:
+        return bool(self._passes)
+
+    @property
+    def has_begun(self) -> bool:
+        return self.ledger.step >= 0
+
+    @property
+    def is_over(self) -> bool:
+        """It has taken all the steps that were asked for."""
+        return self._schedule.is_over
 
     def _is_audited(self, step: int) -> bool:
         return self._schedule.is_audited(step) and not self.failure
@@ -168,6 +206,10 @@ class Audit:
         self._begin()
 
     def _begin(self) -> None:
+        is_first = not self.has_begun
+        if is_first:
+            self._find_rank()
+            self.listeners[:] = [x for x in self.listeners if x.is_wanted()]
         self._schedule.in_rounds = self.judging and not self.listeners
         if self._schedule.is_over:
             self.stop()
@@ -176,6 +218,13 @@ class Audit:
         self._shield.defer_signals(self._is_audited(self.ledger.step))
         self._trace.clear()
         self._tell(lambda x: x.step_began())
+        if is_first:
+            self._changed()
+
+    def _find_rank(self) -> None:
+        for controls in (getattr(x, "controls", None) for x in self.watchers):
+            if isinstance(controls, RankControls) and controls.rank()[1] > 1:
+                self.rank, self.ranks = controls.rank()
 
     def end_step(self, optimizer: Any = None, parameters: Sequence[Any] = ()) -> None:
         if self._threads.is_paused:
@@ -205,7 +254,7 @@ class Audit:
         schedule.end_round()
         self.between_steps, self._round_is_complete = True, False
         self.audited += audited
-        if audited:
+        if audited or schedule.is_over:
             self._changed()
         # A script without an optimizer updates its weights after the step's end.
         wanted = self._is_audited(schedule.done) or (audited and not self._optimizers)
@@ -225,7 +274,7 @@ class Audit:
             self._not_finite("update", "the new weight", spoilt)
 
     @property
-    def _present_phase(self) -> Any:
+    def phase(self) -> Any:
         return "forward" if self.is_aside else self._phase
 
     def forward(self, call: Observed, outputs: Tensors, overwrite: Overwrite | None = None) -> None:
@@ -236,7 +285,7 @@ class Audit:
         if call.site.module is not None and not self._passes and not self.is_aside:
             self._phase = "forward"
         overwrite = overwrite if self.correcting and not self.is_aside else None
-        self._in_turn(partial(self._judge_forward, self._present_phase, call, outputs, overwrite))
+        self._in_turn(partial(self._judge_forward, self.phase, call, outputs, overwrite))
 
     def _judge_forward(
         self, phase: str, call: Observed, outputs: Tensors, overwrite: Overwrite | None
@@ -356,7 +405,7 @@ class Audit:
         self._phase = "update"
         with self.paused():
             own, site = list(weights), self.site()
-            after = [x.updating(own) for x in self.listeners]
+            after = [x.updating(own, clipping) for x in self.listeners]
             if self.judging:
                 self._parameters.see_update(x.tensor for x in own)
                 after.insert(0, self._updates.step(operator, site, own, clipping, certain))
@@ -400,8 +449,14 @@ class Audit:
 
     def unjudged(self, phase: str, operator: str, why: str, site: Any = None) -> None:
         if self.judging and self._is_audited(self.ledger.step):
-            phase, site = phase or self._present_phase, site or self.site()
+            phase, site = phase or self.phase, site or self.site()
             self._in_turn(partial(self.ledger.blunt, phase, "unjudged", operator, why, site))
+
+    def unrepeatable(self, phase: str, operator: str, site: Any = None) -> None:
+        if self.one_process_twin and self.ranks > 1:
+            self.count("calls that communicate, and are held only to the trusted run")
+        else:
+            self.unjudged(phase, operator, _COMMUNICATES, site)
 
     def unrecognised(self, name: str, site: Any = None, error: Exception | None = None) -> None:
         near = self._recogniser.resemblances.get(name)
@@ -433,6 +488,9 @@ class Audit:
         return {
             "steps": self._schedule.done,
             "audited": self.audited,
+            "has_begun": self.has_begun,
+            "rank": self.rank,
+            "ranks": self.ranks,
             "frameworks": {k: x.version for k, x in zip(self._frameworks, self.watchers)},  # noqa: B905
             "levels": [x.level for x in self.watchers],
             "optimizers": self._optimizers,

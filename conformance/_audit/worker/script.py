@@ -4,81 +4,105 @@ The audit itself is imported only then, since a script may first set variables t
 """
 
 import gc
-import importlib.util
 import io
+import json
 import os
 import stat
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
-from importlib.machinery import ModuleSpec
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from conformance._audit.worker.as_python import run_main, standard_library_first
+from conformance._audit.worker.children import (
+    STARTERS,
+    after_target,
+    follow_starts,
+    is_meant_to_train,
+)
+from conformance._audit.worker.family import Member
+from conformance._audit.worker.imports import AfterImport
 from conformance._audit.worker.shield import describe_failure
 
 if TYPE_CHECKING:
     from conformance._audit.worker.session import Session
 
-
-class AfterImport:
-    """Calls `follow` with the name of each of these modules, once it has been imported."""
-
-    def __init__(self, modules: Iterable[str], follow: Callable[[str], None]) -> None:
-        self._left, self._follow, self._finding = list(modules), follow, False
-
-    def __enter__(self) -> None:
-        for name in [x for x in self._left if x in sys.modules]:
-            self._imported(name)
-        sys.meta_path.insert(0, self)
-
-    def __exit__(self, *_: object) -> None:
-        with suppress(ValueError):
-            sys.meta_path.remove(self)
-
-    def _imported(self, name: str) -> None:
-        if name in self._left:
-            self._left.remove(name)
-            self._follow(name)
-
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if name not in self._left or self._finding:
-            return None
-        self._finding = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._finding = False
-        if spec and spec.loader and spec.origin:
-            execute: Callable[[Any], None] = spec.loader.exec_module
-
-            def exec_module(module: Any) -> None:
-                execute(module)
-                self._imported(name)
-
-            spec.loader.exec_module = exec_module  # type: ignore[method-assign]
-        return spec
+FAILURE = "failure"
+BOOT = Path(__file__).parents[2] / "_runtime" / "worker" / "boot.py"
 
 
 class ScriptService:
-    """The script has the terminal, so the result is a file. Failures go up the lifeline."""
+    """The script has the terminal, so the result is a file. Failures go up the lifeline, or into
+    a file if the script started this process."""
 
     def __init__(self, job: dict[str, Any], folder: Path) -> None:
-        self._job, self._folder, self._process = job, folder, os.getpid()
+        self._job, self._member = job, Member(Path(job.get("family", folder)), folder)
         self._session: Session | None = None
+        self._is_stray = self._has_finished = False
+        self._for_the_fork: Path | None = None
 
     def serve(self) -> NoReturn:
+        self._member.mark("started")
+        os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
         if "handover" in self._job:
             self._with_session(lambda session: session.seed())
-        with AfterImport(self._job["audits"], self._follow):
-            ending, status = run_main(self._job["command"])
-        self._with_session(lambda session: session.finish(ending))
+        starts = AfterImport(STARTERS, partial(follow_starts, rewrite=self._rewrite))
+        with starts, AfterImport(self._job["audits"], self._follow):
+            ending, status = run_main(self._job["command"], self._is_cut_off)
+        self._finish(ending)
         sys.exit(status)
+
+    def _is_cut_off(self) -> bool:
+        """An error after the last step may come only from another rank having been stopped."""
+        return bool(self._job.get("has_company") and self._session and self._session.is_over)
 
     def _follow(self, framework: str) -> None:
         if not self._with_session(lambda x: x.follow(framework)) and self._job["plan"]["steps"]:
             self._exit()
+
+    def _new_child(self) -> Path | None:
+        """Its folder, if the process that is being started is to be audited."""
+        if self._is_stray or (self._session and self._session.has_begun) or not is_meant_to_train():
+            return None
+        self._job["has_company"] = True
+        if self._session:
+            self._with_session(lambda session: session.expect_company())
+        with suppress(OSError):
+            return self._member.new_folder()
+        return None
+
+    def _rewrite(self, command: list[str]) -> list[str] | None:
+        if not (folder := self._new_child()):
+            return None
+        job = self._job | {"command": command, "family": str(self._member.root), "lifeline": None}
+        (folder / "job.json").write_text(json.dumps(job), encoding="utf-8")
+        return [str(BOOT), str(folder)]
+
+    def _before_fork(self) -> None:
+        self._for_the_fork = self._new_child()
+
+    def _after_fork(self) -> None:
+        folder, self._is_stray = self._for_the_fork, not self._for_the_fork
+        if self._session:
+            self._session.after_fork(folder)
+        if folder:
+            self._job["lifeline"], self._member = None, Member(self._member.root, folder)
+            self._member.mark("started")
+            after_target(lambda x: self._finish(f"exited with status {x}" if x else "ended"))
+
+    def _finish(self, ending: str) -> None:
+        if not (self._is_stray or self._has_finished):
+            self._has_finished = True
+            if self._session or self._member.folder == self._member.root:
+                self._with_session(lambda session: session.finish(ending))
+            if self._member.folder == self._member.root:
+                self._member.wait_for_others(is_stopping=False)
+            self._member.mark("done")
+
+    def _progressed(self, is_over: bool) -> None:
+        self._member.mark("over" if is_over else "training")
 
     def _stop(self) -> NoReturn:
         """Nothing of the script runs after this: it cannot catch the stop, or hold it up."""
@@ -88,22 +112,30 @@ class ScriptService:
     def _exit(self) -> NoReturn:
         try:
             _flush_files()
+            if not self._is_stray:
+                self._member.wait_for_others(bool(self._session and self._session.is_over))
+                self._member.end_others()
         finally:
             os._exit(0)
 
     def _with_session(self, action: "Callable[[Session], None]") -> bool:
-        """Returns whether it worked. A process that the script forked does nothing."""
-        if os.getpid() != self._process:
+        """Returns whether it worked. A fork that is left alone does nothing."""
+        if self._is_stray:
             return True
         try:
             with standard_library_first():
                 from conformance._audit.worker.session import Session
 
-                self._session = self._session or Session(self._job, self._folder, self._stop)
+                own = self._job, self._member.folder, self._stop, self._progressed
+                self._session = self._session or Session(*own)
                 action(self._session)
         except Exception as error:
+            line = f"{describe_failure(error)}\n".encode()
             with suppress(OSError):
-                os.write(self._job["lifeline"], f"{describe_failure(error)}\n".encode())
+                if self._job["lifeline"] is None:
+                    (self._member.folder / FAILURE).write_bytes(line)
+                else:
+                    os.write(self._job["lifeline"], line)
             return False
         return True
 

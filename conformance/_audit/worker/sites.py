@@ -73,6 +73,9 @@ class Names:
         self._names: dict[int, tuple[Any, str]] = {}
         self.tensors: dict[str, Any] = {}
         """The models' parameters and buffers, in their order."""
+        self.modules: list[Any] = []
+        self.paths: dict[int, str] = {}
+        """Of those modules. That of the only model is empty."""
 
     def of(self, thing: Any) -> str:
         """Of a module or a tensor. Empty if it has none."""
@@ -95,15 +98,20 @@ class Names:
                     known = (variables[id(x)] for x in own if id(x) in variables)
                     models.append((next(known, type(own[0]).__name__), parts))
         several = sum(any(is_tensor for *_, is_tensor in parts) for _, parts in models) > 1
-        self.tensors, named, titles = {}, set(), []
+        self.tensors, self.modules, self.paths, named, titles = {}, [], {}, set(), []
         for title, parts in sorted(models, key=lambda x: (x[0], len(x[1]))):
             titles.append(title)
             title += f"#{titles.count(title)}" * (titles.count(title) > 1)
+            is_titled = several or (len(parts) == 1 and len(models) > 1)
             for name, x, is_tensor in (part for part in parts if id(part[1]) not in named):
-                name = ".".join(filter(None, (title * (several or not name), name)))
+                path = ".".join(filter(None, (title, name))) if is_titled else name
                 named.add(id(x))
-                self._names[id(x)] = x, name
-                self.tensors |= {name: x} if is_tensor else {}
+                self._names[id(x)] = x, path or title
+                if is_tensor:
+                    self.tensors[path] = x
+                else:
+                    self.modules.append(x)
+                    self.paths[id(x)] = path
         for number, x in enumerate(optimized):
             if id(x) not in named:
                 self._names[id(x)] = x, (name := variables.get(id(x), f"parameter {number}"))

@@ -44,8 +44,10 @@ def main() -> None:
     # A user's script keeps its input, and shares the command's process group.
     own_group = "lifeline" not in job
     lifeline = os.dup(0) if own_group else job["lifeline"]
-    os.set_inheritable(lifeline, False)
-    threading.Thread(target=_end_with_parent, args=(lifeline, own_group), daemon=True).start()
+    # A process that such a script starts has none.
+    if lifeline is not None:
+        os.set_inheritable(lifeline, False)
+        threading.Thread(target=_end_with_parent, args=(lifeline, own_group), daemon=True).start()
     if own_group:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     sys.path[:] = [entry for entry in sys.path if entry != str(Path(__file__).resolve().parent)]

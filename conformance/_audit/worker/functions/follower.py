@@ -13,6 +13,7 @@ from conformance._audit.worker.functions.graphs import Recording
 from conformance._audit.worker.functions.invocation import Invocation, tensors_in
 from conformance._audit.worker.functions.kit import Kit
 from conformance._audit.worker.functions.meanings import masked, observed, unrepeatable
+from conformance._audit.worker.functions.modules import Modules
 from conformance._audit.worker.functions.patches import Around, Patches, as_class_method
 from conformance._core.audit import Auditor, Tensors
 
@@ -36,12 +37,19 @@ class Follower:
         self._bases: list[Any] = []
         self._depth, self._thread = 0, threading.get_ident()
         self._tabled: list[tuple[Any, str, Around]] = []
-        os.register_at_fork(after_in_child=partial(setattr, self, "_thread", 0))
+        os.register_at_fork(after_in_child=self._after_fork)
         for owner, name, operator in kit.functions():
             self.calls.add(owner, name, around := partial(self._call, operator))
             if operator in kit.signatures or name == "dropout":
                 self._tabled.append((owner, name, around))
         self.always.switch(True)
+
+    def _after_fork(self) -> None:
+        self._thread = threading.get_ident() if self.auditor.follows_fork else 0
+
+    def modules(self, *transposed: type) -> Modules:
+        """`transposed` are the linear layers that keep their weight as [inputs, outputs]."""
+        return Modules(self, transposed)
 
     def watch(self, on: bool) -> None:
         self.calls.switch(on)

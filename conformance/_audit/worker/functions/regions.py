@@ -62,6 +62,9 @@ def function(follower: Any, kind: Any, apply: Any, args: Any, kwargs: Any) -> An
             args, kwargs = call.arguments(tensors := recording.stand_ins(call, tensors))
     elif not follower.is_audited(any(x[3] for x in call.forms)):
         return apply(kind, *args, **kwargs)
+    elif auditor.ranks > 1:
+        auditor.unrepeatable("", kind.__name__)
+        return follower.transparent(lambda: apply(kind, *args, **kwargs), args)
 
     def backward(*args: Any) -> Any:
         return auditor.shielded(noting, kind.backward, *args)

@@ -1,7 +1,8 @@
 """Handing the trusted command's weights to another run, at the start of each step."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -34,6 +35,12 @@ class Handover:
     seed: int = 0
     reseed: bool = False
     """Each step gets other random numbers."""
+    ranks: int = 1
+    """Of the run that `source` is from. If it has several, each stands for the same rank here."""
+    first: int = 0
+    """The step that gets the weights of that run's first one."""
+    saves: bool = True
+    """Without a `source`: the weights are saved, and not only sketched."""
 
     def moved(self, held: Held, random: np.random.Generator) -> Array:
         if not self.noise or held.values.dtype.kind != "f":
@@ -41,17 +48,17 @@ class Handover:
         return np.asarray(held.values * (1 + self.noise * random.uniform(-1, 1, held.values.shape)))
 
 
-def weights_path(folder: Path, step: int) -> Path:
-    return folder / f"weights-{step}"
+def weights_path(folder: Path, rank: int, step: int) -> Path:
+    return folder / f"weights-{rank}-{step}"
 
 
-def save_weights(folder: Path, step: int, model: Model) -> None:
-    save_message(weights_path(folder, step), model)
+def save_weights(folder: Path, rank: int, step: int, model: Model) -> None:
+    save_message(weights_path(folder, rank, step), model)
 
 
-def load_weights(folder: Path, step: int) -> Model:
+def load_weights(folder: Path, rank: int, step: int) -> dict[str, Held]:
     """Empty if the trusted command did not get so far."""
-    path = weights_path(folder, step)
+    path = weights_path(folder, rank, step)
     return {k: Held(*x) for k, x in load_message(path).items()} if path.exists() else {}
 
 
@@ -60,14 +67,14 @@ def match(mine: Model, theirs: Model) -> tuple[dict[str, str], bool]:
 
     Each trained one of either side must have a partner of its shape.
     """
-    trained, trusted = _names(mine, "trained"), _names(theirs, "trained")
-    ways = list(product(_prefixes(trained), _prefixes(trusted)))
-    tried = [_paired(mine, theirs, *prefixes).by_name for prefixes in ways]
+    trained, trusted = names_of(mine, "trained"), names_of(theirs, "trained")
+    ways = list(product(prefixes(trained), prefixes(trusted)))
+    tried = [_paired(mine, theirs, *way).by_name for way in ways]
     named = max(tried, key=lambda x: len(x.keys() & trained) + len({*x.values()} & {*trusted}))
     if {*trained} <= named.keys() and {*trusted} <= {*named.values()}:
         return named, False
     for roles in (("trained", "frozen", "buffer"), ("trained", "frozen"), ("trained",)):
-        own, other = ({k: x[k] for k in _names(x, *roles)} for x in (mine, theirs))
+        own, other = ({k: x[k] for k in names_of(x, *roles)} for x in (mine, theirs))
         by_name, _, by_order = _paired(own, other, *ways[tried.index(named)], shifted=True)
         # Order is evidence only if all that is left lines up, with nothing to spare.
         left = [k for k in own if k not in by_name], [k for k in other if k not in by_name.values()]
@@ -85,11 +92,11 @@ def match(mine: Model, theirs: Model) -> tuple[dict[str, str], bool]:
     )
 
 
-def _names(model: Model, *roles: str) -> list[str]:
+def names_of(model: Model, *roles: str) -> list[str]:
     return [k for k, x in model.items() if x.role in roles]
 
 
-def _prefixes(names: list[str]) -> Iterator[str]:
+def prefixes(names: list[str]) -> Iterator[str]:
     """What a wrapper may have put before each of them."""
     words = names[0].split(".") if names else [""]
     for count in range(len(words)):
@@ -109,3 +116,29 @@ def _paired(
         shifted_parents(names, theirs) if shifted else (),
     )
     return Pairs(*({names[k]: x for k, x in own.items()} for own in pairs))
+
+
+def module_pairs(aliases: Mapping[str, str], trusted: list[str]) -> Callable[[str], str | None]:
+    """From the path of a module to that of the trusted one which has the same parameters.
+
+    `aliases` pairs the trained ones, and `trusted` has all of that side's.
+    """
+    pairs = {"": ""}
+    for mine, theirs in aliases.items():
+        a, b = mine.split(".")[:-1], theirs.split(".")[:-1]
+        pairs[".".join(a)] = ".".join(b)
+        while a and b and a.pop() == b.pop():
+            pairs[".".join(a)] = ".".join(b)
+
+    @cache
+    def paired(path: str) -> str | None:
+        known = max((x for x in pairs if is_within(path, x)), key=len)
+        other = ".".join(filter(None, (pairs[known], path.removeprefix(known).lstrip("."))))
+        own = {x for k, x in aliases.items() if is_within(k, path)}
+        return other if own == {x for x in trusted if is_within(x, other)} else None
+
+    return paired
+
+
+def is_within(name: str, module: str) -> bool:
+    return not module or f"{name}.".startswith(f"{module}.")

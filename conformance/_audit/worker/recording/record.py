@@ -27,6 +27,8 @@ class Step:
     """Of the parameters that need a gradient."""
 
     # Sketches.
+    start: Arrays = field(default_factory=dict)
+    """Its own weights and buffers, before it got any from another run."""
     weights: Arrays = field(default_factory=dict)
     """At the first backward pass."""
     stale: Arrays = field(default_factory=dict)
@@ -54,12 +56,41 @@ class Step:
     settled: Arrays = field(default_factory=dict)
     """The weights when the next step began, if one did."""
 
+    state: dict[str, list[Array]] = field(default_factory=dict)
+    """Samples of a known optimizer's state, before the update."""
+
+    # The moments of what modules take and give, by "path:input" and "path:output", in the order
+    # of the forward pass. With a trusted command, the paths are that one's.
+    values: Arrays = field(default_factory=dict)
+    slopes: Arrays = field(default_factory=dict)
+    """Of their gradients."""
+    modules: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By path: its own "name", its "line", its "class" and its "settings"."""
+    batch: Arrays = field(default_factory=dict)
+    """The moments of the model's arguments that need no gradient."""
+
+    collectives: list[dict[str, Any]] = field(default_factory=list)
+    """Each is a `Collective`, with sketches of what was "sent" and "received"."""
+    peers: list[int] = field(default_factory=list)
+    """The ranks that it sent to or received from, one to one."""
     sharing: dict[str, str] = field(default_factory=dict)
+    meshes: dict[str, list[int]] = field(default_factory=dict)
+    """The ranks that are declared to hold it."""
+    partial: dict[str, list[int]] = field(default_factory=dict)
+    """By "table:parameter", the ranks over which a gradient is yet to be summed."""
+    held: dict[str, int] = field(default_factory=dict)
+    """The elements on this rank. Empty unless it got the weights of a one-process run."""
+    guessed: list[str] = field(default_factory=list)
+    """The shards whose place was taken from shapes and the order of ranks alone."""
+    constant: list[str] = field(default_factory=list)
+    """The parameters whose elements are all equal, so that a shard looks like a copy."""
     starts: dict[str, list[int]] = field(default_factory=dict)
     """Where this rank's shard starts. The other elements read as zero."""
     dtypes: dict[str, str] = field(default_factory=dict)
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Of the optimizer, where it is a known one."""
+    counts: dict[str, int] = field(default_factory=dict)
+    """The updates that a known optimizer has behind it."""
     has_optimizer: bool = False
     precision: str = ""
     """The shortest format that a gradient has been in."""
