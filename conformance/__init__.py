@@ -9,7 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from conformance._api import assert_conforms, assert_kernel, audit
-from conformance._core.audit import Auditor, Observed, Rerun, Weight
+from conformance._core.audit import Auditor, Loss, Observed, Rerun, Weight
 from conformance._core.contract import (
     Adapter,
     Batch,
@@ -54,6 +54,7 @@ __all__ = [
     "Evaluation",
     "Kernel",
     "Layer",
+    "Loss",
     "Observed",
     "Part",
     "Refused",

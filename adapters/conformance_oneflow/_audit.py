@@ -52,6 +52,8 @@ class Watcher:
         for optimizer in self._optimizers:  # Each holds its own decorated method.
             always.add(optimizer, "step", partial(self._step, optimizer))
         follower.follow_clipping(flow.nn.utils)
+        follower.follow_schedules(_internals.schedule())
+        follower.follow_loaders(_internals.fetcher())
         follower.follow_subclasses(_Optimizer, self._follow_optimizer)
         self._apply = vars(flow.autograd.Function)["apply"]
         follower.calls.add_to_class(flow.autograd.Function, "apply", self._function)

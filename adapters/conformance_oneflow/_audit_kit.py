@@ -75,6 +75,9 @@ class Kit:
     def is_trained(self, tensor: Any) -> bool:
         return bool(tensor.requires_grad)
 
+    def slopes(self, output: Any, given: Any, inputs: list[Any]) -> list[Any]:
+        return list(flow.autograd.grad([output], inputs, [given], retain_graph=True))
+
     def widened(self, argument: Any) -> Any:
         if isinstance(argument, flow.dtype) and argument.is_floating_point:
             return flow.float64

@@ -38,3 +38,17 @@ def tensors_of(module: Any) -> dict[str, Any]:
 
 def unsaved_buffers(module: Any) -> dict[str, Any]:
     return {k: module._buffers.get(k) for k in module._non_persistent_buffers_set}
+
+
+def fetcher() -> Any:
+    """The class that reads a loader's batches."""
+    from oneflow.utils.data._utils.fetch import _MapDatasetFetcher
+
+    return _MapDatasetFetcher
+
+
+def schedule() -> Any:
+    """The class that all schedules inherit from."""
+    from oneflow.nn.optimizer.lr_scheduler import LRScheduler
+
+    return LRScheduler

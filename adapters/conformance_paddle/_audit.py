@@ -55,11 +55,14 @@ class Watcher:
         always.add(paddle.amp.AmpScaler, "scale", self._scale)
         always.add(paddle.static.Executor, "run", self._execute)
         calls.add(paddle, "save", self._transfer)
+        calls.add(self._kit.parameter_type, "__deepcopy__", self._transfer)
         for name in ("set_state_dict", "set_dict", "load_dict"):
             calls.add(paddle.nn.Layer, name, self._transfer)
         calls.add(StaticFunction, "__call__", self._to_static)
         calls.add(sys.modules[_RECOMPUTE], _internals.RECOMPUTE_BY_HOOKS, self._recompute)
         follower.follow_clipping(paddle.nn.utils)
+        follower.follow_schedules(paddle.optimizer.lr.LRScheduler)
+        follower.follow_loaders(_internals.fetcher())
         follower.follow_subclasses(Optimizer, self._follow_optimizer)
         self._apply = vars(paddle.base.core.eager.PyLayer)["apply"]
         paddle.autograd.PyLayer.apply = self._apply
@@ -96,7 +99,7 @@ class Watcher:
             return math.isfinite(float(paddle.add_n([x.sum(dtype="float32") for x in tensors])))
 
     def _transfer(self, run: Any, args: Any, kwargs: Any) -> Any:
-        """Saving and loading copy parameters by calls that would look like the start of a step."""
+        """It saves, loads or copies parameters, by calls that look like the start of a step."""
         with self._follower.inside():
             return run(*args, **kwargs)
 

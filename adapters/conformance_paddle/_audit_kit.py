@@ -96,6 +96,9 @@ class Kit:
     def is_trained(self, tensor: Any) -> bool:
         return not tensor.stop_gradient and bool(re.search("float|complex", dtype_of(tensor)))
 
+    def slopes(self, output: Any, given: Any, inputs: list[Any]) -> list[Any]:
+        return list(paddle.grad([output], inputs, [given], retain_graph=True, allow_unused=True))
+
     def widened(self, argument: Any) -> Any:
         if isinstance(argument, str | paddle.dtype | type):
             name = getattr(argument, "__name__", None) or str(argument).rpartition(".")[2]

@@ -133,3 +133,10 @@ def is_variant(optimizer: Any) -> bool:
     return any(
         getattr(optimizer, x, False) for x in ("_amsgrad", "_lazy_mode", "_use_multi_tensor")
     )
+
+
+def fetcher() -> Any:
+    """The class that reads a loader's batches."""
+    from paddle.io.dataloader.fetcher import _MapDatasetFetcher
+
+    return _MapDatasetFetcher

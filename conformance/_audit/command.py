@@ -26,6 +26,7 @@ from conformance._audit.verdict import judge_audit, with_comparison
 from conformance._audit.worker.auditor import Audit
 from conformance._audit.worker.imports import AfterImport
 from conformance._audit.worker.schedule import Plan
+from conformance._core.accepting import describe_suspicion
 from conformance._core.errors import CannotJudge
 from conformance._core.expectation import Expectation
 from conformance._core.locations import SHIPPED_GOLDENS
@@ -217,6 +218,9 @@ def conclude(
     is_short = plan.start < summary.steps < (plan.end or 0) and not summary.failure
     if is_short and summary.ending == "ended":
         summary.notices.append(f"the script ended after {summary.steps} of {plan.end} steps")
+    for invariant, text in (x for found in comparisons for x in found.suspicions.items()):
+        summary.accepted += [invariant] if invariant in plan.accept else []
+        summary.notices.append(describe_suspicion(invariant, text, "", invariant in plan.accept))
     verdict = judge_audit(summary, name, load_divergences(SHIPPED_GOLDENS), plan.accept)
     verdict = reduce(with_comparison, comparisons, verdict)
     if error := shortfall(summary, plan):

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from conformance._audit.token_weights import TokenWeight
 from conformance._audit.worker.ledger import IllConditioned
 from conformance._core.coverage import Covered, added
 from conformance._core.text import some
@@ -35,6 +36,9 @@ class Summary(msgspec.Struct):
     levels: list[str] = []
     optimizers: bool = False
     updates: list[Updates] = []
+    invariants: list[str] = []
+    """The kinds of which one had something to check."""
+    token_weights: list[TokenWeight] = []
     work: dict[str, int] = {}
     """By precision, the elements that calls read and wrote."""
     findings: list[AuditFinding] = []
@@ -92,6 +96,13 @@ def of_ranks(ranks: Sequence[Summary]) -> Summary:
     whole.departures = {name: found for x in ranks[::-1] for name, found in x.departures.items()}
     whole.ill_conditioned = [calls for x in ranks for calls in x.ill_conditioned]
     whole.doubted = list(dict.fromkeys(name for x in ranks for name in x.doubted))
+    whole.invariants = list(dict.fromkeys(kind for x in ranks for kind in x.invariants))
+    whole.token_weights = [
+        own._replace(part=own.part * len(ranks) + i)
+        for i, x in enumerate(ranks)
+        for own in x.token_weights
+        if x.ranks > 1 or not i
+    ]
     whole.waived_phases = sorted({phase for x in ranks for phase in x.waived_phases})
     whole.accepted = sorted({name for x in ranks for name in x.accepted})
     spoilt = (x.not_finite_at for x in ranks if x.not_finite_at is not None)

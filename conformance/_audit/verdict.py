@@ -7,6 +7,8 @@ from dataclasses import replace
 from conformance._audit.listed import under_the_list
 from conformance._audit.steps.comparison import StepComparison
 from conformance._audit.summary import Summary
+from conformance._audit.token_weights import mean_of_means
+from conformance._audit.worker.invariants.catalogue import INVARIANTS
 from conformance._core.accepting import Accepted, accept_flag
 from conformance._core.coverage import PHASES, Coverage, Covered, added, sharp_error
 from conformance._core.text import some
@@ -59,17 +61,19 @@ def judge_audit(
             if phase != "update" or (summary.optimizers and phase not in summary.waived_phases):
                 doubts.append(f"no {phase} was seen")
     notices = [*summary.notices, *notices, *waived, *harmless]
+    notices += mean_of_means(summary.token_weights, accepted)
     matched = {*summary.accepted, *accepted.used}
     notices += [f"{accept_flag(x)} matched nothing" for x in accept if x not in matched]
     if doubted and not findings:
         flags = " ".join(map(accept_flag, list(dict.fromkeys(doubted))[:_MOST_FLAGS]))
         notices.append(f"to go on without judging those, pass {flags}")
+    is_invariant = any(x.operator in {own.name for own in INVARIANTS} for x in findings[:1])
     return Verdict(
         target=" and ".join(summary.frameworks),
         recipe=script,
         check="audit",
         dtype=max(summary.work, key=summary.work.__getitem__, default=""),
-        against="float64",
+        against="the invariants of training" if is_invariant else "float64",
         findings=[*findings],
         summary="; ".join(_describe_coverage(summary, coverage)),
         divergences=lines,
@@ -117,3 +121,8 @@ def _describe_coverage(summary: Summary, coverage: Coverage) -> Iterator[str]:
         yield f"updates audited: {some(each, 4)}"
     yield from summary.levels
     yield from (f"{text}: {count:,}" for text, count in summary.evidence.items())
+    if summary.invariants:
+        yield (
+            f"invariants checked ({', '.join(summary.invariants)}), which does not show that the "
+            "model is well designed"
+        )

@@ -35,7 +35,7 @@ _COUNT = click.IntRange(min=1)
     "--accept",
     multiple=True,
     metavar="NAME",
-    help="report this operator, function, module or listed difference without failing",
+    help="report this operator, function, module, invariant or difference without failing",
 )
 @click.option(
     "--reference",

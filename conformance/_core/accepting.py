@@ -43,3 +43,11 @@ def accept_flag(operator: str) -> str:
 def describe_accepted(finding: AuditFinding) -> str:
     at = f" at {finding.source}" if finding.source else ""
     return f"accepted: {finding.operator}{at}, {finding.phase}: {finding.cause}"
+
+
+def describe_suspicion(name: str, text: str, line: str, is_accepted: bool) -> str:
+    """The notice of an invariant that the script may break on purpose."""
+    if is_accepted:
+        return f"accepted: {name} at {line}" if line else f"accepted: {name}"
+    text = f"at {line}, {text}" if line else text
+    return f"{text}. If that is meant: {accept_flag(name)}"

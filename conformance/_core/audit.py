@@ -132,6 +132,36 @@ class Weight:
     """What the optimizer is to multiply the gradient by, as in unscaling it."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Loss:
+    """A call of one of the framework's loss functions, with its own tensors."""
+
+    kind: Literal["cross_entropy", "nll", "divergence", "logistic", "distance"]
+    """They take scores, log-probabilities twice, logits of a sigmoid, and any values."""
+    prediction: Any
+    target: Any
+    axis: int = 1
+    """Of the classes."""
+    reduction: str = "mean"
+    ignored: int = -100
+    """The label that does not count."""
+
+
+class Events(Protocol):
+    """What a script does, besides its calls, that the invariants of training are about."""
+
+    def loss(self, loss: Loss) -> None:
+        """Before that function computes anything."""
+
+    def cast_reused(self, weight: Any) -> None:
+        """A backward pass goes through a cast that was made before this weight last changed."""
+
+    def schedule_stepped(self) -> None: ...
+
+    def fetch(self, fetcher: Any, dataset: Any, run: Callable[[], Any]) -> Any:
+        """Around a loader's fetching of a batch, in whichever process that is."""
+
+
 class Watcher(Protocol):
     version: str
     level: str
@@ -168,6 +198,9 @@ class Auditor(Protocol):
 
     @property
     def ranks(self) -> int: ...
+
+    @property
+    def events(self) -> Events: ...
 
     @property
     def active(self) -> bool: ...

@@ -26,7 +26,7 @@ class Controls(Protocol):
 
 
 class Modules(Protocol):
-    """For naming the first module at which two runs part."""
+    """For the invariants, and for naming the first module at which two runs part."""
 
     tensor_type: type
 
@@ -40,6 +40,15 @@ class Modules(Protocol):
 
     def hook(self, tensor: Any, seen: Callable[[Any], None]) -> None:
         """`seen` gets its gradient. A leaf is left alone."""
+
+    def edge(self, tensor: Any) -> Any:
+        """Its place in the autograd graph, for `slopes`. It need not keep the values."""
+
+    def slopes(self, end: Any, index: tuple[Any, ...], sources: Sequence[Any]) -> list[Any] | None:
+        """The sizes of the gradients, at these edges, of a weighted sum over that part of `end`.
+
+        None if a further backward pass might change the training, as through a hook.
+        """
 
     def is_transposed(self, module: Any) -> bool:
         """It is a linear layer that keeps its weight as [inputs, outputs]."""

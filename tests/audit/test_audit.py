@@ -93,9 +93,10 @@ def test_what_is_odd_but_not_wrong_is_a_notice(audit):
     assert result["verdict"] == "conforms"
     assert "straight-through" in result["notices"][0]
     assert result["notices"][1:] == [
-        "never got a gradient: spare.weight, spare.bias",
         "got a gradient, but is in no optimizer: embedding.weight",
     ]
+    whole = audit("--every=1", PLANTED, "unused")
+    assert whole["notices"] == ["never got a gradient: spare.weight, spare.bias"]
     [notice] = audit("--steps=1", PLANTED, "SGD", "tiny_rate")["notices"]
     assert "lost to rounding in float32" in notice
 

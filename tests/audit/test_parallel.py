@@ -121,7 +121,8 @@ def test_a_shard_that_is_only_guessed_fails_nothing(audit, script):
         else:
             model[2].bias.requires_grad_(False).zero_()
         torch.manual_seed(1)
-        train(optimizer=torch.optim.SGD(model.parameters(), 0.01))
+        optimizer.param_groups[0]["params"] = list(model.parameters())
+        train()
     """)
     result = audit("--in-place", "--against", path := script(code), path, ranks=2)
     assert (result["verdict"], "only a guess" in result["doubt"]) == ("inconclusive", True), result

@@ -23,6 +23,7 @@ from conformance import Auditor
 from conformance_torch._audit import internals
 from conformance_torch._audit.alone import array, flat
 from conformance_torch._audit.calls import Calls
+from conformance_torch._audit.casts import outdated
 from conformance_torch._audit.controls import Controls
 from conformance_torch._audit.cuda_graphs import CudaGraphs
 from conformance_torch._audit.functions import apply_function, apply_operator, note_unseen
@@ -87,6 +88,12 @@ class TorchWatcher:
         self._patch_with(*internals.COMPILER, compiling)
         self._patch_with(torch, "compile", self._compile)
         self._patch_with(threading.Thread, "start", partial(start_followed, self._calls))
+        self._patch_with(*internals.FETCH, partial(self._auditor.shielded, self._fetch))
+        for name in ("register_hook", "retain_grad"):
+            self._patch_with(torch.Tensor, name, self._hook)
+        for schedule in _with_subclasses(torch.optim.lr_scheduler.LRScheduler):
+            if "step" in vars(schedule):
+                self._wrap(schedule, "step", self._step_schedule)
         if torch.distributed.is_available():
             self._wrap(torch.distributed.Work, "wait", self._wait)
         self._exits.enter_context(
@@ -130,6 +137,19 @@ class TorchWatcher:
             return around(original, *args, **kwargs)
 
         self._exits.enter_context(patch.object(owner, name, decorate(wrapper)))
+
+    def _fetch(self, original: Any, fetcher: Any, *args: Any) -> Any:
+        run = partial(original, fetcher, *args)
+        return self._auditor.events.fetch(fetcher, fetcher.dataset, run)
+
+    def _hook(self, original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and not tensor.is_leaf and self._auditor.audited_now:
+            self.modules.is_hooked = True
+        return original(tensor, *args, **kwargs)
+
+    def _step_schedule(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        self._auditor.events.schedule_stepped()
+        return original(*args, **kwargs)
 
     def _wait(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         return self._calls.collectives.wait(partial(original, *args, **kwargs))
@@ -189,6 +209,8 @@ class TorchWatcher:
                     stack.enter_context(self._pass(flat(outputs), is_whole=not args[2]))
                 if self._auditor.active:
                     note_unseen(self._auditor, nodes := nodes_behind(flat(outputs)))
+                    for weight in list(outdated(nodes))[:1]:
+                        self._auditor.events.cast_reused(weight)
                     stack.enter_context(SharedGradients(self._auditor).following(nodes))
                     calls.notice(flat(outputs), "the loss")
                     # Each device has a backward thread of its own, and the audit has one state.
@@ -267,3 +289,7 @@ class TorchWatcher:
                 if x.is_floating_point() and is_plain(x):
                     sums.setdefault(x.device, []).append(x.sum(dtype=torch.float32))
             return all(math.isfinite(torch.stack(x).sum()) for x in sums.values())
+
+
+def _with_subclasses(kind: type) -> set[type]:
+    return {kind}.union(*map(_with_subclasses, type.__subclasses__(kind)))

@@ -16,6 +16,7 @@ from conformance_torch._audit.alone import flat
 from conformance_torch._audit.collectives import Collectives
 from conformance_torch._audit.gradients import Gradients, edges_of, leaves_of
 from conformance_torch._audit.late_hooks import LateHooks
+from conformance_torch._audit.losses import loss_around
 from conformance_torch._audit.operators import OperatorCall, written_by
 from conformance_torch._audit.reruns import Reruns
 from conformance_torch._audit.resident import held, placeholder
@@ -71,6 +72,8 @@ class Calls(internals.DispatchMode):
         self.whole_pass = True
         self.unfinished: dict[Gradients, None] = {}
         self.late_hooks = LateHooks(auditor)
+        self.is_probing = self.has_saving_hooks = False
+        """A backward pass of the audit's own is running; the script recomputes or offloads."""
         self.collectives, self.is_on = Collectives(), False
         self._main, self._local = Strand(), threading.local()
         self._pending: dict[Strand, tuple[Sequence[Any], Callable[[], None]]] = {}
@@ -187,6 +190,10 @@ class Calls(internals.DispatchMode):
             if tensors and computes and self.auditor.active:
                 self.auditor.unjudged("", str(function), "takes a kind of tensor that is not known")
             return pass_on()
+        self.has_saving_hooks |= bool(tracked and internals.saved_tensor_hooks())
+        if self.auditor.active and (loss := loss_around(function)):
+            with unseen():
+                self.auditor.events.loss(loss)
         if _only_points(function, args):
             for tape in self.here.tapes:
                 tape.forget(args[0])

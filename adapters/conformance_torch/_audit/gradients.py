@@ -93,6 +93,8 @@ class Gradients:
         self._calls.unfinished.pop(self, None)
 
     def _entering(self, outputs: dict[int, int], gradients: Sequence[Any]) -> None:
+        if self._calls.is_probing:
+            return
         observed = self._reruns.observed
         self._calls.unfinished[self] = None
         self._calls.notice(flat(gradients), f"{observed.operator}'s output gradient", no_data=True)
@@ -143,6 +145,8 @@ class Gradients:
         return [array(random_state(x)).tobytes() for x in {x["device"] for x in layouts}]
 
     def _leaving(self, routes: list[tuple[Any, Any]], gradients: Sequence[Any], _: Any) -> None:
+        if self._calls.is_probing:
+            return
         real = flat(gradients)
         if self._reruns.observed.kind == "function":
             gradients = self._own_shares(gradients)

@@ -24,6 +24,7 @@ from torch.utils import _python_dispatch, _pytree, weak
 BACKWARD = torch.autograd, "_engine_run_backward"
 COMPILER = OutputGraph, "call_user_compiler"
 TRANSFORM = eager_transforms, "_grad_increment_nesting"
+FETCH = torch.utils.data._utils.fetch._MapDatasetFetcher, "fetch"
 SCHEDULES = "torch.distributed.pipelining.schedules"
 
 DispatchMode = _python_dispatch.TorchDispatchMode
@@ -53,6 +54,7 @@ WeakIdKeyDictionary = weak.WeakIdKeyDictionary
 
 WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 """What a wrapper calls the module inside it."""
+CAST = "ToCopyBackward0"
 AWAITING = ("wait_tensor", "_wrap_tensor_autograd")
 """The operators that wait for a functional collective's result, or wrap it until then."""
 schema_of, scale_of = attrgetter("_schema"), attrgetter("_scale")

@@ -8,7 +8,7 @@ import numpy as np
 from conformance._audit.steps.comparison import scale_between
 from conformance._audit.steps.gaps import ParameterGap, before_clipping, other_settings
 from conformance._audit.worker.recording.record import Arrays, Step
-from conformance._audit.worker.recording.tensors import STATISTICS
+from conformance._audit.worker.sites import STATISTICS
 from conformance._core.contract import Array
 from conformance._core.text import some, times
 from conformance._judge.steps import norm, share

@@ -21,6 +21,8 @@ class StepComparison:
     summary: str = ""
     findings: list[AuditFinding] = field(default_factory=list)
     notices: dict[str, None] = field(default_factory=dict)
+    suspicions: dict[str, str] = field(default_factory=dict)
+    """Notices that ``--accept`` waives, by the invariant's name."""
     wanted: Literal["", "rounding", "draws"] = ""
     """More runs of the trusted command, with noise of this kind, may change the verdict."""
     other_batches: bool = False

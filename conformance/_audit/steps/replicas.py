@@ -8,6 +8,7 @@ import numpy as np
 from conformance._audit.steps.assembly import replicas
 from conformance._audit.steps.comparison import StepComparison, scale_between
 from conformance._audit.steps.equality import RanksJudge, Wrong
+from conformance._audit.worker.invariants.randomness import Randomness
 from conformance._audit.worker.recording.record import Step
 from conformance._core.contract import Array
 from conformance._judge.steps import Gap, norm
@@ -62,6 +63,15 @@ class DataParallel(RanksJudge):
         if self._report("backward", {k: gradient(k) for k in self._names}):
             return
         self._updates_part(self._names)
+        if (
+            len(set(ranks[0].draws)) > 1
+            and not ranks[0].aliases
+            and all(x.draws == ranks[0].draws for x in ranks)
+        ):
+            text = (
+                "every rank draws the same random numbers, as for dropout: add the rank to the seed"
+            )
+            self._found.suspicions[Randomness.name] = text
         firsts = [x.parts[0] for x in ranks if x.parts]
         same = (np.array_equal(x[k], firsts[0].get(k, ())) for x in firsts for k in x)
         if len(firsts) > 1 and all(firsts) and all(same):

@@ -13,9 +13,11 @@ import numpy as np
 from conformance._audit.worker import undo
 from conformance._audit.worker.blame import Blame
 from conformance._audit.worker.calls import CallJudge
+from conformance._audit.worker.events import Events
 from conformance._audit.worker.finite import Trace, state_of
 from conformance._audit.worker.functions.follower import Follower
 from conformance._audit.worker.imports import AfterImport
+from conformance._audit.worker.invariants.catalogue import INVARIANTS
 from conformance._audit.worker.kernels.recognition import Recogniser
 from conformance._audit.worker.kernels.references import (
     References,
@@ -23,6 +25,7 @@ from conformance._audit.worker.kernels.references import (
     reference_flag,
 )
 from conformance._audit.worker.ledger import Ledger
+from conformance._audit.worker.listener import Listener
 from conformance._audit.worker.parameters import Parameters
 from conformance._audit.worker.schedule import Plan, Schedule
 from conformance._audit.worker.shield import Shield, describe_failure
@@ -40,35 +43,6 @@ _COMMUNICATES = (
 )
 
 
-class Listener:
-    """A check that spans a whole step. It is told only of audited ones."""
-
-    def is_wanted(self) -> bool:
-        """Asked once the first step begins. If not, it is told nothing."""
-        return True
-
-    def is_ready(self) -> bool:
-        """Whether a call without a gradient may begin the first step."""
-        return True
-
-    def step_began(self) -> None: ...
-
-    def backward_began(self) -> None: ...
-
-    def backward_ended(self, losses: Tensors) -> None: ...
-
-    def rescaling(self, how: Mapping[str, Any]) -> None: ...
-
-    def gradients_ready(self) -> None:
-        """Before anything clips, unscales or applies them."""
-
-    def updating(
-        self, weights: Sequence[Weight], clipping: Mapping[str, float] | None
-    ) -> Callable[[], None]:
-        """What it returns is called after the optimizer's step."""
-        return lambda: None
-
-
 class Audit:
     unchanged = staticmethod(undo.unchanged)
 
@@ -77,6 +51,7 @@ class Audit:
         plan: Plan,
         changed: Callable[[], None] = lambda: None,
         stop: Callable[[], NoReturn] = sys.exit,
+        judging: bool = True,
     ) -> None:
         """It calls `changed` when its summary has changed, and `stop` to end the script."""
         self.plan, self._changed, self.stop = plan, changed, stop
@@ -85,8 +60,7 @@ class Audit:
         self.failure = ""
         """Why it gave up, if its own code failed."""
         self.watchers: list[Watcher] = []
-        self.listeners: list[Listener] = []
-        self.judging = True
+        self.judging = judging
         """False for a trusted script, of which only the listeners want anything."""
         self.correcting = False
         """Ill-conditioned calls get float64's results, to measure what their errors do."""
@@ -107,7 +81,11 @@ class Audit:
         self.reference, self.recognise = self._references.get, self._recogniser.recognise
         self._passes = self._in_step = self._after_step = 0
         self._phase, self._ready, self._optimizers = "forward", False, False
+        self._saw_all = False
+        """The script has ended, and each of its steps was audited."""
         self._parameters = Parameters(self.watchers, self.ledger.names, self._schedule)
+        self.events, self.invariants = Events(self), [x(self) for x in INVARIANTS if judging]
+        self.listeners: list[Listener] = [self._parameters, *self.invariants]
         self._threads, self._round_is_complete = Threads(), False
         self._not_finite_at: int | None = None
         """The step in which NaN or infinity appeared, if that was not audited."""
@@ -118,6 +96,7 @@ class Audit:
     def _follow(self, framework: str, module: str) -> None:
         self._frameworks += (framework,)
         self.watchers.append(watcher := importlib.import_module(module).follow(self))
+        self.events.follow(watcher)
         watcher.watch(True)
 
     def guarded(self, hook: Callable[..., Any]) -> Callable[..., Any]:
@@ -138,6 +117,7 @@ class Audit:
 
     def close(self) -> None:
         self._shield.defer_signals(False)
+        self.events.streams.close()
         for watcher in self.watchers:
             watcher.close()
 
@@ -148,6 +128,11 @@ class Audit:
     @property
     def audited_now(self) -> bool:
         return not self._threads.is_paused and self._is_audited(self.ledger.step)
+
+    @property
+    def in_audited_step(self) -> bool:
+        """Also while a listener is being told."""
+        return self._is_audited(self.ledger.step)
 
     @property
     def is_paused(self) -> bool:
@@ -210,14 +195,15 @@ class Audit:
         if is_first:
             self._find_rank()
             self.listeners[:] = [x for x in self.listeners if x.is_wanted()]
-        self._schedule.in_rounds = self.judging and not self.listeners
+        singly = any(x.takes_updates_singly for x in self.listeners)
+        self._schedule.in_rounds = self.judging and not singly
         if self._schedule.is_over:
             self.stop()
         self.ledger.step, self.between_steps, self._phase = self._schedule.done, False, "forward"
         self._in_step = self._after_step = 0
         self._shield.defer_signals(self._is_audited(self.ledger.step))
         self._trace.clear()
-        self._tell(lambda x: x.step_began())
+        self.tell(lambda x: x.step_began())
         if is_first:
             self._changed()
 
@@ -291,6 +277,8 @@ class Audit:
         self, phase: str, call: Observed, outputs: Tensors, overwrite: Overwrite | None
     ) -> None:
         self._trace.see(phase, call, call.inputs, outputs)
+        for listener in self.listeners:
+            listener.called(call, outputs)
         if any(x is not None for x in outputs):
             self._calls.judge(phase, call, outputs, overwrite=overwrite)
 
@@ -313,6 +301,8 @@ class Audit:
         if self.active and found:
             with self._judging():
                 self._trace.see("backward", call, given, list(found.values()))
+                for listener in self.listeners:
+                    listener.differentiated(call, given)
                 overwrite = overwrite if self.correcting else None
                 self._calls.judge("backward", call, given, found, overwrite)
 
@@ -342,7 +332,7 @@ class Audit:
         if state_of(losses):
             self._not_finite("forward", "the loss")
         self._trace.clear()
-        self._tell(lambda x: x.backward_began() if is_whole else None)
+        self.tell(lambda x: x.backward_began() if is_whole else None)
         self._passes, self._phase, self._ready = 1, "backward", False
         try:
             yield
@@ -351,7 +341,7 @@ class Audit:
         if not is_whole:
             return
         self._optimizers = self._optimizers or any(x.optimized() is not None for x in self.watchers)
-        self._tell(lambda x: x.backward_ended(losses))
+        self.tell(lambda x: x.backward_ended(losses))
         if self.active:
             with self._judging():
                 self._see_gradients(scaled or bool(state_of(losses)))
@@ -405,7 +395,8 @@ class Audit:
         self._phase = "update"
         with self.paused():
             own, site = list(weights), self.site()
-            after = [x.updating(own, clipping) for x in self.listeners]
+            after: list[Callable[[], None]] = []
+            self.tell(lambda x: after.append(x.updating(own, clipping)))
             if self.judging:
                 self._parameters.see_update(x.tensor for x in own)
                 after.insert(0, self._updates.step(operator, site, own, clipping, certain))
@@ -423,7 +414,7 @@ class Audit:
         self, operator: str, tensors: Sequence[Any], how: Mapping[str, Any]
     ) -> Callable[[], None]:
         self._prepare()
-        self._tell(lambda x: x.rescaling(how))
+        self.tell(lambda x: x.rescaling(tensors, how))
         if not self.active or not tensors:
             return lambda: None
         with self.paused():
@@ -439,10 +430,10 @@ class Audit:
     def _prepare(self) -> None:
         if not self._ready and not self._threads.is_paused:
             self._ready = True
-            self._tell(lambda x: x.gradients_ready())
+            self.tell(lambda x: x.gradients_ready())
 
-    def _tell(self, event: Callable[[Listener], None]) -> None:
-        if self._is_audited(self.ledger.step):
+    def tell(self, event: Callable[[Listener], None], always: bool = False) -> None:
+        if always or self._is_audited(self.ledger.step):
             with self._judging():
                 for listener in self.listeners:
                     event(listener)
@@ -474,16 +465,20 @@ class Audit:
     def count(self, evidence: str) -> None:
         self.ledger.evidence[evidence] += 1
 
-    def finish(self) -> None:
+    def finish(self, stopped: bool = False) -> None:
         """Before the last summary."""
+        self._saw_all = not stopped and self.audited == self._schedule.done
         self._threads.train_here()
         if not self.failure:
             self._catch_up()
+            with self._judging():
+                for invariant in self.invariants:
+                    invariant.finish(stopped)
 
     def summary(self) -> dict[str, Any]:
         """All that a verdict is made of, as plain data."""
         ledger, has_judged = self.ledger, self.judging and self.audited and not self.failure
-        notices = self._parameters.notices(self._optimizers) if has_judged else ()
+        notices = self._parameters.notices(self._optimizers, self._saw_all) if has_judged else ()
         unused = [f"--reference {x} matched nothing" for x in self._references.unused if has_judged]
         return {
             "steps": self._schedule.done,
@@ -495,6 +490,8 @@ class Audit:
             "levels": [x.level for x in self.watchers],
             "optimizers": self._optimizers,
             "updates": list(self._parameters.updates()) if has_judged else [],
+            "invariants": list(dict.fromkeys(x.kind for x in self.invariants if x.was_checked)),
+            "token_weights": [own for x in self.invariants for own in x.token_weights],
             "work": dict(ledger.work),
             "departures": {name: vars(x) for name, x in ledger.departures.items()},
             "ill_conditioned": [vars(x) for x in ledger.ill_conditioned.values()],

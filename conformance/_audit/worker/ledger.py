@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from conformance._audit.worker.sites import Names, Site
-from conformance._core.accepting import Accepted, accept_flag, describe_accepted
+from conformance._core.accepting import Accepted, accept_flag, describe_accepted, describe_suspicion
 from conformance._core.audit import Observed
 from conformance._core.coverage import Coverage, Phase
 from conformance._core.verdict import AuditFinding, Finding
@@ -59,6 +59,11 @@ class Ledger:
 
     def note(self, text: str) -> None:
         self.notices[text] = None
+
+    def suspect(self, name: str, text: str, site: Site | None, where: str = "") -> None:
+        """A notice of what the script may mean. One from each line is told."""
+        line, is_accepted = site.source if site else "", self._is_accepted(name, site, where)
+        self._waive((name, line or text), describe_suspicion(name, text, line, is_accepted))
 
     def passed(self, phase: str, resolution: float = 0.0, dtype: str = "float32") -> None:
         """`resolution` is its ruling's."""

@@ -28,8 +28,7 @@ class Session:
     ) -> None:
         """Once it trains, `progressed` is told whether it has taken all its steps."""
         self._job, self._folder, self._progressed = job, folder, progressed
-        self._audit = Audit(Plan(**job["plan"]), self._save_so_far, stop)
-        self._audit.judging = job.get("judging", True)
+        self._audit = Audit(Plan(**job["plan"]), self._save_so_far, stop, job.get("judging", True))
         self._audit.correcting = job.get("correcting", False)
         self._audit.rank, self._audit.ranks = job.get("rank", (0, 1))
         self._handover = handover = Handover(**job["handover"]) if "handover" in job else None
@@ -85,7 +84,7 @@ class Session:
         """If the audit `stopped` the script, this is in the middle of one of its calls."""
         audit, recorder = self._audit, self._recorder
         try:
-            audit.finish()
+            audit.finish(stopped)
             if recorder and not audit.failure:
                 self._refusal = self._refusal or recorder.refusal
                 with audit.paused():

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from conformance._audit.worker.as_python import AS_TYPED
 from conformance._core.audit import Watcher
 
+STATISTICS = ("running_mean", "._mean", "._variance")
+"""How the names of batch norm's running statistics end."""
 _CALLING = frozenset(("forward", "__call__", "_call_impl"))
 _STANDARD = sysconfig.get_path("stdlib")
 
@@ -69,7 +71,7 @@ class Names:
     def __init__(
         self, watchers: Sequence[Watcher], frameworks: Callable[[], tuple[str, ...]]
     ) -> None:
-        self._watchers, self._frameworks = watchers, frameworks
+        self._watchers, self.frameworks = watchers, frameworks
         self._names: dict[int, tuple[Any, str]] = {}
         self.tensors: dict[str, Any] = {}
         """The models' parameters and buffers, in their order."""
@@ -123,7 +125,7 @@ class Names:
         """The outermost name wins, since a function may call anything `x`."""
         found: dict[int, str] = {}
         for frame in frames():
-            if _owner_of(frame, self._frameworks()) == "user":
+            if _owner_of(frame, self.frameworks()) == "user":
                 for name, x in reversed([*frame.f_globals.items(), *frame.f_locals.items()]):
                     found |= {} if name == "self" else {id(x): name}
         return found

@@ -12,6 +12,7 @@ from conformance._audit.worker.functions.gradients import Gradients, Link
 from conformance._audit.worker.functions.graphs import Recording
 from conformance._audit.worker.functions.invocation import Invocation, tensors_in
 from conformance._audit.worker.functions.kit import Kit
+from conformance._audit.worker.functions.losses import loss_of
 from conformance._audit.worker.functions.meanings import masked, observed, unrepeatable
 from conformance._audit.worker.functions.modules import Modules
 from conformance._audit.worker.functions.patches import Around, Patches, as_class_method
@@ -34,6 +35,8 @@ class Follower:
         """How many calls took random numbers that cannot be drawn again."""
         self.scaled = False
         """The script scales its loss."""
+        self.recomputes = False
+        """It has a custom function, a compiled region or one that is checkpointed."""
         self._bases: list[Any] = []
         self._depth, self._thread = 0, threading.get_ident()
         self._tabled: list[tuple[Any, str, Around]] = []
@@ -100,6 +103,8 @@ class Follower:
                 args, kwargs = call.arguments(tensors := self.recording.stand_ins(call, tensors))
             elif not tensors or not self.is_audited(any(x[3] for x in call.forms)):
                 return function(*args, **kwargs)
+            if not self.recording and (loss := loss_of(operator, args, kwargs)):
+                self.auditor.events.loss(loss)
             inputs, values = [*map(self.kit.read, tensors)], self.values(tensors)
             result = call.perform(partial(function, *args, **kwargs), tensors, inputs)
             outputs = call.outputs(result, tensors)
@@ -203,6 +208,21 @@ class Follower:
         before = partial(self.auditor.rescaling, operator, tensors, own)
         return self.around(before, partial(run, tensors, *args, **kwargs), True)
 
+    def follow_schedules(self, base: Any) -> None:
+        def step(run: Any, args: Any, kwargs: Any) -> Any:
+            self.auditor.events.schedule_stepped()
+            return run(*args, **kwargs)
+
+        self.always.add(base, "step", step)
+
+    def follow_loaders(self, fetcher: type) -> None:
+        def fetch(run: Any, args: Any, kwargs: Any) -> Any:
+            return self.auditor.events.fetch(
+                args[0], args[0].dataset, partial(run, *args, **kwargs)
+            )
+
+        self.always.add(fetcher, "fetch", fetch)
+
     def follow_subclasses(self, base: Any, follow: Callable[[type], None]) -> None:
         """Those that exist, and those that the script defines."""
         left = [base]
@@ -241,9 +261,11 @@ class Follower:
         def around(run: Any, kind: type, /, *args: Any, **kwargs: Any) -> Any:
             return regions.function(self, kind, run, args, kwargs)
 
+        self.recomputes = True
         return self.auditor.shielded(around, apply, kind, *args, **kwargs)
 
     def checkpoint(self, operator: str, function: Any) -> Any:
+        self.recomputes = True
         return regions.checkpointed(self, operator, function)
 
     def transparent(self, run: Callable[[], Any], args: Any) -> Any:
@@ -257,4 +279,5 @@ class Follower:
         return result
 
     def graph(self, region: Any, args: Any, kwargs: Any) -> Any:
+        self.recomputes = True
         return regions.graph(self, region, args, kwargs)

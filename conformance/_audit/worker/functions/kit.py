@@ -70,6 +70,9 @@ class Kit(Protocol):
 
     def gradients(self, outputs: list[Any], given: list[Any], inputs: list[Any]) -> list[Any]: ...
 
+    def slopes(self, output: Any, given: Any, inputs: list[Any]) -> list[Any]:
+        """As `gradients`, but it stores none, and leaves the graph as it is."""
+
     def widened(self, argument: Any) -> Any:
         """float64 for a floating dtype and the CPU for a device. Anything else as it is."""
 

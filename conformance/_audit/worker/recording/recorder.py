@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from conformance._audit.worker.auditor import Audit, Listener
+from conformance._audit.worker.auditor import Audit
+from conformance._audit.worker.listener import Listener, ModuleCall
 from conformance._audit.worker.recording import record
 from conformance._audit.worker.recording.record import Arrays, Step, sample, sketch
 from conformance._audit.worker.recording.taps import Taps
@@ -25,6 +26,8 @@ _SEED = 0
 
 
 class Recorder(Listener):
+    takes_updates_singly = True
+
     def __init__(self, audit: Audit, framework: str, folder: Path, handover: Handover | None):
         self._audit, self.folder, self._handover = audit, folder, handover
         self._watcher: Watcher = audit.watchers[-1]
@@ -38,8 +41,7 @@ class Recorder(Listener):
             raise CannotJudge(f"--against cannot set the weights of a model in {framework}.")
         if handover:
             self._controls.seed(_SEED)
-        modules = getattr(self._watcher, "modules", None)
-        self._taps = Taps(audit, modules) if modules else None
+        self._taps = Taps(audit)
         if self._ranks:
             self._ranks.follow_traffic(Traffic(audit, lambda: self._step))
 
@@ -56,15 +58,21 @@ class Recorder(Listener):
         self.finish(settled=self._audit.ledger.step == self._step.number + 1)
         step = self._step = Step(self._audit.ledger.step)
         self._model.survey(step)
-        if self._taps:
-            self._taps.forget()
+        self._taps.forget()
         if self._handover:
             try:
                 self._model.hand_over(self._handover, step, self.folder)
             except CannotJudge as reason:
                 self.refusal = str(reason)
                 self._audit.stop()
-            step.old, step.draws = self._samples(self._watcher.read), [self._draws()]
+            step.old = self._samples(self._watcher.read)
+        step.draws = [self._draws()]
+
+    def entering(self, call: ModuleCall) -> None:
+        self._taps.entering(call)
+
+    def left(self, call: ModuleCall) -> None:
+        self._taps.left(call)
 
     def finish(self, settled: bool) -> None:
         """The weights have `settled` if all that the script does to them in a step is done."""
@@ -99,7 +107,7 @@ class Recorder(Listener):
         return own[1] if own else 1.0
 
     def _draws(self) -> int:
-        return zlib.crc32(self._controls.random_state()) if self._handover else 0
+        return zlib.crc32(self._controls.random_state()) if self._controls else 0
 
     def backward_began(self) -> None:
         step = self._step
@@ -142,12 +150,11 @@ class Recorder(Listener):
     def gradients_ready(self) -> None:
         step = self._step
         step.ready = self._gradients("ready")
-        if self._taps:
-            self._taps.enter(step, self._model.names, self._model.paired)
+        self._taps.enter(step, self._model.names, self._model.paired)
         if self._watcher.optimized() is None:
             step.applied, step.gradient = step.ready, self._samples(self._watcher.gradient)
 
-    def rescaling(self, how: Mapping[str, Any]) -> None:
+    def rescaling(self, tensors: Sequence[Any], how: Mapping[str, Any]) -> None:
         step = self._step
         if "factor" in how:
             step.unscaling = how["factor"]
@@ -183,7 +190,7 @@ class Recorder(Listener):
 
     def _clipping(self, how: Mapping[str, float], own: Mapping[str, Any]) -> Callable[[Array], Any]:
         """As the optimizer itself is about to do."""
-        self.rescaling(how)
+        self.rescaling((), how)
         if "norm" not in how:
             return lambda x: x.clip(-how["value"], how["value"])
         gradients = self._model.arrays(self._watcher.gradient, own)

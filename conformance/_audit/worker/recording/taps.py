@@ -4,20 +4,19 @@ Only a call of the model that a backward pass goes through counts. An evaluation
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from conformance._audit.worker.auditor import Audit
+from conformance._audit.worker.listener import ModuleCall
 from conformance._audit.worker.recording.moments import moments_of
 from conformance._audit.worker.recording.record import Arrays, Step
 from conformance._audit.worker.sites import Names
 from conformance._core.contract import Array
 from conformance._core.controls import Modules
 
-_DEEPEST = 3
-"""Of lists and dictionaries around a tensor."""
 _OPTION = re.compile("[a-z_]{1,16}")
 """The texts that count as a module's settings. Any other may be a path or a secret."""
 
@@ -41,65 +40,41 @@ class _Outermost:
 
 
 class Taps:
-    def __init__(self, audit: Audit, modules: Modules) -> None:
-        self._audit, self._modules = audit, modules
-        self._calls: list[_Outermost] = []
-        self._running: list[Any] = []
-        modules.follow(self._around)
+    def __init__(self, audit: Audit) -> None:
+        self._audit, self._calls = audit, list[_Outermost]()
 
-    def _around(self, module: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        audit = self._audit
-        if audit.is_paused or audit.is_aside or audit.is_stray:
-            return run(*args, **kwargs)
-        if not self._running:
-            self._calls.append(_Outermost(module, self._batch(dict(enumerate(args)) | kwargs)))
-        points, caller = self._calls[-1].points, self._running[-1] if self._running else None
-        see = partial(self._see, points, module, caller, audit.site().source)
-        see("input", next(self._activations([args, kwargs]), None))
-        self._running.append(module)
-        try:
-            result = run(*args, **kwargs)
-        finally:
-            self._running.pop()
-        see("output", max(self._activations(result), key=lambda x: x[1].size, default=None))
-        return result
+    def entering(self, call: ModuleCall) -> None:
+        if not call.caller or not self._calls:
+            given = () if self._audit.in_backward else call.tensors(call.arguments)
+            batch = {k: moments_of(y) for k, x, y in given if not call.modules.needs_gradient(x)}
+            self._calls.append(_Outermost(call.module, batch))
+        call.kept[self] = self._audit.site().source
+        self._see(call, "input", next(call.activations(call.arguments), None))
 
-    def _tensors(self, value: Any, key: str = "", depth: int = 0) -> Iterator[tuple[str, Any, Any]]:
-        """Each with the way to it, and its values."""
-        if isinstance(value, self._modules.tensor_type):
-            if (values := self._modules.read(value)) is not None and values.size:
-                yield key, value, values
-        elif depth < _DEEPEST and isinstance(value, Mapping | list | tuple):
-            for name, x in value.items() if isinstance(value, Mapping) else enumerate(value):
-                yield from self._tensors(x, f"{key}.{name}".lstrip("."), depth + 1)
+    def left(self, call: ModuleCall) -> None:
+        if self in call.kept:
+            self._see(call, "output", call.output)
 
-    def _activations(self, value: Any) -> Iterator[tuple[Any, Any]]:
-        return ((x, y) for _, x, y in self._tensors(value) if y.dtype.kind == "f" and y.ndim > 1)
-
-    def _batch(self, arguments: Mapping[Any, Any]) -> Arrays:
-        given = () if self._audit.in_backward else self._tensors(arguments)
-        with self._audit.paused():
-            return {k: moments_of(y) for k, x, y in given if not self._modules.needs_gradient(x)}
-
-    def _see(
-        self, points: list[_Point], module: Any, caller: Any, line: str, side: str, found: Any
-    ) -> None:
+    def _see(self, call: ModuleCall, side: str, found: tuple[Any, Any] | None) -> None:
         if found:
-            with self._audit.paused():
-                value = None if self._audit.in_backward else moments_of(found[1])
-            points.append(point := _Point(module, caller, side, line, value))
-            self._modules.hook(found[0], self._audit.guarded(partial(self._see_slope, point)))
+            value = None if self._audit.in_backward else moments_of(found[1])
+            point = _Point(
+                call.module, call.caller and call.caller.module, side, call.kept[self], value
+            )
+            self._calls[-1].points.append(point)
+            see = partial(self._see_slope, call.modules, point)
+            call.modules.hook(found[0], self._audit.guarded(see))
 
-    def _see_slope(self, point: _Point, gradient: Any) -> None:
+    def _see_slope(self, modules: Modules, point: _Point, gradient: Any) -> None:
         if self._audit.is_paused or point.slope is not None or not self._audit.in_backward:
             return
-        if (values := self._modules.read(gradient)) is not None and values.size:
+        if (values := modules.read(gradient)) is not None and values.size:
             with self._audit.paused():
                 point.slope = moments_of(values)
 
     def forget(self) -> None:
         """All but a call that is still running."""
-        self._calls = self._calls[-1:] if self._running else []
+        self._calls = self._calls[-1:] if self._audit.events.running else []
 
     def enter(self, step: Step, names: Names, paired: Callable[[str], str | None]) -> None:
         """`paired` gives the path under which to record a module, if any."""

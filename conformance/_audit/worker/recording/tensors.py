@@ -12,13 +12,12 @@ from conformance._audit.worker.recording import weights
 from conformance._audit.worker.recording.places import Place, find_places, is_constant
 from conformance._audit.worker.recording.record import WIDE, Step, padded, sketch
 from conformance._audit.worker.recording.weights import Handover, Held, Model
-from conformance._audit.worker.sites import Names
+from conformance._audit.worker.sites import STATISTICS, Names
 from conformance._core.contract import Array
 from conformance._core.controls import Controls, RankControls
 from conformance._core.errors import CannotJudge
 from conformance._core.text import some
 
-STATISTICS = ("running_mean", "._mean", "._variance")
 Read = Callable[[Any], Any]
 
 

@@ -1,0 +1,1 @@
+"""What must hold in any training, whatever the framework computes. Each reads only what ran."""
