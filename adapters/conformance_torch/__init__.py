@@ -18,6 +18,7 @@ adapter = Adapter(
     models=("resnet50", "mlp", "gpt2", "llama"),
     axes=("strides", "ranks", "accumulation", "channels_last", "tf32", "bfloat16", "float16"),
     audit="conformance_torch._audit",
+    bisector="conformance_torch._bisector",
     requires="torch",
     install='Run `pip install ".[torch]"` in a clone, or `pip install torch torchvision`.',
 )

@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,9 @@ _MOST_GRAPHS = 32
 class Compiler:
     def __init__(self, mode: str, graph_folder: str = "") -> None:
         self.backend = BACKENDS.get(mode)
+        if self.backend:
+            # PyTorch's bisector puts another in its place, which the evidence must then name.
+            self.backend = os.environ.get("TORCH_BISECT_BACKEND") or self.backend
         if graph_folder:
             _log_graphs(Path(graph_folder))
         self._calls = 0
@@ -54,7 +58,8 @@ class Compiler:
             return proof
         from torch._inductor import metrics
 
-        if not metrics.generated_kernel_count:
+        lowers = os.environ.get("TORCH_BISECT_SUBSYSTEM") != "lowerings"
+        if lowers and not metrics.generated_kernel_count:
             raise Refused("inductor generated no kernel: torch.compile fell back silently.")
         return f"{proof}, {metrics.generated_kernel_count} kernels generated"
 

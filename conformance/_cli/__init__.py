@@ -8,6 +8,7 @@ import click
 
 from conformance._cli.audit import audit
 from conformance._cli.bench import bench
+from conformance._cli.bisect import bisect
 from conformance._cli.checks import Checked
 from conformance._cli.compare import compare
 from conformance._cli.diagnose import diagnose
@@ -22,7 +23,8 @@ from conformance._core.masking import without_secrets
 
 
 @click.group(
-    cls=Checked, commands=[test, doctor, export, run, diagnose, audit, compare, report, bench]
+    cls=Checked,
+    commands=[test, doctor, export, run, diagnose, audit, bisect, compare, report, bench],
 )
 @click.help_option("-h", "--help")
 @click.version_option(package_name="train-conformance")

@@ -86,6 +86,8 @@ class Adapter:
     """The built-in models that `build` makes. A recipe for any other is a skip."""
     audit: str = ""
     """The module that follows a user's running script: see `Auditor`."""
+    bisector: str = ""
+    """The module that ``bisect --compiler`` runs as a script, in the framework's interpreter."""
 
 
 @dataclass(frozen=True, kw_only=True)
