@@ -1,3 +1,4 @@
+import os
 import shutil
 import signal
 import sys
@@ -12,7 +13,9 @@ from conformance._io.targets import REFERENCE
 from conformance._runtime.progress import Progress
 from conformance._runtime.settings import make_settings
 from conformance._training.pool import Pool, RunRequest
-from support import SMOKE, python_for
+from support import CLONE, SMOKE, python_for
+
+os.environ.setdefault("CONFORMANCE_CACHE_DIR", str(CLONE / ".tox" / "cache"))
 
 
 def pytest_collection_modifyitems(config, items):

@@ -56,17 +56,18 @@ class Comparisons:
         self.flags += [f"--python={name}={path}" for name, path in settings.pythons.items()]
 
     def run(self, target: KnownTarget, recipe: str = "standard") -> Iterator[Row]:
+        """Each side chooses its own threads."""
         words = ["run", recipe, "--target", target.name, "--out", str(self._scratch), "--json"]
         ours, bare = [], []
         for _ in self._rounds:
-            bare.append(self._bare(target, recipe, "float32"))
-            ours.append(measure([*COMMAND, *words, *self.flags]))
+            bare.append(measure(self._bare_command(target, recipe, "float32")))
+            ours.append(measure([*COMMAND, *words, *self.flags[2:]]))
         first = json.loads(ours[0].output)["runs"][0]["losses"][0]
         if not math.isclose(first, json.loads(bare[0].output)["losses"][0], rel_tol=_SAME_LOSS):
             raise SystemExit(f"the bare script does not train what {target.name} does.")
         label = f"`run {recipe}` on `{target.name}`"
         seconds = [median(x.seconds for x in side) for side in (ours, bare)]
-        yield Row(f"{label}, time", seconds[0], seconds[1], 1.25)
+        yield Row(f"{label}, time", seconds[0], seconds[1], 1.1)
         memory = [median(x.memory_bytes for x in side) / 2**20 for side in (ours, bare)]
         yield Row(f"{label}, memory", memory[0], memory[1], 1.5, "MiB")
 
@@ -165,15 +166,16 @@ class Comparisons:
             return [client.train(x, replay)["seconds"] for x in feed.training(0, 4)][1:]
 
     def _bare(self, target: KnownTarget, recipe: str, dtype: str, *factory: str) -> Cost:
+        variables = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+        environment = os.environ | dict.fromkeys(variables, str(self._settings.threads))
+        return measure([*self._bare_command(target, recipe, dtype), *factory], environment)
+
+    def _bare_command(self, target: KnownTarget, recipe: str, dtype: str) -> list[str]:
         python, script = (
             self._settings.interpreter(target.adapter),
             Path(__file__).with_name("bare.py"),
         )
-        variables = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-        environment = os.environ | dict.fromkeys(variables, str(self._settings.threads))
-        return measure(
-            [python, str(script), target.name, dtype, self._inputs(recipe), *factory], environment
-        )
+        return [python, str(script), target.name, dtype, self._inputs(recipe)]
 
     def _inputs(self, name: str) -> str:
         if not (folder := self._scratch / name).exists():

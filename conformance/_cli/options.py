@@ -139,6 +139,9 @@ def with_settings(command: Command) -> Command:
 
         given = [own.pop(x) for x in ("python", "device", "threads", "worker_timeout", "option")]
         given += [own.pop("dump_graph", None), own.pop("channels_last", False)]
+        # `run` has one worker for each target, from start to end.
+        is_run = click.get_current_context().info_name == "run"
+        given.append(len(set(own["names"])) if is_run else None)
         return command(settings=make_settings(*given), **own)
 
     return wrapper

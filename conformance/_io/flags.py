@@ -32,7 +32,9 @@ FLAGS = {
     ),
     "--channels-last": Flag("keep the framework's tensors in NHWC order"),
     "--threads": Flag(
-        "threads for each worker (default: OMP_NUM_THREADS, else half the cores, up to 4)", "N", int
+        "threads for each worker (default: OMP_NUM_THREADS, else up to 4, or all for `run`)",
+        "N",
+        int,
     ),
     "--worker-timeout": Flag(
         "seconds without progress after which a worker counts as hung",

@@ -31,14 +31,14 @@ def rms_of(x: Any) -> float:
 
 
 def folded(xp: Any, x: Any, axis: int, weights: Any) -> Any:
-    """Weighted sums of `GROUP` elements that lie far apart along that axis. Any rest is kept."""
-    count, before, after = x.shape[axis] // GROUP, x.shape[:axis], x.shape[axis + 1 :]
-    if not count:
+    """Weighted sums of elements that lie far apart along that axis. Any rest is kept."""
+    group, before, after = len(weights), x.shape[:axis], x.shape[axis + 1 :]
+    if not (count := x.shape[axis] // group):
         return x
     whole = (slice(None),) * axis
-    head = x[(*whole, slice(count * GROUP))].reshape(math.prod(before), GROUP, -1)
+    head = x[(*whole, slice(count * group))].reshape(math.prod(before), group, -1)
     sums = (weights @ head).reshape(*before, count, *after)
-    rest = x[(*whole, slice(count * GROUP, None))]
+    rest = x[(*whole, slice(count * group, None))]
     return xp.concatenate([sums, rest], axis) if rest.shape[axis] else sums
 
 

@@ -14,7 +14,7 @@ from conformance._spec.precision import PRECISIONS
 MASK = 5000.0
 """Below the -10,000 of the mildest attention mask, even with a score added to it."""
 _MASK_GAP = 16
-_SAMPLE = 4099
+_SAMPLE = 521
 SIGMAS = 4
 """A result may be off by so many times the spread of runs with simulated rounding."""
 _OUTLIER = 1e4
@@ -145,7 +145,7 @@ def resolution_of(check: TensorCheck, dtype: str) -> float:
     ]
     size = arrays[0].size
     # One failing element fails the tensor, so a sample can only overestimate this.
-    places = np.linspace(0, size - 1, min(size, _SAMPLE)).astype(int)
+    places = np.arange(count := min(size, _SAMPLE)) * (size - 1) // max(count - 1, 1)
     if (least := _least_scaling(*(x.flat[places] for x in arrays))) <= sharp_error(dtype):
         return least
     if arrays[1].any():

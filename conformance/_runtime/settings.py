@@ -14,7 +14,7 @@ from conformance._core.locations import CHECKOUT
 from conformance._core.text import suggest
 from conformance._io.flags import DEFAULT_TIMEOUT, LONGEST_TIMEOUT
 from conformance._io.targets import all_adapters
-from conformance._runtime.launcher import Launch
+from conformance._runtime.launcher import Launch, launched
 from conformance._runtime.worker.boot import is_installed
 
 _WORKER_BYTES = 4 * 2**30
@@ -86,7 +86,9 @@ def make_settings(
     options: Iterable[str] = (),
     graphs: str | None = None,
     channels_last: bool = False,
+    workers: int | None = None,
 ) -> Settings:
+    """`workers` is how many there will be, if that is known. They then share all the cores."""
     # Paddle's own name for CUDA would get past what makes its kernels repeatable.
     if not re.fullmatch(r"(?!gpu\b|cpu:)[a-z]\w*(:\d+)?", device, re.ASCII):
         raise CannotJudge(
@@ -94,12 +96,22 @@ def make_settings(
         )
     if threads is None:
         inherited = os.environ.get("OMP_NUM_THREADS", "")
-        threads = (inherited.isdecimal() and int(inherited)) or max(1, min(4, _cores() // 2))
+        threads = (inherited.isdecimal() and int(inherited)) or _default_threads(workers)
     if threads < 1 or not timeout > 0:
         raise CannotJudge("--threads and --worker-timeout must be above zero.")
     folder = Path(graphs).expanduser().absolute() if graphs else None
     chosen, timeout = _interpreters(pythons), min(timeout, LONGEST_TIMEOUT)
     return Settings(chosen, device, threads, timeout, _options(options), folder, channels_last)
+
+
+def _default_threads(workers: int | None) -> int:
+    import psutil
+
+    usual = max(1, min(4, _cores() // 2))
+    if not workers or launched():
+        return usual
+    # As in the frameworks' own defaults, a core's second hardware thread does not count.
+    return max(usual, min(_cores(), psutil.cpu_count(logical=False) or _cores()) // workers)
 
 
 def _options(flags: Iterable[str]) -> dict[str, dict[str, str]]:

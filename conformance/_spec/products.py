@@ -25,6 +25,8 @@ class SumOfProducts(Operator):
     arguments = ("x", "weight", "bias")
     output_axis = 1
     """That of the output's channels or features."""
+    weight_axes = (0, 1)
+    """Those of the weight's outputs and inputs."""
 
     def forward_bound(self, precision: Precision, *arguments: Any) -> Any:
         sizes = self.forward(*map(_size, arguments))

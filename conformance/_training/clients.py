@@ -14,6 +14,7 @@ from conformance._core.contract import AnyBatch, Array, Arrays, Part, Setup
 from conformance._core.errors import Skipped
 from conformance._core.masking import mask_secrets
 from conformance._core.verdict import Finding
+from conformance._io.cache import stable_states
 from conformance._io.files import write_failure
 from conformance._io.inputs import make_setup
 from conformance._io.recipes import Recipe
@@ -99,7 +100,7 @@ class TrainingClient(TargetClient):
 
     def check_graph(self, sizes: tuple[int, int], seed: int, update: bool) -> ReplayReport:
         """It overwrites the weights."""
-        given = {"sizes": sizes, "seed": seed, "scratch": str(self.folder.parent)}
+        given = {"sizes": sizes, "seed": seed, "states": str(stable_states(self.folder.parent))}
         count = self.count if update else None
         found = self.call("the graph check", "check_graph", count=count, **given)
         return msgspec.convert(found, ReplayReport)

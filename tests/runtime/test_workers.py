@@ -110,3 +110,12 @@ def test_the_interpreter_is_the_setting_then_this_one_then_toxs(tmp_path, monkey
 def test_bad_settings_name_the_fix(given, message):
     with pytest.raises(CannotJudge, match=message):
         make_settings(**given)
+
+
+@pytest.mark.parametrize(("workers", "threads"), [(None, 4), (1, 8), (2, 4), (5, 4)])
+def test_a_known_number_of_workers_share_all_real_cores(monkeypatch, workers, threads):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr("conformance._runtime.settings._cores", lambda: 16)
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 8)
+    assert make_settings(workers=workers).threads == threads
+    assert make_settings(threads=3, workers=workers).threads == 3

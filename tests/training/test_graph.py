@@ -2,17 +2,20 @@
 
 import dataclasses
 import json
+import os
 
 import numpy as np
 import pytest
 
 from conformance import Setup
+from conformance._io import cache
 from conformance._spec.models.network import Network
 from conformance._spec.models.resnet50 import RESNET50
 from conformance._spec.operators.pooling import MaxPool
 from conformance._spec.operators.relu import ReLU
 from conformance._spec.precision import shorten
 from conformance._spec.reference.trainer import build
+from conformance._training.worker.graph import expected as stable
 from conformance._training.worker.graph import step
 from conformance._training.worker.graph.expected import shared_expected, with_inputs
 from support import MLP, conformance, diagnosed, one_step, sabotaged
@@ -250,3 +253,34 @@ fx.fx_codegen_and_compile = counted
     assert result.returncode == 0
     # The eval, and the forward and backward halves of the training step.
     assert (tmp_path / "log").read_text().split() == ["compiled"] * 3
+
+
+def test_a_stable_state_is_kept_for_its_settings_alone_and_survives_damage(tmp_path, monkeypatch):
+    setup, made = dataclasses.replace(SETUP, model="mlp"), []
+    work_out = stable.work_out
+    monkeypatch.setattr(stable, "work_out", lambda *x: made.append(x) or work_out(*x))
+    logits = shared_expected(setup, SIZE, SEED, tmp_path).results["logits"]
+    [path] = tmp_path.glob("stable-" + "?" * 16)
+    shared_expected(dataclasses.replace(setup, mode="static", threads=3), SIZE, SEED, tmp_path)
+    assert len(made) == 1
+    path.write_bytes(path.read_bytes()[:-9])
+    assert np.array_equal(shared_expected(setup, SIZE, SEED, tmp_path).results["logits"], logits)
+    shared_expected(dataclasses.replace(setup, classes=7), SIZE, SEED, tmp_path)
+    monkeypatch.setattr(stable, "_source_digest", lambda: "another release")
+    shared_expected(setup, SIZE, SEED, tmp_path)
+    assert len(made) == 4
+
+
+def test_the_cache_drops_only_its_own_oldest_states(tmp_path, monkeypatch):
+    monkeypatch.setenv(cache.VARIABLE, str(tmp_path))
+    monkeypatch.setattr(cache, "MOST_STABLE_BYTES", 10)
+    folder, names = (
+        cache.stable_states(tmp_path),
+        ["stable-notes", *(f"stable-{x * 16}" for x in "ab")],
+    )
+    for age, name in enumerate(names):
+        (folder / name).write_text("8 bytes.")
+        os.utime(folder / name, (age, age))
+    assert sorted(x.name for x in cache.stable_states(tmp_path).iterdir()) == [names[2], names[0]]
+    monkeypatch.setenv(cache.VARIABLE, str(folder / names[0]))
+    assert cache.stable_states(tmp_path) == tmp_path

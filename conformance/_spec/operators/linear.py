@@ -60,6 +60,8 @@ class Linear(SumOfProducts):
 class AddMM(Linear):
     """GPT-2's `Conv1D`."""
 
+    weight_axes = (1, 0)
+
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
         return super().forward(x, transposed(weight), bias)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.arrays import wide, wide_blocks
+from conformance._core.arrays import wide_blocks
 from conformance._core.contract import Array, Part
 from conformance._spec.call import Call, TensorCheck
 from conformance._spec.causes.fit import Hypothesis
@@ -55,7 +55,10 @@ def update_check(
         before[1] = update.clipping(before[1].astype(np.float64))
     call = Call(update, "apply", dict(zip(names, before, strict=True)))
     expected = call()
-    allowed = of_update(precision, update, doubt, [wide(x) for x in before], expected)
+    # SGD's tolerance has no square that could underflow, so it needs no float64.
+    least = np.float32 if isinstance(update.optimizer, SGD) else np.float64
+    sizes = [x.astype(np.promote_types(x.dtype, least), copy=False) for x in before]
+    allowed = of_update(precision, update, doubt, sizes, expected)
     what = ", ".join(("new value", *update.kept))
     return TensorCheck(
         "update",
@@ -72,7 +75,7 @@ def update_check(
 def of_update(
     precision: Precision, update: Update, doubt: float, before: list[Any], after: Any
 ) -> list[Any]:
-    """The tolerances of the new weight and state. The arrays are float64, NumPy's or a device's."""
+    """The tolerances of the new weight and state. The arrays are NumPy's or a device's."""
     if isinstance(update.optimizer, SGD):
         return of_sgd(precision, update.optimizer, update.count, doubt, *before)
     return of_adam(precision, update.optimizer, update.count, doubt, before, after)

@@ -2,8 +2,11 @@
 
 import fcntl
 import hashlib
+import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,7 @@ import numpy as np
 
 from conformance._core.arrays import batch_of
 from conformance._core.contract import AnyBatch, Array, Arrays, Setup
+from conformance._core.locations import PACKAGE
 from conformance._runtime.worker.channel import load_message, save_message
 from conformance._spec import winograd
 from conformance._spec.conventions import BIASED_RUNNING_VARIANCE
@@ -20,6 +24,8 @@ from conformance._spec.models.network import Hook, Network, Node, unchanged, win
 from conformance._spec.precision import in_short_format
 
 EVAL_LOGITS = "logits"
+_OF_THE_TARGET = ("mode", "dtype", "device", "threads", "graph_folder", "channels_last", "options")
+"""The settings that the reference's results do not depend on."""
 
 
 @dataclass(frozen=True)
@@ -40,26 +46,30 @@ class StableStep:
         return batch_of(self.inputs)
 
 
-def shared_expected(setup: Setup, size: int, seed: int, scratch: Path) -> StableStep:
-    """The first worker that needs it works it out, and leaves it in `scratch` for the others."""
-    sizes = (
-        size,
-        setup.image_size,
-        setup.sequence_length,
-        setup.classes,
-        setup.ranks,
-        setup.accumulation,
-    )
-    rounding = setup.precision, winograd_layers(setup)
-    key = repr((setup.model, setup.config, seed, sizes, setup.bn_eps, setup.bn_momentum, rounding))
-    path = scratch / f"stable-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
+def shared_expected(setup: Setup, size: int, seed: int, folder: Path) -> StableStep:
+    """The first worker that needs it works it out, and leaves it in `folder` for later ones."""
+    settings = {k: x for k, x in vars(setup).items() if k not in _OF_THE_TARGET}
+    key = repr((settings, size, seed, winograd_layers(setup), np.__version__, _source_digest()))
+    path = folder / f"stable-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
     with path.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not path.exists():
-            expected = work_out(setup, size, seed)
+        # It may be missing, or cut off by a crash.
+        with suppress(OSError, EOFError, ValueError):
+            os.utime(path)
+            return StableStep(**load_message(path))
+        expected = work_out(setup, size, seed)
+        try:
             save_message(path, vars(expected))
-            return expected
-    return StableStep(**load_message(path))
+        except OSError:
+            path.with_suffix(".partial").unlink(missing_ok=True)
+    return expected
+
+
+@cache
+def _source_digest() -> str:
+    """Of all the code that a stored state comes from."""
+    paths = [x for name in ("_core", "_spec") for x in sorted((PACKAGE / name).rglob("*.py"))]
+    return hashlib.sha256(b"".join(x.read_bytes() for x in (*paths, Path(__file__)))).hexdigest()
 
 
 def work_out(setup: Setup, size: int, seed: int) -> StableStep:

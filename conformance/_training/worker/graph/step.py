@@ -39,19 +39,20 @@ def check_graph(
     count: int | None,
     sizes: tuple[int, int],
     seed: int,
-    scratch: str,
+    states: str,
     progress: Callable[[str], None],
 ) -> dict[str, Any]:
     """It overwrites the weights, so it comes last. The optimizer goes on after `count` steps.
 
     Without `count` the update is left out: replay has judged the real one, which has no taps.
     `sizes` are those of a training and an eval batch that have run, so nothing is compiled again.
+    `states` is the folder of the stable states.
     """
     model, winograd = model_of(setup), list[str]()
     judge = Judge(precision_of(setup).name, model.layer_of)
     if not (omitted := model.graph_problem(setup, sizes[0])):
         progress("working out the stable state")
-        expected = shared_expected(setup, sizes[0], seed, Path(scratch))
+        expected = shared_expected(setup, sizes[0], seed, Path(states))
         progress("a step from the stable state")
         winograd = _enter_checks(judge, trainer, setup, count, sizes[1], expected)
         trainer.evidence()

@@ -17,7 +17,9 @@ from conformance._spec.call import Call, TensorCheck
 from conformance._spec.causes.explain import SHARE_OF
 from conformance._spec.models.network import Network, Node, may_use_winograd
 from conformance._spec.precision import Precision
+from conformance._spec.products import SumOfProducts
 from conformance._spec.winograd import shows_winograd
+from conformance._training.worker.replay.checksums import Checksums
 
 _RECENT = 24
 
@@ -40,44 +42,65 @@ class NetworkReplay:
         self._outputs = inputs | taps.outputs
         self._slack: dict[str, Any] = {k: np.zeros_like(x) for k, x in inputs.items()}
         self._open: dict[str, Array] = {}
+        self._users: dict[str, list[Node]] = defaultdict(list)
+        for layer in self._layers:
+            for name in layer.arguments:
+                self._users[name].append(layer)
         self.derived: set[str] = set()
         self.winograd: set[str] = set()
         """The convolutions that had a result held to that algorithm's bound."""
 
     def forward(self, phase: str) -> Iterator[TensorCheck]:
         recent: dict[str, Array] = {}
-        last_user = {name: layer for layer in self._layers for name in layer.inputs}
         for layer in self._layers:
-            call = Call(layer.operator, "forward", self._arguments(layer))
-            expected = call()
-            allowed = call.bound(self._precision) + self._precision.tiny
-            if layer.operator.monotone:
-                allowed = allowed + layer.operator.forward(
-                    *map(self._slack.__getitem__, layer.inputs)
-                )
-            else:
-                allowed = allowed + self._inherited(call, expected, self._hidden_slack(layer))
-            if may_use_winograd(layer, self._device):
-                tapped = self._outputs.get(layer.name)
-                allowed = self._for_its_algorithm(layer, call, tapped, expected, allowed)
-            self._slack[layer.name] = np.asarray(allowed, np.float32)
+            check = self._output_by_checksums(phase, layer) or self._output(phase, layer, recent)
+            for name in layer.inputs:
+                if self._users[name][-1] is layer and name not in self.derived:
+                    self._slack.pop(name, None)
+            if check:
+                yield check
+            recent = dict([*recent.items(), (layer.name, self._outputs[layer.name])][-_RECENT:])
+
+    def _output(self, phase: str, layer: Node, recent: dict[str, Array]) -> TensorCheck | None:
+        """None for an output that the target hides, which is derived."""
+        call = Call(layer.operator, "forward", self._arguments(layer))
+        expected = call()
+        allowed = call.bound(self._precision) + self._precision.tiny
+        if layer.operator.monotone:
+            allowed = allowed + layer.operator.forward(*map(self._slack.__getitem__, layer.inputs))
+        elif slack := self._hidden_slack(layer):
+            allowed = allowed + self._inherited(call, expected, slack)
+        if may_use_winograd(layer, self._device):
+            tapped = self._outputs.get(layer.name)
+            allowed = self._for_its_algorithm(layer, call, tapped, expected, allowed)
+        self._slack[layer.name] = np.asarray(allowed, np.float32)
+        if layer.operator.monotone:
             first = layer.inputs[0]
             choices = layer.operator.open_choices(call.arguments[first], self._slack[first])
             self._open |= {} if choices is None else {layer.name: choices}
-            for name in layer.inputs:
-                if last_user[name] is layer and name not in self.derived:
-                    del self._slack[name]
-            if layer.name in self._outputs:
-                found = self._outputs[layer.name]
-                own = {name: self._state[name] for name in layer.buffers}
-                given = found, expected, allowed, call, recent | own
-                yield TensorCheck(
-                    phase, layer.name, "output", *given, is_whole_call=self._is_seen(layer)
-                )
-            else:
-                self._outputs[layer.name] = expected
-                self.derived.add(layer.name)
-            recent = dict([*recent.items(), (layer.name, self._outputs[layer.name])][-_RECENT:])
+        if layer.name not in self._outputs:
+            self._outputs[layer.name] = expected
+            self.derived.add(layer.name)
+            return None
+        near = recent | {name: self._state[name] for name in layer.buffers}
+        given = self._outputs[layer.name], expected, allowed, call, near
+        return TensorCheck(phase, layer.name, "output", *given, is_whole_call=self._is_seen(layer))
+
+    def _output_by_checksums(self, phase: str, layer: Node) -> TensorCheck | None:
+        """Not if the next layer needs its tolerance."""
+        found, sums = self._outputs.get(layer.name), self._checksums(layer)
+        if found is None or not sums or any(x.operator.monotone for x in self._users[layer.name]):
+            return None
+        return sums.passing("y", found, (phase, layer.name, "output"))
+
+    def _checksums(self, layer: Node, **more: Array) -> Checksums | None:
+        is_product = isinstance(layer.operator, SumOfProducts)
+        if not is_product or self._precision.name != "float32" or not self._is_seen(layer):
+            return None
+        own = (self._outputs.get(x, self._state.get(x)) for x in layer.arguments)
+        tensors: dict[str, Any] = dict(zip(layer.operator.arguments, own, strict=False))
+        sums = Checksums(layer.operator, self._precision, tensors | more)
+        return sums if sums.apply else None
 
     def loss(self, phase: str, found: float) -> TensorCheck:
         call = Call(self._loss, "forward", self._loss_arguments())
@@ -109,17 +132,22 @@ class NetworkReplay:
         allowed = allowed + self._inherited(call, expected, self._hidden_slack(self._last))
         shares = defaultdict(list, {self._last: [("loss", call, expected, allowed)]})
         open_choices: dict[str, Any] = {}
+        passed: dict[str, TensorCheck] = {}
         for layer in reversed(self._layers):
-            own = shares.pop(layer.name)
-            expected = np.asarray(sum(share[2] for share in own))
-            allowed = sum(share[3] for share in own) + self._precision.tiny
-            slack = self._hidden_slack(layer)
-            if layer.name in self._taps.gradients:
+            own, slack = shares.pop(layer.name, []), self._hidden_slack(layer)
+            if layer.name in passed:
                 dy = self._taps.gradients[layer.name]
-                yield self._rivals(dy, own, expected, allowed, open_choices.pop(layer.name, None))
+                yield [passed.pop(layer.name)]
+            elif layer.name in self._taps.gradients:
+                dy = self._taps.gradients[layer.name]
+                yield self._rivals(dy, own, *self._total(own), open_choices.pop(layer.name, None))
             else:
-                dy, slack["gradient"] = expected, allowed
+                dy, slack["gradient"] = self._total(own)
                 self.derived.add(f"{layer.name}'s gradient")
+            if not slack and (checks := self._gradients_by_checksums(layer, dy, read, shares)):
+                yield from ([checks.pop(name)] for name in layer.parameters)
+                passed |= checks
+                continue
             arguments = {"gradient": wide(dy)} | self._arguments(layer)
             results = layer.operator.backward(*arguments.values())
             bounds = layer.operator.backward_bound(self._precision, *arguments.values())
@@ -149,6 +177,39 @@ class NetworkReplay:
                     yield self._of_parameter(name, read(name), shares.pop(name), previous, is_seen)
             if layer.operator.conserves and not slack:
                 yield from self._conservation(layer, arguments["gradient"])
+
+    def _total(self, shares: list[Any]) -> tuple[Any, Any]:
+        """A tensor's gradient and its tolerance, from those of its users."""
+        (_, _, expected, allowed), *others = shares
+        for share in others:
+            expected, allowed = expected + share[2], allowed + share[3]
+        return np.asarray(expected), allowed + self._precision.tiny
+
+    def _gradients_by_checksums(
+        self, layer: Node, dy: Array, read: Callable[[str], Array], shares: Mapping[str, list[Any]]
+    ) -> dict[str, TensorCheck]:
+        """By argument, if all are right. The input's other users must have had their turn."""
+        if not (sums := self._checksums(layer, dy=dy)):
+            return {}
+        source, weight, *bias = layer.arguments
+        if self._users[source][0] is not layer or self._users[weight] != [layer]:
+            return {}
+        if dy.shape != self._outputs[layer.name].shape:
+            return {}
+        checks = {weight: sums.passing("dweight", read(weight), ("backward", weight, "gradient"))}
+        if not checks[weight]:
+            return {}
+        checks |= {x: sums.of_bias(read(x), ("backward", x, "gradient")) for x in bias}
+        if any(x.name == source for x in self._layers):
+            found, others = self._taps.gradients.get(source), shares.get(source, [])
+            if found is None or any(x[2].shape != found.shape for x in others):
+                return {}
+            total, allowed = self._total(others) if others else (None, None)
+            own = found if total is None else found - total
+            checks[source] = sums.passing(
+                "dx", own, ("backward", layer.name, "input gradient"), allowed
+            )
+        return {k: x for k, x in checks.items() if x} if all(checks.values()) else {}
 
     def _for_its_algorithm(
         self, layer: Node, call: Call, found: Array | None, expected: Array, direct: Array
