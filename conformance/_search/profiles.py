@@ -25,7 +25,8 @@ class Profile:
         return 0 if target.static else 60
 
     def shrink_seconds(self, target: Target) -> float:
-        return 300.0 if target.slow else 90.0
+        """For all the failures of one operator together."""
+        return (120.0 if target.slow else 60.0) * (1 if self.name == "quick" else 5)
 
 
 def make_profile(name: str, seed: int | None, seconds: float | None) -> Profile:

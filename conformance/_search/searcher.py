@@ -61,6 +61,8 @@ class Searcher:
         self._banned: list[dict[str, Any]] = []
         self._refusals: dict[str, float] = {}
         self._search = Search()
+        self._shrink_seconds = profile.shrink_seconds(self._target)
+        """What is left of them."""
 
     def search(self) -> Search:
         start, search, pairs = time.monotonic(), self._search, self._pairs
@@ -194,12 +196,14 @@ class Searcher:
         for mark in sorted(outcome.marks):
             failures = self._search.failures
             known = any(self._resembles(case, mark, failure) for failure in failures)
+            # Without shrinking, another case that fails in the same way would tell nothing new.
+            known |= self._shrink_seconds <= 0 and any(mark in x.outcome.marks for x in failures)
             if not known and len(failures) < MOST_FAILURES:
                 self._pursue(case, mark, outcome)
         return outcome
 
     def _pursue(self, case: Case, mark: str, outcome: TrialOutcome) -> None:
-        failures, last = self._search.failures, outcome
+        failures, last, start = self._search.failures, outcome, time.monotonic()
 
         def fails(candidate: Case) -> bool:
             nonlocal last
@@ -208,11 +212,12 @@ class Searcher:
             last = result if mark in result.marks else last
             return last is result
 
-        case = shrink(self._operator, case, fails, self._profile.shrink_seconds(self._target))
+        case = shrink(self._operator, case, fails, self._shrink_seconds)
         if not any(self._resembles(case, mark, failure) for failure in failures):
             self._trials.worker.close()
             repeats = fails(case)
             failures.append(Failure(case, last, repeats, self._trials.cause(case, last)))
+        self._shrink_seconds -= time.monotonic() - start
 
     def _resembles(self, case: Case, mark: str, failure: Failure) -> bool:
         """It fails in the same way, and has every option that the minimal case needs."""

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from conformance._io.goldens.divergences import load_divergences
-from conformance._search.profiles import make_profile
+from conformance._search.profiles import Profile, make_profile
 from conformance._search.searcher import Searcher
 from conformance._search.trial import Trials
 from conformance._spec.operators import all_operators
@@ -97,6 +97,15 @@ def test_the_search_goes_on_outside_a_listed_condition(tmp_path):
     assert result.returncode == 1
     assert "in 1 minimal case\n  case    { rank = 3, bias = true, inputs = 8 }" in result.stdout
     assert "known divergence: paddle: long rows are too large" in result.stdout
+
+
+def test_once_the_time_for_shrinking_is_spent_each_fault_is_told_once(tmp_path, monkeypatch):
+    python = sabotaged(tmp_path, "paddle", FAULTY_LINEAR.replace("os.abort()", "pass"))
+    monkeypatch.setattr(Profile, "shrink_seconds", lambda *_: 0.0)
+    with resident("paddle_dynamic", tmp_path, f"paddle={python}") as worker:
+        found = search(worker, "linear")
+    assert 1 <= len(found) <= len({name for _, faults in found for name in faults})
+    assert all(case["rank"] == 3 for case, _ in found)
 
 
 def test_a_divergence_that_is_gone_fails_when_strict(tmp_path):
