@@ -86,6 +86,13 @@ class Script:
     def _text(self) -> str:
         if self.command[0] != "-m" and not Path(self.name).exists():
             raise CannotJudge(f"there is no script {self.name}. For a module, write -m MODULE.")
+        if self.name.lower().endswith(".ipynb"):
+            script = shlex.quote(str(Path(self.name).with_suffix(".py")))
+            raise CannotJudge(
+                f"{self.name} is a notebook. Export its code with `jupyter nbconvert --to python "
+                f"{shlex.quote(self.name)}`, remove any lines with get_ipython(), and audit "
+                f"{script}. Or put its training loop inside `with conformance.audit():`."
+            )
         stem = self.name.replace(".", "/")
         paths = (self.name, f"{self.name}/__main__.py", f"{stem}.py", f"{stem}/__main__.py")
         files = (Path(x) for x in paths if Path(x).is_file())

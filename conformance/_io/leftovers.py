@@ -6,7 +6,6 @@ process ends, so a lock that can be taken belongs to no running command.
 
 import fcntl
 import os
-import re
 import shutil
 import tempfile
 import uuid
@@ -43,11 +42,8 @@ def remove_abandoned_folders() -> None:
 @contextmanager
 def partial_file(path: Path) -> Iterator[BinaryIO]:
     """A new file beside `path`. It is removed unless it has been renamed."""
-    # Earlier releases wrote no prefix, so that form is matched only for this file's name.
-    ours = re.compile(rf"\.(.*\.{_PREFIX}|{re.escape(path.name)}\.)[0-9a-f]{{8}}\.partial", re.S)
-    for old in path.parent.glob(".*.partial"):
-        if ours.fullmatch(old.name):
-            _if_abandoned(old, old.unlink)
+    for old in path.parent.glob(f".*.{_PREFIX}{'[0-9a-f]' * 8}.partial"):
+        _if_abandoned(old, old.unlink)
     while True:
         new = path.with_name(f".{path.name[:40]}.{_PREFIX}{uuid.uuid4().hex[:8]}.partial")
         with new.open("xb") as file:

@@ -14,8 +14,9 @@ _LONGEST_INTERVAL_SECONDS = 120.0
 class Progress:
     """On a terminal, a line that is redrawn; in a log, a line now and then, ever more rarely."""
 
-    def __init__(self, stream: TextIO | None) -> None:
-        self._stream = stream
+    def __init__(self, stream: TextIO | None, after_open_lines: bool = False) -> None:
+        """`after_open_lines` if others may have left a line unfinished, as pytest does its dots."""
+        self._stream, self._before = stream, "\n" if after_open_lines else ""
         self._interval = _FIRST_INTERVAL_SECONDS
         self._logged = time.monotonic()
         self._drawn = False
@@ -29,7 +30,7 @@ class Progress:
             print(f"\x1b7\x1b[?7l {text}\x1b[K\x1b[?7h\x1b8", end="", file=self._stream, flush=True)
             self._drawn = True
         elif time.monotonic() - self._logged >= self._interval:
-            print(f"[{text}]", file=self._stream, flush=True)
+            print(f"{self._before}[{text}]", file=self._stream, flush=True)
             self._logged = time.monotonic()
             self._interval = min(2 * self._interval, _LONGEST_INTERVAL_SECONDS)
 

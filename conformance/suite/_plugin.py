@@ -68,7 +68,7 @@ class Suite:
         # Duplicated now, while pytest is not capturing it.
         stderr = os.fdopen(os.dup(2), "w")
         config.add_cleanup(stderr.close)
-        self._progress = Progress(stderr)
+        self._progress = Progress(stderr, after_open_lines=True)
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if metafunc.module.__name__.startswith(f"{__package__}."):

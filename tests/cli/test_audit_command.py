@@ -123,3 +123,9 @@ print(json.dumps(found))
 def test_the_interpreter_is_that_of_the_framework_which_the_script_imports(tmp_path, line):
     (script := tmp_path / "train.py").write_text(line)
     assert Script([str(script)]).interpreter() == python_for("paddle")
+
+
+def test_a_notebook_is_not_run_as_python(command, tmp_path):
+    (tmp_path / "My work.ipynb").write_text('{"cells": [], "nbformat": 4}')
+    status, output = command("audit", "My work.ipynb")
+    assert (status, "nbconvert --to python 'My work.ipynb'" in output) == (2, True), output

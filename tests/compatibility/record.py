@@ -95,7 +95,10 @@ def record_surface(r):
         "suite_flags": recording.parse_suite_flags(r.conformance("test --help")),
         "markers": [x for x in markers if x not in foreign],
     }
-    r.write("surface.json", surface)
+    pages = r.checkout / "README.md", *(r.checkout / "docs").glob("*.md")
+    r.write(
+        "surface.json", recording.as_documented(surface, "\n".join(x.read_text() for x in pages))
+    )
     example = r.checkout / "examples" / "adapter"
     files = subprocess.check_output([*git, "ls-files", example], text=True).splitlines()
     r.archive("adapter.zip", example, [r.checkout / x for x in files])

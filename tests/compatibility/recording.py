@@ -143,3 +143,30 @@ def parse_suite_flags(text):
 
 def parse_markers(text):
     return re.findall(r"^@pytest\.mark\.(\w+)", text, re.M)
+
+
+def as_documented(surface, manual):
+    """Only the names, members, flags and markers that the manual shows as code."""
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.S))
+    shown = set(re.findall(r"\w+", code)) | set(re.findall(r"(?<![\w-])--?\w[\w-]*", code))
+
+    def kept(table):
+        return {name: x for name, x in table.items() if name in shown}
+
+    api = kept(surface["api"])
+    for thing in (x for x in api.values() if "methods" in x):
+        if "fields" in thing:
+            fields = thing["fields"]
+            thing["fields"] = [
+                x
+                for x in fields
+                if x["name"] in shown or "default" not in x or x["kind"] != "KEYWORD_ONLY"
+            ]
+        thing["methods"] = kept(thing["methods"])
+        thing["properties"] = [x for x in thing["properties"] if x in shown]
+    return surface | {
+        "api": api,
+        "commands": {name: kept(x) for name, x in kept(surface["commands"]).items()},
+        "suite_flags": kept(surface["suite_flags"]),
+        "markers": [x for x in surface["markers"] if x in shown],
+    }

@@ -264,3 +264,10 @@ def test_a_result_stored_without_coverage_opens_and_claims_none(tmp_path):
     assert overall_word(results) == "conforms"
     [line] = describe_results(results)
     assert line.endswith("did not record its coverage")
+
+
+def test_progress_keeps_out_of_pytests_line_of_dots(monkeypatch):
+    monkeypatch.setattr("conformance._runtime.progress._FIRST_INTERVAL_SECONDS", 0)
+    print("..s.", end="", file=(log := io.StringIO()))
+    Progress(log, after_open_lines=True).show("step 3")
+    assert log.getvalue() == "..s.\n[step 3]\n"

@@ -64,12 +64,6 @@ def test_a_folder_outlasts_another_in_the_same_process(temporary):
     assert not first.exists()
 
 
-def test_an_earlier_releases_partial_file_goes_when_its_file_is_written(tmp_path):
-    put(tmp_path / ".x.html.0123abcd.partial", "half")
-    write_atomically(tmp_path / "x.html", b"whole")
-    assert [path.name for path in tmp_path.iterdir()] == ["x.html"]
-
-
 def test_the_longest_name_can_be_written(tmp_path):
     write_atomically(path := tmp_path / ("x" * 255), b"whole")
     assert path.read_bytes() == b"whole"

@@ -181,4 +181,4 @@ def test_the_workflow_passes_actionlint_and_runs_every_tox_environment():
     assert [y for x in lines for y in x.split()[-1].split(",")] == listed
     if not shutil.which("actionlint"):
         pytest.skip("Install actionlint.")
-    assert subprocess.run(["actionlint", workflow]).returncode == 0
+    assert subprocess.run(["actionlint", *workflow.parent.glob("*.yml")]).returncode == 0

@@ -119,9 +119,6 @@ def test_a_killed_run_resumes_and_equals_an_unbroken_one(recipe, out, target, op
     both = ("checkpoint.safetensors", "checkpoint.partial")
     kill_when(command, lambda: all((folder / name).exists() for name in both))
     assert not (folder / "run.json").exists()
-    # What an earlier release left, and a file of the user's.
-    with (folder / both[0]).open("rb") as whole:
-        files.put(folder / ".tmpA1b2C3", whole.read(4096))
     files.put(folder / ".tmpnotes1", "mine")
     said = run(recipe, folder.parent, [target], "--resume")
     assert "resumes after" in said

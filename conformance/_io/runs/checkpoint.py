@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -95,14 +95,10 @@ def remove(folder: Path) -> None:
 
 
 def leftovers(folder: Path) -> Iterator[Path]:
-    """Of a killed run. An earlier release's hidden file is told from a user's by its header."""
+    """Of a killed run."""
     if not (staged := folder / _STAGED).is_symlink():
         yield from staged.glob("*")
     yield staged
-    for path in filter(Path.is_file, folder.glob(".tmp??????")):
-        with suppress(OSError), path.open("rb") as file:
-            if file.read(64)[8:].startswith(b'{"__metadata__":{"%b"' % _KEY.encode()):
-                yield path
 
 
 def remove_leftovers(folder: Path) -> None:
