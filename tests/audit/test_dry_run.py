@@ -410,6 +410,7 @@ def test_paddle_saves_and_loads_in_the_dry_run(project, tmp_path):
         "while True:\n"
         "    model(paddle.randn([8, 4])).square().mean().backward()\n"
         "    optimizer.step()\n"
+        "    optimizer.clear_grad()\n"
         "    paddle.save(model.state_dict(), 'last.pt')\n"
         "    assert paddle.load('last.pt')['bias'].equal_all(model.bias)\n"
     )

@@ -142,8 +142,9 @@ def parameters(kinds=click.ParamType):
 
 def test_every_empty_argument_is_refused(command):
     for name, flag in parameters():
+        second = ["1..2"] if flag == "--releases" else []
         for words in ([flag, ""], [f"{flag}= "]):
-            status, said = command(name, *words)
+            status, said = command(name, *words, *second)
             assert (status, f"{flag} is empty" in said) == (2, True), said
     for words in (["report", ""], ["compare", "smoke", ""], ["export", "", "--out", "x"]):
         status, said = command(*words)
