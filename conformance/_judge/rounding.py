@@ -131,10 +131,10 @@ def plain_error(found: Array, expected: Array) -> float:
         for own, right in blocks(found, expected) if in_order else [[found, expected]]:
             gap = np.subtract(own, right, dtype=np.float64).ravel(order="K")
             flat = np.asarray(right, np.float64).ravel(order="K")
-            squares = float(flat @ flat)
+            squares = _squares(flat)
             if not (squares < MASK**2 or np.abs(flat).max() < MASK):
                 return math.inf
-            errors, sizes = errors + float(gap @ gap), sizes + squares
+            errors, sizes = errors + _squares(gap), sizes + squares
     return _ratio(math.sqrt(errors), math.sqrt(sizes)) if math.isfinite(errors) else math.inf
 
 
@@ -158,6 +158,11 @@ def _least_scaling(found: Array, expected: Array, allowed: Array) -> float:
     with np.errstate(all="ignore"):
         reach = allowed + np.fmin(np.abs(found - expected), allowed)
         return float(np.fmin.reduce(reach / np.abs(found), axis=None, initial=math.inf))
+
+
+def _squares(flat: Array) -> float:
+    """Without BLAS, whose threads would wait for a busy core in every small block."""
+    return float(np.einsum("i,i", flat, flat))
 
 
 def _ratio(error: float, size: float) -> float:

@@ -29,7 +29,7 @@ module.build = build
 
 
 @pytest.mark.parametrize("name", ["paddle", pytest.param("torch", marks=pytest.mark.slow)])
-def test_runs_share_an_import_and_nothing_else(tmp_path, name):
+def test_runs_share_an_import_and_nothing_else(tmp_path, name, monkeypatch):
     target, notes = find_target(f"{name}_dynamic"), tmp_path / "notes"
     python = sabotaged(
         tmp_path, name, NOTING.format(module=target.adapter.module, notes=str(notes))
@@ -38,7 +38,9 @@ def test_runs_share_an_import_and_nothing_else(tmp_path, name):
     given = target, load_recipe(str(path))
     before = set(psutil.Process().children(recursive=True))
     with Pool(make_settings([f"{name}={python}"], threads=2), Progress(None)) as pool:
-        runs = [pool.run(RunRequest(*given, "float32", replay=x)) for x in ((), (0,))]
+        runs = [pool.run(RunRequest(*given, "float32"))]
+        monkeypatch.setenv("PYTEST_CURRENT_TEST", "the next test of the suite (call)")
+        runs.append(pool.run(RunRequest(*given, "float32", replay=(0,))))
         with pytest.raises(WorkerFailed, match="crashed with SIGSEGV") as failure:
             pool.run(RunRequest(*given, "float64"))
         runs.append(pool.run(RunRequest(*given, "float32", graph=True)))
