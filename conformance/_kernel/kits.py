@@ -43,6 +43,9 @@ class KernelKit(Protocol):
         """New tensors get a margin, and NaN where they are uninitialised. On leaving, the list has
         the shapes of those whose margin was written to."""
 
+    def inner_precisions(self) -> AbstractContextManager[set[str]]:
+        """The set gains those that kernels are known to compute in, besides their tensors'."""
+
 
 class _OfFunctions:
     def __init__(self, kit: Kit) -> None:
@@ -84,6 +87,9 @@ class _OfFunctions:
 
     def guarding(self) -> AbstractContextManager[list[Any]]:
         return nullcontext([])
+
+    def inner_precisions(self) -> AbstractContextManager[set[str]]:
+        return nullcontext(set())
 
 
 def kit_for(examples: Sequence[Any]) -> KernelKit:

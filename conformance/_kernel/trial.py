@@ -72,8 +72,9 @@ class Trial:
             expected = run(arrays)
         except Exception as error:
             return Outcome("invalid", {"error": _described(error)})
-        with self.kit.guarding() as overrun:
+        with self.kit.guarding() as overrun, self.kit.inner_precisions() as inner:
             outputs, dtype, given, found = self._as_it_is(case, arguments, expected)
+        dtype = coarsest([dtype, *inner])
         if overrun:
             text = f"it writes beyond the end of a tensor of shape {list(overrun[0])}"
             return Outcome("wrong", {"wrong": text})

@@ -74,3 +74,23 @@ def test_a_cuda_graph_is_captured_in_peace_and_its_replay_is_not_passed(script):
     report = subprocess.check_output([python_for("torch"), script(GRAPH)], text=True)
     assert "CUDAGraph.replay" in report
     assert "own code failed" not in report
+
+
+@SLOW
+@pytest.mark.parametrize("way", ["audit", "assert"])
+@pytest.mark.parametrize(
+    ("words", "is_right"),
+    [
+        ("tf32 tf32 1", True),
+        ("exact tf32 1", True),
+        ("tf32 tf32 1.15", False),
+        ("exact ieee 1", False),
+        ("exact tf32x3 1", False),
+        ("exact exact 1.002", False),
+    ],
+)
+def test_only_a_triton_product_that_is_compiled_to_tf32_may_round_so(way, words, is_right):
+    command = [python_for("torch"), STAND_INS.with_name("tf32_kernel.py"), way, *words.split()]
+    ended = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (ended.returncode == 0) == is_right, ended.stderr
+    assert is_right or "differs from" in ended.stderr

@@ -38,6 +38,7 @@ from conformance_torch._audit.shared_gradients import SharedGradients
 from conformance_torch._audit.tensors import is_plain, unseen
 from conformance_torch._audit.threads import start_followed
 from conformance_torch._audit.transforms import apply_under_transform, is_tracked_outside
+from conformance_torch._audit.triton_kernels import noticing_tf32
 
 _PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 
@@ -99,6 +100,7 @@ class TorchWatcher:
         self._exits.enter_context(
             self._auditor.after_import(internals.SCHEDULES, self._patch_stages)
         )
+        self._exits.enter_context(self._auditor.after_import(internals.TRITON, self._patch_triton))
         for name in ("capture_begin", "capture_end", "replay"):
             self._wrap(torch.cuda.CUDAGraph, name, getattr(self._graphs, name))
         self._patch_with(torch.amp.GradScaler, "step", scaling.step)
@@ -157,6 +159,9 @@ class TorchWatcher:
     def _patch_stages(self) -> None:
         for owner, name in internals.stage_trials():
             self._wrap(owner, name, self._try_stage)
+
+    def _patch_triton(self) -> None:
+        self._exits.enter_context(noticing_tf32(self._calls.note_tf32))
 
     def _try_stage(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """A pipeline finds its shapes by a pass on memory that holds anything."""

@@ -113,6 +113,10 @@ class Calls(internals.DispatchMode):
         with unseen():
             self.writes.notice(tensors, self.here.scopes, what, no_data)
 
+    def note_tf32(self) -> None:
+        for scope in self.here.scopes:
+            scope.uses_tf32 = True
+
     def tell(self, report: Callable[[], None]) -> None:
         if self.here.postponed is None:
             report()

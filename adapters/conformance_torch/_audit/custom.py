@@ -153,6 +153,8 @@ class CustomCall:
         inner = scope.inner[0] if self._name.startswith(_WRAPPER) and scope.inner else None
         self._name = inner.operator if inner else self._name
         dtypes = {*self._tape.dtypes, *map(dtype_of, (*self._tensors, *outputs))}
+        if scope.uses_tf32:
+            dtypes.add("tf32")
         self._dtype, self._count, self._meant = (
             coarsest_around(dtypes),
             len(outputs),
@@ -332,7 +334,8 @@ class CustomCall:
         return next(k for k, x in self._by_name.items() if Slot(number) in _slots(x))
 
     def _own_dtype(self) -> str:
-        return coarsest(x["dtype"] for x in self._layouts)
+        dtypes = [x["dtype"] for x in self._layouts]
+        return coarsest([*dtypes, "tf32"] if self._scope.uses_tf32 else dtypes)
 
     def _call(self, function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
         def filled(value: Any) -> Any:

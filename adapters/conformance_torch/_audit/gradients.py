@@ -13,6 +13,7 @@ from conformance_torch._audit.resident import Held, added, held
 from conformance_torch._audit.tape import Tape
 from conformance_torch._audit.tensors import (
     Noise,
+    coarsest,
     is_distributed,
     is_plain,
     layout_of,
@@ -127,6 +128,8 @@ class Gradients:
         calls, observed, taped, self._taped = self._calls, self._reruns.observed, self._taped, None
         scope = calls.here.scopes.pop()
         calls.here.tapes = [x for x in calls.here.tapes if not taped or x is not taped[0]]
+        if scope.uses_tf32:
+            observed.dtype = coarsest([observed.dtype, "tf32"])
         self._reruns.communicates |= scope.communicates
         if not scope.communicates or not observed.inputs:
             return gradients

@@ -25,6 +25,7 @@ BACKWARD = torch.autograd, "_engine_run_backward"
 COMPILER = OutputGraph, "call_user_compiler"
 TRANSFORM = eager_transforms, "_grad_increment_nesting"
 FETCH = torch.utils.data._utils.fetch._MapDatasetFetcher, "fetch"
+TRITON = "triton.runtime.jit"
 SCHEDULES = "torch.distributed.pipelining.schedules"
 
 DispatchMode = _python_dispatch.TorchDispatchMode
@@ -182,3 +183,13 @@ def stage_trials() -> list[tuple[Any, str]]:
     module = sys.modules[SCHEDULES]
     single, several = module.PipelineScheduleSingle, module.PipelineScheduleMulti
     return [(single, "_initialize_stage"), (several, "_initialize_stages")]
+
+
+def triton_launch() -> tuple[Any, str]:
+    """The method that launches a kernel and returns it compiled, once `TRITON` is imported."""
+    return sys.modules[TRITON].JITFunction, "run"
+
+
+def triton_code(compiled: Any) -> str:
+    """Its intermediate representation, or nothing if a hook kept it from being compiled."""
+    return str(getattr(compiled, "asm", {}).get("ttir", ""))

@@ -10,6 +10,7 @@ import torch
 from conformance_torch._audit import internals
 from conformance_torch._audit.alone import array
 from conformance_torch._audit.tensors import dtype_of, is_dense
+from conformance_torch._audit.triton_kernels import noticing_tf32
 
 _MARGIN = 2**14
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
@@ -49,6 +50,12 @@ class KernelKit:
 
     def widening(self) -> Any:
         return _Widening()
+
+    @contextmanager
+    def inner_precisions(self) -> Iterator[set[str]]:
+        found: set[str] = set()
+        with noticing_tf32(lambda: found.add("tf32")):
+            yield found
 
     @contextmanager
     def guarding(self) -> Iterator[list[Any]]:

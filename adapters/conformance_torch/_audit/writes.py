@@ -37,6 +37,8 @@ class Scope:
     """It did something that its calls do not show, and that has no meaning yet."""
     has_kernel: bool = False
     """Or something of that kind whose meaning is known."""
+    uses_tf32: bool = False
+    """It launched a kernel whose products do, whatever PyTorch's own switch says."""
     communicates: bool = False
     """With other ranks, which would not join a second run of it."""
     inner: list[Observed] = field(default_factory=list)
