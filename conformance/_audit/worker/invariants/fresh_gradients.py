@@ -39,8 +39,8 @@ class FreshGradients(Invariant):
         return checksum(self.watcher.gradient(used.tensor)) == used.left
 
     def _drop_changed(self) -> None:
-        """The script has zeroed, replaced or scaled those."""
-        self._used = {k: x for k, x in self._used.items() if self._is_unchanged(x)}
+        """The script has zeroed, replaced or scaled those, or a later pass has cancelled them."""
+        self._used = {k: x for k, x in self._used.items() if any(x.left) and self._is_unchanged(x)}
 
     def backward_began(self) -> None:
         self._drop_changed()
