@@ -8,7 +8,7 @@ from itertools import groupby
 
 from conformance._core.locations import SHIPPED_GOLDENS
 from conformance._io.goldens.divergences import Condition, Divergence, load_divergences
-from conformance._search.excuses import CRASH, ERROR, EVERY_OPERATOR, RACE, describe_case
+from conformance._search.excuses import EVERY_OPERATOR
 
 _INTRODUCTION = """\
 # Framework differences
@@ -16,12 +16,12 @@ _INTRODUCTION = """\
 Where each framework is known to depart from the reference, which follows PyTorch's documented
 meaning. A *convention* is another reasonable definition. A *defect* goes against the framework's
 own documentation, or loses a result that the dtype could hold. Each was seen with
-[these versions](targets.md#what-has-run), on the devices that it names. A minimal case gives the
-[options](operators.md#what-is-searched) that differ from their simplest values.
+[these versions](targets.md#what-has-run), on the devices that it names. "When" gives the
+[options](operators.md#what-is-searched) under which it shows.
 
-This page is made from [`divergences.toml`](../golden/divergences.toml) and the adapters' own
-lists by `python -m conformance._search.manual > docs/differences.md`."""
-_FAULTS = {ERROR: "an error", CRASH: "a crash", RACE: "a crash that does not repeat"}
+To check your own build for one, run its script. What the suite excuses for each stands in
+[`divergences.toml`](../golden/divergences.toml). This page is made from that and the adapters' own
+lists, by `python -m conformance._search.manual > docs/differences.md`."""
 
 
 def describe_divergences(listed: Sequence[Divergence]) -> str:
@@ -65,26 +65,26 @@ def _condition(condition: Condition) -> str:
     )
 
 
-def _elsewhere(entry: Divergence) -> str:
-    shared, text = entry.every_device, "it holds on all, by the framework's source"
-    return text * shared if isinstance(shared, bool) else f"for {_names(shared)} {text}"
+def _scope(entry: Divergence) -> str:
+    text = ", ".join((f"`{entry.framework}{entry.versions}`", *entry.devices, *entry.dtypes))
+    if entry.targets:
+        text += f"; only {_names(entry.targets)}"
+    if entry.every_device is True:
+        text += "; by its source, every device"
+    elif entry.every_device:
+        text += f"; by its source, every device for {_names(entry.every_device)}"
+    return text
 
 
 def _section(entry: Divergence) -> Iterator[str]:
-    scope = (f"`{entry.framework}{entry.versions}`", *entry.devices, *entry.dtypes)
-    excused = ", ".join(_FAULTS.get(name, f"a wrong `{name}`") for name in entry.excuses)
     every = entry.operators == (EVERY_OPERATOR,)
-    search = f"accepts {excused}" if excused else "holds the target to this behaviour"
     facts = {
-        "Holds for": ", ".join(scope) + f"; only {_names(entry.targets)}" * bool(entry.targets),
-        "Other devices": _elsewhere(entry),
+        "Holds for": _scope(entry),
         "Operators": "all" if every else _names(entry.operators),
         "When": "; or ".join(map(_condition, entry.when)),
-        "The search": "" if entry.fails_at or entry.workaround else search,
         "Training fails at": ", ".join(f"`{x.where}` ({x.phase})" for x in entry.fails_at),
         "The adapter": _prose(entry.workaround),
-        "Minimal case": "" if entry.case is None else f"`{describe_case(entry.case)}`",
-        "Varies": "it may not show on every processor, or in every run" * entry.varies,
+        "Varies": "by processor, or from run to run" if entry.varies else "",
         "Upstream": entry.upstream and f"<{entry.upstream}>",
     }
     yield f"### {entry.framework}: {entry.name}\n"
