@@ -5,8 +5,8 @@ it means. If not, it means the user's reference, or a formula that its results f
 """
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,13 +15,12 @@ import torch
 
 from conformance import Kernel, Observed
 from conformance_torch._audit import attention, internals
-from conformance_torch._audit.alone import Table, array, flat
+from conformance_torch._audit.alone import Table, flat
 from conformance_torch._audit.calls import Calls
 from conformance_torch._audit.gradients import edges_of
-from conformance_torch._audit.journal import Journal
-from conformance_torch._audit.operators import Slot, substituted
+from conformance_torch._audit.repeater import Repeater, slots_in
 from conformance_torch._audit.reruns import Reruns
-from conformance_torch._audit.resident import Device, held, on_device
+from conformance_torch._audit.resident import held
 from conformance_torch._audit.runners import Runner
 from conformance_torch._audit.tape import Tape
 from conformance_torch._audit.tensors import (
@@ -31,21 +30,14 @@ from conformance_torch._audit.tensors import (
     coarsest,
     coarsest_around,
     dtype_of,
-    exact,
-    in_form,
     is_dense,
     is_plain,
-    layout_of,
     nearby,
     raised,
-    random_state,
-    same_draws,
-    set_random_state,
     unseen,
 )
 from conformance_torch._audit.writes import Scope
 
-_Function = Callable[[list[Any], Noise, bool], Sequence[Any]]
 _REFERENCE = "its reference"
 _WRAPPER = "GeneratedBackwardFor_"
 """Of the function that gives a custom operator its backward."""
@@ -53,37 +45,14 @@ _WRAPPER = "GeneratedBackwardFor_"
 
 class CustomCall:
     def __init__(
-        self,
-        calls: Calls,
-        name: str,
-        function: Callable[..., Any],
-        parameters: Sequence[str],
-        tensors: list[Any],
-        args: Sequence[Any],
-        kwargs: Table,
-        tracked: bool,
+        self, calls: Calls, name: str, user: Repeater, tensors: list[Any], tracked: bool
     ) -> None:
-        self._calls, self._name, self._function, self._tracked = calls, name, function, tracked
-        self._tensors, self._layouts = tensors, [layout_of(x) for x in tensors]
-        numbers = {id(x): Slot(i) for i, x in enumerate(tensors)}
-
-        def slots(value: Any) -> Any:
-            if not any(id(x) in numbers for x in flat(value)):
-                return value
-            return substituted(value, torch.Tensor, lambda x: numbers.get(id(x), x))
-
-        self.arguments = [slots(x) for x in args]
-        self._named = {k: slots(x) for k, x in kwargs.items()}
-        names = [*parameters, *(f"input {i}" for i in range(len(parameters), len(args)))]
-        self._by_name = dict(zip(names, self.arguments, strict=False)) | self._named
+        self._calls, self._name, self._user, self._tracked = calls, name, user, tracked
+        self._tensors = tensors
         self._scope, self._tape = Scope(), Tape(honours_detach=False)
         self.code: Callable[[], str | None] = lambda: None
-        self.owner: Any = None
-        """Its class, if it is a function."""
         self.defaults: Table = {}
         """Of the arguments that were left out."""
-        self.declared: list[int] = []
-        """The inputs that it says it writes to."""
 
     def observe(self, run: Callable[[], Any]) -> Any:
         calls, tensors, here = self._calls, self._tensors, self._calls.here
@@ -91,8 +60,7 @@ class CustomCall:
         calls.notice(tensors, f"an input of {self._name}")
         with unseen():
             calls.writes.preserve(tensors)
-            self._inputs = [held(x, copy=True) for x in tensors]
-            self._state = random_state(tensors[0].device)
+            self._user.remember(tensors)
             self._autocast = autocast_now(tensors[0].device.type)
             self._unstrided = _unstrided(tensors)
             outer = [(x, x.read(tensors), len(x.entries)) for x in here.tapes]
@@ -103,8 +71,8 @@ class CustomCall:
             return result
         with unseen():
             dirty = [i for i, x in enumerate(tensors) if internals.version_of(x) != versions[i]]
-            self._written = sorted({*self.declared, *dirty})
-            outputs = self._outputs(result, tensors)
+            self._written = sorted({*self._user.declared, *dirty})
+            outputs = self._user.outputs(result, tensors)
             changed = calls.writes.changed([*tensors, *outputs])
             self._scope.is_opaque |= bool(changed)
             self._tape.end(outputs)
@@ -120,7 +88,7 @@ class CustomCall:
             observed.release()
         if self._tracked and not any(internals.is_view(tensors[i]) for i in self._written):
             follow = partial(calls.follow, reruns, edges, outputs, sys.maxsize)
-            follow() if self.owner else calls.when_linked(outputs, follow)
+            follow() if self._user.owner else calls.when_linked(outputs, follow)
         return result
 
     def _taped(self, run: Callable[[], Any]) -> Any:
@@ -143,11 +111,6 @@ class CustomCall:
         if self._tracked or (self._scope.is_opaque and not self._calls.here.scopes):
             self._calls.auditor.unjudged("", self._name, "gives a kind of tensor that is not known")
 
-    def _outputs(self, result: Any, tensors: Sequence[Any]) -> list[Any]:
-        results = flat(result)
-        unreturned = (tensors[i] for i in self.declared)
-        return results + [x for x in unreturned if all(x is not y for y in results)]
-
     def _observed(self, outputs: list[Any]) -> Observed:
         calls, scope = self._calls, self._scope
         inner = scope.inner[0] if self._name.startswith(_WRAPPER) and scope.inner else None
@@ -163,31 +126,33 @@ class CustomCall:
         observed = Observed(
             operator=self._name,
             kind="function",
-            inputs=self._inputs,
-            names=inner.names if inner else [self._name_of(i) for i in range(len(self._inputs))],
+            inputs=self._user.inputs,
+            names=inner.names
+            if inner
+            else [self._user.name_of(i) for i in range(len(self._user.inputs))],
             dtype=self._dtype,
             run=_unknown,
             site=calls.auditor.site(),
         )
         if self._tape.has_strangers and not (scope.is_opaque or scope.communicates):
-            scope.is_opaque = not self._is_taped(self._tape, self._function)
+            scope.is_opaque = not self._user.is_taped(self._tape, self._user.function, self._dtype)
         # A kernel that was launched on an empty grid leaves no other trace.
         if self._tracked and not scope.communicates and any(x.numel() for x in outputs):
             scope.is_opaque |= self._tape.ignores_its_inputs()
         is_known = self._find_meaning(observed, outputs, inner)
         if is_known:
-            runner = Runner(self._meant, self._layouts)
+            runner = Runner(self._meant, self._user.layouts)
             observed.run, observed.run_nearby = runner.on_host, runner.nearby
         # One number is too little to tell one loss from all others.
         is_guess = bool(scope.is_opaque) and all(x.numel() == 1 for x in outputs[: self._count])
         if scope.communicates:
             observed.probes = []
         elif not is_known or (is_guess and observed.meaning != _REFERENCE):
-            observed.probes = [(partial(self._probe, None), self._own_dtype())]
+            observed.probes = [(partial(self._user.probe, None), self._own_dtype())]
         elif not (observed.meaning or scope.has_kernel):
             wider = ["float64", "float32"][: 1 + self._own_dtype().endswith("16")]
-            observed.probes = [(partial(self._probe, x), x) for x in wider]
-            observed.probes += [(partial(self._probe, None), self._own_dtype())]
+            observed.probes = [(partial(self._user.probe, x), x) for x in wider]
+            observed.probes += [(partial(self._user.probe, None), self._own_dtype())]
             # Where it rounds to float8, only its tape is smooth enough.
             if any("float8" in x for x in self._tape.dtypes):
                 observed.probes = [(observed.run, "float64")]
@@ -226,7 +191,7 @@ class CustomCall:
             if not scopes:
                 auditor.unrecognised(self._name, observed.site)
             return False
-        runner = Runner(self._meant, self._layouts)
+        runner = Runner(self._meant, self._user.layouts)
         forward = replace(observed, run=runner.on_host, run_nearby=runner.nearby)
         found = [held(x, copy=True) for x in outputs[: self._count]]
         calls.tell(partial(auditor.forward, forward, found))
@@ -234,19 +199,18 @@ class CustomCall:
         calls.writes.doubt(outputs[self._count :], self._name, why, is_fault=False)
         return True
 
-    def _wide_inputs(self) -> list[Any]:
-        pairs = zip(self._inputs, self._layouts, strict=True)
-        return [in_form(on_device(x, layout), layout) for x, layout in pairs]
-
     def _take_reference(self, reference: Callable[..., Any], outputs: list[Any]) -> None:
         """It runs once in the script's dtypes. Its tape then gives float64, despite any cast."""
         calls, here, tape, scope = self._calls, self._calls.here, Tape(True), Scope()
-        twins = [as_given(*pair) for pair in zip(self._wide_inputs(), self._layouts, strict=True)]
+        twins = [
+            as_given(*pair)
+            for pair in zip(self._user.wide_inputs(), self._user.layouts, strict=True)
+        ]
         tape.start(twins)
         before, (here.tapes, here.scopes) = (here.tapes, here.scopes), ([tape], [scope])
         try:
-            with calls.aside(), self._same_state(), torch.enable_grad(), calls:
-                results = self._outputs(self._call(reference, twins), twins)
+            with calls.aside(), self._user.same_state(), torch.enable_grad(), calls:
+                results = self._user.outputs(self._user.call(reference, twins), twins)
         finally:
             here.tapes, here.scopes = before
         if calls.writes.changed(results) or scope.is_opaque or scope.has_kernel:
@@ -256,24 +220,25 @@ class CustomCall:
         if not results or shapes[0] != shapes[1][: len(results)]:
             raise ValueError("it gives the shapes {}, and the kernel {}".format(*shapes))
         tape.end(results)
-        if tape.has_strangers and not self._is_taped(tape, reference):
+        if tape.has_strangers and not self._user.is_taped(tape, reference, self._dtype):
             raise ValueError("it computes outside PyTorch. Write it in plain operators")
         self._meant, self._count = tape.replay, len(results)
 
     def _recognised(self, outputs: list[Any]) -> Any:
-        slots = [x for own in self._by_name.values() for x in _slots(own)]
+        slots = [x for own in self._user.by_name.values() for x in slots_in(own)]
         with self._calls.aside(), nearby(), torch.no_grad():
-            inputs = self._wide_inputs()
+            inputs = self._user.wide_inputs()
             unstrided = zip(self._unstrided, inputs, strict=False)
             kernel = Kernel(
                 name=self._name,
                 dtype=self._dtype,
                 inputs=inputs,
                 operands=[x.number for x in slots],
-                settings={k: x for k, x in self._by_name.items() if not _slots(x)} | self.defaults,
+                settings={k: x for k, x in self._user.by_name.items() if not slots_in(x)}
+                | self.defaults,
                 outputs=[raised(x.detach()) for x in outputs],
-                again=self._again,
-                written=self.declared,
+                again=self._user.again,
+                written=self._user.declared,
                 unstrided=[own if x is None else raised(x) for x, own in unstrided],
                 attention=attention.of_kernels,
             )
@@ -282,28 +247,20 @@ class CustomCall:
                 self._count = meaning.outputs
         return meaning
 
-    def _is_taped(self, tape: Tape, function: Callable[..., Any]) -> bool:
-        """On other values, the tape gives what the function does. So none went through NumPy."""
-        with suppress(Exception), self._calls.aside(), nearby(), torch.no_grad():
-            moved = [_moved(x) if x.is_floating_point() else x for x in self._wide_inputs()]
-            inputs, found = self._again(moved, function=function)
-            expected = tape.replay(inputs, Noise(0, 0), False)
-            return _agree(found[: len(expected)], expected, self._dtype)
-        return False
-
     def _doubt_overwritten(self, changed: list[Any], outputs: list[Any]) -> None:
         """An input that it used as room for something else must not be read again."""
         returned = [x.untyped_storage() for x in outputs if is_dense(x)]
         for i, x in enumerate(self._tensors):
             if any(x is y for y in changed) and all(x.untyped_storage() is not y for y in returned):
-                why = f"overwrites its {self._name_of(i)} unseen, and the script reads that later"
+                name = self._user.name_of(i)
+                why = f"overwrites its {name} unseen, and the script reads that later"
                 is_fault = x.grad_fn is not None and i not in self._written
                 self._calls.writes.doubt([x], self._name, why, is_fault)
 
     def _add_to(self, tape: Tape, read: list[int], length: int, outputs: list[Any]) -> None:
         """The tape of a function or a compiled graph around it."""
         if tape.honours_detach and self._tracked:
-            tape.add(self._as_given, read, outputs, rounds=True)
+            tape.add(self._user.as_given, read, outputs, rounds=True)
         elif self._is_known and self._meant != self._tape.replay:
             del tape.entries[length:]
             meant, rest = self._meant, tape.keep(outputs[self._count :])
@@ -316,70 +273,31 @@ class CustomCall:
         elif not self._is_known:
             del tape.entries[length:]
             tape.add(
-                _unknown if self._scope.communicates else self._as_given, read, outputs, rounds=True
+                _unknown if self._scope.communicates else self._user.as_given,
+                read,
+                outputs,
+                rounds=True,
             )
 
     def _reruns(self, observed: Observed) -> Reruns:
-        call: Table = {"function": "", "named": self._named, "arguments": self.arguments}
-        call |= {"inputs": self._layouts, "written": self._written, **self._autocast}
+        call: Table = {"function": "", "named": self._user.named, "arguments": self._user.arguments}
+        call |= {"inputs": self._user.layouts, "written": self._written, **self._autocast}
         has_kernel = self._scope.is_opaque or self._scope.has_kernel
         observed.alone = reruns = Reruns(
-            observed, self._function, call, self._state, self.code, keeps_strides=has_kernel
+            observed,
+            self._user.function,
+            call,
+            self._user.state,
+            self.code,
+            keeps_strides=has_kernel,
         )
         reruns.remember(self._tensors)
         reruns.communicates = self._scope.communicates
         return reruns
 
-    def _name_of(self, number: int) -> str:
-        return next(k for k, x in self._by_name.items() if Slot(number) in _slots(x))
-
     def _own_dtype(self) -> str:
-        dtypes = [x["dtype"] for x in self._layouts]
+        dtypes = [x["dtype"] for x in self._user.layouts]
         return coarsest([*dtypes, "tf32"] if self._scope.uses_tf32 else dtypes)
-
-    def _call(self, function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
-        def filled(value: Any) -> Any:
-            return substituted(value, Slot, lambda x: tensors[x.number]) if _slots(value) else value
-
-        named = {k: filled(x) for k, x in self._named.items()}
-        return function(*map(filled, self.arguments), **named)
-
-    @contextmanager
-    def _same_state(self) -> Iterator[None]:
-        """Around a second run of the user's code."""
-        device = self._layouts[0]["device"]
-        with self._calls.auditor.unchanged(self.owner, self.arguments), same_draws(device):
-            set_random_state(device, self._state)
-            yield
-
-    def _as_given(self, wide: Sequence[Any]) -> list[Any]:
-        """The real call, from and to float64, with its own backward."""
-        tensors = [as_given(*pair) for pair in zip(wide, self._layouts, strict=True)]
-        return [raised(x) for x in self._outputs(self._call(self._function, tensors), tensors)]
-
-    def _again(
-        self, wide: Sequence[Any], dtype: str | None = None, function: Any = None
-    ) -> tuple[list[Any], list[Any]]:
-        """`Kernel.again`. Only plain operators may be given another `dtype`."""
-        layouts = [
-            x | {"dtype": dtype} if dtype and "float" in x["dtype"] else x for x in self._layouts
-        ]
-        with unseen(), self._same_state(), torch.no_grad():
-            tensors = [as_given(*pair, not dtype) for pair in zip(wide, layouts, strict=True)]
-            inputs = [raised(x).clone() for x in tensors]
-            with Journal():
-                outputs = self._outputs(self._call(function or self._function, tensors), tensors)
-                outputs = [x.detach().clone() for x in outputs]
-        return inputs, [raised(x) for x in outputs]
-
-    def _probe(self, dtype: str | None, inputs: Any) -> list[Any]:
-        """Its own forward, for finite differences."""
-        with unseen(), nearby(False):
-            wide = [exact(*pair) for pair in zip(inputs, self._layouts, strict=True)]
-            taken, outputs = self._again(wide, dtype)
-            if not _agree(taken, wide, dtype or self._own_dtype()):
-                raise ValueError("elements that share their memory cannot move apart")
-            return [array(x) for x in outputs]
 
 
 def _unknown(*_: Any, **__: Any) -> Any:
@@ -388,24 +306,6 @@ def _unknown(*_: Any, **__: Any) -> Any:
 
 def _by_formula(function: Any, tensors: list[Any], _: Noise, __: bool) -> list[Any]:
     return list(function(tensors))
-
-
-def _slots(value: Any) -> list[Slot]:
-    if isinstance(value, Slot):
-        return [value]
-    return [x for part in value for x in _slots(part)] if isinstance(value, list | tuple) else []
-
-
-def _moved(x: Any) -> Any:
-    """Each element shrinks by a factor of its own, since a norm would not show a common one."""
-    return x * (0.75 + Device(x.device).uniform(x.shape, 0) / 4)
-
-
-def _agree(found: Sequence[Any], expected: Sequence[Any], dtype: str) -> bool:
-    limit = 1e-3 if dtype in ("float32", "float64") else 0.03
-    pairs = [(x, y) for x, y in zip(found, expected, strict=True) if y.is_floating_point()]
-    finite = ([z.to_dense().nan_to_num(0, 0, 0) for z in pair] for pair in pairs)
-    return all((x - y).norm() <= limit * y.norm() for x, y in finite)
 
 
 def _unstrided(tensors: list[Any]) -> list[Any]:

@@ -16,6 +16,7 @@ from conformance_torch._audit.alone import Table, flat
 from conformance_torch._audit.calls import Calls
 from conformance_torch._audit.custom import CustomCall
 from conformance_torch._audit.operators import Slot, signature_of, written_by
+from conformance_torch._audit.repeater import Repeater
 from conformance_torch._audit.reruns import RECOMPUTED
 from conformance_torch._audit.tensors import (
     is_plain,
@@ -58,9 +59,10 @@ def apply_function(calls: Calls, kind: Any, apply: Callable[..., Any], *args: An
     takes_context = kind.setup_context is torch.autograd.Function.setup_context
     parameters = list(inspect.signature(kind.forward).parameters.values())[takes_context:]
     names = [x.name for x in parameters]
-    call = CustomCall(calls, kind.__name__, kind.apply, names, tensors, args, {}, tracked)
+    user = Repeater(calls, kind.apply, names, tensors, args, {})
+    call = CustomCall(calls, kind.__name__, user, tensors, tracked)
     call.defaults = {x.name: x.default for x in parameters[len(args) :] if x.default is not x.empty}
-    call.code, call.owner = partial(_code, kind, call.arguments), kind
+    call.code, user.owner = partial(_code, kind, user.arguments), kind
     return call.observe(partial(apply, *args))
 
 
@@ -70,9 +72,10 @@ def apply_operator(calls: Calls, function: Any, run: Any, args: Any, kwargs: Tab
     tracked = not calls.here.scopes and any(x.requires_grad for x in tensors)
     name = f"{function.namespace}.{function.overloadpacket.__name__}"
     names = list(signature_of(function)[0])
-    call = CustomCall(calls, name, function, names, tensors, args, kwargs, tracked)
+    user = Repeater(calls, function, names, tensors, args, kwargs)
+    call = CustomCall(calls, name, user, tensors, tracked)
     written = written_by(function, args, kwargs)
-    call.declared = [i for i, x in enumerate(tensors) if any(x is y for y in written)]
+    user.declared = [i for i, x in enumerate(tensors) if any(x is y for y in written)]
 
     def watched() -> Any:
         below = partial(internals.call_below_modes, function, tensors)

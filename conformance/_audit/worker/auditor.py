@@ -1,7 +1,6 @@
 """The audit's end of the seam: it counts steps, and hands what it is told to the judges."""
 
 import importlib
-import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -14,7 +13,7 @@ from conformance._audit.worker import undo
 from conformance._audit.worker.blame import Blame
 from conformance._audit.worker.calls import CallJudge
 from conformance._audit.worker.events import Events
-from conformance._audit.worker.finite import Trace, state_of
+from conformance._audit.worker.finite import NotFinite, state_of
 from conformance._audit.worker.functions.follower import Follower
 from conformance._audit.worker.imports import AfterImport
 from conformance._audit.worker.invariants.catalogue import INVARIANTS
@@ -34,7 +33,6 @@ from conformance._audit.worker.threads import Threads
 from conformance._audit.worker.updates import UpdateJudge
 from conformance._core.audit import Observed, Overwrite, Tensors, Watcher, Weight
 from conformance._core.controls import RankControls
-from conformance._core.verdict import Finding
 
 _LEAST_AFTER_A_STEP = 2000
 _COMMUNICATES = (
@@ -75,7 +73,8 @@ class Audit:
         self.between_steps = True
         self._frameworks: tuple[str, ...] = ()
         self.ledger = Ledger(Names(self.watchers, lambda: self._frameworks), plan.accept)
-        self._calls, self._trace = CallJudge(self.ledger, Blame(self.ledger)), Trace()
+        self._calls = CallJudge(self.ledger, Blame(self.ledger))
+        self._not_finite = NotFinite(self.ledger)
         self._updates, self._recogniser = UpdateJudge(self.ledger), Recogniser()
         self._references = References(plan.references)
         self.reference, self.recognise = self._references.get, self._recogniser.recognise
@@ -87,8 +86,6 @@ class Audit:
         self.events, self.invariants = Events(self), [x(self) for x in INVARIANTS if judging]
         self.listeners: list[Listener] = [self._parameters, *self.invariants]
         self._threads, self._round_is_complete = Threads(), False
-        self._not_finite_at: int | None = None
-        """The step in which NaN or infinity appeared, if that was not audited."""
 
     def follow(self, framework: str, module: str) -> None:
         self.guarded(self._follow)(framework, module)
@@ -202,7 +199,7 @@ class Audit:
         self.ledger.step, self.between_steps, self._phase = self._schedule.done, False, "forward"
         self._in_step = self._after_step = 0
         self._shield.defer_signals(self._is_audited(self.ledger.step))
-        self._trace.clear()
+        self._not_finite.trace.clear()
         self.tell(lambda x: x.step_began())
         if is_first:
             self._changed()
@@ -249,7 +246,7 @@ class Audit:
 
     def _watch_weights(self, parameters: Sequence[Any]) -> None:
         """In a step that is not audited."""
-        if self._not_finite_at is not None or self.ledger.findings or not parameters:
+        if self._not_finite.unaudited_step is not None or self.ledger.findings or not parameters:
             return
         with self.paused():
             watcher = next(x for x in reversed(self.watchers) if x.optimized() is not None)
@@ -257,7 +254,7 @@ class Audit:
                 return
             spoilt = next((x for x in parameters if state_of([watcher.read(x)])), None)
         if spoilt is not None:
-            self._not_finite("update", "the new weight", spoilt)
+            self._report_not_finite("update", "the new weight", spoilt)
 
     @property
     def phase(self) -> Any:
@@ -276,7 +273,7 @@ class Audit:
     def _judge_forward(
         self, phase: str, call: Observed, outputs: Tensors, overwrite: Overwrite | None
     ) -> None:
-        self._trace.see(phase, call, call.inputs, outputs)
+        self._not_finite.trace.see(phase, call, call.inputs, outputs)
         for listener in self.listeners:
             listener.called(call, outputs)
         if any(x is not None for x in outputs):
@@ -300,7 +297,7 @@ class Audit:
     ) -> None:
         if self.active and found:
             with self._judging():
-                self._trace.see("backward", call, given, list(found.values()))
+                self._not_finite.trace.see("backward", call, given, list(found.values()))
                 for listener in self.listeners:
                     listener.differentiated(call, given)
                 overwrite = overwrite if self.correcting else None
@@ -330,8 +327,8 @@ class Audit:
             self._begin()
         self._catch_up()
         if state_of(losses):
-            self._not_finite("forward", "the loss")
-        self._trace.clear()
+            self._report_not_finite("forward", "the loss")
+        self._not_finite.trace.clear()
         self.tell(lambda x: x.backward_began() if is_whole else None)
         self._passes, self._phase, self._ready = 1, "backward", False
         try:
@@ -357,30 +354,17 @@ class Audit:
     def _see_gradients(self, may_overflow: bool) -> None:
         for name, gradient in self._parameters.see_gradients():
             if not may_overflow and state_of([gradient]):
-                self._not_finite("backward", f"the gradient of {name}")
+                self._report_not_finite("backward", f"the gradient of {name}")
                 may_overflow = True
 
-    def _not_finite(self, phase: Any, what: str, tensor: Any = None) -> None:
+    def _report_not_finite(self, phase: Any, what: str, tensor: Any = None) -> None:
         if not self.judging or self.failure:
             return
         with self._judging():
-            if not self._is_audited(self.ledger.step):
-                if self._not_finite_at is None:
-                    self._not_finite_at = self.ledger.step
-                    cause = f"{what} is the first to hold NaN or infinity"
-                    found = Finding(
-                        step=0, phase=phase, where=what, error=math.inf, allowed=0.0, cause=cause
-                    )
-                    self.ledger.add(found, "", self.site(), tensor)
-                return
-            # An earlier fault is the likelier source.
-            if self.ledger.findings:
-                return
-            if origin := self._trace.origin():
-                cause = f"{origin.cause}; it reaches {what}"
-                self.ledger.fault(origin.phase, origin.operator, cause, origin.site)
+            if self._is_audited(self.ledger.step):
+                self._not_finite.trace_back(phase, what, self.site())
             else:
-                self.ledger.fault(phase, "backward", f"{what} is not finite", self.site())
+                self._not_finite.note_unaudited(phase, what, self.site(), tensor)
 
     def update(
         self,
@@ -400,15 +384,8 @@ class Audit:
             if self.judging:
                 self._parameters.see_update(x.tensor for x in own)
                 after.insert(0, self._updates.step(operator, site, own, clipping, certain))
-                after.append(lambda: self._see_weights(operator, site, own))
+                after.append(lambda: self._not_finite.see_update(operator, site, own))
         return lambda: self._run(after)
-
-    def _see_weights(self, operator: str, site: Site, weights: list[Weight]) -> None:
-        for weight in weights if not self.ledger.findings else ():
-            if state_of(weight.read()[:1]):
-                cause = "the first to produce NaN or infinity: the new weight holds one"
-                self.ledger.fault("update", operator, cause, site, weight.tensor)
-                return
 
     def rescaling(
         self, operator: str, tensors: Sequence[Any], how: Mapping[str, Any]
@@ -498,7 +475,7 @@ class Audit:
             "doubted": ledger.doubted(),
             "accepted": sorted(ledger.accepted.used),
             "waived_phases": sorted(ledger.waived_phases),
-            "not_finite_at": self._not_finite_at,
+            "not_finite_at": self._not_finite.unaudited_step,
             "findings": [vars(x) for x in ledger.findings],
             "coverage": {phase: vars(x) for phase, x in ledger.coverage().items()},
             "evidence": {text: n for text, n in ledger.evidence.items() if n},

@@ -3,15 +3,20 @@
 Masks are infinite on purpose, so making one is no fault until it reaches that far.
 """
 
+import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from conformance._audit.worker.ledger import Ledger
 from conformance._audit.worker.problem import is_float
+from conformance._audit.worker.sites import Site
 from conformance._core.arrays import wide_blocks
-from conformance._core.audit import Observed, Tensors
+from conformance._core.audit import Observed, Tensors, Weight
+from conformance._core.verdict import Finding
 
 _PASSED_ON = "its input already holds NaN"
 _ON_PURPOSE = re.compile(r"fill|where|full|pad(\b|_|\d)")
@@ -58,3 +63,38 @@ class Trace:
 
     def clear(self) -> None:
         self._live, self._absorbed = [], []
+
+
+class NotFinite:
+    """Makes the finding for a loss, gradient or weight that holds NaN or infinity."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self.trace = ledger, Trace()
+        self.unaudited_step: int | None = None
+        """The step in which one appeared, if that was not audited."""
+
+    def note_unaudited(self, phase: Any, what: str, site: Site, tensor: Any) -> None:
+        if self.unaudited_step is None:
+            self.unaudited_step = self._ledger.step
+            cause = f"{what} is the first to hold NaN or infinity"
+            found = Finding(
+                step=0, phase=phase, where=what, error=math.inf, allowed=0.0, cause=cause
+            )
+            self._ledger.add(found, "", site, tensor)
+
+    def trace_back(self, phase: Any, what: str, site: Site) -> None:
+        # An earlier fault is the likelier source.
+        if self._ledger.findings:
+            return
+        if origin := self.trace.origin():
+            cause = f"{origin.cause}; it reaches {what}"
+            self._ledger.fault(origin.phase, origin.operator, cause, origin.site)
+        else:
+            self._ledger.fault(phase, "backward", f"{what} is not finite", site)
+
+    def see_update(self, operator: str, site: Site, weights: Sequence[Weight]) -> None:
+        for weight in weights if not self._ledger.findings else ():
+            if state_of(weight.read()[:1]):
+                cause = "the first to produce NaN or infinity: the new weight holds one"
+                self._ledger.fault("update", operator, cause, site, weight.tensor)
+                return
