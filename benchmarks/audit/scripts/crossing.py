@@ -18,6 +18,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from conformance_torch._audit.alone import flat
 from conformance_torch._audit.calls import Calls, kind_of
 
+# The audit finds a loss function as the first caller outside its own modules.
+__name__ = "conformance_crossing"
 counts, copy, dispatch = Counter[str](), np.from_dlpack, Calls.__torch_dispatch__
 
 
