@@ -197,7 +197,7 @@ def describe_ending(status: int) -> str:
 def worker_environment(setup: Job, settings: Settings) -> dict[str, str]:
     # Under someone else's rank variables, OneFlow's import would wait for the other ranks.
     found = {name: x for name, x in os.environ.items() if name not in launcher.RANK_VARIABLES}
-    # It changes with each test, and a spare serves only jobs that have its own variables.
+    # pytest changes this for each test, and an import is shared only if all variables are equal.
     found.pop("PYTEST_CURRENT_TEST", None)
     found |= dict.fromkeys(_THREAD_VARIABLES, str(setup.get("threads", settings.threads)))
     found |= {"NVIDIA_TF32_OVERRIDE": "0", "PYTHONFAULTHANDLER": "1", "PYTHONUNBUFFERED": "1"}

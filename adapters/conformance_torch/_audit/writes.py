@@ -38,7 +38,7 @@ class Scope:
     has_kernel: bool = False
     """Or something of that kind whose meaning is known."""
     uses_tf32: bool = False
-    """It launched a kernel whose products do, whatever PyTorch's own switch says."""
+    """It launched a Triton kernel that was compiled to multiply in TF32."""
     communicates: bool = False
     """With other ranks, which would not join a second run of it."""
     inner: list[Observed] = field(default_factory=list)
