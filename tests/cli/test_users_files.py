@@ -120,6 +120,16 @@ def test_overwrite_replaces_a_runs_files(tmp_path, command):
     assert command(*RUN.split(), "--overwrite")[0] == 0
 
 
+@pytest.mark.parametrize("name", ["run.json", "log.jsonl", "tensors.npz"])
+def test_resuming_keeps_an_edited_file(tmp_path, command, name):
+    assert command(*f"{RUN} --checkpoint-every 1 --steps 1".split())[0] == 0
+    ours = (path := tmp_path / "o" / "reference" / name).read_bytes()
+    put(path, ours + b"mine\n")
+    assert_refused(command, tmp_path, f"{RUN} --resume", name, "has been changed")
+    put(path, ours)
+    assert command(*f"{RUN} --resume".split())[0] == 0
+
+
 def test_an_edited_reproducer_is_kept(tmp_path):
     def write(size):
         case = Reproducer("title", {"operator": "relu"}, {"x": np.ones(size)}, {})

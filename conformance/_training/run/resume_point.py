@@ -29,6 +29,7 @@ def result_files(target: str) -> dict[str, bytes]:
 def find_resume_point(plan: Plan, folder: Path, dtype: str) -> ResumePoint | None:
     """Refuses whatever would lose a checkpoint, or would not continue it faithfully."""
     options, own = plan.options, folder / checkpoint.FILE_NAME
+    out = OutputFolder("--out", options.out)
     if options.resume_from:
         path = _file_of(options.resume_from)
         if not options.resume and path.resolve() == own.resolve():
@@ -37,6 +38,7 @@ def find_resume_point(plan: Plan, folder: Path, dtype: str) -> ResumePoint | Non
     if own.exists() and options.resume:
         header = _fitting_header(plan, own)
         _require_same_run(plan, header, own, dtype)
+        out.require_replaceable(result_files(folder.name))
         return ResumePoint(own, header, header.state)
     if own.exists() and not options.overwrite:
         raise CannotJudge(
@@ -44,7 +46,7 @@ def find_resume_point(plan: Plan, folder: Path, dtype: str) -> ResumePoint | Non
             "--overwrite, or choose another --out."
         )
     if not options.overwrite:
-        OutputFolder("--out", options.out).require_replaceable(result_files(folder.name))
+        out.require_replaceable(result_files(folder.name))
     if (given := options.resume_from) is None:
         return None
     path = _file_of(given)
