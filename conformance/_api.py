@@ -76,7 +76,7 @@ def assert_conforms(
         golden_dir=os.fspath(golden_dir),
         update_golden=update_golden,
     )
-    with Pool(make_settings(device=device), Progress(None)) as pool:
+    with Pool(make_settings(device=device, workers=1), Progress(None)) as pool:
         outcome = check_model(request, golden_part(load_recipe(os.fspath(recipe)))[0], pool)
     report = describe_diagnosis(
         [of_verdict(x, outcome.info) for x in outcome.verdicts], outcome.skipped

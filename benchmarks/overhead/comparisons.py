@@ -96,9 +96,9 @@ class Comparisons:
         yield Row("the README's first verdict", median(ours), median(bare), 1.25)
 
     def ports(self) -> Iterator[Row]:
-        """The bare sides train at the same time, as a check's two workers may."""
+        """The bare sides share the cores. A check's two take turns, and choose their threads."""
         targets = find_target("paddle_dynamic"), find_target("torch_dynamic")
-        words = ["diagnose", "smoke", *self.flags]
+        words = ["diagnose", "smoke", *self.flags[2:]]
         words += [f"--target={targets[0].name}", f"--against={targets[1].name}"]
         for label, functions in _PORTS.items():
             own = [f"--{name.replace('_', '-')}={x}" for name, x in functions.items()]

@@ -139,12 +139,18 @@ def with_settings(command: Command) -> Command:
 
         given = [own.pop(x) for x in ("python", "device", "threads", "worker_timeout", "option")]
         given += [own.pop("dump_graph", None), own.pop("channels_last", False)]
-        # `run` has one worker for each target, from start to end.
-        is_run = click.get_current_context().info_name == "run"
-        given.append(len(set(own["names"])) if is_run else None)
-        return command(settings=make_settings(*given), **own)
+        return command(settings=make_settings(*given, _busy_workers(own)), **own)
 
     return wrapper
+
+
+def _busy_workers(options: dict[str, Any]) -> int | None:
+    """How many workers of this command compute at once, if that is the same from start to end."""
+    command = click.get_current_context().info_name
+    if command == "run":
+        return len(set(options["names"]))
+    # The two sides of a port check take turns.
+    return 1 if command == "diagnose" and options["model"] else None
 
 
 def with_pool(command: Command) -> Command:

@@ -32,7 +32,7 @@ FLAGS = {
     ),
     "--channels-last": Flag("keep the framework's tensors in NHWC order"),
     "--threads": Flag(
-        "threads for each worker (default: OMP_NUM_THREADS, else up to 4, or all for `run`)",
+        "threads for each worker (default: OMP_NUM_THREADS, else a share of the cores)",
         "N",
         int,
     ),

@@ -88,7 +88,7 @@ def make_settings(
     channels_last: bool = False,
     workers: int | None = None,
 ) -> Settings:
-    """`workers` is how many there will be, if that is known. They then share all the cores."""
+    """`workers` is how many will compute at once, if that is known. They then share all cores."""
     # Paddle's own name for CUDA would get past what makes its kernels repeatable.
     if not re.fullmatch(r"(?!gpu\b|cpu:)[a-z]\w*(:\d+)?", device, re.ASCII):
         raise CannotJudge(

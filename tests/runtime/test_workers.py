@@ -119,3 +119,23 @@ def test_a_known_number_of_workers_share_all_real_cores(monkeypatch, workers, th
     monkeypatch.setattr("psutil.cpu_count", lambda logical: 8)
     assert make_settings(workers=workers).threads == threads
     assert make_settings(threads=3, workers=workers).threads == 3
+
+
+@pytest.mark.parametrize(
+    ("words", "threads"),
+    [
+        ("run smoke --out o --target reference", 8),
+        ("run smoke --out o --target reference --target torch_dynamic", 4),
+        ("diagnose smoke --target reference", 4),
+        ("diagnose smoke --target torch_dynamic --model port:build", 8),
+    ],
+)
+def test_workers_that_compute_alone_get_all_cores(monkeypatch, command, words, threads):
+    def stop(settings, _progress):
+        raise CannotJudge(f"{settings.threads} threads")
+
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr("conformance._runtime.settings._cores", lambda: 16)
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 8)
+    monkeypatch.setattr("conformance._training.pool.Pool", stop)
+    assert command(*words.split()) == (2, f"error: {threads} threads\n")
