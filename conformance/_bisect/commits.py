@@ -30,9 +30,7 @@ class Commits:
         self._root = Path(here.output.rstrip("\n")).resolve()
         self._tree = scratch / "tree" / self._root.name
         self._git("clone", "--quiet", "--shared", "--no-checkout", self._root, self._tree)
-        # A submodule's address may be relative to this one.
-        if origin := runner.run("cloning", ["git", "remote", "get-url", "origin"]).output.strip():
-            self._git("-C", self._tree, "remote", "set-url", "origin", origin)
+        self._copy_remotes()
         self._base = describe(runner, check.python)
         self._layer = Layer(runner, self._base, scratch / "environment")
         self._lent: list[Path] = []
@@ -76,6 +74,14 @@ class Commits:
         options, script = ([self._carried(x) for x in own] for own in (check.options, check.script))
         check = replace(check, options=options, script=script)
         return check.judge(self._runner, self._layer.python, variables, folder)
+
+    def _copy_remotes(self) -> None:
+        """A submodule's address may be relative to one, and a partial clone fetches from one."""
+        keys = r"^remote\..*\.(url|promisor|partialclonefilter)$"
+        found = self._runner.run("cloning", ["git", "config", "--null", "--get-regexp", keys])
+        # Of a remote's several addresses, git fetches from the first.
+        for entry in reversed(found.output.split("\0")[:-1]):
+            self._git("-C", self._tree, "config", *entry.split("\n", 1))
 
     def _editable_folders(self) -> Iterator[Path]:
         """Those of the checkout from which the user's interpreter imports."""

@@ -91,6 +91,18 @@ def test_an_ignored_file_of_the_users_is_neither_overwritten_nor_taken_for_a_bui
     assert (repository / log).read_text() == LOSSES
 
 
+@pytest.mark.parametrize("lacking", ["blob:none", "tree:0"])
+def test_a_partial_clone_is_bisected_and_stays_as_it_is(repository, tmp_path, lacking):
+    texts = LOSSES, f"{LOSSES}\n", OTHER_LOSSES, f"{OTHER_LOSSES}\n"
+    commits = [commit(repository, "new.txt", x) for x in texts]
+    git(repository, "config", "uploadpack.allowFilter", "true")
+    git(tmp_path, "clone", "--quiet", f"--filter={lacking}", repository.as_uri(), "partial")
+    before = contents(clone := tmp_path / "partial")
+    status, found = bisect(clone, "--commits", "HEAD~3..HEAD", "--", *COMPARE)
+    assert (status, found.get("first")) == (0, commits[2]), found
+    assert contents(clone) == before
+
+
 def test_a_fix_is_found_and_a_broken_commit_before_it_leaves_a_doubt(repository):
     commits = [commit(repository, "new.txt", x) for x in (OTHER_LOSSES, "", LOSSES)]
     status, found = bisect(repository, "--commits", "HEAD~2..HEAD", "--", *COMPARE)
