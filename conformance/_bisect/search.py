@@ -26,6 +26,13 @@ class Change:
     """Earlier ones that could not be judged, any of which may be the real first."""
 
 
+def is_change(before: Word, word: Word, later: Word | None) -> bool:
+    """Where a `later` candidate differs, that is what is sought, and not a pin that moves."""
+    if later == "differs":
+        return word == "differs"
+    return word != before
+
+
 def chain(names: Sequence[str]) -> dict[str, list[str]]:
     """Each but the first, with the one before it as its parent."""
     return {name: [names[index]] for index, name in enumerate(names[1:])}
@@ -41,14 +48,15 @@ def find_change(
     if before.word == "skipped":
         raise CannotJudge(f"{start} cannot be judged, so name another start. {before.text}")
     suspects, first, skipped = ancestry[-1], None, set[int]()
+    later: Word | None = None
     while (index := _next(ancestry, suspects, first, skipped)) is not None:
         word = judge(names[index], suspects.bit_count()).word
         if word == "skipped":
             skipped.add(index)
-        elif word == before.word:
-            suspects &= ~ancestry[index]
+        elif is_change(before.word, word, later):
+            suspects, first, later = suspects & ancestry[index], index, word
         else:
-            suspects, first = suspects & ancestry[index], index
+            suspects &= ~ancestry[index]
     left = [names[x] for x in sorted(skipped) if suspects >> x & 1]
     return Change(None if first is None else names[first], left)
 

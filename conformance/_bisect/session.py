@@ -9,7 +9,7 @@ from conformance._bisect.commits import Commits
 from conformance._bisect.compiler import find_part
 from conformance._bisect.processes import Runner
 from conformance._bisect.releases import Releases
-from conformance._bisect.search import Change, Trial, find_change
+from conformance._bisect.search import Change, Trial, find_change, is_change
 from conformance._core.text import some
 
 
@@ -45,7 +45,8 @@ class Session:
         # The search took the start's ancestors to be like it, which on a branch may be false.
         if change.first and (fork := commits.fork(start, change.first)) != start:
             trial = self._try(fork, commits.describe(fork), lambda: commits.judge(fork))
-            if trial.word not in (self.trials[start].word, "skipped"):
+            before, later = self.trials[start].word, self.trials[change.first].word
+            if trial.word != "skipped" and is_change(before, trial.word, later):
                 text = (
                     f"it already {trial.word} at {commits.describe(fork)}, where the two branches "
                     f"part. Bisect {fork[:12]}..{good} for the change on that one."
