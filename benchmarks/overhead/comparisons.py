@@ -100,6 +100,7 @@ class Comparisons:
         targets = find_target("paddle_dynamic"), find_target("torch_dynamic")
         words = ["diagnose", "smoke", *self.flags[2:]]
         words += [f"--target={targets[0].name}", f"--against={targets[1].name}"]
+        self._inputs("smoke")  # Or both threads would make them.
         for label, functions in _PORTS.items():
             own = [f"--{name.replace('_', '-')}={x}" for name, x in functions.items()]
             sides = [
