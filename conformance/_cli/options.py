@@ -139,7 +139,8 @@ def with_settings(command: Command) -> Command:
 
         given = [own.pop(x) for x in ("python", "device", "threads", "worker_timeout", "option")]
         given += [own.pop("dump_graph", None), own.pop("channels_last", False)]
-        return command(settings=make_settings(*given, _busy_workers(own)), **own)
+        given.append(_busy_workers(own))
+        return command(settings=make_settings(*given), **own)
 
     return wrapper
 
