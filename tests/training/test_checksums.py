@@ -83,3 +83,16 @@ def test_a_wrong_gradient_of_the_bias_is_not_passed():
 def test_they_do_not_apply_to_groups():
     tensors = {"x": np.ones((1, 64, 4, 4)), "weight": np.ones((64, 32, 3, 3))}
     assert not Checksums(Conv(groups=2), FLOAT32, tensors).apply
+
+
+@pytest.mark.parametrize("model", ["gpt2", "llama"])
+def test_a_model_whose_last_layer_is_large_is_replayed(tmp_path, command, model):
+    recipe = f"""
+        steps = 1
+        model = {{name = "{model}", blocks = 1, width = 128, vocabulary = 1024}}
+        data = {{batch_size = 4, sequence_length = 24}}
+        optimizer = {{learning_rate = 0.01}}
+        """
+    (tmp_path / "wide.toml").write_text(recipe)
+    status, said = command("diagnose", "wide.toml", "--target=reference", "--dtype=float32")
+    assert (status, "conforms" in said) == (0, True), said

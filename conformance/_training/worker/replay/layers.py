@@ -105,7 +105,8 @@ class NetworkReplay:
     def loss(self, phase: str, found: float) -> TensorCheck:
         call = Call(self._loss, "forward", self._loss_arguments())
         allowed = call.bound(self._precision)
-        allowed += 2 * self._slack[self._last].max() * (self._last in self.derived)
+        if self._last in self.derived:
+            allowed += 2 * self._slack[self._last].max()
         return TensorCheck(
             phase, "loss", "value", np.asarray(found), np.asarray(call()), allowed, call
         )
